@@ -1,0 +1,3 @@
+from auditbot.cli import main
+
+main(prog_name="auditbot")

@@ -1,0 +1,31 @@
+"""The command line. Each command is one file, and imports what it needs only when it runs."""
+
+from typing import Any
+
+import click
+
+from auditbot.cli.sweep import sweep
+from auditbot.cli.triage import triage
+from auditbot.errors import AuditError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except AuditError as error:
+            from auditbot.terminal import note
+
+            note(f"Error: {error}")
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            click.echo("Interrupted. To go on with a sweep, run the same command with --resume.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Commands, commands=[triage, sweep], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="auditbot")
+def main() -> None:
+    """Find where kornia breaks or crawls on a GPU, and keep its issue tracker true about it."""

@@ -1,0 +1,6 @@
+import click
+
+
+@click.command()
+def triage() -> None:
+    """Turn findings into issues."""

@@ -1,0 +1,87 @@
+"""Merges a user's config over the shipped one, and names the key that is wrong."""
+
+import ast
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import msgspec
+
+from auditbot.config.schema import Config
+from auditbot.errors import InputError, did_you_mean
+from auditbot.records.reading import read_yaml
+from auditbot.shipped import shipped
+
+
+def load_config(path: Path | None = None) -> Config:
+    settings = read_yaml(shipped("config.yaml"))
+    if path is None:
+        return _convert(settings)
+    try:
+        settings = _merge(settings, _checked(read_yaml(path), Config, ""))
+        config = _convert(settings)
+        _check_expressions(config)
+    except msgspec.ValidationError as error:
+        problem = str(error).replace("`$.", "`")
+        problem += "" if problem.endswith("?") else "."
+        raise InputError(f"{path}: {problem} The shipped config.yaml shows every key.") from None
+    if config.filing.templates is None:
+        return config
+    templates = path.parent / Path(config.filing.templates).expanduser()
+    filing = msgspec.structs.replace(config.filing, templates=str(templates.absolute()))
+    return msgspec.structs.replace(config, filing=filing)
+
+
+def _convert(settings: dict[str, Any]) -> Config:
+    libraries = settings["libraries"]
+    settings["libraries"] = {name: _merge(libraries["default"], own) for name, own in libraries.items()}
+    # Not strict, because YAML reads 1e-6 as a string.
+    return msgspec.convert(settings, Config, strict=False)
+
+
+def _merge(defaults: Any, own: Any) -> Any:
+    if not (isinstance(defaults, dict) and isinstance(own, dict)):
+        return own
+    return defaults | {key: _merge(defaults.get(key), value) for key, value in own.items()}
+
+
+def _checked(value: Any, expected: Any, where: str) -> Any:
+    """Return a user's settings with keys in the schema's letter case, refusing unknown keys."""
+    is_section = isinstance(expected, type) and issubclass(expected, msgspec.Struct)
+    if not is_section and get_origin(expected) is not dict:
+        try:
+            msgspec.convert(value, expected, strict=False)
+        except msgspec.ValidationError as error:
+            raise msgspec.ValidationError(f"{where} cannot be {value!r:.60}: {error}") from None
+        return value
+    if value is None:
+        return {}  # A section whose keys are all commented out.
+    if not isinstance(value, dict):
+        raise msgspec.ValidationError(
+            f"{where or 'the file'} must hold `key: value` lines, not {value!r:.60}"
+        )
+    prefix = f"{where}." if where else ""
+    if not is_section:
+        return {key: _checked(item, get_args(expected)[1], f"{prefix}{key}") for key, item in value.items()}
+    types = {field.name: field.type for field in msgspec.structs.fields(expected)}
+    settings = {}
+    for written, item in value.items():
+        key = str(written).lower()
+        if key not in types:
+            hint = did_you_mean(key, types) or f" The keys there are {', '.join(types)}"
+            raise msgspec.ValidationError(f"unknown key {prefix}{written}.{hint}")
+        if key in settings:
+            raise msgspec.ValidationError(f"the key {prefix}{key} is given twice; keep one")
+        settings[key] = _checked(item, types[key], f"{prefix}{key}")
+    return settings
+
+
+def _check_expressions(config: Config) -> None:
+    for name, library in config.libraries.items():
+        for key, expressions in (library.arguments | library.recipes).items():
+            for expression in expressions:
+                try:
+                    ast.parse(expression.strip(), mode="eval")
+                except (SyntaxError, ValueError, RecursionError, MemoryError):
+                    raise msgspec.ValidationError(
+                        f"under libraries.{name}, {key} has {expression!r:.80}, which is no Python expression"
+                    ) from None

@@ -1,0 +1,116 @@
+"""The types of the config. Every default, and what each key means, is in `config.yaml`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from auditbot.records.base import Record
+
+Count = Annotated[int, Meta(ge=0)]
+AtLeastOne = Annotated[int, Meta(ge=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Repository = Annotated[str, Meta(pattern=r"^[\w.-]+/[\w.-]+$")]
+
+
+class SweepConfig(Record):
+    timeout_s: Positive
+    seeds: AtLeastOne
+    confirm_share: Share
+
+
+class WorkersConfig(Record):
+    count: Count
+    recycle_after: AtLeastOne
+    start_timeout_s: Positive
+    pass_variables: tuple[str, ...]
+
+
+class DeviceConfig(Record):
+    backend: Annotated[str, Meta(pattern=r"^[\w.]+:\w+$")]
+    memory_gb: Positive
+    work_gb: Positive
+
+
+class CatalogConfig(Record):
+    max_guesses: Count
+    max_variants: Count
+
+
+class ValuesConfig(Record):
+    error_factor: Positive
+    min_error: Amount
+    min_wrong_share: Share
+    input_noise: Share
+
+
+class LaunchBoundConfig(Record):
+    growth_factor: Positive
+    growth_min: AtLeastOne
+    tiny_elements: Count
+    tiny_calls: AtLeastOne
+    decisive_ratio: Positive
+
+
+class TimingConfig(Record):
+    slow_ratio: Positive
+    fast_ratio: Positive
+    min_samples: AtLeastOne
+    max_samples: AtLeastOne
+    max_s: Positive
+    min_slow_ms: Amount
+    cpu_threads: Count
+
+
+class FilingConfig(Record):
+    predicted: bool
+    max_new: Count
+    max_open: Count
+    max_writes: Count
+    close_after: AtLeastOne
+    lane_days: AtLeastOne
+    tracker_rows: Count
+    noise_ratio: Positive
+    broken_min_ops: AtLeastOne
+    broken_share: Share
+    labels: tuple[str, ...]
+    templates: str | None
+
+
+class GitHubConfig(Record):
+    logins: tuple[str, ...]
+    timeout_s: Positive
+    write_pause_s: Amount
+    max_wait_s: Amount
+    max_searches: Count
+    torch_repository: Repository
+    torch_labels: dict[str, str]
+
+
+class LibraryConfig(Record):
+    repository: Repository | None
+    skip: dict[str, str]
+    checks: tuple[str, ...]
+    probability_arguments: tuple[str, ...]
+    placement_methods: dict[str, str]
+    arguments: dict[str, tuple[str, ...]]
+    recipes: dict[str, tuple[str, ...]]
+
+
+class Config(Record):
+    library: str
+    device: str
+    sweep: SweepConfig
+    workers: WorkersConfig
+    devices: dict[str, DeviceConfig]
+    catalog: CatalogConfig
+    values: ValuesConfig
+    launch_bound: LaunchBoundConfig
+    timing: TimingConfig
+    filing: FilingConfig
+    github: GitHubConfig
+    libraries: dict[str, LibraryConfig]
+
+    def for_library(self, name: str) -> LibraryConfig:
+        return self.libraries.get(name.partition(".")[0], self.libraries["default"])

@@ -1,0 +1,51 @@
+"""What to call: public ops, calls of them, and cases that are ready to run."""
+
+from typing import Literal
+
+from auditbot.records.base import Record
+
+Origin = Literal["recipe", "example", "guess"]
+
+# The shape of a case that has the sizes of its source, where errors and values are checked.
+BASE_SHAPE = "base"
+
+
+class Op(Record):
+    name: str  # "kornia.image.draw_line"
+    definition: str  # "kornia.image.draw:draw_line"
+    location: str  # "kornia/image/draw.py:draw_line"
+    aliases: tuple[str, ...] = ()  # "kornia.utils.draw_line"
+
+
+class Call(Record, kw_only=True, omit_defaults=True):
+    """A call that passed on the CPU, as source in which B, H, W and N stand for sizes."""
+
+    origin: Origin
+    # False for a guess that the documentation does not back. It may be invalid although
+    # the CPU accepts it, so it proves no crash and no wrong result.
+    trusted: bool
+    random: bool
+    sizes: dict[str, int]  # of the symbols that it uses
+    inputs: dict[str, str]  # variable: expression
+    builds: dict[str, str]  # placement: the lines that make `module`; one empty entry for a function
+    invocation: str
+
+
+class Case(Record, kw_only=True, omit_defaults=True):
+    """The lines that a worker executes and that an issue shows."""
+
+    op: str
+    placement: str  # how the module reached the device: "to", "inputs", ...
+    shape: str  # BASE_SHAPE, "256x256", "1024x1024", "batch 8", ...
+    imports: str
+    setup: str
+    invocation: str  # the expression that is counted and timed
+    trusted: bool = True
+    random: bool = False
+
+    def prelude(self, device: str, seed: int = 0) -> str:
+        """Return the script up to the invocation."""
+        return f'{self.imports}\n\ndevice = "{device}"\ntorch.manual_seed({seed})\n{self.setup}'.rstrip()
+
+    def script(self, device: str, seed: int = 0) -> str:
+        return f"{self.prelude(device, seed)}\nresult = {self.invocation}\n"

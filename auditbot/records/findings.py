@@ -1,0 +1,78 @@
+"""One cause, with the ops that it affects and the evidence for it."""
+
+import hashlib
+
+from auditbot.records.base import FORMAT, DeviceType, Kind, Owner, Record
+from auditbot.records.measurements import Counts, Fault, Step, Timing
+
+
+class Sighting(Record, order=True):
+    """A measurement that showed a finding. The finding passes only when these run clean."""
+
+    op: str
+    step: Step
+    placement: str
+    shape: str
+
+
+class ShapeFigures(Record):
+    shape: str
+    counts: Counts | None = None
+    timing: Timing | None = None  # from the fresh process that confirmed it
+    first_timing: Timing | None = None  # from the sweep's long-lived worker
+
+
+class Growth(Record):
+    what: str  # "launches" or "syncs"
+    small_shape: str
+    small: int
+    large_shape: str
+    large: int
+
+
+class Evidence(Record, kw_only=True):
+    """What was seen of the op that the reproducer calls."""
+
+    op: str
+    placement: str
+    shape: str
+    fault: Fault | None = None  # for the kinds that are errors or wrong values
+    figures: tuple[ShapeFigures, ...] = ()  # for the kinds about speed, smallest shape first
+    growth: Growth | None = None
+
+
+class Finding(Record, kw_only=True):
+    id: str
+    kind: Kind
+    owner: Owner
+    device: DeviceType
+    subjects: tuple[str, ...]
+    aten_op: str | None = None
+    location: str | None = None
+    error: str | None = None
+    predicted: bool = False
+    repro: str | None = None
+    # A file given to --findings may lack all that follows.
+    culprit: str | None = None  # "module:Class.method", or the kernel for torch
+    aliases: tuple[str, ...] = ()  # other public names of the subjects
+    tracker_only: bool = False  # too weak for an issue of its own
+    rests_on_timing: bool = False  # without the times it would be no finding, or tracker_only
+    sightings: tuple[Sighting, ...] = ()
+    evidence: Evidence | None = None
+
+    @property
+    def merits_issue(self) -> bool:
+        return self.owner == "library" and not self.tracker_only
+
+
+class FindingsFile(Record, kw_only=True):
+    format: int = FORMAT
+    findings: tuple[Finding, ...]
+
+
+def fingerprint(library: str, kind: Kind, owner: Owner, culprit: str) -> str:
+    """Return a finding's id: one alphanumeric token, so that a search does not split it.
+
+    Filed issues store it. Change what goes in, and every one of them is filed again.
+    """
+    return hashlib.sha256("\n".join((library, kind, owner, culprit)).encode()).hexdigest()[:16]

@@ -1,0 +1,113 @@
+"""What a worker saw. A Measurement is one line of the journal."""
+
+from statistics import median
+from typing import Literal
+
+from auditbot.records.base import Kind, Outcome, Record
+from auditbot.records.cases import Call, Case
+
+# catalog: find calls that pass on the CPU. probe: errors and values. count: launches and syncs.
+Step = Literal["catalog", "probe", "count", "time"]
+
+
+class Frame(Record):
+    """One line of the audited library."""
+
+    function: str  # "kornia.image.draw:draw_line"
+    file: str  # "kornia/image/draw.py"
+    line: int
+    source: str
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.function.partition(':')[2]}"
+
+
+class Difference(Record):
+    """How far an output lies from the float64 reference, as largest absolute errors."""
+
+    output: str  # "result[0]"
+    device_error: float | None  # None if the shape, the dtype or the places of NaN differ
+    cpu_error: float  # also with noise on the inputs
+    scale: float  # the reference's largest magnitude
+    wrong_share: float  # of the output's elements
+
+
+class Fault(Record, kw_only=True, omit_defaults=True):
+    """Something that went wrong on the device, in a case that passed on the CPU."""
+
+    kind: Kind
+    error: str  # "RuntimeError: ...", a warning, how the process died, or how values differ
+    aten_op: str | None = None  # "aten::linalg_eig"
+    in_kernel: bool = False  # that aten call alone shows it, so torch owns it
+    fallback: bool = False  # the call went on, through the CPU
+    fatal: bool = False  # the process died or hung
+    frames: tuple[Frame, ...] = ()  # the library's, outermost first
+    culprit: Frame | None = None  # one of the frames
+    tensors: dict[str, str] = {}  # in the culprit, name: device type, as {"self.angle": "cpu"}
+    difference: Difference | None = None
+    log: str | None = None  # the end of stderr
+    seed: int = 0  # one that shows it
+    failures: int = 1  # of `runs` on the device; the CPU passed them all
+    runs: int = 1
+
+
+class LineCount(Record):
+    frame: Frame
+    launches: int
+    syncs: int
+
+
+class FunctionCount(Record, array_like=True):
+    """What one library function issued, with all that it called."""
+
+    function: str
+    file: str
+    depth: int  # library frames above it
+    entries: int  # times that it was called
+    events: int  # launches and syncs
+    tiny: int
+    written_bytes: int
+
+
+class Counts(Record, kw_only=True):
+    aten_calls: int  # views and calls on the host too
+    launches: int  # aten calls on the device that are not views
+    syncs: int
+    tiny: int  # tiny launches, and syncs
+    written_bytes: int
+    kernels: dict[str, int]  # the most launched, most first
+    lines: tuple[LineCount, ...]  # the busiest, most first
+    functions: tuple[FunctionCount, ...] = ()
+
+
+class Timing(Record):
+    """Seconds for one call, with a sync inside each device sample."""
+
+    cpu: tuple[float, ...]
+    device: tuple[float, ...]
+    cold_device: float  # the first call, which may compile kernels
+    verdict: Literal["slower", "not slower", "unclear"]
+
+    @property
+    def ratio(self) -> float:
+        """Return how many times the CPU's time the device takes."""
+        return median(self.device) / median(self.cpu)
+
+
+class Measurement(Record, kw_only=True, omit_defaults=True):
+    op: str
+    step: Step
+    # `fail` means that it has faults. A count or a timing that was taken is a `pass`:
+    # launch-bound and slow-path are judged over several shapes.
+    outcome: Outcome
+    reason: str | None = None  # why it is unknown
+    key: str = ""  # names the job, so that --resume can skip it
+    confirms: bool = False  # it repeats an earlier one, in a fresh process
+    case: Case | None = None
+    calls: tuple[Call, ...] = ()  # from the catalog step
+    on_device: bool = False  # it passed on the CPU, then ran with a device tensor
+    faults: tuple[Fault, ...] = ()
+    values_checked: bool = False
+    counts: Counts | None = None
+    timing: Timing | None = None

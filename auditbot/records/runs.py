@@ -1,0 +1,66 @@
+"""A sweep as a whole: `run.json`."""
+
+from datetime import datetime
+
+from auditbot.records.base import FORMAT, DeviceType, Record
+
+
+class LaunchCost(Record):
+    """Seconds for one tiny kernel."""
+
+    with_sync: float
+    in_chain: float  # each, in a chain of 100 with one sync
+    cpu: float
+
+
+class Environment(Record, kw_only=True):
+    library: str
+    library_version: str
+    commit: str | None = None  # if the library is a git checkout
+    commit_date: datetime | None = None
+    torch_version: str
+    python_version: str
+    platform: str
+    device: str  # as given to --device: "mps", "cuda", "emulated-mps"
+    device_type: DeviceType
+    chip: str
+    predicted: bool  # the device is emulated
+    virtual: bool = False  # a virtual GPU, whose times and crashes mean little
+    timed: bool  # the device's times are worth measuring
+    cpu_threads: int  # of the CPU's side of a timing
+    flags: dict[str, str] = {}  # precision settings, and the variables that workers had
+    machine: dict[str, str] = {}  # raw answers about the model, power and heat
+
+
+class Options(Record, kw_only=True):
+    """What decides the content of a sweep. --resume needs the same."""
+
+    select: tuple[str, ...] = ()
+    shard: tuple[int, int] | None = None  # I of N, from 1
+    timeout_s: float
+    config_digest: str
+
+
+class OpTotals(Record):
+    public: int
+    exercised: int
+    scaled: int
+
+
+class Run(Record, kw_only=True):
+    format: int = FORMAT
+    id: str  # shared by the shards of one sweep
+    started: datetime
+    finished: datetime | None = None  # None while it runs, and after an interruption
+    environment: Environment
+    options: Options
+    launch_cost: LaunchCost | None = None
+    ops: OpTotals
+    exercised: tuple[str, ...] = ()
+    skipped: dict[str, str] = {}  # every other public op, with the reason
+    peak_worker_bytes: int = 0
+    notes: tuple[str, ...] = ()  # what limits this run, such as a spent budget
+
+    @property
+    def public_ops(self) -> set[str]:
+        return {*self.exercised, *self.skipped}

@@ -1,0 +1,1 @@
+"""Run → findings → matches → plan. Pure: no torch, no network, no clock."""

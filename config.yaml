@@ -1,0 +1,101 @@
+# Every default of auditbot. A file given to --config is merged over this one:
+# mappings merge key by key, and a list or a single value replaces the default.
+
+library: kornia # what to audit: the import name of a library built on torch
+device: auto # a name under `devices`, or auto: the first of them that is present
+
+sweep:
+  timeout_s: 60 # for one case
+  seeds: 3 # runs of each case that draws random numbers, on each device
+  confirm_share: 0.2 # the part of --budget that is kept for confirming findings
+
+workers:
+  count: 0 # processes at a time; 0 is one a core, as far as memory allows
+  recycle_after: 2000 # cases; MPS keeps a compiled graph for every shape that it has seen
+  start_timeout_s: 180 # to import torch and the library, and pass the preflight
+  pass_variables: [] # more environment variables for workers; they get few, and no token
+
+# In the order that `auto` tries them.
+#   backend:   the class that drives the device
+#   memory_gb: a worker that grows past this is killed, and its case is unknown
+#   work_gb:   a shape is left out when one call would write more tensor data than this
+devices:
+  mps: { backend: "auditbot.devices.mps:Mps", memory_gb: 6, work_gb: 16 }
+  cuda: { backend: "auditbot.devices.cuda:Cuda", memory_gb: 8, work_gb: 16 }
+  emulated-mps: { backend: "auditbot.devices.emulated.device:EmulatedMps", memory_gb: 1.8, work_gb: 3 }
+
+catalog:
+  max_guesses: 24 # calls guessed from one signature before giving up
+  max_variants: 8 # more calls of one op, with optional and tensor-valued arguments
+
+values:
+  # A result is wrong when its distance from the float64 reference is both:
+  error_factor: 100 # this many times the CPU's own, also with noise on the inputs
+  min_error: 0.001 # this share of the reference's largest value
+  min_wrong_share: 0.01 # in this share of an output; fewer are values that sat on a threshold
+  input_noise: 1.0e-6 # relative; a few float32 roundings
+
+launch_bound:
+  growth_factor: 3 # launches or syncs grow this many times from the smallest shape...
+  growth_min: 100 # ...and by at least this many
+  tiny_elements: 64 # a launch is tiny when none of its tensors is larger
+  tiny_calls: 150 # this many tiny launches and syncs in one call get a line in the tracker
+  decisive_ratio: 3 # and an issue, if the op is this much slower than the CPU at one shape
+
+timing:
+  slow_ratio: 1.4 # the device loses when it takes this many times the CPU's time
+  fast_ratio: 0.7 # between the two ratios, more samples are taken
+  min_samples: 3 # on each device
+  max_samples: 30
+  max_s: 0.5 # sampling one case stops after this, once it has min_samples
+  min_slow_ms: 1 # a shorter call is never a slow path
+  cpu_threads: 0 # for the CPU's side; 0 is torch's default, which is what users get
+
+filing:
+  predicted: false # also file the emulated device's findings
+  max_new: 3 # issues created in one run
+  max_open: 10 # the bot's open issues, trackers aside
+  max_writes: 50 # writes to GitHub in one run
+  close_after: 3 # passing sweeps in a row, in every lane that saw the finding
+  lane_days: 60 # a lane that is not swept for this long stops counting
+  tracker_rows: 200 # findings without an issue whose state a tracker keeps
+  noise_ratio: 1.5 # a figure must change by this factor before an issue is refreshed
+  broken_min_ops: 100 # the runner is broken when, of at least this many ops...
+  broken_share: 0.5 # ...more than this share fail with one error
+  labels: [auditbot] # for every issue that the bot creates
+  templates: null # a folder whose templates replace the shipped ones by name
+
+github:
+  logins: ["github-actions[bot]"] # the accounts that the bot writes as, and whose markers it trusts
+  timeout_s: 30 # for one request
+  write_pause_s: 1 # between writes, as GitHub asks
+  max_wait_s: 120 # for a rate limit to lift; a longer wait ends the run
+  max_searches: 60 # in one run; a finding that is left unsearched is held
+  torch_repository: pytorch/pytorch # read for duplicates, never written
+  torch_labels: { mps: "module: mps", cuda: "module: cuda" } # by device
+
+# What is specific to a library. Each entry is merged over `default`.
+libraries:
+  default:
+    repository: null # OWNER/NAME, searched for duplicates
+    skip: {} # pattern of dotted names: why those ops are left out
+    # Patterns of `module:function`, in any letter case, for helpers that only check their
+    # arguments. They are never blamed.
+    checks: ["*[:._]check", "*[:._]check_*", "*[:._]validate", "*[:._]validate_*", "*[:._]assert_*"]
+    probability_arguments: [p] # constructor arguments that are tried at 1 and at 0.5
+    # Methods that also put a module on a device, each with its arguments. A module that has
+    # one, and no parameters, is also tried where it was built, with only its inputs moved.
+    placement_methods: {}
+    arguments: {} # parameter name: expressions to try for it; see docs/catalog.md
+    recipes: {} # dotted name: calls of it; see docs/catalog.md
+  kornia:
+    repository: kornia/kornia
+    skip:
+      "kornia.core.check.*": a checking helper
+      "kornia.io.*": reads or writes files
+      "kornia.onnx.*": runs in ONNX Runtime, not in torch
+      "kornia.to_*": converts the library to another framework
+      "kornia.transpiler.*": converts the library to another framework
+    checks: ["kornia.core.check:*", "*[:._]check", "*[:._]check_*", "*[:._]validate_*"]
+    placement_methods:
+      set_rng_device_and_dtype: torch.device(device), torch.float32
