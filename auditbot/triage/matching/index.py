@@ -1,0 +1,50 @@
+"""The issues worth reading for a finding, found without reading the rest."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from auditbot.records.issues import Issue
+from auditbot.triage.matching.messages import SAME_SHARE
+from auditbot.triage.matching.names import Target, words_in
+from auditbot.triage.matching.passages import MAX_BODY, MAX_TITLE
+
+_LETTERS = re.compile(r"[a-z]+")
+_JOINERS = re.compile(r"(?:_out)?_(?:mps|cuda)\b|_out\b|[_\d]")
+
+
+class Index:
+    """Positions of issues by word. It may give too many, since the words may lie far apart."""
+
+    def __init__(self, issues: Sequence[Issue]) -> None:
+        self._positions: dict[str, list[int]] = defaultdict(list)
+        for position, issue in enumerate(issues):
+            for word in set(_words(f"{issue.title[:MAX_TITLE]}\n{issue.body[:MAX_BODY]}")):
+                self._positions[word].append(position)
+
+    def candidates(self, target: Target) -> list[int]:
+        names = [*target.names.names, *target.hints.names]
+        if not target.is_method or target.function.startswith("_"):
+            names += target.culprit.names
+        found: set[int] = set()
+        for name in names:
+            found |= self._with_all(_words(name))
+            found |= self._with_all(word for word in words_in(name) if word.isalpha() and len(word) > 1)
+        if target.message and not target.message.is_stock:
+            found |= self._with_most(target.message.words)
+        return sorted(found)
+
+    def _with_all(self, words: Iterable[str]) -> set[int]:
+        lists = sorted((self._positions.get(word, []) for word in words), key=len)
+        return set(lists[0]).intersection(*lists[1:]) if lists and lists[0] else set()
+
+    def _with_most(self, words: Sequence[str]) -> set[int]:
+        counts = Counter(position for word in words for position in self._positions.get(word, ()))
+        # Four words are enough for a quote that was cut short.
+        enough = min(4, SAME_SHARE * len(words))
+        return {position for position, count in counts.items() if count >= enough}
+
+
+def _words(text: str) -> list[str]:
+    """Return the words of a text, with each identifier as one word of letters."""
+    return _LETTERS.findall(_JOINERS.sub("", text.lower()))

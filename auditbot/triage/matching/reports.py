@@ -1,0 +1,143 @@
+"""What an issue says, read once and without any finding in mind."""
+
+import re
+from collections import Counter
+from functools import cached_property
+
+from auditbot.records.issues import Issue
+from auditbot.triage.matching.messages import Message, quoted_message
+from auditbot.triage.matching.passages import Passage, passages_of
+from auditbot.triage.matching.symptoms import FAILS, Cues, Symptom, cues_in
+
+MANY_KERNELS = 8  # an issue that spells out this many is a list of them
+MANY_SYMPTOMS = 3  # in one title
+
+_TRACKER = re.compile(
+    r"(?:^\W{0,3}(?:tracking|meta|epic|list)|\b(?:tracker|tracking issue|umbrella|roadmap|wish ?list|"
+    r"checklist|list of|op(?:erator)? coverage|most (?:requested|wanted)))\b",
+    re.IGNORECASE,
+)
+_KERNEL = re.compile(r"aten::(\w{1,80})")
+_BACKENDS = {
+    "mps": re.compile(r"(?<![a-z])(?:mps|metal|apple|mac(?:book|os)?\b|m[1-5]\b)", re.IGNORECASE),
+    # "CUDA 12.1" describes an installation, not where something went wrong.
+    "cuda": re.compile(
+        r"(?<![a-z])(?:cuda(?! ?v?\d{1,2}\.)|cudnn|cublas|nvidia|rtx|[ahv]100\b)", re.IGNORECASE
+    ),
+    "other": re.compile(r"\b(?:rocm|xpu|xla|tpu|npu|vulkan|directml)\b", re.IGNORECASE),
+}
+_GPU = re.compile(r"\b(?:gpus?|accelerators?)\b", re.IGNORECASE)
+_CPU = re.compile(r"\bcpu\b", re.IGNORECASE)
+_SOURCE_FILE = re.compile(r"(?<![\w./-])[\w./-]{1,300}\.py\b")
+_FRAME = re.compile(r"\.py\b.{0,100}?\bin (\w{1,100})")
+_IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_][\w.]{0,200}")
+_CODE_SHAPED = re.compile(
+    r"[A-Za-z\d]_[A-Za-z\d]|^[A-Z].{0,60}[a-z][A-Z]|^[A-Z]{2,9}[a-z]{3}|[a-z]\.[a-z]{2}"
+)
+_NOT_AN_OP = re.compile(
+    r"(?:Error|Exception|Warning|Tensor|\.py)$|^(?:PyTorch|Mac|MPS|NaN|GitHub|OpenCV|NumPy|ComfyUI)|^[A-Z_]+$"
+    r"|(?:^|\.)(?:b?float\d{0,2}|u?int\d{0,2}|cuda|mps|device|to|nn|channels_last|no_grad|inference_mode)$"
+)
+_CALLED = re.compile(r"\b(?:kornia|torch|nn|aten|[A-Z]{1,3})(?:\.|::)([\w.]{1,200})")
+_LIBRARY_CALL = re.compile(
+    r"(?<![\w.])((?:kornia|[A-EG-Z][A-Z]{0,2})\.[\w.]{1,200}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})\("
+)
+_KEYWORD = re.compile(r"\b(\w{1,60})=")
+
+
+class Report:
+    def __init__(self, issue: Issue) -> None:
+        self.issue = issue
+        self.passages = passages_of(issue)
+        self.title = self.passages[0].text
+        self.text = "\n".join(passage.text for passage in self.passages)
+        self._cues: dict[Passage, Cues] = {}
+
+    def cues(self, passage: Passage) -> Cues:
+        if passage not in self._cues:
+            message = None if passage.is_title else quoted_message(passage.text)
+            if message:
+                self._cues[passage] = {message.symptom: message.text}
+            else:
+                self._cues[passage] = {} if passage.is_code else cues_in(passage.text)
+        return self._cues[passage]
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        return [message for passage in self.passages if (message := quoted_message(passage.text))]
+
+    @cached_property
+    def symptoms(self) -> Cues:
+        """What the issue complains of: its title and its errors, else its labels, else its first words."""
+        quoted = {message.symptom: message.text for message in reversed(self.messages)}
+        headline = self.cues(self.passages[0]) | quoted
+        opening = next((cues for passage in self.passages if (cues := self.cues(passage))), {})
+        return headline or cues_in(", ".join(self.issue.labels)[:1000]) or opening
+
+    @cached_property
+    def remarks(self) -> Counter[Symptom]:
+        """How many passages speak of each symptom."""
+        return Counter(symptom for passage in self.passages for symptom in self.cues(passage))
+
+    @cached_property
+    def failure(self) -> str:
+        """The words that say that a call fails, if any do."""
+        said = (FAILS.search(passage.text) for passage in self.passages if not passage.is_code)
+        return next((words[0] for words in said if words), "")
+
+    @cached_property
+    def is_tracker(self) -> bool:
+        return (
+            any(_TRACKER.search(text) for text in (self.title, *self.issue.labels))
+            or len(self.cues(self.passages[0])) >= MANY_SYMPTOMS
+            or len(self.kernels) >= MANY_KERNELS
+        )
+
+    @cached_property
+    def kernels(self) -> set[str]:
+        return set(_KERNEL.findall(self.text))
+
+    @cached_property
+    def backends(self) -> set[str]:
+        """Where it went wrong. The body comes last, because it also names the backends that are fine."""
+        for text in (self.title, " ".join(self.issue.labels), self.text):
+            if named := {name for name, pattern in _BACKENDS.items() if pattern.search(text)}:
+                return named
+        return {"gpu"} if _GPU.search(self.text) else {"cpu"} if _CPU.search(self.text) else set()
+
+    @cached_property
+    def files(self) -> list[tuple[Passage, str]]:
+        with_files = (passage for passage in self.passages if ".py" in passage.text)
+        return [(passage, path) for passage in with_files for path in _SOURCE_FILE.findall(passage.text)]
+
+    def frames(self, package: str) -> list[str]:
+        """Return the functions of a package that a traceback passes through, in its order."""
+        lines = (passage.text for passage in self.passages if f"{package}/" in passage.text)
+        return [
+            frame[1]
+            for line in lines
+            if line.startswith(("File", "[", "/", "~")) and (frame := _FRAME.search(line))
+        ]
+
+    @cached_property
+    def called(self) -> set[str]:
+        """The last part of each name that is reached through a module, as in `K.Resize`."""
+        return {name.strip(".").rpartition(".")[2].lower() for name in _CALLED.findall(self.text)}
+
+    @cached_property
+    def library_calls(self) -> set[str]:
+        """The last part of each name that is called, other than torch's and a tensor's."""
+        return {name.rpartition(".")[2] for name in _LIBRARY_CALL.findall(self.text)}
+
+    @cached_property
+    def title_ops(self) -> list[str]:
+        """The words of the title that look like the name of an op."""
+        keywords = set(_KEYWORD.findall(self.text))
+        words = (word.rstrip(".") for word in _IDENTIFIER.findall(self.title))
+        return [
+            word
+            for word in words
+            if (_CODE_SHAPED.search(word) or f"`{word}`" in self.title or word.lower() in self.called)
+            and not _NOT_AN_OP.search(word)
+            and word not in keywords
+        ]
