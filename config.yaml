@@ -19,10 +19,24 @@ workers:
 #   backend:   the class that drives the device
 #   memory_gb: a worker that grows past this is killed, and its case is unknown
 #   work_gb:   a shape is left out when one call would write more tensor data than this
+#   variables: set for its workers, before torch loads
 devices:
-  mps: { backend: "auditbot.devices.mps:Mps", memory_gb: 6, work_gb: 16 }
-  cuda: { backend: "auditbot.devices.cuda:Cuda", memory_gb: 8, work_gb: 16 }
-  emulated-mps: { backend: "auditbot.devices.emulated.device:EmulatedMps", memory_gb: 1.8, work_gb: 3 }
+  mps:
+    backend: auditbot.devices.mps:Mps
+    memory_gb: 6
+    work_gb: 16
+    # By default torch lets the Mac swap before it raises. LOW must not exceed HIGH.
+    variables: { PYTORCH_MPS_HIGH_WATERMARK_RATIO: "1.0", PYTORCH_MPS_LOW_WATERMARK_RATIO: "0.8" }
+  cuda:
+    backend: auditbot.devices.cuda:Cuda
+    memory_gb: 8
+    work_gb: 16
+    variables: {}
+  emulated-mps:
+    backend: auditbot.devices.emulated.device:EmulatedMps
+    memory_gb: 1.75
+    work_gb: 3
+    variables: {}
 
 catalog:
   max_guesses: 24 # calls guessed from one signature before giving up
@@ -49,6 +63,8 @@ timing:
   max_samples: 30
   max_s: 0.5 # sampling one case stops after this, once it has min_samples
   min_slow_ms: 1 # a shorter call is never a slow path
+  kernel_factor: 10 # nor is one whose launches take, on average, less than this many times a tiny one
+  drift_ratio: 1.5 # the run gets a note if the launch cost changes this much while it is timing
   cpu_threads: 0 # for the CPU's side; 0 is torch's default, which is what users get
 
 filing:

@@ -31,6 +31,7 @@ class DeviceConfig(Record):
     backend: Annotated[str, Meta(pattern=r"^[\w.]+:\w+$")]
     memory_gb: Positive
     work_gb: Positive
+    variables: dict[str, str]
 
 
 class CatalogConfig(Record):
@@ -60,6 +61,8 @@ class TimingConfig(Record):
     max_samples: AtLeastOne
     max_s: Positive
     min_slow_ms: Amount
+    kernel_factor: Amount
+    drift_ratio: Positive
     cpu_threads: Count
 
 

@@ -26,6 +26,7 @@ class Call(Record, kw_only=True, omit_defaults=True):
     trusted: bool
     random: bool
     sizes: dict[str, int]  # of the symbols that it uses
+    imports: str
     inputs: dict[str, str]  # variable: expression
     builds: dict[str, str]  # placement: the lines that make `module`; one empty entry for a function
     invocation: str
@@ -35,6 +36,7 @@ class Case(Record, kw_only=True, omit_defaults=True):
     """The lines that a worker executes and that an issue shows."""
 
     op: str
+    call: int = 0  # which of the op's calls it comes from
     placement: str  # how the module reached the device: "to", "inputs", ...
     shape: str  # BASE_SHAPE, "256x256", "1024x1024", "batch 8", ...
     imports: str

@@ -1,5 +1,7 @@
 """The run folder, where the measuring half and the triage half meet."""
 
+import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -47,6 +49,24 @@ def prepare(folder: Path) -> None:
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a second sweep out of a folder. The lock ends with this process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another sweep is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def set_aside(folder: Path) -> None:

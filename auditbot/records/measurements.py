@@ -68,6 +68,7 @@ class FunctionCount(Record, array_like=True):
     events: int  # launches and syncs
     tiny: int
     written_bytes: int
+    inherited: bool = False  # a method that ran for a subclass
 
 
 class Counts(Record, kw_only=True):

@@ -1,0 +1,52 @@
+"""Makes cases from a call: one for each placement and shape. Nothing here imports torch."""
+
+import ast
+
+from auditbot.records.cases import BASE_SHAPE, Call, Case
+
+_SMALL, _LARGE, _BATCH = 256, 1024, 8
+
+
+def shapes(call: Call) -> dict[str, dict[str, int]]:
+    """Return the sizes of each shape that a call scales to. The first is the smallest."""
+    axes = call.sizes.keys() - {"B"}
+    found = {}
+    for size in (_SMALL, _LARGE) if axes else ():
+        label = f"{size}x{size}" if axes - {"N"} else f"N={size}"
+        found[label] = {"B": 1} | dict.fromkeys(axes, size)
+    if "B" in call.sizes:
+        found = found or {"batch 1": {"B": 1}}
+        found[f"batch {_BATCH}"] = {"B": _BATCH} | dict.fromkeys(axes, _SMALL)
+    return found
+
+
+def volume(sizes: dict[str, int]) -> int:
+    """Return a measure of how much data a shape holds."""
+    return sizes.get("B", 1) * (
+        sizes.get("H", 1) * sizes.get("W", 1) if sizes.keys() & {"H", "W"} else sizes.get("N", 1)
+    )
+
+
+def make_case(op: str, call: Call, placement: str, shape: str = BASE_SHAPE, *, index: int = 0) -> Case:
+    sizes = call.sizes if shape == BASE_SHAPE else shapes(call)[shape]
+    lines = [f"{variable} = {source}" for variable, source in call.inputs.items()]
+    return Case(
+        op=op,
+        call=index,
+        placement=placement,
+        shape=shape,
+        imports=call.imports,
+        setup=with_sizes("\n".join([*lines, call.builds[placement]]).strip(), sizes),
+        invocation=with_sizes(call.invocation, sizes),
+        trusted=call.trusted,
+        random=call.random,
+    )
+
+
+def with_sizes(source: str, sizes: dict[str, int]) -> str:
+    """Put numbers in the place of size symbols, leaving keywords such as `H=` as they are."""
+    lines = [bytearray(line.encode()) for line in source.split("\n")]  # ast counts columns in bytes
+    names = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name) and node.id in sizes]
+    for node in sorted(names, key=lambda node: node.col_offset, reverse=True):
+        lines[node.lineno - 1][node.col_offset : node.end_col_offset] = str(sizes[node.id]).encode()
+    return "\n".join(line.decode() for line in lines)

@@ -1,0 +1,75 @@
+"""What is written down about a library: values for parameter names, and recipes."""
+
+import ast
+import inspect
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from auditbot.catalog.drafts import Arguments, Draft, called_parameters, parameters_of, substituted
+from auditbot.config.schema import LibraryConfig
+from auditbot.records.cases import Op
+from auditbot.records.reading import read_yaml
+
+_DATA = Path(__file__).parent / "data"
+_MAX_NESTING = 5
+
+
+class Knowledge:
+    def __init__(self, library: str, config: LibraryConfig) -> None:
+        names = (library.partition(".")[0], "any-library")
+        files = [read_yaml(path) for name in names if (path := _DATA / f"{name}.yaml").exists()]
+        tables = [{"arguments": config.arguments, "recipes": config.recipes}, *files]
+        self._arguments = [pair for table in tables for pair in table.get("arguments", {}).items()]
+        self._recipes = [pair for table in tables for pair in table.get("recipes", {}).items()]
+
+    def values_for(self, name: str) -> list[str]:
+        """Return the expressions to try for a parameter or a class, the most specific table's first."""
+        found = (value for key, values in self._arguments if _matches(key, [name]) for value in values)
+        return list(dict.fromkeys(self._expanded(str(value)) for value in found))
+
+    def _expanded(self, expression: str, nesting: int = 0) -> str:
+        """Write out each bare name that heads a table entry, such as `image`."""
+
+        def first_value(name: str) -> str | None:
+            for key, values in self._arguments:
+                if key.partition(",")[0] == name and values and nesting < _MAX_NESTING:
+                    return self._expanded(str(values[0]), nesting + 1)
+            return None
+
+        return substituted(expression, first_value)
+
+    def recipes_for(self, op: Op, target: Any) -> list[Draft]:
+        """Return the recipes that fit the op's signature in the installed version."""
+        texts = (
+            text for key, texts in self._recipes if _matches(key, [op.name, *op.aliases]) for text in texts
+        )
+        drafts = (_draft(ast.parse(self._expanded(text), mode="eval").body, op, target) for text in texts)
+        return [draft for draft in drafts if draft]
+
+
+def _matches(key: str, names: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern.strip()) for pattern in key.split(",") for name in names)
+
+
+def _draft(node: ast.expr, op: Op, target: Any) -> Draft | None:
+    """Read `op(...)`, `op(...)(...)`, `op(...).method(...)` or `op.static_method(...)`."""
+    if not isinstance(node, ast.Call):
+        return None
+    callee, method = node.func, None
+    if isinstance(callee, ast.Attribute):
+        callee, method = callee.value, callee.attr
+    is_built = isinstance(callee, ast.Call)
+    if (is_built or method is not None) != inspect.isclass(target) or (
+        method and not hasattr(target, method)
+    ):
+        return None
+    constructor = _bound(callee, parameters_of(target), op) if isinstance(callee, ast.Call) else None
+    return Draft("recipe", constructor, method, _bound(node, called_parameters(target, method), op))
+
+
+def _bound(call: ast.Call, parameters: list[inspect.Parameter], op: Op) -> Arguments:
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"*{index}" for index in range(len(call.args))]
+    nodes = dict(zip(names, call.args, strict=False)) | {str(item.arg): item.value for item in call.keywords}
+    return {name: substituted(ast.unparse(node), {"op": op.name}.get) for name, node in nodes.items()}

@@ -1,0 +1,99 @@
+"""Writes a live value as source text."""
+
+import inspect
+import math
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MAX_LITERAL_VALUES = 48
+_MAX_ITEMS = 32
+
+
+class Unwritable(Exception):
+    """The value has no source that we know."""
+
+
+def source_of(value: Any, of_object: Callable[[Any], str]) -> str:
+    """`of_object` writes what is no literal and no tensor, or raises Unwritable."""
+    if isinstance(value, Enum):
+        return f"{dotted(type(value))}.{value.name}"
+    if isinstance(value, Tensor):
+        return tensor_source(value)
+    if isinstance(value, torch.Size):
+        return f"torch.Size({list(value)})"
+    if type(value) in (list, tuple, dict):
+        return _container_source(value, of_object)
+    if isinstance(value, float):
+        return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+    if value is None or isinstance(value, bool | int | str | torch.dtype):
+        return repr(value).replace("torch.float64", "torch.float32")
+    if isinstance(value, torch.device):
+        return "torch.device(device)"
+    return dotted(value) if inspect.isclass(value) or inspect.isfunction(value) else of_object(value)
+
+
+def _container_source(value: Any, of_object: Callable[[Any], str]) -> str:
+    if len(value) > _MAX_ITEMS:
+        raise Unwritable
+    if isinstance(value, dict):
+        pairs = (f"{source_of(key, of_object)}: {source_of(item, of_object)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    items = ", ".join(source_of(item, of_object) for item in value)
+    return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
+
+
+def dotted(definition: Any) -> str:
+    """Return the shortest public name of a class or a function."""
+    parts = definition.__module__.split(".")
+    if "<" in definition.__qualname__ or parts[0] == "__main__":
+        raise Unwritable
+    for length in range(1, len(parts) + 1):
+        module = __import__(".".join(parts[:length]), fromlist=["_"])
+        if vars(module).get(definition.__name__) is definition:
+            return f"{module.__name__}.{definition.__name__}"
+    raise Unwritable
+
+
+def tensor_source(tensor: Tensor) -> str:
+    """Keep a small tensor's values. A large one gets random values in its range. float64 is narrowed."""
+    tensor = tensor.detach()
+    if tensor.numel() > _MAX_LITERAL_VALUES or not tensor.numel() or _looks_random(tensor):
+        return random_like(tensor, [str(size) for size in tensor.shape])
+    dtype = (
+        ""
+        if tensor.dtype in (torch.float32, torch.float64, torch.int64, torch.bool)
+        else f", dtype={tensor.dtype}"
+    )
+    return f"torch.tensor({_rounded(tensor.tolist())}{dtype})"
+
+
+def _looks_random(tensor: Tensor) -> bool:
+    is_rand = tensor.is_floating_point() and bool(((tensor > 0) & (tensor < 1)).all())
+    return is_rand and tensor.numel() > 4 and not torch.allclose(tensor, tensor.round(decimals=3))
+
+
+def _rounded(values: Any) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(map(_rounded, values))}]"
+    return source_of(float(f"{values:.7g}"), repr) if isinstance(values, float) else repr(values)
+
+
+def random_like(tensor: Tensor, shape: list[str]) -> str:
+    sizes = ", ".join(shape)
+    if not tensor.numel():
+        return f"torch.zeros({sizes}, dtype={source_of(tensor.dtype, repr)})"
+    if tensor.dtype == torch.bool:
+        return f"(torch.rand({sizes}) > 0.5)"
+    if tensor.is_complex():
+        return f"torch.randn({sizes}, dtype=torch.complex64)"
+    low, high = (float(bound) for bound in tensor.detach().double().nan_to_num(0, 0, 0).aminmax())
+    if not tensor.is_floating_point():
+        dtype = "" if tensor.dtype == torch.int64 else f", dtype={tensor.dtype}"
+        return f"torch.randint({int(low)}, {int(high) + 1}, ({sizes},){dtype})"
+    if low < 0:
+        return f"torch.randn({sizes})"
+    return f"torch.rand({sizes})" if high <= 1 else f"(torch.rand({sizes}) * {math.ceil(high)})"

@@ -1,0 +1,195 @@
+"""Finds the calls of one op that pass on the CPU."""
+
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import msgspec
+import torch
+from torch import nn
+
+from auditbot.catalog.cases import make_case, with_sizes
+from auditbot.catalog.discovery import resolve
+from auditbot.catalog.drafts import Arguments, Draft, called_parameters, entry_point, parameters_of
+from auditbot.catalog.examples import example_drafts
+from auditbot.catalog.guesses import Guesser
+from auditbot.catalog.knowledge import Knowledge
+from auditbot.catalog.scripts import Scripts
+from auditbot.catalog.signatures import public_methods
+from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.measure.errors import describe
+from auditbot.records.cases import Call, Op
+from auditbot.records.measurements import Measurement
+
+_MAX_EXAMPLES = 3
+_MAX_METHODS = 6
+_MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
+
+
+def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> Measurement:
+    search = _Search(op, resolve(op.name), knowledge, scripts, bench)
+    calls = search.run()
+    if not calls:
+        return Measurement(op=op.name, step="catalog", outcome="unknown", reason=search.obstacle)
+    return Measurement(op=op.name, step="catalog", outcome="pass", calls=calls)
+
+
+class _Search:
+    def __init__(self, op: Op, target: Any, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> None:
+        self._op, self._target = op, target
+        self._knowledge, self._scripts, self._bench = knowledge, scripts, bench
+        self._guesser = Guesser(target, knowledge, scripts)
+        self._limits = bench.config.catalog
+        chance_names = bench.config.for_library(bench.config.library).probability_arguments
+        defaults = {p.name: p.default for p in parameters_of(target)} if inspect.isclass(target) else {}
+        self._chances = [name for name in chance_names if _is_chance(defaults.get(name))]
+        self._found: list[tuple[Draft, Call]] = []
+        self._tried: set[str] = set()
+        self._first_error: str | None = None
+        self._refusal: str | None = None
+
+    @property
+    def obstacle(self) -> str:
+        if self._refusal:
+            return self._refusal
+        if self._first_error:
+            return f"no call passed on the CPU; the first gave {self._first_error:.200}"
+        return "no example, recipe or guess gives it a tensor or a device"
+
+    def run(self) -> tuple[Call, ...]:
+        """Return the calls. Only the recipes, or else the first call, keep their size symbols."""
+        self._add_some(self._knowledge.recipes_for(self._op, self._target), None)
+        growing = {index: self._scalable(call) for index, (_, call) in enumerate(self._found)}
+        examples, constructors = example_drafts(self._target, self._bench)
+        self._add_some(examples, _MAX_EXAMPLES)
+        growing = growing or self._best_to_scale(constructors)
+        if growing:
+            self._add_variants(self._found[min(growing)][0])
+        others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
+        return (*growing.values(), *(_frozen(call, call.sizes) for call in others))
+
+    def _best_to_scale(self, constructors: list[Arguments]) -> dict[int, Call]:
+        """Pick the call that grows along the most axes, guessing one if the examples do not."""
+        candidates: list[Call] = []
+        for _, call in self._found:
+            candidates.append(self._scalable(call))
+            if candidates[-1].sizes.keys() >= {"B", "H"}:
+                break
+        else:
+            self._guess(constructors)
+            candidates += [self._scalable(call) for _, call in self._found[len(candidates) :]]
+        ranked = sorted(enumerate(candidates), key=lambda pair: (not pair[1].trusted, -len(pair[1].sizes)))
+        return dict(ranked[:1])
+
+    def _add_variants(self, draft: Draft) -> None:
+        self._add_some(self._guesser.variants(draft), self._limits.max_variants)
+        if self._chances:
+            self._add(replace(draft, sizes=draft.sizes | {"B": _MIXED_BATCH}), chance=0.5)
+
+    def _guess(self, constructors: list[Arguments]) -> None:
+        entry = entry_point(self._target)
+        is_callable = entry is None or any(
+            entry in vars(base) for base in self._target.__mro__ if base is not nn.Module
+        )
+        methods: list[str | None] = [None] if is_callable else [*public_methods(self._target)]
+        found = 0
+        for method in methods:
+            for constructor in (*constructors[:1], None):
+                drafts = islice(self._guesser.drafts(method, constructor), self._limits.max_guesses)
+                if self._add_some(drafts, 1):
+                    found += 1
+                    break
+            if found == _MAX_METHODS:
+                return
+
+    def _add_some(self, drafts: Iterable[Draft], limit: int | None) -> int:
+        return len(list(islice(filter(self._add, drafts), limit)))
+
+    def _add(self, draft: Draft, chance: float = 1.0) -> bool:
+        if self._refusal and draft.origin == "guess":
+            return False  # Other arguments would ask for the same download.
+        if draft.constructor is not None:
+            draft = replace(draft, constructor=draft.constructor | dict.fromkeys(self._chances, repr(chance)))
+        try:
+            call = self._checked(self._with_device(draft))
+        except Refused as refusal:
+            self._refusal = str(refusal)
+            return False
+        except CASE_ERRORS as error:
+            self._first_error = self._first_error or describe(error).partition("\n")[0]
+            return False
+        if call:
+            self._found.append((draft, call))
+        return call is not None
+
+    def _with_device(self, draft: Draft) -> Draft:
+        """Name the device wherever the op asks for one."""
+
+        def named(arguments: Arguments, parameters: list[inspect.Parameter]) -> Arguments:
+            takes_device = any(parameter.name == "device" for parameter in parameters)
+            return arguments | {"device": "torch.device(device)"} if takes_device else arguments
+
+        constructor = (
+            None if draft.constructor is None else named(draft.constructor, parameters_of(self._target))
+        )
+        arguments = named(draft.arguments, called_parameters(self._target, draft.method))
+        return replace(draft, constructor=constructor, arguments=arguments)
+
+    def _checked(self, draft: Draft) -> Call | None:
+        """Run a draft on the CPU. Return None if it repeats another, or never names the device."""
+        call = self._scripts.call(self._op.name, self._target, draft)
+        case = make_case(self._op.name, call, next(iter(call.builds)))
+        text = f"{case.setup}\n{case.invocation}"
+        if text in self._tried or not re.search(r"\bdevice\b", text):
+            return None
+        self._tried.add(text)
+        with self._bench.on(CPU):
+            prepared = Prepared(case, CPU, 0)
+            before = torch.get_rng_state()
+            prepared.invoke()
+        builds = self._scripts.with_placements(call, prepared.variables.get("module"))
+        return msgspec.structs.replace(
+            call, builds=builds, random=not torch.equal(before, torch.get_rng_state())
+        )
+
+    def _scalable(self, call: Call) -> Call:
+        """Return the call with only those size symbols left that it accepts other values for."""
+        for free in _subsets(call.sizes):
+            candidate = _frozen(
+                call, {symbol: size for symbol, size in call.sizes.items() if symbol not in free}
+            )
+            other = {
+                symbol: 3 if symbol == "B" else 64 if size < 64 else 128
+                for symbol, size in candidate.sizes.items()
+            }
+            trial = msgspec.structs.replace(candidate, sizes=other)
+            try:
+                self._bench.run(make_case(self._op.name, trial, next(iter(call.builds))), CPU)
+            except CASE_ERRORS:
+                continue
+            return candidate
+        return _frozen(call, call.sizes)
+
+
+def _is_chance(default: Any) -> bool:
+    return type(default) is float and 0 <= default <= 1
+
+
+def _subsets(sizes: dict[str, int]) -> Iterator[frozenset[str]]:
+    symbols = frozenset(sizes)
+    choices = (symbols, symbols - {"N"}, symbols - {"B"}, symbols - {"H", "W"}, symbols & {"B"})
+    return filter(None, dict.fromkeys(choices))
+
+
+def _frozen(call: Call, sizes: dict[str, int]) -> Call:
+    """Return the call with numbers in the place of these symbols."""
+    return msgspec.structs.replace(
+        call,
+        sizes={symbol: size for symbol, size in call.sizes.items() if symbol not in sizes},
+        inputs={variable: with_sizes(source, sizes) for variable, source in call.inputs.items()},
+        builds={placement: with_sizes(lines, sizes) for placement, lines in call.builds.items()},
+        invocation=with_sizes(call.invocation, sizes),
+    )

@@ -1,0 +1,77 @@
+"""What the engine asks of a device."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ClassVar
+
+import torch
+
+from auditbot.records.base import DeviceType
+
+
+class Device:
+    type: ClassVar[DeviceType]
+    predicted: ClassVar[bool] = False
+    timed: ClassVar[bool] = True
+    # True if `watching_syncs` hears of every sync, so that none has to be inferred from aten calls.
+    reports_syncs: ClassVar[bool] = False
+
+    def absence(self) -> str | None:
+        """Return why this machine lacks the device, if it does."""
+        raise NotImplementedError
+
+    def chip(self) -> str:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        """Wait for all queued work, and raise any error that a kernel deferred."""
+        raise NotImplementedError
+
+    def start(self) -> None:
+        """Prepare this process, before the audited library is imported."""
+
+    def active(self) -> AbstractContextManager[None]:
+        """Return the context in which code may use the device."""
+        return nullcontext()
+
+    def release_memory(self) -> None:
+        """Hand cached memory back. It may drop compiled kernels, so never call it after a warm-up."""
+
+    def is_virtual(self) -> bool:
+        return False
+
+    def flags(self) -> dict[str, str]:
+        """Return the settings that bear on precision."""
+        return {"float32_matmul_precision": torch.get_float32_matmul_precision()}
+
+    def machine_state(self) -> dict[str, str]:
+        return {}
+
+    def timing_hazards(self) -> list[str]:
+        """Return what would make times taken now misleading, each with its remedy."""
+        return []
+
+    def clock(self) -> float:
+        return time.perf_counter()
+
+    @contextmanager
+    def watching_syncs(self, on_sync: Callable[[], None]) -> Iterator[None]:
+        yield
+
+    def preflight(self) -> None:
+        """Raise unless the device really works: some only claim to be available."""
+        with self.active():
+            matrix = (torch.eye(4) * 2).to(self.type)
+            product = matrix @ torch.linalg.inv(matrix)
+            self.synchronize()
+            if not torch.allclose(product.cpu(), torch.eye(4)):
+                raise RuntimeError("a matrix times its inverse is not the identity")
+
+    def is_healthy(self) -> bool:
+        """Ask for a known answer. After a fault a GPU may return garbage, or ignore all work."""
+        try:
+            with self.active():
+                return bool(torch.arange(4.0).to(self.type).neg().cpu().tolist() == [0, -1, -2, -3])
+        except RuntimeError:
+            return False

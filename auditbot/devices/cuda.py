@@ -1,0 +1,51 @@
+"""An NVIDIA GPU."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from auditbot.devices.base import Device
+
+
+class Cuda(Device):
+    type = "cuda"
+    reports_syncs = True
+
+    def absence(self) -> str | None:
+        if not torch.backends.cuda.is_built():
+            return f"torch {torch.__version__} was built without CUDA"
+        return None if torch.cuda.is_available() else "torch finds no CUDA GPU"
+
+    def start(self) -> None:
+        # TF32 rounds products to 10 bits, which would read as wrong results.
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+
+    def chip(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def flags(self) -> dict[str, str]:
+        return super().flags() | {"tf32": "on" if torch.backends.cudnn.allow_tf32 else "off"}
+
+    @contextmanager
+    def watching_syncs(self, on_sync: Callable[[], None]) -> Iterator[None]:
+        def show(message: Warning | str, *_: Any) -> None:
+            if "called a synchronizing CUDA operation" in str(message):
+                on_sync()
+
+        with warnings.catch_warnings(action="always"):
+            warnings.showwarning = show  # type: ignore[assignment]
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")

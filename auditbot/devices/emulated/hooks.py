@@ -1,0 +1,152 @@
+"""Leads every way of asking for "mps" to the emulator."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from auditbot.devices.emulated import kernels
+from auditbot.devices.emulated.dispatch import Dispatcher, warn_of_fallback
+from auditbot.devices.emulated.tensor import CARRIER, MPS, DeviceGenerator, DeviceTensor, rebuild, to_carrier
+
+aten = torch.ops.aten
+_Generator = torch.Generator
+# Their C++ makes float64 tolerances, unless the device is the real MPS.
+_PICK_OWN_DTYPE = (torch.linalg.pinv, torch.linalg.matrix_rank, torch.pinverse, Tensor.pinverse)
+_FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+
+
+@functools.cache
+def install() -> tuple[Dispatcher, torch.library.Library]:
+    """Register the emulator's kernels, once for a process. They last as long as the library object."""
+    dispatcher = DeviceTensor.dispatch = Dispatcher(lambda op, args, kwargs: op(*args, **kwargs))
+    library = torch.library.Library("aten", "IMPL")
+    # A factory has no device tensor to dispatch on. A literal "mps" gets through during backward.
+    for overload in filter(kernels.takes_device, kernels.entries()):
+        if kernels.support(overload)[0] != "implicit":
+            name, _, variant = overload.partition(".")
+            op = getattr(getattr(aten, name), variant or "default")
+            for key in ("Lazy", "MPS"):
+                library.impl(op, lambda *args, _op=op, **kwargs: dispatcher(_op, args, kwargs), key)
+    dispatcher.replacements[aten.linalg_eigvals.default] = _eigvals
+    if kernels.falls_back("linalg_svd"):
+        dispatcher.replacements[aten.linalg_svd.default] = _svd_on_cpu
+    for op, replacement in dispatcher.replacements.items():
+        library.impl(op, replacement, "AutogradLazy")
+    torch.serialization.add_safe_globals([rebuild])
+    return dispatcher, library
+
+
+def _svd_on_cpu(matrix: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
+    warn_of_fallback("linalg_svd")
+    return tuple(part.to(CARRIER) for part in torch.linalg.svd(matrix.cpu(), full_matrices))
+
+
+def _eigvals(matrix: Tensor) -> Any:
+    # C++ assumes that a subclass needs gradients, and would compute the vectors too.
+    needs_gradient = matrix.requires_grad and torch.is_grad_enabled()
+    return aten.linalg_eig(matrix)[0] if needs_gradient else aten._linalg_eigvals(matrix)
+
+
+class _ToCarrier(TorchFunctionMode):
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__()
+        self.dispatcher = dispatcher
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function is torch._C._nn._parse_to:  # Libraries keep its answer, and branch on it.
+            device, *rest = function(*args, **kwargs)
+            return (MPS if device == CARRIER else device, *rest)
+        if function in _PICK_OWN_DTYPE:
+            with _replaced(self.dispatcher, allows_float64=True):
+                return function(*args, **kwargs)
+        if function is Tensor.to:
+            args = tuple(map(to_carrier, args))
+        default = torch.utils._device.CURRENT_DEVICE
+        if (
+            default
+            and kwargs.get("device") is None
+            and function in torch.utils._device._device_constructors()
+        ):
+            kwargs["device"] = default
+        if "device" in kwargs and function is not torch.device:
+            kwargs["device"] = to_carrier(kwargs["device"])
+        return _from_data(function, args, kwargs) if function in _FROM_DATA else function(*args, **kwargs)
+
+
+def _from_data(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """C++ reads the data of a new tensor straight from storage, and a device tensor has none."""
+    position = 1 if function is Tensor.new_tensor else 0
+    data = args[position] if len(args) > position else None
+    if type(data) in (list, tuple):
+        return function(*args[:position], _on_cpu(data), *args[position + 1 :], **kwargs)
+    if isinstance(data, DeviceTensor) and function is not torch.as_tensor:
+        like = args[0]
+        copy = data.detach().to(
+            kwargs.get("device") or like.device, kwargs.get("dtype") or like.dtype, copy=True
+        )
+        return copy.requires_grad_(kwargs.get("requires_grad", False))
+    return function(*args, **kwargs)
+
+
+def _on_cpu(data: Any) -> Any:
+    if type(data) in (list, tuple):
+        return [_on_cpu(item) for item in data]
+    return data.values_on_cpu if isinstance(data, DeviceTensor) else data
+
+
+class _GeneratorType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Generator)
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return DeviceGenerator() if torch.device(device).type == "mps" else _Generator(device)
+
+
+class _AnyGenerator(metaclass=_GeneratorType):
+    pass
+
+
+@contextmanager
+def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    originals = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(originals)
+
+
+@functools.cache  # Like the original, whose __wrapped__ is read by dynamo.
+def _is_available() -> bool:
+    return True
+
+
+@contextmanager
+def emulating(dispatcher: Dispatcher) -> Iterator[None]:
+    swapped_before = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)  # Or Module.to would make new Parameters.
+    try:
+        with (
+            _replaced(torch, Generator=_AnyGenerator),
+            _replaced(torch.backends.mps, is_available=_is_available),
+            _replaced(
+                torch.mps,
+                is_available=_is_available,
+                synchronize=lambda: None,
+                empty_cache=lambda: None,
+                # The device shares the CPU's random stream, so that results can be compared.
+                get_rng_state=lambda device="mps": torch.get_rng_state(),
+                set_rng_state=lambda state, device="mps": torch.set_rng_state(state),
+            ),
+            _ToCarrier(dispatcher),
+        ):
+            yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swapped_before)

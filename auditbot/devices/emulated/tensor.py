@@ -1,0 +1,139 @@
+"""The tensor that stands on the emulated device."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+MPS = torch.device("mps", 0)
+CARRIER = torch.device("lazy", 0)
+
+
+def to_carrier(value: Any) -> Any:
+    """Return the carrier for any spelling of the MPS device, and other values as they are."""
+    if type(value) is torch.device:
+        return CARRIER if value.type == "mps" else value
+    return CARRIER if type(value) is str and value in ("mps", "mps:0") else value
+
+
+class DeviceTensor(Tensor):
+    """Its storage is fake, so whatever reads storage is passed to `values_on_cpu`."""
+
+    values_on_cpu: Tensor
+    dispatch: ClassVar[Callable[[Any, Any, Any], Any]]  # set when the emulator is installed
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, values: Tensor) -> "DeviceTensor":
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            values.shape,
+            strides=values.stride(),
+            storage_offset=values.storage_offset(),
+            dtype=values.dtype,
+            device=CARRIER,
+        )
+        self.values_on_cpu = values
+        if values.is_conj():
+            torch._C._set_conj(self, True)
+        if values.is_neg():
+            torch._C._set_neg(self, True)
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return DeviceTensor.dispatch(op, args, kwargs or {})
+
+    def follow_geometry(self) -> None:
+        """Take the shape that an op such as `unsqueeze_`, or `out=`, gave the values."""
+        values = self.values_on_cpu
+        geometry = (values.storage_offset(), values.shape, values.stride())
+        if geometry == (self.storage_offset(), self.shape, self.stride()):
+            return
+        storage = Tensor.untyped_storage(DeviceTensor(values))
+        with (
+            torch._C._DisableTorchDispatch(),  # type: ignore[attr-defined]
+            torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+        ):
+            torch.ops.aten.set_.source_Storage_storage_offset(self, storage, *geometry)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return MPS
+
+    @property
+    def is_mps(self) -> bool:  # type: ignore[override]
+        return True
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Any) -> None:
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.values_on_cpu = other.values_on_cpu
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        # Torch's own Python functions run with function modes off.
+        named = {name: to_carrier(value) for name, value in kwargs.items()}
+        return super().to(*map(to_carrier, args), **named)
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is None:
+            return self.values_on_cpu.type().replace("torch.", "torch.mps.")
+        return super().type(dtype, *args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self.detach().cpu().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force:
+            raise TypeError(
+                "can't convert mps:0 device type tensor to numpy. "
+                "Use Tensor.cpu() to copy the tensor to host memory first."
+            )
+        return self.detach().cpu().numpy(force=True)
+
+    def data_ptr(self) -> int:
+        return self.values_on_cpu.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.values_on_cpu.untyped_storage()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return self.numpy()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{repr(self.detach().cpu()).removesuffix(')')}, device='mps:0')"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return rebuild, (self.values_on_cpu, self.requires_grad)
+
+
+def rebuild(values: Tensor, requires_grad: bool) -> Tensor:
+    return DeviceTensor(values).requires_grad_(requires_grad)
+
+
+class DeviceGenerator(torch.Generator):
+    """A CPU generator that passes for an MPS one, which cannot be built here."""
+
+    # The dispatcher hands kernels a new Python object, so they are known by their C++ address.
+    known: ClassVar[dict[int, "DeviceGenerator"]] = {}
+
+    def __init__(self) -> None:
+        self.known[self._cdata] = self  # type: ignore[attr-defined]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("mps")

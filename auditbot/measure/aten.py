@@ -1,0 +1,63 @@
+"""Watching aten calls. Outside the emulator, this is the one user of torch's private dispatch API."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# They allocate, or only relabel memory.
+_NO_WORK = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("_unsafe_view", "unsafe_split", "resize_", "set_", "is_same_size", "_assert_tensor_metadata"),
+}
+# Their factors are unique only up to order, sign or basis.
+_DECOMPOSITIONS = ("svd", "eig", "qr", "lstsq")
+# Which of equal values they pick is left open.
+_BREAK_TIES = ("sort", "topk", "unique", "kthvalue", "median", "mode", "argm", "with_indices")
+
+
+class Watcher(TorchDispatchMode):
+    """A context in which every aten call goes through `on_call`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first call imports dynamo, which takes seconds.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.on_call(op, args, kwargs or {})
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@functools.cache
+def kernel_name(op: Any) -> str:
+    """Return "aten::sum" for any overload of it."""
+    return str(op._schema.name)
+
+
+@functools.cache
+def short_name(op: Any) -> str:
+    return kernel_name(op).partition("::")[2]
+
+
+@functools.cache
+def does_work(op: Any) -> bool:
+    return not (op.is_view or torch.Tag.inplace_view in op.tags or short_name(op) in _NO_WORK)
+
+
+def is_random(op: Any) -> bool:
+    # Attention and RNNs carry the tag for their dropout alone.
+    has_dropout = any(argument.name.startswith("dropout") for argument in op._schema.arguments)
+    return torch.Tag.nondeterministic_seeded in op.tags and not has_dropout
+
+
+def is_decomposition(op: Any) -> bool:
+    return any(word.startswith(_DECOMPOSITIONS) for word in short_name(op).split("_"))
+
+
+def breaks_ties(op: Any) -> bool:
+    returns_indices = any(output.name == "indices" for output in op._schema.returns)
+    return returns_indices or any(word in short_name(op) for word in _BREAK_TIES)

@@ -1,0 +1,133 @@
+"""The audited library's source: which frames are its own, and what stands there. No torch."""
+
+import ast
+import functools
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import CodeType, FrameType
+
+from auditbot.records.measurements import Frame
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class LibrarySource:
+    def __init__(self, root: str, checks: Sequence[str]) -> None:
+        """`root` is the library's folder, or its only file."""
+        self._root = Path(root)
+        self._checks = [pattern.lower() for pattern in checks]
+        self._file_by_path: dict[str, str | None] = {}
+
+    def file_of(self, path: str) -> str | None:
+        """Return a path as issues show it, or None if it is not the library's."""
+        if path not in self._file_by_path:
+            inside = Path(path).is_relative_to(self._root)
+            self._file_by_path[path] = (
+                Path(path).relative_to(self._root.parent).as_posix() if inside else None
+            )
+        return self._file_by_path[path]
+
+    def frame(self, path: str, qualified_name: str, line: int) -> Frame:
+        file = self.file_of(path) or path
+        module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        # Closures and comprehensions belong to the function around them, in every Python version.
+        name = qualified_name.partition(".<locals>")[0]
+        return Frame(f"{module}:{name}", file, line, linecache.getline(path, line).strip())
+
+    def frame_of(self, code: CodeType, line: int) -> Frame:
+        return self.frame(code.co_filename, code.co_qualname, line)
+
+    def live_frames(self) -> list[FrameType]:
+        """Return the library's frames on the stack, outermost first."""
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            if self.file_of(frame.f_code.co_filename):
+                frames.append(frame)
+            frame = frame.f_back
+        return frames[::-1]
+
+    def stack(self) -> tuple[Frame, ...]:
+        return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
+
+    def raised_through(self, error: BaseException) -> list[tuple[FrameType, Frame]]:
+        """Return the library's frames in a traceback, outermost first."""
+        steps = traceback.walk_tb(error.__traceback__)
+        return [
+            (live, self.frame_of(live.f_code, line))
+            for live, line in steps
+            if self.file_of(live.f_code.co_filename)
+        ]
+
+    def dumped_frames(self, stderr: str) -> tuple[Frame, ...]:
+        """Return the library's frames in what `faulthandler` printed, outermost first."""
+        dumped = re.findall(r'^  File "(.+)", line (\d+) in ', stderr, re.MULTILINE)
+        own = [(path, int(line)) for path, line in reversed(dumped) if self.file_of(path)]
+        return tuple(self.frame(path, _qualified_name(path, line), line) for path, line in own)
+
+    def is_check(self, function: str) -> bool:
+        return any(fnmatchcase(function.lower(), pattern) for pattern in self._checks)
+
+    def can_be_blamed(self, frame: Frame) -> bool:
+        functions = [node for node in self._around(frame) if isinstance(node, _Function)]
+        return not self.is_check(frame.function) and not (functions and forwarded_call(functions[-1]))
+
+    def innermost_culprit(self, frames: Sequence[Frame]) -> Frame | None:
+        return next(filter(self.can_be_blamed, reversed(frames)), None)
+
+    def compares_devices(self, frame: Frame) -> bool:
+        """Tell whether a line is an `assert` about two tensors' devices, or stands under such an `if`."""
+        tests = [node.test for node in self._around(frame) if isinstance(node, ast.If | ast.Assert)]
+        return bool(tests) and ast.unparse(tests[-1]).count(".device") > 1
+
+    def _around(self, frame: Frame) -> Iterator[ast.AST]:
+        return _statements_around(str(self._root.parent / frame.file), frame.line)
+
+
+def forwarded_call(function: _Function) -> ast.Call | None:
+    """Return the call in a function that does nothing but pass its own arguments on."""
+    body = function.body[1:] if ast.get_docstring(function) else function.body
+    if (
+        len(body) != 1
+        or not isinstance(body[0], ast.Return)
+        or not isinstance(call := body[0].value, ast.Call)
+    ):
+        return None
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    passed = [node.value if isinstance(node, ast.Starred) else node for node in call.args]
+    passed += [keyword.value for keyword in call.keywords]
+    is_plain = all(isinstance(node, ast.Name) and node.id in parameters for node in passed)
+    # `return x.inverse()` and `return torch.inverse(x)` are work, not forwarding.
+    callee = ast.unparse(call.func)
+    is_torch = callee.partition(".")[0] in {"torch", "F", *parameters} - {"self", "cls"} or "(" in callee
+    return call if is_plain and passed and not is_torch else None
+
+
+@functools.cache
+def _tree(path: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(path)))
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def _statements_around(path: str, line: int) -> Iterator[ast.AST]:
+    """Yield the statements that hold a line, outermost first."""
+    for node in ast.walk(_tree(path)):
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or node.lineno):
+            yield node
+
+
+def _qualified_name(path: str, line: int) -> str:
+    names = []
+    for node in _statements_around(path, line):
+        if isinstance(node, ast.ClassDef | _Function):
+            names.append(node.name)
+        if isinstance(node, _Function):
+            break
+    return ".".join(names) or "<module>"

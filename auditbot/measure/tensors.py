@@ -1,0 +1,49 @@
+"""Finds the tensors inside Python values."""
+
+from collections.abc import Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def named_tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in containers and attributes, with an expression such as `result[0].data`."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif depth:
+        for step, part in _parts(value):
+            yield from named_tensors(part, name + step, depth - 1)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif not isinstance(value, type | ModuleType | FunctionType):
+        attributes = dict(getattr(value, "__dict__", {}))
+        if isinstance(value, nn.Module):
+            for registry in ("_parameters", "_buffers", "_modules"):
+                attributes |= attributes.pop(registry, {})
+        yield from ((f".{attribute}", item) for attribute, item in attributes.items())
+
+
+def map_tensors(value: Any, change: Any) -> Any:
+    """Return a value with `change` applied to it, or to the tensors in its lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(item, change) for item in value)
+    if type(value) is dict:
+        return {key: map_tensors(item, change) for key, item in value.items()}
+    return value
+
+
+def flat_tensors(values: Any) -> list[Tensor]:
+    """Return the tensors in nested lists and tuples, as aten calls hold them."""
+    if isinstance(values, Tensor):
+        return [values]
+    if isinstance(values, list | tuple):
+        return [tensor for item in values for tensor in flat_tensors(item)]
+    return []

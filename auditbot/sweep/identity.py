@@ -1,0 +1,59 @@
+"""What makes two runs the same sweep: for shards, and for --resume."""
+
+import hashlib
+import os
+import uuid
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from auditbot.config import Config
+from auditbot.errors import InputError
+from auditbot.records.runs import Environment, Options, Run
+
+_MUST_MATCH = ("library", "library_version", "commit", "torch_version", "device", "chip")
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+def config_digest(config: Config) -> str:
+    """Return a digest of the settings that bear on what is measured."""
+    library = config.for_library(config.library)
+    limits = (config.catalog, config.values, config.launch_bound, config.timing)
+    return _digest((config.sweep.seeds, config.devices[config.device], limits, library))
+
+
+def sweep_id(environment: Environment, options: Options, started: datetime) -> str:
+    if not options.shard:
+        return uuid.uuid4().hex[:16]
+    # Shards never meet before they are merged, so each derives the id from what they share.
+    occasion = os.environ.get("AUDITBOT_SWEEP") or os.environ.get("GITHUB_RUN_ID") or f"{started:%G-W%V}"
+    versions = (
+        environment.library,
+        environment.library_version,
+        environment.commit,
+        environment.torch_version,
+    )
+    return _digest(
+        (occasion, versions, environment.device, options.select, options.shard[1], options.config_digest)
+    )
+
+
+def check_resumable(earlier: Run, environment: Environment, options: Options, folder: Path) -> None:
+    pairs: list[tuple[str, object, object]] = [
+        (name, earlier.environment, environment) for name in _MUST_MATCH
+    ]
+    pairs += [(name, earlier.options, options) for name in Options.__struct_fields__]
+    changes = [
+        f"{name} was {getattr(then, name)!r} and is now {getattr(now, name)!r}"
+        for name, then, now in pairs
+        if getattr(then, name) != getattr(now, name)
+    ]
+    if changes:
+        raise InputError(
+            f"Cannot resume the run in {folder}: {'; '.join(changes)}. That run is untouched. "
+            "Resume it as it was started, or leave out --resume to start anew."
+        )

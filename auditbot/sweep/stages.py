@@ -1,0 +1,165 @@
+"""The stages of a sweep, most useful first: errors, then counts, then times. Each is then confirmed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from auditbot.catalog.cases import make_case, shapes, volume
+from auditbot.config import Config
+from auditbot.records.cases import BASE_SHAPE, Call, Case, Op
+from auditbot.records.findings import Finding
+from auditbot.records.measurements import Measurement
+from auditbot.records.runs import Environment, LaunchCost
+from auditbot.sweep.causes import Symptom, as_finding, by_cause
+from auditbot.sweep.faults import fault_symptoms
+from auditbot.sweep.speed import speed_symptoms
+from auditbot.workers.journal import Journal
+from auditbot.workers.messages import Count, FindCalls, Job, Probe, Time
+from auditbot.workers.pool import Ask, Pool
+
+
+class Stages:
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        environment: Environment,
+        launch_cost: LaunchCost | None,
+        pool: Pool,
+        journal: Journal,
+        config: Config,
+    ) -> None:
+        self._ops = {op.name: op for op in ops}
+        self._environment, self._launch_cost = environment, launch_cost
+        self._pool, self._journal, self._config = pool, journal, config
+        self._confirm_until = float("inf")
+        self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
+
+    def run(self, started: float, budget_s: float | None) -> list[Finding]:
+        """Return the confirmed findings. `started` is on the monotonic clock."""
+        if budget_s:
+            self._confirm_until = started + budget_s
+            self._pool.deadline = started + budget_s * (1 - self._config.sweep.confirm_share)
+        ops = list(self._ops.values())
+        self._pool.run("Calling", ops, self._probe)
+        self._reread()
+        self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
+        self._confirm()
+        if self._environment.timed:
+            self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
+            self._confirm_times()
+        return [as_finding(cause, self._ops, self._environment) for cause in self._causes(confirmed=True)]
+
+    def _probe(self, op: Op, ask: Ask) -> None:
+        for index, call in enumerate(ask(FindCalls(op)).calls):
+            for placement in call.builds:
+                measurement = ask(self._first_probe(make_case(op.name, call, placement, index=index)))
+                if any(fault.fatal for fault in measurement.faults):
+                    return  # Each further death would cost a start, or a whole timeout.
+
+    def _first_probe(self, case: Case) -> Probe:
+        return Probe(case, self._config.sweep.seeds if case.random else 1)
+
+    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, str]]:
+        """Yield each call that has sizes, with the first placement under which it ran to its end."""
+        measured = self._measured.get(op.name, [])
+        working = {
+            (m.case.call, m.case.placement)
+            for m in measured
+            if m.case and m.case.shape == BASE_SHAPE and m.on_device and m.outcome != "unknown"
+            if all(fault.fallback or fault.difference for fault in m.faults)
+        }
+        for index, call in enumerate(next((m.calls for m in measured if m.calls), ())):
+            # A default device would stay set for the CPU's side of a timing too.
+            placements = [
+                name for name in call.builds if (index, name) in working and name != "default-device"
+            ]
+            if call.sizes and placements:
+                yield index, call, placements[0]
+
+    def _count(self, op: Op, ask: Ask) -> None:
+        max_bytes = self._config.devices[self._config.device].work_gb * 2**30
+        for index, call, placement in self._scalable(op):
+            bytes_a_unit = 0.0
+            for label, sizes in shapes(call).items():
+                case = make_case(op.name, call, placement, label, index=index)
+                if bytes_a_unit * volume(sizes) > max_bytes:
+                    self._pool.leave_out(Count(case), "over budget: one call would write too much data")
+                    continue
+                counted = ask(Count(case))
+                if counted.counts:
+                    bytes_a_unit = bytes_a_unit or counted.counts.written_bytes / volume(sizes)
+                elif (counted.reason or "").startswith(("over budget", "out of memory")):
+                    bytes_a_unit = bytes_a_unit or float("inf")
+                    if "no result in" not in (counted.reason or ""):
+                        continue
+                # Some kernels go wrong only past a size. The emulator's are the CPU's, so it needs no check.
+                if not counted.counts or not self._environment.predicted:
+                    ask(self._first_probe(case))
+
+    def _to_time(self) -> list[Case]:
+        """Return the cases that were counted, those of the busiest ops first."""
+        counted = [
+            [(m.case, m.counts) for m in measured if m.case and m.counts and not m.confirms]
+            for measured in self._measured.values()
+        ]
+        counted.sort(
+            key=lambda pairs: -max((counts.launches + counts.syncs for _, counts in pairs), default=0)
+        )
+        return [case for pairs in counted for case, _ in pairs]
+
+    def _confirm(self) -> None:
+        def again(symptom: Symptom) -> list[Job]:
+            if fault := symptom.evidence.fault:
+                return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
+            return [Count(case) for case in self._counted_cases(symptom)]
+
+        self._reread()
+        causes = [cause for cause in self._causes(confirmed=False) if cause[0].kind != "slow-path"]
+        causes.sort(key=lambda cause: (cause[0].tracker_only, cause[0].evidence.fault is None))
+        with self._reserve():
+            self._pool.run("Confirming", causes, _asking_for(again), confirms=True)
+        self._reread()
+
+    def _confirm_times(self) -> None:
+        self._reread()
+        causes = [
+            worthy
+            for cause in self._causes(confirmed=False)
+            if (
+                worthy := [
+                    symptom for symptom in cause if symptom.evidence.figures and not symptom.tracker_only
+                ]
+            )
+        ]
+        again = _asking_for(lambda symptom: [Time(case) for case in self._counted_cases(symptom)])
+        with self._reserve():
+            self._pool.run_alone("Confirming times", causes, again, confirms=True)
+        self._reread()
+
+    @contextmanager
+    def _reserve(self) -> Iterator[None]:
+        """Let confirmation use the part of the budget that measuring leaves."""
+        deadline, self._pool.deadline = self._pool.deadline, self._confirm_until
+        yield
+        self._pool.deadline = deadline
+
+    def _counted_cases(self, symptom: Symptom) -> list[Case]:
+        counted = (m.case for m in self._measured[symptom.case.op] if m.case and m.counts and not m.confirms)
+        return [case for case in counted if case.call == symptom.case.call]
+
+    def _causes(self, *, confirmed: bool) -> list[list[Symptom]]:
+        symptoms: list[Symptom] = []
+        for name, measured in self._measured.items():
+            op = self._ops[name]
+            symptoms += fault_symptoms(op, measured, confirmed=confirmed)
+            symptoms += speed_symptoms(op, measured, self._launch_cost, self._config, confirmed=confirmed)
+        return by_cause(symptoms)
+
+    def _reread(self) -> None:
+        self._measured = defaultdict(list)
+        for measurement in self._journal.measurements():
+            self._measured[measurement.op].append(measurement)
+
+
+def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom], Ask], object]:
+    return lambda cause, ask: [ask(job) for symptom in cause for job in jobs(symptom)]

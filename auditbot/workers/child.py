@@ -1,0 +1,149 @@
+"""A worker process: it loads torch and the library once, then answers the parent's requests."""
+
+import faulthandler
+import importlib
+import os
+import pkgutil
+import resource
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import msgspec
+import torch
+
+from auditbot.catalog.discovery import discover
+from auditbot.catalog.knowledge import Knowledge
+from auditbot.catalog.scripts import Scripts
+from auditbot.catalog.search import find_calls
+from auditbot.config import Config
+from auditbot.devices.base import Device
+from auditbot.errors import AuditError, InputError
+from auditbot.measure.bench import CASE_ERRORS, Bench, Refused
+from auditbot.measure.counts import count
+from auditbot.measure.environment import describe_environment
+from auditbot.measure.errors import describe
+from auditbot.measure.probe import probe
+from auditbot.measure.source import LibrarySource
+from auditbot.measure.timing import launch_cost, time_case
+from auditbot.records.measurements import Measurement
+from auditbot.workers import messages
+from auditbot.workers.isolation import refuse_network
+
+
+def main(channel_fd: int, parent_pid: int) -> None:
+    channel = socket.socket(fileno=channel_fd)
+    _prepare_process(parent_pid)
+
+    def send(message: messages.Message) -> None:
+        channel.sendall(messages.as_line(message))
+
+    requests = map(msgspec.json.Decoder(messages.Request).decode, channel.makefile("rb"))
+    try:
+        session = _Session(next(requests).config, lambda *what: send(messages.Running(*what)))
+    except AuditError as error:
+        send(messages.Unusable(str(error), isinstance(error, InputError)))
+        return
+    send(messages.Ready(session.bench.config.device, session.bench.device.type, str(session.root)))
+    for request in requests:
+        send(session.answer(request))
+
+
+def _prepare_process(parent_pid: int) -> None:
+    def die_with_parent() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(1)
+        os._exit(1)
+
+    # After a `kill -9` of the parent, nobody else would stop a hanging case.
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    faulthandler.enable(all_threads=False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    refuse_network(Refused)
+    warnings.simplefilter("ignore")
+    torch.set_warn_always(True)  # Or only the process's first CPU fallback would warn.
+    torch.set_num_threads(1)  # There is a worker for each core.
+
+
+class _Session:
+    def __init__(self, config: Config, announce: Callable[[str, str | None], None]) -> None:
+        name, device = _open_device(config)
+        config = msgspec.structs.replace(config, device=name)
+        self.library = _import_library(config.library)
+        package = sys.modules[config.library.partition(".")[0]]
+        self.root = Path(next(iter(getattr(package, "__path__", ())), package.__file__ or ""))
+        settings = config.for_library(config.library)
+        self.bench = Bench(device, LibrarySource(str(self.root), settings.checks), config, announce)
+        self.scripts = Scripts(config.library, settings)
+        self.knowledge = Knowledge(config.library, settings)
+
+    def answer(self, request: messages.Request) -> messages.Message:
+        bench = self.bench
+        if isinstance(request, messages.Survey):
+            environment = describe_environment(self.library, self.root, bench)
+            return messages.Surveyed(environment, *discover(self.library, bench.source))
+        if isinstance(request, messages.Conditions):
+            return messages.ConditionsFound(launch_cost(bench), bench.device.timing_hazards())
+        assert not isinstance(request, messages.Start)
+        try:
+            measurement = self._measure(request)
+        except CASE_ERRORS as error:
+            measurement = messages.unknown(
+                request, str(error) if isinstance(error, Refused) else describe(error)
+            )
+        is_healthy = bench.device.is_healthy()
+        if is_healthy:
+            bench.device.release_memory()
+        return messages.Measured(measurement, is_healthy)
+
+    def _measure(self, job: messages.Job) -> Measurement:
+        bench = self.bench
+        if isinstance(job, messages.FindCalls):
+            return find_calls(job.op, self.knowledge, self.scripts, bench)
+        case = job.case
+        if isinstance(job, messages.Probe):
+            return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
+        if isinstance(job, messages.Count):
+            counts = count(case, bench, bench.config.devices[bench.config.device].work_gb * 2**30)
+            return Measurement(op=case.op, step="count", outcome="pass", case=case, counts=counts)
+        return Measurement(op=case.op, step="time", outcome="pass", case=case, timing=time_case(case, bench))
+
+
+def _open_device(config: Config) -> tuple[str, Device]:
+    """Return the device that was asked for, or under `auto` the first that works."""
+    problem = "the config names none"
+    for name in config.devices if config.device == "auto" else [config.device]:
+        try:
+            device: Device = pkgutil.resolve_name(config.devices[name].backend)()
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"Cannot load devices.{name}.backend: {error}. Correct it in the config."
+            ) from None
+        if absence := device.absence():
+            problem = absence
+            continue
+        try:
+            device.start()
+            device.preflight()
+        except Exception as error:
+            problem = f"it failed a test calculation with {describe(error)}"
+        else:
+            return name, device
+    raise AuditError(
+        f"The device {config.device} cannot be used: {problem}. Without a GPU, use --device emulated-mps."
+    )
+
+
+def _import_library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except CASE_ERRORS as error:
+        raise InputError(
+            f"Cannot import the library {name}: {describe(error)}. "
+            "Check the name, then install it or put its checkout on PYTHONPATH."
+        ) from None

@@ -1,0 +1,50 @@
+"""What a worker may see and reach: few variables, no token, no network."""
+
+import os
+import re
+import site
+import sys
+from pathlib import Path
+from typing import Any
+
+from auditbot.config import Config
+
+_PASSED = (
+    *("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "USER", "LOGNAME", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE"),
+    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FALLBACK_LIBRARY_PATH"),
+    *("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"),
+)
+_FIXED = {
+    "PYTORCH_JIT": "0",  # Scripted functions hide their frames, and would be blamed differently.
+    "PYTHONHASHSEED": "0",
+    "PYTHONIOENCODING": "utf-8:replace",
+    # For downloaders that are not written in Python, or that run in another process.
+    "HF_HUB_OFFLINE": "1",
+    "PIP_NO_INDEX": "1",
+}
+_SECRET = re.compile("TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
+
+
+def worker_environment(config: Config, scratch: Path) -> dict[str, str]:
+    names = (*_PASSED, *(name for name in config.workers.pass_variables if not _SECRET.search(name)))
+    variables = {name: os.environ[name] for name in names if name in os.environ} | _FIXED
+    # `auto` is not decided yet when the first worker starts.
+    for name, device in config.devices.items():
+        if config.device in (name, "auto"):
+            variables |= device.variables
+    if search_path := os.environ.get("PYTHONPATH"):
+        variables["PYTHONPATH"] = os.pathsep.join(
+            str(Path(part).absolute()) for part in search_path.split(os.pathsep)
+        )
+    # With a home of its own, a worker neither finds the user's credentials and weights nor leaves files.
+    return variables | {"HOME": str(scratch), "TMPDIR": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def refuse_network(refusal: type[BaseException]) -> None:
+    def on_event(event: str, _: Any) -> None:
+        if event in _NETWORK_EVENTS:
+            raise refusal("needs the network, as for model weights, and workers have none")
+
+    sys.addaudithook(on_event)

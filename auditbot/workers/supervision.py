@@ -1,0 +1,94 @@
+"""Runs a job in a worker, and makes a measurement of whatever becomes of it."""
+
+import signal
+import time
+
+from msgspec.structs import replace
+
+from auditbot.measure.errors import MAX_ERROR_CHARACTERS, classify_death, silent_gpu_fault
+from auditbot.measure.source import LibrarySource
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.workers import messages
+from auditbot.workers.journal import OVER_BUDGET
+from auditbot.workers.process import Death, Worker
+
+# A device that has taken this many times the CPU's time is hanging, not slow.
+_HANG_RATIO = 50
+_LOG_LINES = 12
+
+
+def run_job(
+    worker: Worker, job: messages.Job, timeout_s: float, deadline: float = float("inf")
+) -> Measurement:
+    """`deadline` is the end of the sweep's budget, on the monotonic clock."""
+    left_s = deadline - time.monotonic()
+    if left_s <= 0:
+        return messages.unknown(job, OVER_BUDGET)
+    reply = worker.ask(job, min(timeout_s, left_s))
+    if isinstance(reply, Death):
+        if reply.cause == "timeout" and left_s < timeout_s:
+            return messages.unknown(job, OVER_BUDGET)
+        return _after_death(reply, worker, job, timeout_s)
+    assert isinstance(reply, messages.Measured)
+    measurement = reply.measurement
+    trouble = silent_gpu_fault(worker.log)
+    if not reply.device_is_healthy:
+        trouble = trouble or "afterwards the device fails a calculation with a known answer"
+    if not trouble:
+        return measurement
+    worker.close()  # Nothing that this process computes can be trusted any more.
+    if any(fault.kind == "crash" for fault in measurement.faults) or measurement.outcome == "unknown":
+        return measurement
+    return _failure(job, Fault(kind="crash", error=trouble, log=_excerpt(worker.log)))
+
+
+def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: float) -> Measurement:
+    assert worker.ready
+    kind = classify_death(worker.log)
+    if death.cause == "memory" or (death.cause == "exit" and death.status == -signal.SIGKILL):
+        return messages.unknown(job, "out of memory: the worker outgrew its limit, and was killed")
+    on_device = death.running is not None and death.running.device_type != "cpu"
+    if death.cause == "exit":
+        error = f"The process died: {_exit_text(death.status)}"
+    elif on_device and death.seconds_in_last > _HANG_RATIO * death.seconds_on_cpu:
+        error = "The call hangs"
+    else:
+        return messages.unknown(job, f"over budget: no result in {timeout_s:g} s")
+    if kind != "crash" or not on_device:
+        return messages.unknown(job, f"{kind if on_device else 'fails on the CPU too'}: {error}")
+    source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
+    frames = source.dumped_frames(worker.log)
+    kernel = death.running.kernel if death.running else None
+    fault = Fault(
+        kind="crash",
+        error=error,
+        aten_op=kernel,
+        in_kernel=kernel is not None,
+        fatal=True,
+        frames=frames,
+        culprit=source.innermost_culprit(frames),
+        log=f"No result in {timeout_s:g} s." if death.cause == "timeout" else _excerpt(worker.log),
+    )
+    return _failure(job, fault)
+
+
+def _failure(job: messages.Job, fault: Fault) -> Measurement:
+    # Only a probe has run the case on the CPU first.
+    if not isinstance(job, messages.Probe):
+        return messages.unknown(job, fault.error)
+    if not job.case.trusted:
+        return messages.unknown(job, f"a guessed call that may be invalid: {fault.error}")
+    return replace(messages.unknown(job, ""), outcome="fail", reason=None, on_device=True, faults=(fault,))
+
+
+def _exit_text(status: int) -> str:
+    try:
+        return signal.Signals(-status).name
+    except ValueError:
+        return f"exit status {status}"
+
+
+def _excerpt(log: str) -> str | None:
+    """Return the last words, without the Python stack: the frames hold that, free of local paths."""
+    own = log.partition("\nStack (most recent call first)")[0].partition("\nCurrent thread ")[0]
+    return "\n".join(own.strip().splitlines()[-_LOG_LINES:])[-MAX_ERROR_CHARACTERS:] or None
