@@ -1,0 +1,44 @@
+"""What must be true of the token and the repository before anything is measured or written."""
+
+import json
+from collections.abc import Sequence
+
+from auditbot.errors import InputError
+from auditbot.github.client import Client, GitHubError, RateLimited
+from auditbot.triage.board import is_listed
+
+
+def check_login(client: Client, logins: Sequence[str]) -> None:
+    """The bot finds its issues by their author, so under another name it would file them all again."""
+    try:
+        login = str(client.get("/user").get("login"))
+    except GitHubError as error:
+        if error.status == 403 and not isinstance(error, RateLimited):
+            return  # An App's or an Action's token. The first create shows its name.
+        raise
+    if not is_listed(login, logins):
+        raise InputError(
+            f"The token belongs to {login}, so nothing was written. {how_to_list(login, logins)}"
+        )
+
+
+def how_to_list(login: str, logins: Sequence[str]) -> str:
+    return (
+        "The bot trusts only the issues of github.logins. To write under this name, add to your config:\n"
+        f"github: {{logins: {json.dumps([*logins, login])}}}"
+    )
+
+
+def check_repository(client: Client, repository: str) -> str:
+    """Return the address of the repository's web page."""
+    found = client.get(f"/repos/{repository}")
+    name = str(found.get("full_name", repository))
+    if name.lower() != repository.lower():
+        raise GitHubError(f"{repository} has moved to {name}. Give that name to --repo.")
+    if found.get("has_issues") is False:
+        raise GitHubError(
+            f"Issues are disabled in {repository}. Enable them in its settings, or change --repo."
+        )
+    if found.get("archived"):
+        raise GitHubError(f"{repository} is archived. Unarchive it, or change --repo.")
+    return str(found.get("html_url", ""))

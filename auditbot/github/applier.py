@@ -1,0 +1,132 @@
+"""Sends a plan. It can be killed at any request, and the next run finishes the job.
+
+- An issue's state is saved by the one request that creates, closes or reopens it.
+- A comment goes before that request, and carries a marker by which a later run finds it.
+- The trackers go last, and follow from the state of the issues.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from auditbot.config import Config
+from auditbot.errors import InputError
+from auditbot.github.access import how_to_list
+from auditbot.github.client import Client, GitHubError
+from auditbot.github.reading import to_issue
+from auditbot.records.issues import Issue
+from auditbot.records.plan import TrackerChange, Write
+from auditbot.render.issues import MAX_BODY, NoRoom, Renderer, is_unchanged
+from auditbot.triage import markers
+from auditbot.triage.board import is_listed
+
+_STATE_FIELDS = {
+    "close": {"state": "closed", "state_reason": "completed"},
+    "reopen": {"state": "open", "state_reason": "reopened"},
+}
+
+
+@dataclass
+class Applier:
+    client: Client
+    repository: str
+    config: Config
+    writes: int = 0
+    numbers: dict[str, int] = field(default_factory=dict)  # of the issues created, by the key of the block
+    skipped: list[Write] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def apply(self, writes: Sequence[Write], trackers: Sequence[TrackerChange], renderer: Renderer) -> None:
+        for write in writes:
+            if write.issue is None:
+                self._create(write)
+            elif not self._edit(write, write.issue):
+                self.skipped.append(write)
+        for tracker in trackers:
+            self._send_tracker(tracker, renderer)
+
+    def _create(self, write: Write) -> None:
+        labels, logins = self.config.filing.labels, self.config.github.logins
+        fields = {"title": write.title, "body": write.block, "labels": list(labels)}
+        issue = to_issue(self._send("POST", "", fields), self.repository)
+        if not is_listed(issue.author, logins):
+            raise InputError(
+                f"{issue.reference} was created as {issue.author}, so the run has stopped. "
+                + how_to_list(issue.author, logins)
+            )
+        self.numbers[write.key] = issue.number
+        dropped = (
+            "GitHub dropped the labels of new issues. Give the token push access, or empty filing.labels."
+        )
+        if labels and not issue.labels and dropped not in self.problems:
+            self.problems.append(dropped)
+
+    def _edit(self, write: Write, listed: Issue) -> bool:
+        if (issue := self._as_it_is_now(listed)) is None:
+            return False
+        body = markers.with_block(issue.body, write.block)
+        if len(body) > MAX_BODY:
+            self.problems.append(f"Left for the next run: issue {issue.number} has grown too long.")
+            return False
+        if write.comment and not issue.locked and not self._has_comment(issue, write.comment):
+            self._send("POST", f"/{issue.number}/comments", {"body": write.comment})
+        self._send("PATCH", f"/{issue.number}", {"body": body, **_STATE_FIELDS.get(write.action, {})})
+        return True
+
+    def _send_tracker(self, tracker: TrackerChange, renderer: Renderer) -> None:
+        issue = tracker.issue and self._as_it_is_now(tracker.issue)
+        if tracker.issue and issue is None:
+            return
+        filed = tuple(
+            replace(row, number=row.number or self.numbers.get(markers.finding_key(row.id)))
+            for row in tracker.state.filed
+        )
+        state = replace(tracker.state, filed=tuple(row for row in filed if row.number))
+        try:  # Rendered again, for the new issues' numbers and for a box that was ticked a moment ago.
+            write = renderer.tracker(tracker.name, state, issue)
+        except (NoRoom, markers.UnreadableMarker):
+            self.problems.append(f"Left for the next run: the {tracker.name} was edited while the bot ran.")
+            return
+        if issue is None:
+            self._create(write)
+        elif not is_unchanged(write):
+            self._send("PATCH", f"/{issue.number}", {"body": markers.with_block(issue.body, write.block)})
+
+    def _as_it_is_now(self, listed: Issue) -> Issue | None:
+        """Read an issue again, since a person may have changed it after the listing."""
+        try:
+            issue = to_issue(self.client.get(self._path(f"/{listed.number}")), self.repository)
+            markers.around_block(issue.body)
+            if _standing(issue) == _standing(listed):
+                return issue
+        except markers.UnreadableMarker:
+            pass
+        except GitHubError as error:
+            if error.status not in (301, 404, 410):
+                raise
+        self.problems.append(
+            f"Left for the next run: a person changed issue {listed.number} while the bot ran."
+        )
+        return None
+
+    def _has_comment(self, issue: Issue, comment: str) -> bool:
+        marker = comment.rpartition("\n")[2]
+        return any(
+            marker in (posted.get("body") or "")
+            and is_listed((posted.get("user") or {}).get("login"), self.config.github.logins)
+            for page in self.client.pages(self._path(f"/{issue.number}/comments"))
+            for posted in page
+        )
+
+    def _send(self, verb: str, tail: str, fields: Mapping[str, object]) -> dict[str, object]:
+        reply = self.client.send(verb, self._path(tail), fields)
+        self.writes += 1
+        return reply
+
+    def _path(self, tail: str) -> str:
+        return f"/repos/{self.repository}/issues{tail}"
+
+
+def _standing(issue: Issue) -> object:
+    return issue.reference.lower(), issue.state, issue.state_reason

@@ -1,0 +1,173 @@
+"""Requests through PyGithub, with its retries off: by default it sends a create again after a 502.
+
+Its objects are not used either, since reading a key that a listing lacks costs a request each.
+"""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import requests
+from github import Auth, Github
+
+from auditbot.config.schema import GitHubConfig
+from auditbot.errors import AuditError
+from auditbot.github.credentials import Credentials
+
+PAGE_SIZE = 100
+_ATTEMPTS = 3
+_UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
+_AGAIN = "What was written stays valid, and the next run finishes the job."
+
+
+class GitHubError(AuditError):
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RateLimited(GitHubError):
+    """The limit would lift too late."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    data: Any  # None if it was no JSON
+
+    @property
+    def message(self) -> str:
+        return str(self.data.get("message", ""))[:200] if isinstance(self.data, dict) else ""
+
+    @property
+    def next_page(self) -> str | None:
+        links = requests.utils.parse_header_links(self.headers.get("link", ""))
+        return next((link["url"] for link in links if link.get("rel") == "next"), None)
+
+
+class Client:
+    def __init__(self, credentials: Credentials, config: GitHubConfig) -> None:
+        self._credentials = credentials
+        self._config = config
+        self._github = Github(
+            base_url=credentials.api_url,
+            auth=Auth.Token(credentials.token),
+            user_agent="auditbot",
+            timeout=config.timeout_s,  # type: ignore[arg-type]
+            retry=None,
+            seconds_between_requests=None,
+            seconds_between_writes=config.write_pause_s,
+        )
+
+    def close(self) -> None:
+        self._github.close()
+
+    def get(self, path: str, **query: str | int) -> dict[str, Any]:
+        return self._object(self._request("GET", path, query, None), path)
+
+    def send(self, verb: str, path: str, body: Mapping[str, object]) -> dict[str, Any]:
+        return self._object(self._request(verb, path, {}, body), path)
+
+    def pages(self, path: str, **query: str | int) -> Iterator[list[dict[str, Any]]]:
+        """Follow the Link header: GitHub refuses page numbers deep in a list."""
+        url: str | None = path
+        query["per_page"] = PAGE_SIZE
+        visited = set()
+        while url:
+            reply = self._request("GET", url, query, None)
+            if (
+                url in visited
+                or not isinstance(reply.data, list)
+                or not all(isinstance(i, dict) for i in reply.data)
+            ):
+                raise _not_github(path)
+            yield reply.data
+            visited.add(url)
+            url, query = reply.next_page, {}
+
+    def _request(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Reply:
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                reply = self._once(verb, url, query, body)
+                if reply.status < 300:
+                    return reply
+                failure = self._failure(verb, url, reply)
+                wait_s = _limit_wait_s(reply)
+            except (requests.RequestException, OSError) as error:
+                problem = f"{self._credentials.api_url} did not answer {verb} {_path(url)}"
+                failure = GitHubError(f"{problem} ({type(error).__name__}). Check the network. {_AGAIN}")
+                wait_s = None
+            # A write that was refused for a limit did not happen. After any other failure it may have.
+            if wait_s is None and verb == "GET" and (failure.status or 500) >= 500:
+                wait_s = self._config.write_pause_s * attempt
+            if wait_s is None or wait_s > self._config.max_wait_s or attempt == _ATTEMPTS:
+                break
+            time.sleep(wait_s)
+        raise failure
+
+    def _once(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Reply:
+        try:
+            status, headers, text = self._github.requester.requestJson(
+                verb, url, dict(query) or None, input=body
+            )
+        except (RuntimeError, AssertionError):  # PyGithub follows no redirect to another host.
+            raise GitHubError(
+                f"{verb} {_path(url)} was sent on to another address. Check GITHUB_API_URL and --repo.", 301
+            ) from None
+        try:
+            return Reply(status, headers, json.loads(text))
+        except (ValueError, RecursionError):
+            return Reply(status, headers, None)
+
+    def _object(self, reply: Reply, path: str) -> dict[str, Any]:
+        if not isinstance(reply.data, dict):
+            raise _not_github(path)
+        return reply.data
+
+    def _failure(self, verb: str, url: str, reply: Reply) -> GitHubError:
+        said = f" ({reply.message})".replace(self._credentials.token, "***") if reply.message else ""
+        what = f"GitHub answered {verb} {_path(url)} with {reply.status}{said}."
+        if (wait_s := _limit_wait_s(reply)) is not None:
+            minutes = max(1, round(wait_s / 60))
+            return RateLimited(
+                f"{what} The rate limit is spent. Run again in {minutes} min. {_AGAIN}", reply.status
+            )
+        return GitHubError(f"{what} {_remedy(verb, reply.status)}", reply.status)
+
+
+def _remedy(verb: str, status: int) -> str:
+    if status == 401:
+        return "The token is wrong or has expired. Put a valid one in GH_TOKEN."
+    if status == 403 or (status == 404 and verb != "GET"):
+        access = "read" if verb == "GET" else "write"
+        return f"The token lacks a permission: give it `issues: {access}` for this repository."
+    if status == 404:
+        return "Check the repository's name, and that the token may read it."
+    if status == 410:
+        return "Issues are disabled there, or this one was deleted. Enable them in the repository's settings."
+    if status < 400:
+        return "The repository has moved. Give its new name to --repo."
+    return _AGAIN if status >= 500 else f"Check filing.labels and the templates. {_AGAIN}"
+
+
+def _limit_wait_s(reply: Reply) -> float | None:
+    """Return how long a rate limit lasts, or None if the reply is about something else."""
+    if reply.status not in (403, 429):
+        return None
+    retry_after, reset = reply.headers.get("retry-after", ""), reply.headers.get("x-ratelimit-reset", "")
+    if retry_after.isdecimal():
+        return float(retry_after)
+    if reply.headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
+        return max(float(reset) - time.time(), 0) + 1
+    return _UNSTATED_WAIT_S if reply.status == 429 or "rate limit" in reply.message.lower() else None
+
+
+def _path(url: str) -> str:
+    return url.partition("?")[0]
+
+
+def _not_github(path: str) -> GitHubError:
+    return GitHubError(f"The reply for {path} is not GitHub's. Check GITHUB_API_URL and any proxy. {_AGAIN}")

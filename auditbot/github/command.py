@@ -1,0 +1,194 @@
+"""`auditbot triage` as a function: findings and issues in; a plan, drafts and writes out."""
+
+import os
+import re
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from auditbot.cli.options import SweepRequest
+from auditbot.config import Config
+from auditbot.errors import AuditError, InputError
+from auditbot.github.access import check_login, check_repository
+from auditbot.github.applier import Applier
+from auditbot.github.client import Client
+from auditbot.github.credentials import NO_TOKEN, find_credentials
+from auditbot.github.reading import fetch_issues
+from auditbot.records import folder
+from auditbot.records.findings import Finding
+from auditbot.records.issue_files import read_issues
+from auditbot.records.plan import Action, Plan, PlanFile
+from auditbot.render.drafts import save_drafts
+from auditbot.render.proposal import Proposal, propose
+from auditbot.render.rehearsal import rehearse
+from auditbot.render.summary import print_decisions, print_diffs, print_findings
+from auditbot.render.templates import Templates
+from auditbot.terminal import note, say
+from auditbot.triage import inputs
+from auditbot.triage.audit import Audit
+from auditbot.triage.duplicates import Known
+from auditbot.triage.merging import merge_sweeps
+
+_NEVER_WRITTEN = "pytorch/pytorch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriageRequest:
+    dry_run: bool = False
+    sweep: SweepRequest = field(default_factory=SweepRequest)
+    runs: tuple[Path, ...] = ()
+    findings: Path | None = None
+    repository: str | None = None  # GITHUB_REPOSITORY by default
+    issues: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriageResult:
+    findings: tuple[Finding, ...]  # by rank
+    plan: Plan
+    counts: Counter[Action]  # what was done, or in a dry run what would be
+    writes: int  # requests that changed something on GitHub
+    tracker_url: str | None
+    drafts: Path
+    warnings: tuple[str, ...]
+
+
+def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResult:
+    """Whatever can be refused is refused first, since a sweep takes minutes."""
+    _check_options(request)
+    repository = _repository(request, config)
+    templates = Templates(config.filing.templates)
+    if config.filing.templates:
+        rehearse(templates, config.filing)
+    credentials = None if request.issues else find_credentials()
+    if not request.dry_run and credentials is None:
+        raise InputError(f"Cannot file: {NO_TOKEN}. Or add --dry-run for drafts only.")
+    audit = _given_audit(request, config)
+    library = audit.library if audit else request.sweep.library or config.library
+    upstream = config.for_library(library).repository
+    known = Known()
+    if request.issues:
+        known.add(read_issues(request.issues, repository or upstream))
+    folder.prepare(out)
+
+    with ExitStack() as stack:
+        client, web_url = None, None
+        if credentials:
+            client = Client(credentials, config.github)
+            stack.callback(client.close)
+            if not request.dry_run:
+                check_login(client, config.github.logins)
+            web_url = check_repository(client, repository) if repository else None
+        audit = _with_findings_saved(audit, request, config, out)
+        if client:
+            known = fetch_issues(
+                client, audit.findings, home=repository, upstream=upstream, config=config.github
+            )
+        elif not request.issues:
+            known.give_up(audit.findings, "there is no token")
+        proposal = propose(audit, known, templates, config, repository)
+        _record(proposal, out, show_diffs=request.dry_run)
+        applier = None
+        if client and repository and not request.dry_run:
+            applier = Applier(client, repository, config)
+            applier.apply(proposal.writes, proposal.trackers, proposal.renderer)
+
+    result = _result(proposal, applier, web_url, out)
+    _print_ending(result, dry_run=request.dry_run)
+    return result
+
+
+def _check_options(request: TriageRequest) -> None:
+    if request.runs and request.findings:
+        raise InputError("--run and --findings are two sources of findings. Give one of them.")
+    if (request.runs or request.findings) and request.sweep != SweepRequest():
+        raise InputError(
+            "With --run or --findings nothing is swept, so --device, --library, --select, --timeout, "
+            "--budget, --shard and --resume do not apply. Leave them out."
+        )
+    if request.issues and not request.dry_run:
+        raise InputError("--issues stands in for GitHub in a dry run. Add --dry-run, or leave it out.")
+
+
+def _repository(request: TriageRequest, config: Config) -> str | None:
+    given = request.repository is not None
+    name = (request.repository if given else os.environ.get("GITHUB_REPOSITORY")) or ""
+    if not name and not given:
+        if request.dry_run:
+            return None
+        raise InputError(
+            "There is nowhere to file. Give --repo OWNER/NAME, or add --dry-run for drafts only."
+        )
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]*/(?!\.\.?$)[\w.-]+", name, re.ASCII):
+        source = "--repo" if given else "GITHUB_REPOSITORY"
+        raise InputError(f"{source} is {name!r:.100}, which is no repository. Write it as OWNER/NAME.")
+    if name.lower() in (_NEVER_WRITTEN, config.github.torch_repository.lower()):
+        raise InputError(f"The bot never writes to {name}, which refuses that. Give --repo one of your own.")
+    return name
+
+
+def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
+    if request.findings:
+        return inputs.read_findings_file(request.findings, config.library)
+    return inputs.read_runs(request.runs) if request.runs else None
+
+
+def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
+    if audit:
+        sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
+        inputs.save_findings(audit, sources, out)
+        return audit
+    from auditbot.sweep.command import run_sweep  # Only a sweep needs the measuring half.
+
+    return Audit.from_sweep(merge_sweeps({out: run_sweep(request.sweep, config, out)}))
+
+
+def _record(proposal: Proposal, out: Path, *, show_diffs: bool) -> None:
+    plan = proposal.plan
+    plan_file = PlanFile(decisions=plan.decisions, halted=plan.halted, problems=plan.problems)
+    folder.write_json(out / folder.PLAN, plan_file)
+    save_drafts(proposal.drafts, out)
+    if plan.broken:
+        raise AuditError(f"{plan.halted} Nothing was sent; the findings are in {out}.")
+    print_decisions(plan, proposal.names)
+    if show_diffs:
+        print_diffs([*proposal.writes, *proposal.tracker_writes])
+
+
+def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, out: Path) -> TriageResult:
+    plan = proposal.plan
+    counts = Counter(decision.action for decision in plan.decisions)
+    for write in applier.skipped if applier else ():
+        counts.update({write.action: -1, "none": 1})
+    tracker = plan.trackers[0].issue
+    number = tracker.number if tracker else applier.numbers.get("tracker") if applier else None
+    return TriageResult(
+        findings=proposal.renderer.audit.findings,
+        plan=plan,
+        counts=+counts,
+        writes=applier.writes if applier else 0,
+        tracker_url=f"{web_url}/issues/{number}" if web_url and number else None,
+        drafts=out / folder.DRAFTS,
+        warnings=(*proposal.warnings, *(applier.problems if applier else ())),
+    )
+
+
+def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
+    for warning in result.warnings:
+        note(warning)
+    say("")
+    print_findings(result.findings)
+    if result.plan.halted:
+        say(result.plan.halted)
+    actions = (
+        ", ".join(f"{count} {action}" for action, count in result.counts.most_common()) or "nothing to do"
+    )
+    say(
+        f"Dry run, so nothing was sent: {actions}."
+        if dry_run
+        else f"Writes to GitHub: {result.writes} ({actions})."
+    )
+    if result.tracker_url:
+        say(f"The tracker is {result.tracker_url}")
+    say(f"The drafts are in {result.drafts}")

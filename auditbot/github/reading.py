@@ -1,0 +1,106 @@
+"""Gets the issues that a plan needs, and says for which findings that failed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from auditbot.config.schema import GitHubConfig
+from auditbot.errors import InputError
+from auditbot.github.client import PAGE_SIZE, Client, GitHubError, RateLimited
+from auditbot.records.findings import Finding
+from auditbot.records.issue_files import issue_from_json
+from auditbot.records.issues import Issue
+from auditbot.triage.duplicates import Known
+from auditbot.triage.matching import search_terms
+
+# The newest of a label's issues, which a search may not have indexed yet. Searches find the older.
+_LABEL_PAGES = 15
+
+
+def fetch_issues(
+    client: Client,
+    findings: Sequence[Finding],
+    *,
+    home: str | None,
+    upstream: str | None,
+    config: GitHubConfig,
+) -> Known:
+    known = Known()
+    if home:  # A failure here ends the run: a bot that cannot see its own issues would file them again.
+        known.add(_listing(client, home, direction="asc"))
+    if upstream and findings and upstream.lower() != (home or "").lower():
+        try:
+            known.add(_listing(client, upstream, direction="asc"))
+        except GitHubError as error:
+            if isinstance(error, RateLimited) or error.status == 401:
+                raise
+            known.give_up(findings, f"{upstream} could not be listed", error)
+    if not home and not upstream:
+        known.give_up([f for f in findings if f.owner == "library"], "no repository is known; give --repo")
+    for_torch = [finding for finding in findings if finding.owner == "torch"]
+    _list_labels(client, for_torch, known, config)
+    _search(client, for_torch, known, config)
+    return known
+
+
+def to_issue(data: Mapping[str, Any], repository: str | None = None) -> Issue:
+    try:
+        return issue_from_json(data, repository)
+    except InputError:
+        raise GitHubError(
+            "A reply holds something that is no issue. Check GITHUB_API_URL and any proxy."
+        ) from None
+
+
+def _listing(client: Client, repository: str, max_pages: int | None = None, **query: str) -> Iterator[Issue]:
+    for page in islice(client.pages(f"/repos/{repository}/issues", state="all", **query), max_pages):
+        yield from (to_issue(data, repository) for data in page)
+
+
+def _list_labels(client: Client, findings: Sequence[Finding], known: Known, config: GitHubConfig) -> None:
+    for device, label in config.torch_labels.items():
+        if of_device := [finding for finding in findings if finding.device == device]:
+            try:
+                known.add(_listing(client, config.torch_repository, _LABEL_PAGES, labels=label))
+            except GitHubError as error:
+                known.give_up(of_device, f"{config.torch_repository} could not be listed", error)
+
+
+def _search(client: Client, findings: Sequence[Finding], known: Known, config: GitHubConfig) -> None:
+    complete_by_query: dict[str, bool] = {}
+    for place, finding in enumerate(findings):
+        queries = _queries(finding, config.torch_repository)
+        fresh = [query for query in queries if query not in complete_by_query]
+        if len(complete_by_query) + len(fresh) > config.max_searches:
+            known.give_up([finding], "github.max_searches was reached")
+            continue
+        try:
+            for query in fresh:
+                complete_by_query[query] = _run_search(client, query, known, config.torch_repository)
+        except GitHubError as error:
+            known.give_up(findings[place:], "the search failed", error)
+            return
+        if not queries:
+            known.give_up([finding], "it has no name to search for")
+        elif not all(complete_by_query[query] for query in queries):
+            known.give_up([finding], "the search was incomplete")
+
+
+def _queries(finding: Finding, repository: str) -> list[str]:
+    """One quoted term each: a bare OR escapes `repo:`, and `word:word` is read as a qualifier."""
+    return [
+        f'repo:{repository} is:{what} in:title,body "{term}" {finding.device}'
+        for term in search_terms(finding)
+        for what in ("issue", "pull-request")
+    ]
+
+
+def _run_search(client: Client, query: str, known: Known, repository: str) -> bool:
+    """Add the hits, and return whether they are all that there are."""
+    found = client.get("/search/issues", q=query, per_page=PAGE_SIZE)
+    items = found.get("items")
+    if not isinstance(items, list):
+        return False
+    hits = (to_issue(item, repository) for item in items)
+    known.add(hit for hit in hits if hit.repository.lower() == repository.lower())
+    return found.get("incomplete_results") is False and found.get("total_count") == len(items)

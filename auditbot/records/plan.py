@@ -1,0 +1,75 @@
+"""What triage decided, and the writes that follow from it."""
+
+from typing import Literal
+
+from auditbot.records.base import FORMAT, Record
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Issue, MatchKind
+from auditbot.records.state import IssueState, Stamp, TrackerState
+
+Action = Literal["create", "update", "reopen", "close", "link", "hold", "list", "none"]
+TrackerName = Literal["tracker", "torch-tracker"]
+
+
+class Decision(Record):
+    finding: str
+    match: MatchKind
+    issues: tuple[str, ...]  # best first, as "kornia/kornia#4415"
+    action: Action
+    reason: str
+
+
+class PlanFile(Record, kw_only=True):
+    """`plan.json`."""
+
+    format: int = FORMAT
+    decisions: tuple[Decision, ...]
+    halted: str | None = None
+    problems: tuple[str, ...] = ()
+
+
+class Comment(Record):
+    name: Literal["closed", "removed", "reopened", "still-failing"]
+    occasion: str  # the same however often it is planned, so that it is posted once
+    last_good: Stamp | None = None
+
+
+class Change(Record, kw_only=True):
+    """What happens to one finding's issue."""
+
+    action: Action
+    issue: Issue | None  # None to create it
+    state: IssueState
+    evidence: Finding | None = None  # None keeps the evidence that the issue shows
+    comment: Comment | None = None
+
+    @property
+    def writes(self) -> int:
+        return 2 if self.comment else 1
+
+
+class TrackerChange(Record):
+    name: TrackerName
+    issue: Issue | None
+    state: TrackerState
+    send: bool  # False if it is only drafted
+
+
+class Plan(Record, kw_only=True):
+    decisions: tuple[Decision, ...]
+    changes: tuple[Change, ...]
+    trackers: tuple[TrackerChange, ...]
+    halted: str | None = None  # why nothing is sent
+    broken: bool = False  # the runner is
+    problems: tuple[str, ...] = ()
+
+
+class Write(Record, kw_only=True):
+    """A change as text."""
+
+    action: Action
+    key: str  # names the block
+    issue: Issue | None
+    title: str  # sent only on creation
+    block: str
+    comment: str | None = None

@@ -1,0 +1,122 @@
+"""What the bot remembers. It is stored in issues, so every later release must read it.
+
+Add fields with defaults. Never rename or remove one, or change what it means.
+"""
+
+from datetime import datetime
+from typing import Literal
+
+from auditbot.records.base import Kind, Record
+from auditbot.records.findings import Sighting
+from auditbot.records.runs import LaunchCost, OpTotals
+
+# Smaller comes first: a tier, then minus the size of the problem.
+Rank = tuple[int, float]
+RowStatus = Literal["held", "linked", "listed", "withdrawn"]
+FiledStatus = Literal["open", "fixed", "closed", "withdrawn", "unreadable", "gone"]
+
+
+class Stamp(Record, omit_defaults=True):
+    """Names a sweep and orders it. A findings file has only an id."""
+
+    id: str
+    library_version: str | None = None
+    commit_date: datetime | None = None
+    torch_version: str | None = None
+    started: datetime | None = None
+
+
+class LaneHistory(Record, kw_only=True, omit_defaults=True):
+    """One finding in one lane."""
+
+    seen: Stamp
+    subjects: tuple[str, ...]
+    sightings: tuple[Sighting, ...] = ()
+    timed: tuple[str, ...] = ()  # the last two sweeps in a row whose times showed it
+    passes: tuple[str, ...] = ()  # the sweeps that passed since it was seen
+    passed: Stamp | None = None  # the newest of them
+
+    @property
+    def latest(self) -> Stamp:
+        return self.passed or self.seen
+
+
+# By lane, such as "kornia/mps/stable".
+History = dict[str, LaneHistory]
+
+
+class Shown(Record):
+    """The evidence in an issue's block, reduced to what tells a change from noise."""
+
+    lane: str
+    predicted: bool
+    digest: str
+    figures: dict[str, float]
+
+
+class IssueState(Record, kw_only=True, omit_defaults=True):
+    id: str
+    former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
+    kind: Kind
+    error: str  # without its numbers
+    title: str  # the bot's own; the issue's title belongs to people
+    rank: Rank
+    history: History
+    shown: Shown
+    filed_by: str | None = None  # the sweep whose filing.max_new it used; None after a tick
+    closed: Stamp | None = None  # the sweep at which the bot closed it
+    reopened: bool = False  # by the bot
+    keep_open: bool = False  # a person reopened it
+    told: bool = False  # that it still fails after a person closed it as fixed
+
+    @property
+    def subjects(self) -> set[str]:
+        return {subject for lane in self.history.values() for subject in lane.subjects}
+
+
+class Row(Record, kw_only=True, omit_defaults=True):
+    """A finding that has no issue of its own."""
+
+    id: str
+    kind: Kind
+    title: str
+    rank: Rank
+    status: RowStatus
+    reason: str
+    issues: tuple[str, ...] = ()  # "kornia/kornia#4415"
+    history: History
+
+
+class FiledRow(Record, kw_only=True, omit_defaults=True):
+    """The tracker's line for an issue. It outlasts the issue, so a deleted one is not filed again."""
+
+    id: str
+    number: int | None  # None until it is created
+    kind: Kind
+    title: str
+    rank: Rank
+    status: FiledStatus
+    # By lane, the newest sweep that passed since the bot closed it. Here it costs no write.
+    last_good: dict[str, Stamp] = {}
+
+
+class LaneSummary(Record, kw_only=True, omit_defaults=True):
+    """The newest sweep of one lane."""
+
+    stamp: Stamp
+    library: str
+    device: str
+    predicted: bool
+    chip: str
+    platform: str
+    python_version: str
+    ops: OpTotals
+    launch_cost: LaunchCost | None = None
+    notes: tuple[str, ...] = ()
+
+
+class TrackerState(Record, kw_only=True, omit_defaults=True):
+    lanes: dict[str, LaneSummary] = {}
+    filed: tuple[FiledRow, ...] = ()
+    rows: tuple[Row, ...] = ()
+    problems: tuple[str, ...] = ()  # issues that the bot had to leave alone

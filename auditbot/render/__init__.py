@@ -1,0 +1,1 @@
+"""Records → text. Nothing here imports torch, or uses the network or the clock."""

@@ -1,0 +1,167 @@
+"""Findings, trackers and comments as the text that is posted, within GitHub's size limit."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
+
+from markupsafe import Markup
+from msgspec.structs import replace
+
+from auditbot.config.schema import FilingConfig
+from auditbot.errors import AuditError
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Issue, Match
+from auditbot.records.plan import Change, TrackerName, Write
+from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
+from auditbot.render import wording
+from auditbot.render.templates import Templates
+from auditbot.triage import markers
+from auditbot.triage.audit import Audit
+from auditbot.triage.ranking import busiest, slowest
+
+MAX_BODY = 65_536
+# What is left is for people's own text, and for the CRLF that an edit in a browser adds.
+_MAX_BLOCK = 60_000
+
+
+class NoRoom(AuditError):
+    """Even the shortest form of a block does not fit."""
+
+
+@dataclass(frozen=True)
+class Renderer:
+    templates: Templates
+    filing: FilingConfig
+    audit: Audit
+    repository: str | None = None  # where issues are filed
+
+    def finding(
+        self, finding: Finding, match: Match | None = None, *, brief: bool = False
+    ) -> tuple[str, str]:
+        """Return a finding's title and evidence."""
+        run, op = self.audit.run, wording.main_op(finding)
+        return self.templates.render_issue(
+            "torch-finding" if finding.owner == "torch" else finding.kind,
+            **self._shared(brief),
+            finding=finding,
+            evidence=finding.evidence,
+            fault=finding.evidence.fault if finding.evidence else None,
+            environment=run.environment if run else None,
+            launch_cost=run.launch_cost if run else None,
+            device=finding.device.upper(),
+            op=op,
+            name=wording.short_name(finding),
+            function=wording.function_name(finding),
+            area=op.split(".")[1] if op and op.count(".") > 1 else None,
+            slowest=slowest(finding),
+            busiest=busiest(finding),
+            related=[issue.reference for issue in match.issues] if match else [],
+        )
+
+    def finding_block(self, state: IssueState, text: str) -> str:
+        status = self.templates.render("status", **self._shared(), state=state)
+        return markers.write_block(markers.finding_key(state.id), markers.Block(text, state, status))
+
+    def write(self, change: Change, matches: Mapping[str, Match]) -> Write:
+        issue, state, room = change.issue, change.state, _room(change.issue)
+        if change.evidence:
+            match = matches.get(state.id)
+            title, text = self.finding(change.evidence, match)
+            if len(self.finding_block(state, text)) > room:
+                title, text = self.finding(change.evidence, match, brief=True)
+        else:
+            assert issue is not None
+            title, text = issue.title, markers.read_block(issue.body, IssueState).text
+        block = self.finding_block(state, text)
+        if len(block) > room:
+            raise _no_room(issue, title)
+        key, comment = markers.finding_key(state.id), self._comment(change)
+        return Write(action=change.action, key=key, issue=issue, title=title, block=block, comment=comment)
+
+    def tracker_title(self, name: TrackerName) -> str:
+        return self._tracker_text(name, TrackerState(), set(), brief=True)[0]
+
+    def tracker(self, name: TrackerName, state: TrackerState, issue: Issue | None) -> Write:
+        """Return a tracker with the ticks that its issue has. Prose goes first, then the lowest rows."""
+        ticks = markers.ticks_in(markers.read_block(issue.body, TrackerState).text) if issue else set()
+        room = _room(issue)
+
+        def block(dropped: int, *, brief: bool = True) -> str:
+            kept = _without_lowest(state, dropped, ticks)
+            return markers.write_block(
+                name, markers.Block(self._tracker_text(name, kept, ticks, brief)[1], kept)
+            )
+
+        title, fitted = self.tracker_title(name), block(0, brief=False)
+        if len(fitted) > room:
+            counts = range(len(state.rows) + len(state.filed))
+            fitted = block(bisect_left(counts, True, key=lambda dropped: len(block(dropped)) <= room))
+        if len(fitted) > room:
+            raise _no_room(issue, title)
+        return Write(action="update" if issue else "create", key=name, issue=issue, title=title, block=fitted)
+
+    def _tracker_text(self, name: str, state: TrackerState, ticks: Set[str], brief: bool) -> tuple[str, str]:
+        return self.templates.render_issue(name, **self._shared(brief), state=state, line=_line_maker(ticks))
+
+    def _comment(self, change: Change) -> str | None:
+        if (comment := change.comment) is None:
+            return None
+        text = self.templates.render(
+            f"comment-{comment.name}",
+            **self._shared(),
+            state=change.state,
+            sweep=self.audit.stamp,
+            predicted=self.audit.predicted,
+            last_good=comment.last_good,
+        )
+        return f"{text}\n\n{markers.comment_marker(comment.name, comment.occasion)}"
+
+    def _shared(self, brief: bool = False) -> dict[str, object]:
+        return {"library": self.audit.library, "home": self.repository, "filing": self.filing, "brief": brief}
+
+
+def is_unchanged(write: Write) -> bool:
+    """Compare what a tracker holds, since two builds of zlib may pack one state differently."""
+    if write.issue is None:
+        return False
+    return markers.read_block(write.issue.body, TrackerState) == markers.read_block(write.block, TrackerState)
+
+
+def _box_marker(row: Row | FiledRow) -> str:
+    return markers.box_marker(row.id, files=row.status == "held")
+
+
+def _line_maker(ticks: Set[str]) -> Callable[[Row | FiledRow, str], Markup]:
+    def line(row: Row | FiledRow, text: str) -> Markup:
+        words, marker = " ".join(Markup.escape(text).split()), _box_marker(row)
+        if marker in ticks:
+            return Markup(f"- [x] {words} {marker}")
+        # With no marker, the bot's tick is not read back as a person's.
+        return Markup(f"- [x] {words}" if row.status in ("fixed", "closed") else f"- [ ] {words} {marker}")
+
+    return line
+
+
+def _without_lowest(state: TrackerState, count: int, ticks: Set[str]) -> TrackerState:
+    open_issues = [row for row in state.filed if row.status == "open"]
+    closed_issues = [row for row in state.filed if row.status != "open"]
+    by_worth: list[Row | FiledRow] = [*open_issues, *state.rows, *closed_issues]
+    dropped = {id(row) for row in [r for r in reversed(by_worth) if _box_marker(r) not in ticks][:count]}
+    return replace(
+        state,
+        rows=tuple(row for row in state.rows if id(row) not in dropped),
+        filed=tuple(row for row in state.filed if id(row) not in dropped),
+    )
+
+
+def _room(issue: Issue | None) -> int:
+    theirs = sum(map(len, markers.around_block(issue.body))) if issue else 0
+    return min(_MAX_BLOCK, MAX_BODY - theirs)
+
+
+def _no_room(issue: Issue | None, title: str) -> NoRoom:
+    if issue is None:
+        return NoRoom(f"Not filed: {title} is over GitHub's size limit. Shorten its template.")
+    return NoRoom(
+        f"Left alone: issue {issue.number} has no room for the bot's block. Shorten the text around it."
+    )

@@ -1,0 +1,94 @@
+"""Renders every template with made-up findings, so that a broken one is refused before a long sweep."""
+
+from datetime import UTC, datetime
+from typing import get_args
+
+from msgspec.structs import replace
+
+from auditbot.config.schema import FilingConfig
+from auditbot.records.base import Kind
+from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures
+from auditbot.records.folder import Sweep
+from auditbot.records.issues import Match
+from auditbot.records.measurements import Counts, Fault, Frame, LineCount, Timing
+from auditbot.records.plan import Change, Comment
+from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run
+from auditbot.render.drafts import render_drafts
+from auditbot.render.issues import Renderer
+from auditbot.render.templates import Templates
+from auditbot.triage.audit import Audit
+from auditbot.triage.board import Board
+from auditbot.triage.evidence import first_state
+from auditbot.triage.history import after_sighting
+from auditbot.triage.planner import plan
+from auditbot.triage.ranking import SPEED_KINDS
+from auditbot.triage.situation import Situation
+
+
+def rehearse(templates: Templates, filing: FilingConfig) -> None:
+    findings = [_finding(kind) for kind in get_args(Kind)]
+    findings.append(replace(_finding("missing-op"), id="kernel", owner="torch"))
+    audit = Audit.from_sweep(Sweep(_run(), (), tuple(findings)))
+    renderer = Renderer(templates, filing, audit)
+    matches = {finding.id: Match("new") for finding in findings}
+    titles = {finding.id: finding.kind for finding in findings}
+    render_drafts(renderer, plan(Situation(audit, Board(), matches, titles, filing)), matches)
+
+    state = first_state(findings[0], "title", after_sighting({}, findings[0], audit), audit)
+    for name in get_args(Comment.__annotations__["name"]):
+        comment = Comment(name, "rehearsal", audit.stamp)
+        renderer.write(
+            Change(action="update", issue=None, state=state, evidence=findings[0], comment=comment), {}
+        )
+
+
+def _finding(kind: Kind) -> Finding:
+    op, frame = "lib.area.op", Frame("lib.area:op", "lib/area.py", 1, "return x")
+    evidence = Evidence(op=op, placement="function", shape="base")
+    if kind in SPEED_KINDS:
+        lines = (LineCount(frame, 2, 1),)
+        counts = Counts(
+            aten_calls=3, launches=2, syncs=1, tiny=1, written_bytes=1, kernels={"add": 2}, lines=lines
+        )
+        timing = Timing((1.0,), (2.0,), 3.0, "slower")
+        figures = (ShapeFigures("base", counts, timing, timing),)
+        evidence = replace(evidence, figures=figures, growth=Growth("syncs", "base", 1, "large", 2))
+    else:
+        evidence = replace(evidence, fault=Fault(kind=kind, error="Error", frames=(frame,), culprit=frame))
+    return Finding(
+        id=kind,
+        kind=kind,
+        owner="library",
+        device="mps",
+        subjects=(op,),
+        aten_op="aten::add",
+        location=frame.location,
+        error=evidence.fault.error if evidence.fault else None,
+        repro='device = "mps"',
+        culprit=frame.function,
+        evidence=evidence,
+    )
+
+
+def _run() -> Run:
+    environment = Environment(
+        library="lib",
+        library_version="1.0",
+        torch_version="2.0",
+        python_version="3.11",
+        platform="macOS",
+        device="mps",
+        device_type="mps",
+        chip="M1",
+        predicted=False,
+        timed=True,
+        cpu_threads=1,
+    )
+    return Run(
+        id="rehearsal",
+        started=datetime(2000, 1, 1, tzinfo=UTC),
+        environment=environment,
+        options=Options(timeout_s=1, config_digest=""),
+        launch_cost=LaunchCost(1.0, 1.0, 1.0),
+        ops=OpTotals(1, 1, 1),
+    )

@@ -1,0 +1,73 @@
+"""What the terminal shows: the ranked findings, and a plan."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from auditbot.records.findings import Finding
+from auditbot.records.plan import Plan, Write
+from auditbot.render.wording import headline, short_name
+from auditbot.terminal import console, plain, say
+from auditbot.triage import markers
+from auditbot.triage.ranking import ranked
+
+_TABLE_ROWS = 15
+_LOG_WIDTH = 130  # A log has no width of its own.
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    in_order = ranked(findings)
+    if not in_order:
+        say("No findings.")
+        return
+    rows = [(str(place), *_cells(finding)) for place, finding in enumerate(in_order[:_TABLE_ROWS], 1)]
+    screen = console()
+    if not screen.is_terminal:
+        screen.width = _LOG_WIDTH
+    table = Table("#", "Kind", "Op", "Device", "Evidence", box=None, pad_edge=False)
+    # The evidence gets the width that the other columns leave.
+    used = sum(max(len(row[column]) for row in rows) + 2 for column in range(4))
+    for column in table.columns:
+        column.no_wrap = True
+    table.columns[-1].max_width = max(screen.width - used - 2, 8)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    screen.print(table, soft_wrap=False)
+    merit = sum(finding.merits_issue for finding in in_order)
+    shown = f"; the top {_TABLE_ROWS} are shown" if len(in_order) > _TABLE_ROWS else ""
+    say(f"Findings: {len(in_order)}, of which {merit} merit an issue{shown}.")
+
+
+def print_decisions(plan: Plan, titles: Mapping[str, str]) -> None:
+    for decision in plan.decisions:
+        issues = f" [{', '.join(decision.issues)}]" if decision.issues else ""
+        name = titles.get(decision.finding, decision.finding)
+        say(_one_line(f"{decision.action:<6} {name}{issues}: {decision.reason}"))
+
+
+def print_diffs(writes: Sequence[Write]) -> None:
+    for write in writes:
+        if write.issue is None:
+            continue
+        name = write.issue.reference
+        old, new = markers.visible_text(write.issue.body), markers.visible_text(write.block)
+        lines = difflib.unified_diff(
+            old.splitlines(), new.splitlines(), name, f"{name} (planned)", lineterm=""
+        )
+        say("\n".join(lines) or f"{name}: only its hidden state changes.")
+        if write.comment:
+            say(f"A comment on {name}:\n{write.comment.rpartition('<!--')[0].strip()}")
+
+
+def _cells(finding: Finding) -> tuple[str, str, str, str]:
+    others = len(finding.subjects) - 1
+    name = short_name(finding)[:40] + (f" +{others}" if others > 0 and finding.owner == "library" else "")
+    kind = finding.kind + (" (torch)" if finding.owner == "torch" else "")
+    device = finding.device + (", predicted" if finding.predicted else "")
+    return kind, _one_line(name), device, _one_line(headline(finding))
+
+
+def _one_line(text: str) -> str:
+    return plain(text).replace("\n", " ").replace("\t", " ")

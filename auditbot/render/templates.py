@@ -1,0 +1,98 @@
+"""Loads the templates, and turns a mistake in one into a message with its file and line."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import jinja2
+from markupsafe import Markup
+
+from auditbot.errors import InputError, did_you_mean
+from auditbot.records.reading import MB, read_text
+from auditbot.render import markdown
+from auditbot.shipped import shipped
+
+SUFFIX = ".md.j2"
+_MAX_TITLE = 256
+# Blank lines between fences are captured text; all others are a template's layout.
+_FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
+
+
+class Templates:
+    """The shipped templates, with those of a user's folder in their place."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        self._paths = {path.name: path for path in shipped("templates").glob(f"*{SUFFIX}")}
+        if folder is not None:
+            self._paths |= _overrides(Path(folder), set(self._paths))
+        self._jinja = jinja2.Environment(
+            loader=jinja2.FunctionLoader(self._load),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            # A value is text unless a filter says otherwise, in a user's template too.
+            autoescape=True,
+            finalize=lambda value: value if isinstance(value, Markup) else markdown.prose(value),
+        )
+        self._jinja.filters |= {
+            "code": markdown.code,
+            "fence": markdown.fence,
+            "link": markdown.link,
+            "duration": markdown.duration,
+            "figure": markdown.figure,
+            "median": median,
+        }
+        for name in self._paths:
+            with self._explained(name):
+                self._jinja.get_template(name)
+
+    def render(self, name: str, /, **context: object) -> str:
+        with self._explained(name + SUFFIX):
+            text = self._jinja.get_template(name + SUFFIX).render(context)
+            if "<!-- auditbot:begin" in text or "<!-- auditbot:end" in text or "<!-- auditbot:state" in text:
+                raise ValueError("it writes a marker, which auditbot adds by itself")
+        return _FENCE_OR_BLANKS.sub(lambda found: found[0] if found[1] else "\n\n", text).strip()
+
+    def render_issue(self, name: str, /, **context: object) -> tuple[str, str]:
+        """Return a title, which is the first line, and a text."""
+        first, _, text = self.render(name, **context).partition("\n")
+        title = first.removeprefix("#").strip()
+        if not title:
+            raise InputError(f"{self._paths[name + SUFFIX]} gives no title. Its first line is the title.")
+        return markdown.shorten(title, _MAX_TITLE), text.strip()
+
+    def _load(self, name: str) -> tuple[str, str, None] | None:
+        path = self._paths.get(name)
+        return (read_text(path, MB), str(path), None) if path else None
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # A template can raise anything.
+            files = set(map(str, self._paths.values()))
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+            where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else self._paths[name]
+            problem = error.message if isinstance(error, jinja2.TemplateError) else error
+            raise InputError(
+                f"{where}: the template is broken ({type(error).__name__}: {problem}). "
+                "Correct it, or remove it to get the shipped one."
+            ) from None
+
+
+def _overrides(folder: Path, known: set[str]) -> dict[str, Path]:
+    if not folder.is_dir():
+        raise InputError(f"filing.templates is {folder}, which is no folder. Correct it, or set it to null.")
+    paths = {path.name: path for path in folder.glob("*.j2") if not path.name.startswith(".")}
+    for name, path in sorted(paths.items()):
+        if name not in known and not name.startswith("_"):
+            raise InputError(
+                f"{path} replaces no template.{did_you_mean(name, known)} "
+                "The name of a file that is only included starts with an underscore."
+            )
+    return paths

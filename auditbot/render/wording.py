@@ -1,0 +1,33 @@
+"""The few words about a finding that issues, file names and the terminal share."""
+
+from auditbot.records.findings import Finding
+from auditbot.render.markdown import figure
+from auditbot.triage.ranking import busiest, slowest
+
+
+def main_op(finding: Finding) -> str | None:
+    """Return the op that the reproducer calls."""
+    return finding.evidence.op if finding.evidence else next(iter(finding.subjects), None)
+
+
+def short_name(finding: Finding) -> str:
+    if finding.owner == "torch" and finding.aten_op:
+        return finding.aten_op
+    if op := main_op(finding):
+        return op.rpartition(".")[2]
+    return finding.aten_op or function_name(finding) or finding.id
+
+
+def function_name(finding: Finding) -> str | None:
+    return finding.location.rpartition(":")[2] if finding.location else None
+
+
+def headline(finding: Finding) -> str:
+    """Return the one figure, or the error, that says how bad it is."""
+    if loss := slowest(finding):
+        return f"{figure(round(loss[1], 1))}× the CPU's time at {loss[0]}"
+    if growth := finding.evidence and finding.evidence.growth:
+        return f"{growth.small:,} to {growth.large:,} {growth.what} at {growth.large_shape}"
+    if count := busiest(finding):
+        return f"{count[1]:,} launches and syncs at {count[0]}"
+    return (finding.error or finding.aten_op or "").strip().partition("\n")[0]

@@ -1,0 +1,109 @@
+"""The issues that exist, sorted into the bot's own and everyone else's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+from auditbot.records.issues import Issue
+from auditbot.records.plan import TrackerName
+from auditbot.records.state import FiledStatus, IssueState, TrackerState
+from auditbot.triage import markers
+
+TRACKER_NAMES: tuple[TrackerName, ...] = get_args(TrackerName)
+
+
+def is_listed(login: str | None, logins: Iterable[str]) -> bool:
+    return (login or "").lower() in map(str.lower, logins)
+
+
+@dataclass(frozen=True)
+class Filed:
+    """An issue that the bot filed for a finding."""
+
+    issue: Issue
+    state: IssueState
+    status: FiledStatus  # `fixed` if the bot closed it; `closed` if a person closed it as fixed
+
+
+@dataclass(frozen=True)
+class Tracker:
+    issue: Issue | None = None
+    state: TrackerState = field(default_factory=TrackerState)
+    ticks: frozenset[str] = frozenset()
+    readable: bool = True
+
+    @property
+    def is_closed(self) -> bool:
+        return self.issue is not None and self.issue.state == "closed"
+
+
+@dataclass
+class Board:
+    filed: list[Filed] = field(default_factory=list)
+    trackers: dict[TrackerName, Tracker] = field(default_factory=dict)
+    unreadable: dict[str, Issue] = field(default_factory=dict)  # by the key of the block
+    others: list[Issue] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def tracker(self, name: TrackerName) -> Tracker:
+        return self.trackers.get(name, Tracker())
+
+
+def read_board(
+    issues: Iterable[Issue],
+    *,
+    repository: str | None,
+    logins: Sequence[str],
+    tracker_titles: Mapping[str, TrackerName],
+) -> Board:
+    """Anyone can paste a marker, so one counts only in an issue that the bot wrote."""
+    board = Board()
+    unmarked: dict[int, Issue] = {}
+    # Where two issues have one key, the oldest open one is the bot's.
+    for issue in sorted(issues, key=lambda issue: (issue.state == "closed", issue.number)):
+        at_home = repository is None or issue.repository.lower() == repository.lower()
+        if issue.is_pull_request or not at_home or not is_listed(issue.author, logins):
+            board.others.append(issue)
+        elif key := markers.key_of(issue.body):
+            _add(board, key, issue, logins)
+        else:
+            unmarked[issue.number] = issue
+
+    # Other workflows write under the same login. An emptied issue is known by the tracker or its title.
+    keys = {row.number: markers.finding_key(row.id) for row in board.tracker("tracker").state.filed}
+    for issue in unmarked.values():
+        if key := keys.get(issue.number) or tracker_titles.get(issue.title):
+            _add(board, key, issue, logins)
+            continue
+        board.others.append(issue)
+        if markers.has_marker(issue.body):
+            board.problems.append(f"Left alone: issue {issue.number} {markers.DAMAGED}.")
+    board.problems.sort()
+    return board
+
+
+def _add(board: Board, key: str, issue: Issue, logins: Sequence[str]) -> None:
+    name = next((name for name in TRACKER_NAMES if name == key), None)
+    if name in board.trackers:
+        return
+    try:
+        if name:
+            block = markers.read_block(issue.body, TrackerState)
+            board.trackers[name] = Tracker(issue, block.state, frozenset(markers.ticks_in(block.text)))
+        else:
+            state = markers.read_block(issue.body, IssueState).state
+            board.filed.append(Filed(issue, state, _status(issue, state, logins)))
+    except markers.UnreadableMarker as problem:
+        board.problems.append(f"Left alone: issue {issue.number} {problem}.")
+        board.unreadable.setdefault(key, issue)
+        if name:
+            board.trackers[name] = Tracker(issue, readable=False)
+
+
+def _status(issue: Issue, state: IssueState, logins: Sequence[str]) -> FiledStatus:
+    if issue.state == "open":
+        return "open"
+    if issue.state_reason in ("not_planned", "duplicate"):
+        return "withdrawn"
+    by_bot = state.closed is not None and (issue.closed_by is None or is_listed(issue.closed_by, logins))
+    return "fixed" if by_bot else "closed"

@@ -1,0 +1,54 @@
+"""Reads what triage is given, and leaves its findings in `--out`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from auditbot.errors import InputError
+from auditbot.records import folder
+from auditbot.records.findings import Finding
+from auditbot.triage.audit import Audit
+from auditbot.triage.merging import merge_sweeps
+from auditbot.triage.ranking import figures_of
+
+
+def read_runs(folders: Sequence[Path]) -> Audit:
+    sweeps = {path: folder.read_sweep(path) for path in {path.resolve(): path for path in folders}.values()}
+    for path, sweep in sweeps.items():
+        _check(sweep.findings, path / folder.FINDINGS)
+    return Audit.from_sweep(merge_sweeps(sweeps))
+
+
+def read_findings_file(path: Path, library: str) -> Audit:
+    findings = folder.read_findings(path)
+    _check(findings, path)
+    return Audit.from_findings(findings, library)
+
+
+def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> None:
+    """Write findings.json, unless it is the one source. `sources` are the findings files that were read."""
+    target = out.resolve() / folder.FINDINGS
+    given = {source.parent.resolve() / source.name for source in sources}
+    if given == {target}:
+        return
+    if target not in given and (out / folder.RUN).exists():
+        # Beside another run's journal, these findings would make that run say what it never saw.
+        previous = out / folder.PREVIOUS
+        if previous.is_symlink() or any(source.is_relative_to(previous.resolve()) for source in given):
+            raise InputError(
+                f"{out} holds another run, which cannot move to {previous}. Choose another --out."
+            )
+        folder.set_aside(out)
+    folder.write_findings(out, audit.findings)
+
+
+def _check(findings: Sequence[Finding], path: Path) -> None:
+    for finding_id, count in Counter(finding.id for finding in findings).items():
+        if count > 1 or not finding_id.strip():
+            raise InputError(f"{path}: {count} findings have the id {finding_id!r:.80}. Give each its own.")
+    for finding in findings:
+        timings = [t for at in figures_of(finding) for t in (at.timing, at.first_timing) if t]
+        if any(min(side, default=0) <= 0 for timing in timings for side in (timing.cpu, timing.device)):
+            raise InputError(
+                f"{path}: finding {finding.id!r:.80} has a timing with no valid samples. Sweep again."
+            )

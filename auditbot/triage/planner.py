@@ -1,0 +1,125 @@
+"""The one function that decides. A dry run prints its plan; a real run sends the same plan."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from auditbot.records.plan import Decision, Plan, TrackerChange
+from auditbot.triage import markers
+from auditbot.triage.audit import broken_runner
+from auditbot.triage.board import TRACKER_NAMES
+from auditbot.triage.filed import when_absent, when_seen
+from auditbot.triage.ordering import days_between, is_older
+from auditbot.triage.ownership import claim_issues
+from auditbot.triage.ranking import rank
+from auditbot.triage.situation import Situation, Step
+from auditbot.triage.tracking import tracker_state
+from auditbot.triage.unfiled import when_unfiled
+
+
+def plan(now: Situation) -> Plan:
+    broken = broken_runner(now.audit, now.filing)
+    halted = broken or _halt(now)
+    steps = sorted(_steps(now), key=lambda step: (step.rank, step.decision.finding))
+    if halted:
+        steps = [_put_off(step, halted, hold=False) for step in steps]
+    sent = [] if halted else _trackers_to_send(steps, now)
+    steps = _within_write_cap(_within_issue_caps(steps, now), now.filing.max_writes - len(sent))
+    return Plan(
+        decisions=tuple(step.decision for step in steps),
+        changes=tuple(step.change for step in steps if step.change),
+        trackers=tuple(
+            TrackerChange(name, now.board.tracker(name).issue, tracker_state(name, steps, now), name in sent)
+            for name in TRACKER_NAMES
+        ),
+        halted=halted,
+        broken=bool(broken),
+        problems=tuple(now.board.problems),
+    )
+
+
+def _halt(now: Situation) -> str | None:
+    """Return why this run may change nothing at all."""
+    audit, tracker = now.audit, now.board.tracker("tracker")
+    if tracker.issue and tracker.is_closed:
+        return f"The bot is paused: its tracker, issue {tracker.issue.number}, is closed. Reopen it to go on."
+    if audit.run and audit.run.environment.virtual:
+        return "The sweep ran on a virtual GPU, which changes no issue."
+    if audit.predicted and not now.filing.predicted:
+        return "The findings are predicted, and are filed only with `filing.predicted: true`."
+    newest = now.swept[audit.lane].stamp if audit.lane and audit.lane in now.swept else None
+    if newest and is_older(audit.stamp, newest) and days_between(newest, audit.stamp) < now.filing.lane_days:
+        return (
+            f"A newer sweep has been applied ({audit.library} {newest.library_version}, "
+            f"torch {newest.torch_version}), and an older one never overrides it."
+        )
+    return None
+
+
+def _steps(now: Situation) -> Iterator[Step]:
+    claims = claim_issues(now.audit, now.board)
+    for claim in claims:
+        finding = claim.finding
+        if issue := now.board.unreadable.get(markers.finding_key(finding.id)):
+            reason = "the marker of its issue cannot be read, so it is left alone"
+            yield Step(Decision(finding.id, "own", (issue.reference,), "none", reason), rank(finding))
+        elif claim.filed:
+            yield when_seen(claim.filed, finding, now)
+        else:
+            yield when_unfiled(claim, now)
+    claimed = {claim.filed.issue.reference for claim in claims if claim.filed}
+    for filed in now.board.filed:
+        if filed.issue.reference not in claimed and (step := when_absent(filed, now)):
+            yield step
+
+
+def _trackers_to_send(steps: list[Step], now: Situation) -> list[str]:
+    names = ["tracker"] if now.board.tracker("tracker").readable else []
+    torch = now.board.tracker("torch-tracker")
+    if torch.readable and not torch.is_closed:
+        state = tracker_state("torch-tracker", steps, now)
+        if state != torch.state and (torch.issue or state.rows):
+            names.append("torch-tracker")
+    return names[: now.filing.max_writes]
+
+
+def _within_issue_caps(steps: list[Step], now: Situation) -> list[Step]:
+    """Hold what is over max_new or max_open. A tick overrides both."""
+    filing, changes = now.filing, [step.change for step in steps if step.change]
+    # What an earlier run of the same sweep created counts, or each retry would file more.
+    new = sum(filed.state.filed_by == now.audit.stamp.id for filed in now.board.filed)
+    open_issues = (
+        sum(filed.status == "open" for filed in now.board.filed)
+        + sum(key not in TRACKER_NAMES and i.state == "open" for key, i in now.board.unreadable.items())
+        + sum(change.action == "reopen" or not (change.issue or change.state.filed_by) for change in changes)
+        - sum(change.action == "close" for change in changes)
+    )
+    kept = []
+    for step in steps:
+        if not (step.change and step.change.action == "create" and step.change.state.filed_by):
+            kept.append(step)
+        elif new >= filing.max_new:
+            kept.append(_put_off(step, f"over the limit of {filing.max_new} new issues a run"))
+        elif open_issues >= filing.max_open:
+            kept.append(_put_off(step, f"over the limit of {filing.max_open} open issues"))
+        else:
+            kept.append(step)
+            new, open_issues = new + 1, open_issues + 1
+    return kept
+
+
+def _within_write_cap(steps: list[Step], writes_left: int) -> list[Step]:
+    kept = []
+    for step in steps:
+        writes_left -= step.change.writes if step.change else 0
+        kept.append(
+            step if writes_left >= 0 else _put_off(step, "over the limit of writes a run, so it waits")
+        )
+    return kept
+
+
+def _put_off(step: Step, reason: str, *, hold: bool = True) -> Step:
+    if step.change is None:
+        return step
+    decision = replace(step.decision, action="hold" if step.row and hold else "none", reason=reason)
+    return Step(decision, step.rank, row=step.row and replace(step.row, status="held", reason=reason))

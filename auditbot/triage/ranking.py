@@ -1,0 +1,53 @@
+"""The order of findings, and the figures that set it."""
+
+from collections.abc import Iterable
+
+from auditbot.records.base import Kind
+from auditbot.records.findings import Finding, ShapeFigures
+from auditbot.records.state import Rank
+
+# Wrong values come first because nobody notices them.
+_ERROR_KINDS: tuple[Kind, ...] = (
+    "wrong-result",
+    "crash",
+    "device-placement",
+    "unsupported-dtype",
+    "missing-op",
+)
+SPEED_KINDS: tuple[Kind, ...] = ("slow-path", "launch-bound", "inefficient")
+_LOSES_TO_CPU, _ONLY_COUNTED = len(_ERROR_KINDS), len(_ERROR_KINDS) + 1
+_TORCH, _TRACKER_ONLY = 10, 20
+
+
+def figures_of(finding: Finding) -> tuple[ShapeFigures, ...]:
+    return finding.evidence.figures if finding.evidence else ()
+
+
+def slowest(finding: Finding) -> tuple[str, float] | None:
+    """Return the shape at which the device loses most to the CPU, and the ratio there."""
+    losses = [
+        (at.shape, at.timing.ratio)
+        for at in figures_of(finding)
+        if at.timing and at.timing.verdict == "slower"
+    ]
+    return max(losses, key=lambda loss: loss[1], default=None)
+
+
+def busiest(finding: Finding) -> tuple[str, int] | None:
+    """Return the shape with the most launches and syncs, and their number."""
+    counted = [(at.shape, at.counts.launches + at.counts.syncs) for at in figures_of(finding) if at.counts]
+    return max(counted, key=lambda count: count[1], default=None)
+
+
+def rank(finding: Finding) -> Rank:
+    demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
+    if finding.kind in _ERROR_KINDS:
+        return demotion + _ERROR_KINDS.index(finding.kind), -len(finding.subjects)
+    if loss := slowest(finding):
+        return demotion + _LOSES_TO_CPU, -round(loss[1], 2)
+    count = busiest(finding)
+    return demotion + _ONLY_COUNTED, -count[1] if count else 0
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (rank(finding), finding.id))

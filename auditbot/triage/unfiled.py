@@ -1,0 +1,124 @@
+"""The rules for a finding that has no issue of the bot's. The planner applies the caps."""
+
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Issue, Match
+from auditbot.records.plan import Action, Change, Decision, TrackerName
+from auditbot.records.state import History, Row, RowStatus, Stamp
+from auditbot.triage import markers
+from auditbot.triage.evidence import first_state
+from auditbot.triage.history import after_sighting, is_timed_twice
+from auditbot.triage.ordering import moment, nightly_date
+from auditbot.triage.ownership import Claim
+from auditbot.triage.ranking import rank
+from auditbot.triage.situation import Situation, Step
+
+_ACTIONS: dict[RowStatus, Action] = {"held": "hold", "linked": "link", "listed": "list", "withdrawn": "list"}
+_MAX_LINKS = 3
+_MAX_REASON_CHARACTERS = 300
+
+
+def tracker_of(finding: Finding) -> TrackerName:
+    return "torch-tracker" if finding.owner == "torch" else "tracker"
+
+
+def when_unfiled(claim: Claim, now: Situation) -> Step:
+    finding, audit = claim.finding, now.audit
+    tracker = now.board.tracker(tracker_of(finding))
+    old = next((row for row in tracker.state.rows if row.id == finding.id), None)
+    history = after_sighting(old.history if old else {}, finding, audit)
+    match = _match(claim, now)
+    status, reason = _standing(finding, match, history, now)
+    references = tuple(issue.reference for issue in match.issues)
+    row = Row(
+        id=finding.id,
+        kind=finding.kind,
+        title=now.titles[finding.id],
+        rank=rank(finding),
+        status=status or "held",
+        reason=reason[:_MAX_REASON_CHARACTERS],
+        issues=references[:_MAX_LINKS],
+        history=history,
+    )
+    if old and old.history == history:  # Nothing is new, so another lane's figure stays.
+        row = replace(row, title=old.title, rank=old.rank)
+    if old and match.kind == "unchecked" and old.status in ("linked", "withdrawn"):
+        # A search that failed does not undo one that worked.
+        status, reason, references = old.status, old.reason, old.issues
+        row = replace(row, status=status, reason=reason, issues=references)
+
+    ticked = markers.box_marker(finding.id, files=True) in tracker.ticks
+    if status and not (status == "held" and ticked):
+        return Step(Decision(finding.id, match.kind, references, _ACTIONS[status], reason), row.rank, row=row)
+    whole = replace(finding, subjects=history[audit.lane_of(finding)].subjects)
+    state = first_state(whole, now.titles[finding.id], history, audit)
+    state = replace(state, filed_by=None if ticked else audit.stamp.id)
+    reason = "a person ticked its box in the tracker" if ticked else reason
+    change = Change(action="create", issue=None, state=state, evidence=whole)
+    return Step(Decision(finding.id, match.kind, references, "create", reason), row.rank, change, row)
+
+
+def _match(claim: Claim, now: Situation) -> Match:
+    """Return the match among people's issues, unless the bot's own past casts a doubt."""
+    match = now.matches[claim.finding.id]
+    if match.kind == "duplicate":
+        return match
+    if claim.withdrawn_in:
+        issues = tuple(filed.issue for filed in claim.withdrawn_in)
+        return Match("possible", issues, "the same cause was withdrawn for other ops")
+    for row in now.board.tracker("tracker").state.filed:
+        if row.id == claim.finding.id:
+            return Match("possible", (), f"it was filed as issue {row.number}, which was deleted or moved")
+    return match
+
+
+def _standing(
+    finding: Finding, match: Match, history: History, now: Situation
+) -> tuple[RowStatus | None, str]:
+    """Return why the finding is not filed, or no status if nothing stands in the way."""
+    status, reason = _by_match(finding, match, now.audit.stamp)
+    if status in ("linked", "withdrawn"):
+        return status, reason
+    doubt = f"; {reason}" if match.issues else ""
+    if finding.owner == "torch":
+        return "listed", reason if status else "no report of it was found"
+    if finding.tracker_only:
+        return "listed", f"too weak for an issue of its own{doubt}"
+    if finding.predicted and not now.filing.predicted:
+        return "listed", f"predicted, so filed only with `filing.predicted: true`{doubt}"
+    # A findings file is taken as it is.
+    if not status and finding.rests_on_timing and now.audit.sweep and not is_timed_twice(history):
+        return "held", "it rests on timing, so it waits for a second sweep"
+    return status, reason
+
+
+def _by_match(finding: Finding, match: Match, stamp: Stamp) -> tuple[RowStatus | None, str]:
+    if match.kind == "new":
+        return None, "new and confirmed"
+    if match.kind == "unchecked":
+        return "held", f"duplicates were not checked: {match.reason}"
+    if match.kind == "possible":
+        return "held", f"it may be a duplicate: {match.reason}"
+    if any(issue.state == "open" for issue in match.issues):
+        return "linked", f"already reported: {match.reason}"
+    closed = next(filter(_settles_it, match.issues), None)
+    if closed is None:
+        return "held", f"reported before, but closed without a fix: {match.reason}"
+    if closed.state_reason == "not_planned":
+        return "withdrawn", f"closed as not planned: {match.reason}"
+    built = _built(finding, stamp)
+    if built and closed.closed_at and moment(closed.closed_at) > moment(built):
+        return "linked", f"fixed after the audited version: {match.reason}"
+    return "held", f"closed as fixed, so it may be a regression: {match.reason}"
+
+
+def _settles_it(issue: Issue) -> bool:
+    return issue.merged if issue.is_pull_request else issue.state_reason != "duplicate"
+
+
+def _built(finding: Finding, stamp: Stamp) -> datetime | None:
+    """Return the date of the audited code. A release does not carry one."""
+    return nightly_date(stamp.torch_version) if finding.owner == "torch" else stamp.commit_date
