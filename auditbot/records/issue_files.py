@@ -58,6 +58,7 @@ class _Entry(msgspec.Struct):
     gh_merged_at: str | None = msgspec.field(default=None, name="mergedAt")
     pull_request: _PullRequest | None = None
     gh_is_pull_request: bool | None = msgspec.field(default=None, name="isPullRequest")
+    gh_is_draft: bool | None = msgspec.field(default=None, name="isDraft")  # only `gh pr` has it
     repository: _Repository | str | None = None
     repository_url: str | None = None
     html_url: str | None = None
@@ -161,7 +162,8 @@ def _repository(entry: _Entry) -> str | None:
 def _is_pull_request(entry: _Entry) -> bool:
     web_url = entry.html_url or entry.url or ""
     has_pull_url = web_url.rstrip("/").split("/")[-2:-1] in (["pull"], ["pulls"])
-    return entry.pull_request is not None or bool(entry.gh_is_pull_request) or has_pull_url
+    has_pull_key = entry.pull_request is not None or entry.gh_is_draft is not None
+    return has_pull_key or has_pull_url or bool(entry.gh_is_pull_request)
 
 
 def _login(account: _Account | str | None) -> str:

@@ -4,7 +4,7 @@ import re
 
 # Parts of a kernel's name that its Python function lacks, in the order that they are dropped.
 _INTERNAL_PARTS = (
-    r"_(?:forward|ex|with_indices|stable)$",
+    r"_(?:forward|generator|ex|with_indices|stable)$",
     r"^(?:native|slow|cudnn|mps)_",
     r"^(?:linalg|special|fft)_",
 )
@@ -53,13 +53,12 @@ def kernel_spellings(aten_op: str) -> list[str]:
 
 def kernel_families(aten_op: str) -> list[str]:
     """Return the names that may mean this kernel or one like it."""
-    plain = kernel_spellings(aten_op)[-1:]
-    return [
-        family
-        for name in plain
-        for family in (*_looked_up(_FAMILIES, name), _DIMENSION.sub("", name))
-        if family != name
-    ]
+    forward, is_backward, _ = kernel_name(aten_op).partition("_backward")
+    names = kernel_spellings(forward)
+    if is_backward or not names:
+        return names
+    plain = names[-1]
+    return [name for name in (*_looked_up(_FAMILIES, plain), _DIMENSION.sub("", plain)) if name != plain]
 
 
 def dimension_of(aten_op: str) -> str | None:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
 from auditbot.triage.matching.index import Index
-from auditbot.triage.matching.names import Target
 from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.reports import Report
-from auditbot.triage.matching.same_op import same_op
+from auditbot.triage.matching.same_code import same_code
+from auditbot.triage.matching.same_kernel import same_kernel
 from auditbot.triage.matching.same_problem import same_problem
+from auditbot.triage.matching.targets import Target
+from auditbot.triage.matching.trackers import lists_op
 from auditbot.triage.matching.verdicts import Level
 
 MAX_ISSUES = 5  # in one match
@@ -53,61 +55,70 @@ class Matcher:
     """Tells whether any of some issues reports a finding. The order of the issues does not matter."""
 
     def __init__(self, issues: Iterable[Issue], *, torch_repository: str) -> None:
-        self._issues = list({issue.reference.lower(): issue for issue in issues}.values())
+        self._issues = {issue.reference.lower(): issue for issue in issues}
         self._torch_repository = torch_repository.lower()
         self._index = Index(self._issues)
-        self._reports: dict[int, Report] = {}
+        self._reports: dict[str, Report] = {}
 
     def match(self, finding: Finding) -> Match:
         target = Target(finding)
-        pairs = [
-            pair for position in self._index.candidates(target) if (pair := self._pair(target, position))
-        ]
+        pairs = self._pairs(target, self._index.candidates(target))
         candidates = [candidate for pair in pairs if (candidate := _judge(pair))]
         if not candidates:
             return Match("new", (), _why_new(target, pairs))
-        ranked = sorted(_follow_trackers(candidates), key=lambda candidate: candidate.rank)
+        followed = [each for candidate in candidates for each in self._follow(candidate)]
+        ranked = sorted(followed, key=lambda candidate: candidate.rank)
         best = ranked[0]
         if best.level is Level.YES:
             ranked = [candidate for candidate in ranked if candidate.tier == best.tier]
-        issues = tuple(candidate.issue for candidate in ranked[:MAX_ISSUES])
+        issues = tuple(dict.fromkeys(candidate.issue for candidate in ranked))[:MAX_ISSUES]
         return Match("duplicate" if best.level is Level.YES else "possible", issues, best.reason)
 
-    def _pair(self, target: Target, position: int) -> Pair | None:
-        issue = self._issues[position]
-        in_torch = issue.repository.lower() == self._torch_repository
-        # An issue about a kernel asks for no change to its callers.
-        if in_torch and target.finding.owner != "torch":
-            return None
-        if position not in self._reports:
-            self._reports[position] = Report(issue)
-        return Pair(target, self._reports[position], in_torch=in_torch)
+    def _pairs(self, target: Target, references: Iterable[str]) -> list[Pair]:
+        pairs = []
+        for reference in references:
+            issue = self._issues[reference]
+            in_torch = issue.repository.lower() == self._torch_repository
+            # An issue about a kernel asks for no change to its callers.
+            if in_torch and target.finding.owner != "torch":
+                continue
+            if reference not in self._reports:
+                self._reports[reference] = Report(issue)
+            pairs.append(Pair(target, self._reports[reference], in_torch=in_torch))
+        return pairs
+
+    def _follow(self, candidate: _Candidate) -> list[_Candidate]:
+        """Put the issue to which a tracker hands the finding on ahead of the tracker."""
+        pair, tracker = candidate.pair, candidate.issue
+        if not pair.report.is_tracker:
+            return [candidate]
+        references = {f"{tracker.repository}#{mention.cites}".lower() for mention in pair.mentions}
+        cited = self._pairs(pair.target, sorted(references & self._issues.keys()))
+        problems = [(other, same_problem(other)) for other in cited if not other.report.is_tracker]
+        if not problems:
+            return [candidate]
+        return [replace(candidate, level=Level.MAYBE)] + [
+            _Candidate(
+                other,
+                min(candidate.level, problem.level),
+                f"is where {tracker.reference} files `{pair.mentions[0].written}`, and {problem.evidence}",
+            )
+            for other, problem in problems
+            if problem.level is not Level.NO
+        ]
 
 
 def _judge(pair: Pair) -> _Candidate | None:
-    op = same_op(pair)
+    if pair.report.is_tracker:
+        op = lists_op(pair)
+    else:
+        op = same_kernel(pair) if pair.target.is_kernel else same_code(pair)
     if op.level is Level.NO:
         return None
     problem = same_problem(pair)
     if problem.level is Level.NO:
         return None
     return _Candidate(pair, min(op.level, problem.level), f"{op.evidence}, and {problem.evidence}")
-
-
-def _follow_trackers(candidates: list[_Candidate]) -> list[_Candidate]:
-    """Make sure of a doubtful issue where a tracker's line for the finding refers to it."""
-    cited = {
-        (candidate.issue.repository, mention.cites)
-        for candidate in candidates
-        if candidate.level is Level.YES and candidate.pair.report.is_tracker
-        for mention in candidate.pair.mentions
-    }
-    return [
-        replace(candidate, level=Level.YES, reason=f"{candidate.reason}; a tracker files it there")
-        if candidate.level is Level.MAYBE and (candidate.issue.repository, candidate.issue.number) in cited
-        else candidate
-        for candidate in candidates
-    ]
 
 
 def _why_new(target: Target, pairs: list[Pair]) -> str:

@@ -8,7 +8,7 @@ from itertools import islice
 from auditbot.triage.matching.names import Spellings
 from auditbot.triage.matching.passages import Passage
 from auditbot.triage.matching.reports import Report
-from auditbot.triage.matching.symptoms import FAILS, cues_in
+from auditbot.triage.matching.symptoms import FAILS, any_of, cues_in
 
 MAX_MENTIONS = 40  # of one finding in one issue
 
@@ -21,32 +21,37 @@ _QUALIFIER = re.compile(r"(?:[\w.]{1,60}(?:\.|::))?$")
 _OTHER_LIBRARY = re.compile(r"(?:np|numpy|scipy|cv2|PIL|torchvision|tf|jax|jnp)\.")
 _TORCH = re.compile(r"(?:torch|F|nn|aten|linalg|functional)(?:\.|::)")
 _LONGER_BEFORE = _pattern(r"\b(?:adaptive|fractional|inverse|transposed)[ -]$")
-_LONGER_AFTER = _pattern(r"[ -](?:3-?d|backward)\b|=(?!=)")
+_LONGER_AFTER = _pattern(r"[ -]3-?d\b|=(?!=)")
 _CODE_SHAPED = re.compile(r"[_\d.]|.[A-Z]")
 # Places in a title where an everyday word can only be a name.
 _NAME_BEFORE = _pattern(
-    r"(?:^|[:\]/] ?|\b(?:in|for|of|from|with|by|and|support|implement|add|fix|slow|vectori[sz]e|up) )$"
+    r"(?:^|[:\]/] ?|\b(?:in|for|of|from|support|implement|add|fix|slow|vectori[sz]e|up) )$"
 )
-_NAME_AFTER = _pattern(
-    r"/| (?:is|are|fails|gives|returns|crashes|produces|does|op|operator|kernel|function)\b"
-)
+_NAME_AFTER = _pattern(r"/| (?:is|are|fails|gives|returns|crashes|produces|does)\b")
+_CALLED_AN_OP = _pattern(r"[(`]| (?:op|operator|function)\b")
+_MODULE_AFTER = _pattern(r"(?:/\w{1,60}){0,6}\.py\b")
 
-_CLAUSE_END = _pattern(r";|\b(?:but|while|whereas|although|though|yet|however|only)\b|, (?:so|this)\b")
-_HEALTHY = _pattern(
-    r"\b(?:fine|ok|okay|happily|works?|worked|correct(?:ly)?|properly|as expected|unaffected|not affected|"
-    r"no (?:problem|trouble|issue)s?|without (?:trouble|error|problem)s?|pass(?:es)|succeeds?|healthy|"
-    r"(?:is|are) (?:\S{1,12} )?(?:fast(?:er)?|quick(?:er)?)|controls?|baseline|workaround)\b"
+# In "works here but fails there", the clause goes on: its subject is the same.
+_CLAUSE_END = _pattern(
+    r";|\b(?:while|whereas|although|though|yet|however)\b|, (?:so|this|and (?:the|it))\b"
+    r"|\bbut\b(?! (?:it|not|then|on|with|for|(?!this|others)[a-z]{2,12}s)\b)"
 )
-_SET_ASIDE = _pattern(
-    r"\b(?:alone|untouched|unchanged|unrelated|separate(?:ly)?[.)]|out of scope|might|could|perhaps|maybe|"
-    r"similar to|same (?:sort|family|kind)|see also|related to|(?:did not|didn't|not) (?:check|test|measure)\w{0,2})"
-    r"(?!\w)"
+_HEALTHY = any_of(
+    r"fine|ok|okay|happily|works?|worked|correct(?:ly)?|properly|as expected|unaffected|not affected",
+    r"(?:no|without) (?:problem|trouble|issue|error)s?|passes|succeeds?|healthy",
+    r"(?:is|are) (?:\S{1,12} )?(?:fast(?:er)?|quick(?:er)?)|controls?|baseline|workaround",
+)
+_SET_ASIDE = any_of(
+    r"alone|untouched|unchanged|unrelated|out of scope|might|could(?! not)|perhaps|maybe",
+    r"similar to|same (?:sort|family|kind)|see also|related to|(?:not|didn't) (?:check|test|measure)\w{0,2}",
 )
 _COMPARED_BEFORE = _pattern(
-    r"(?:\b(?:slower|longer|worse)\b.{0,50}\bthan|\b(?:unlike|compared (?:to|with)|as (?:in|with|for)|"
-    r"switch(?:ing)? to|replac\w{1,3} .{0,40}\b(?:with|by)|swapped for|(?<!to )(?<!can't )(?<!cannot )(?<!i )use)) `?$"
+    r"\b(?:(?:slower|longer|worse)\b.{0,50}\bthan|unlike|where(?:as)?|while|compared (?:to|with)"
+    r"|as (?:in|with|for)|switch(?:ing)? to|replac\w{1,3} .{0,40}\b(?:with|by)|swapped for"
+    r"|(?<!to )(?<!can't )(?<!cannot )(?<!i )(?<!we )use) `?$"
 )
-_REMEDY_AFTER = _pattern(r"[`()]{0,3} (?:would|instead\b(?! of))")
+_REMEDY_AFTER = _pattern(r"[`()]{0,3} (?:would|does[.,]|instead\b(?! of))")
+_NEGATION = any_of(r"not|never|\w{1,6}n't|cannot")
 _CITATION = re.compile(r"#(\d{1,9})\b")
 
 
@@ -64,23 +69,36 @@ class Mention:
 
     @property
     def reads_as_name(self) -> bool:
-        return (
-            not self.is_plain
-            or " " in self.written
-            or bool(_NAME_BEFORE.search(self.before) or _NAME_AFTER.match(self.after))
-        )
+        return not self.is_plain or bool(_NAME_BEFORE.search(self.before) or _NAME_AFTER.match(self.after))
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it is a guess, or belongs to another issue."""
+        if self.passage.is_title or self.passage.is_code:
+            return False
+        clause = self.clause
+        # Beside a file, a number is rather the change that broke it.
+        return bool(_SET_ASIDE.search(clause)) or (bool(_CITATION.search(clause)) and ".py" not in clause)
+
+    @property
+    def is_in_error(self) -> bool:
+        """Whether torch itself names it, as the kernel that it lacks."""
+        return self.before.endswith(("operator '", "not run '"))
 
     @property
     def cites(self) -> int | None:
-        """The number of the issue that its passage gives next."""
-        found = _CITATION.search(self.after)
+        """The number of the issue that its entry in a list ends with."""
+        found = _CITATION.search(self.after.partition(";")[0])
         return int(found[1]) if found else None
 
 
 def mentions(report: Report, spellings: Spellings, *, of_torch: bool) -> list[Mention]:
-    """Return the places that name an op, other than as a control, a remedy or a precedent."""
-    found = islice(_occurrences(report, spellings, of_torch), MAX_MENTIONS)
-    return [mention for mention in found if not _is_bystander(mention, report)]
+    """Return the places that name an op, other than as a healthy control or a remedy."""
+    found = list(islice(_occurrences(report, spellings, of_torch), MAX_MENTIONS))
+    kept = [mention for mention in found if not _is_control(mention, report)]
+    # What the title holds up as a control stays one in the body.
+    was_in_title, is_in_title = (any(mention.passage.is_title for mention in each) for each in (found, kept))
+    return [] if was_in_title and not is_in_title else kept
 
 
 def _occurrences(report: Report, spellings: Spellings, of_torch: bool) -> Iterator[Mention]:
@@ -92,7 +110,7 @@ def _occurrences(report: Report, spellings: Spellings, of_torch: bool) -> Iterat
             before = passage.text[: start - len(qualifier)]
             if _is_another_name(qualifier, before, after, of_torch):
                 continue
-            is_code = qualifier or before.endswith(("`", "| ")) or after.startswith(("(", "`"))
+            is_code = qualifier or before.endswith(("`", "| ")) or _CALLED_AN_OP.match(after)
             is_plain = not (is_code or (" " not in found[0] and _CODE_SHAPED.search(found[0])))
             # A tracker lists bare names; elsewhere in a body, a bare word is only a word.
             if not is_plain or passage.is_title or report.is_tracker:
@@ -100,10 +118,7 @@ def _occurrences(report: Report, spellings: Spellings, of_torch: bool) -> Iterat
 
 
 def _is_another_name(qualifier: str, before: str, after: str, of_torch: bool) -> bool:
-    is_module = bool(
-        re.match(r"\.py\b|/\w{1,60}(?:/|\.py)", after)
-        or (not of_torch and re.match(r"\.[a-z]\w{0,60}\.", after))
-    )
+    is_module = bool(_MODULE_AFTER.match(after))
     is_foreign = not of_torch and bool(_TORCH.match(qualifier))
     return (
         is_module
@@ -113,21 +128,16 @@ def _is_another_name(qualifier: str, before: str, after: str, of_torch: bool) ->
     )
 
 
-def _is_bystander(mention: Mention, report: Report) -> bool:
+def _is_control(mention: Mention, report: Report) -> bool:
     if mention.passage.is_code:
-        return bool(_HEALTHY.search(mention.after.partition("#")[2]))
+        return _is_healthy(mention.after.partition("#")[2])
     if _COMPARED_BEFORE.search(mention.before[-80:]) or _REMEDY_AFTER.match(mention.after):
         return True
     clause = mention.clause
     if mention.passage.is_title:
-        # A title's one clause is its claim, also where it tells of the cure: "X works on CUDA".
-        return clause != mention.passage.text and _is_healthy(clause)
-    return _is_precedent(clause, report) or _is_healthy(clause) or bool(_SET_ASIDE.search(clause))
-
-
-def _is_precedent(clause: str, report: Report) -> bool:
-    """Whether the op belongs to another issue. With a file beside it, that is the change that broke it."""
-    return bool(_CITATION.search(clause)) and ".py" not in clause and not report.is_tracker
+        # With no other op to blame, "X works on CUDA" tells of a fix or begins a complaint.
+        return _is_healthy(clause) and any(op.rpartition(".")[2] not in clause for op in report.title_ops)
+    return _is_healthy(clause)
 
 
 def _is_healthy(clause: str) -> bool:
@@ -135,4 +145,4 @@ def _is_healthy(clause: str) -> bool:
     if not _HEALTHY.search(clause) or "cpu" in clause.lower():
         return False
     rest = _HEALTHY.sub("", clause)
-    return not (FAILS.search(clause) or set(cues_in(rest)) - {"speed"})
+    return not (FAILS.search(rest) or _NEGATION.search(rest) or set(cues_in(rest)) - {"speed"})

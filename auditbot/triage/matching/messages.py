@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from auditbot.triage.matching.symptoms import Symptom, cues_in
 
 SAME_SHARE = 0.8  # of a message's words; people trim and reword what they quote
+FIRST_WORDS = 5
 MAX_WORDS = 14  # torch appends advice, which changes between releases
 
 _START = re.compile(
@@ -18,6 +19,7 @@ _BARE_DEATH = re.compile(
 )
 _WORD = re.compile(r"[a-z]{3,}")
 _FILLER = frozenset({"the", "for", "and", "but", "with", "mps", "cuda", "cpu", "torch", "device", "backend"})
+_REFUSAL = frozenset({"unsupported", "not", "supported", "implemented", "currently", "yet"})
 _BY_PRECEDENCE: tuple[Symptom, ...] = ("abort", "placement", "dtype", "missing", "hang")
 
 
@@ -31,6 +33,16 @@ class Message:
 
     def is_told_by(self, text: str) -> bool:
         return not self.is_stock and _share(self.words, text) >= SAME_SHARE
+
+    def is_begun_in(self, text: str) -> bool:
+        """Whether a text has the message's first words in a row, as prose quotes them."""
+        start = self.words[:FIRST_WORDS]
+        return not self.is_stock and len(start) == FIRST_WORDS and " ".join(start) in " ".join(words_of(text))
+
+    def is_topic_of(self, title: str) -> bool:
+        """Whether a title names what the message refuses, as a request for it would."""
+        topic = tuple(word for word in self.words if word not in _REFUSAL)
+        return not self.is_stock and len(topic) >= 2 and _share(topic, title) >= SAME_SHARE
 
     def is_same(self, other: "Message") -> bool:
         is_its_start = len(other.words) >= 4 and other.is_told_by(self.text)

@@ -18,7 +18,7 @@ _SETUP_LINE = re.compile(
     r"[\w /]{0,30}:\s{0,3}(?:\d|n/a|no|could|gpu|$))",
     re.IGNORECASE,
 )
-_SENTENCE_END = re.compile(r"(?<=\S\S[.!?]) (?=[A-Z`#])")
+_SENTENCE_END = re.compile(r"(?<=\S\S[.!?]) (?=[A-Z`#\d])")
 # The cost of reading one passage stays bounded, however long its line is.
 _PIECE = re.compile(r".{1,1000}(?: |$)|.{1,1000}")
 

@@ -7,14 +7,15 @@ from functools import cached_property
 from auditbot.records.issues import Issue
 from auditbot.triage.matching.messages import Message, quoted_message
 from auditbot.triage.matching.passages import Passage, passages_of
-from auditbot.triage.matching.symptoms import FAILS, Cues, Symptom, cues_in
+from auditbot.triage.matching.symptoms import FAILS, REQUEST, Cues, Symptom, cues_in
 
-MANY_KERNELS = 8  # an issue that spells out this many is a list of them
+MANY_KERNELS = 8  # an issue that asks for this many is a wish list
 MANY_SYMPTOMS = 3  # in one title
 
 _TRACKER = re.compile(
-    r"(?:^\W{0,3}(?:tracking|meta|epic|list)|\b(?:tracker|tracking issue|umbrella|roadmap|wish ?list|"
-    r"checklist|list of|op(?:erator)? coverage|most (?:requested|wanted)))\b",
+    r"^\W{0,3}(?:tracking|epic)\b|\b(?:tracker|(?:tracking|meta)[ -]issue|umbrella|roadmap|wish ?list"
+    r"|checklist|op(?:erator)? coverage|most (?:requested|wanted)"
+    r"|list (?:of )?(?:failing|crashing|missing|unsupported|known|slow|ops|operators))\b",
     re.IGNORECASE,
 )
 _KERNEL = re.compile(r"aten::(\w{1,80})")
@@ -39,9 +40,11 @@ _NOT_AN_OP = re.compile(
     r"|(?:^|\.)(?:b?float\d{0,2}|u?int\d{0,2}|cuda|mps|device|to|nn|channels_last|no_grad|inference_mode)$"
 )
 _CALLED = re.compile(r"\b(?:kornia|torch|nn|aten|[A-Z]{1,3})(?:\.|::)([\w.]{1,200})")
-_LIBRARY_CALL = re.compile(
-    r"(?<![\w.])((?:kornia|[A-EG-Z][A-Z]{0,2})\.[\w.]{1,200}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})\("
+_LIBRARY_NAME = re.compile(
+    r"(?<![\w./])(?:(?:kornia|[A-EG-Z][A-Z]?)\.[A-Za-z][\w.]{2,200}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})"
 )
+_PRIVATE_NAME = re.compile(r"(?<![\w/])_[a-z]{1,30}_\w{1,60}")
+_METHOD = re.compile(r"\b[A-Z][a-z]{1,30}[A-Z]\w{1,60}\.(?!to\b|cuda\b)[a-z_]{2,60}")
 _KEYWORD = re.compile(r"\b(\w{1,60})=")
 
 
@@ -58,6 +61,9 @@ class Report:
             message = None if passage.is_title else quoted_message(passage.text)
             if message:
                 self._cues[passage] = {message.symptom: message.text}
+            elif passage.is_title:
+                request = REQUEST.search(passage.text)
+                self._cues[passage] = cues_in(passage.text) or ({"missing": request[0]} if request else {})
             else:
                 self._cues[passage] = {} if passage.is_code else cues_in(passage.text)
         return self._cues[passage]
@@ -67,12 +73,15 @@ class Report:
         return [message for passage in self.passages if (message := quoted_message(passage.text))]
 
     @cached_property
-    def symptoms(self) -> Cues:
-        """What the issue complains of: its title and its errors, else its labels, else its first words."""
+    def headline(self) -> Cues:
+        """The symptoms in its title and its errors, or else in its labels."""
         quoted = {message.symptom: message.text for message in reversed(self.messages)}
-        headline = self.cues(self.passages[0]) | quoted
-        opening = next((cues for passage in self.passages if (cues := self.cues(passage))), {})
-        return headline or cues_in(", ".join(self.issue.labels)[:1000]) or opening
+        return self.cues(self.passages[0]) | quoted or cues_in(", ".join(self.issue.labels)[:1000])
+
+    @cached_property
+    def symptoms(self) -> Cues:
+        """What the issue complains of: its headline, or else the first thing that it says."""
+        return self.headline or next(filter(None, map(self.cues, self.passages)), {})
 
     @cached_property
     def remarks(self) -> Counter[Symptom]:
@@ -82,15 +91,15 @@ class Report:
     @cached_property
     def failure(self) -> str:
         """The words that say that a call fails, if any do."""
-        said = (FAILS.search(passage.text) for passage in self.passages if not passage.is_code)
-        return next((words[0] for words in said if words), "")
+        said = FAILS.search(self.prose)
+        return said[0] if said else ""
 
     @cached_property
     def is_tracker(self) -> bool:
         return (
             any(_TRACKER.search(text) for text in (self.title, *self.issue.labels))
             or len(self.cues(self.passages[0])) >= MANY_SYMPTOMS
-            or len(self.kernels) >= MANY_KERNELS
+            or (len(self.kernels) >= MANY_KERNELS and "missing" in self.symptoms)
         )
 
     @cached_property
@@ -98,11 +107,18 @@ class Report:
         return set(_KERNEL.findall(self.text))
 
     @cached_property
+    def prose(self) -> str:
+        return "\n".join(passage.text for passage in self.passages if not passage.is_code)
+
+    @cached_property
+    def headline_backends(self) -> set[str]:
+        return _backends_in(self.title) or _backends_in(" ".join(self.issue.labels))
+
+    @cached_property
     def backends(self) -> set[str]:
         """Where it went wrong. The body comes last, because it also names the backends that are fine."""
-        for text in (self.title, " ".join(self.issue.labels), self.text):
-            if named := {name for name, pattern in _BACKENDS.items() if pattern.search(text)}:
-                return named
+        if named := self.headline_backends or _backends_in(self.text):
+            return named
         return {"gpu"} if _GPU.search(self.text) else {"cpu"} if _CPU.search(self.text) else set()
 
     @cached_property
@@ -120,14 +136,24 @@ class Report:
         ]
 
     @cached_property
+    def private_names(self) -> list[str]:
+        return _PRIVATE_NAME.findall(self.text)
+
+    @cached_property
+    def methods(self) -> list[str]:
+        """The methods that its prose names with their class."""
+        return _METHOD.findall(self.prose)
+
+    @cached_property
     def called(self) -> set[str]:
         """The last part of each name that is reached through a module, as in `K.Resize`."""
         return {name.strip(".").rpartition(".")[2].lower() for name in _CALLED.findall(self.text)}
 
     @cached_property
-    def library_calls(self) -> set[str]:
-        """The last part of each name that is called, other than torch's and a tensor's."""
-        return {name.rpartition(".")[2] for name in _LIBRARY_CALL.findall(self.text)}
+    def library_names(self) -> set[str]:
+        """The classes, and what is reached through a module, that are not torch's."""
+        names = (name.strip(".").rpartition(".")[2] for name in _LIBRARY_NAME.findall(self.text))
+        return {name for name in names if name != "py" and not _NOT_AN_OP.search(name)}
 
     @cached_property
     def title_ops(self) -> list[str]:
@@ -141,3 +167,7 @@ class Report:
             and not _NOT_AN_OP.search(word)
             and word not in keywords
         ]
+
+
+def _backends_in(text: str) -> set[str]:
+    return {name for name, pattern in _BACKENDS.items() if pattern.search(text)}

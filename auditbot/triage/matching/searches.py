@@ -3,11 +3,12 @@
 import re
 
 from auditbot.records.findings import Finding
-from auditbot.triage.matching.kernels import kernel_families, kernel_spellings
-from auditbot.triage.matching.messages import read_message
+from auditbot.triage.matching.messages import Message
+from auditbot.triage.matching.targets import Target
 
 MAX_SPELLINGS = 3
 MAX_PHRASE_WORDS = 8
+MAX_TERM = 100  # characters; a whole query may have 256
 
 _PLAIN_WORDS = re.compile(r"(?<!\S)[A-Za-z]+(?: [A-Za-z]+\b(?![:=/]))+")
 
@@ -19,18 +20,13 @@ def search_terms(finding: Finding) -> tuple[str, ...]:
     """
     if finding.owner != "torch":
         return ()
-    terms: list[str] = []
-    if finding.aten_op:
-        names = kernel_spellings(finding.aten_op) + kernel_families(finding.aten_op)
-        terms = names[:MAX_SPELLINGS]
-    else:
-        terms = [subject.rpartition(".")[2] for subject in finding.subjects[:MAX_SPELLINGS]]
-    terms.append(_error_phrase(finding.error or ""))
-    return tuple(dict.fromkeys(filter(None, (re.sub(r"[^\w ]", "", term)[:100] for term in terms))))
+    target = Target(finding)
+    terms = [*(target.names.names + target.hints.names)[:MAX_SPELLINGS], _error_phrase(target.message)]
+    quotable = (re.sub(r"[^\w ]", "", term)[:MAX_TERM].strip() for term in terms)
+    return tuple(dict.fromkeys(filter(None, quotable)))
 
 
-def _error_phrase(error: str) -> str:
+def _error_phrase(message: Message | None) -> str:
     """Return the longest run of plain words in an error, which some reports give instead of an op."""
-    message = read_message(error)
-    runs = [] if message.is_stock else _PLAIN_WORDS.findall(message.text)
+    runs = _PLAIN_WORDS.findall(message.text) if message and not message.is_stock else []
     return " ".join(max(runs, key=len, default="").split()[:MAX_PHRASE_WORDS])

@@ -1,7 +1,10 @@
 """The answer to one question about a finding and an issue."""
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
+
+MAX_QUOTE = 70  # characters
 
 
 class Level(IntEnum):
@@ -16,7 +19,7 @@ class Verdict:
     evidence: str = ""  # a phrase for the reason
 
     def doubted(self, why: str) -> "Verdict":
-        return Verdict(min(self.level, Level.MAYBE), f"{self.evidence}, but {why}")
+        return Verdict(min(self.level, Level.MAYBE), f"{self.evidence} (but {why})")
 
 
 NO = Verdict(Level.NO)
@@ -28,3 +31,15 @@ def yes(evidence: str) -> Verdict:
 
 def maybe(evidence: str) -> Verdict:
     return Verdict(Level.MAYBE, evidence)
+
+
+def best(*verdicts: Verdict) -> Verdict:
+    return max(verdicts, key=lambda verdict: verdict.level)
+
+
+def says(words: str) -> str:
+    """Quote a few words, without the characters that would mention, link or mark up."""
+    plain = " ".join(re.sub(r"[^\w .,:'()×-]", " ", words).split())
+    if len(plain) > MAX_QUOTE:
+        plain = plain[:MAX_QUOTE].rpartition(" ")[0] + "..."
+    return f'says "{plain}"'

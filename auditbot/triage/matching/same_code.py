@@ -1,0 +1,63 @@
+"""Is an issue about the code of a finding that the library owns?"""
+
+from auditbot.triage.matching.names import key_of
+from auditbot.triage.matching.naming import by_error, by_hint, by_name
+from auditbot.triage.matching.pairs import Pair
+from auditbot.triage.matching.verdicts import NO, Level, Verdict, best, maybe, yes
+
+FEW_SUBJECTS = 4  # with more, a report of one of them may well have another cause
+
+
+def same_code(pair: Pair) -> Verdict:
+    return best(with_same_cause(by_name(pair), pair), by_culprit(pair), by_hint(pair), by_error(pair))
+
+
+def with_same_cause(verdict: Verdict, pair: Pair) -> Verdict:
+    """Doubt an issue that names one of the subjects where it may have another cause than the finding."""
+    target, report = pair.target, pair.report
+    if verdict.level is not Level.YES or not target.function or pair.culprit_mentions or _file_lines(pair):
+        return verdict
+    named = {key_of(mention.written) for mention in pair.mentions}
+    elsewhere = verdict.doubted(f"points at other code than `{target.function}`")
+    if _is_part_of(named, target.function, *target.classes):
+        return verdict
+    if _is_part_of(named, target.path.stem):
+        # An op has one speed, but it can fail in each of its methods.
+        return elsewhere if report.methods and "speed" not in target.symptoms else verdict
+    if len(target.subjects.keys) > FEW_SUBJECTS and len(named) == 1:
+        return verdict.doubted(f"only that one of {len(target.subjects.keys)} ops")
+    has_code = report.private_names or any(f"{pair.package}/" in path for _, path in report.files)
+    return elsewhere if has_code and not report.is_tracker else verdict
+
+
+def by_culprit(pair: Pair) -> Verdict:
+    verdict = _culprit_named(pair)
+    if verdict.level is not Level.YES or not pair.rivals or pair.in_title or pair.has_hint:
+        return verdict
+    target = pair.target
+    passes_through = target.function in pair.report.frames(pair.package)[:-1]
+    is_ambiguous = target.has_shared_name or (target.is_method and not pair.has_file)
+    return verdict.doubted(f"is about `{pair.rivals[0]}`") if passes_through or is_ambiguous else verdict
+
+
+def _culprit_named(pair: Pair) -> Verdict:
+    target, found = pair.target, pair.culprit_mentions
+    is_beside_file = not _file_lines(pair).isdisjoint(mention.passage.line for mention in found)
+    # Files move between folders, so beside a rare function the file's own name is enough.
+    if is_beside_file and (pair.has_file or not target.has_shared_name):
+        return yes(f"points at `{target.function}` in {target.path.name}")
+    if not found or target.has_shared_name:
+        return NO
+    if target.is_private or any(mention.passage.is_title and not mention.is_plain for mention in found):
+        return yes(f"names the culprit `{target.function}`")
+    return NO if pair.rivals else maybe(f"names `{target.function}`")
+
+
+def _file_lines(pair: Pair) -> set[int]:
+    """Return the lines that name the culprit's file, in any folder."""
+    name = pair.target.path.name
+    return {passage.line for passage, path in pair.report.files if path.rpartition("/")[2] == name}
+
+
+def _is_part_of(keys: set[str], *names: str) -> bool:
+    return any(part in key for key in keys for part in map(key_of, names) if part)

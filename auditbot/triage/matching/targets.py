@@ -1,0 +1,85 @@
+"""A finding, prepared for comparing with many issues."""
+
+import re
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from auditbot.records.base import Kind
+from auditbot.records.findings import Finding
+from auditbot.triage.matching.kernels import kernel_families, kernel_spellings
+from auditbot.triage.matching.messages import read_message
+from auditbot.triage.matching.names import Spellings
+from auditbot.triage.matching.symptoms import Symptom
+
+# People do not tell the three kinds of slowness apart.
+_SYMPTOM_BY_KIND: dict[Kind, Symptom] = {
+    "device-placement": "placement",
+    "unsupported-dtype": "dtype",
+    "missing-op": "missing",
+    "launch-bound": "speed",
+    "slow-path": "speed",
+    "inefficient": "speed",
+    "wrong-result": "wrong",
+}
+_CRASHES: tuple[Symptom, ...] = ("abort", "hang", "exception")
+_CLASS_AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)(?:Loss|Descriptor|Detector)$")
+_RANDOM_TRANSFORM = re.compile(r"Random([A-Z]\w{1,80}?)(3D)?")
+_ERROR_KERNEL = re.compile(r"aten::\w{1,80}")
+
+
+class Target:
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+        self.message = read_message(finding.error) if finding.error else None
+        path, _, qualified = (finding.location or "").replace("\\", "/").partition(":")
+        self.path = PurePosixPath(path)
+        *self.classes, self.function = qualified.replace("<locals>.", "").split(".")
+        self.subjects = Spellings(map(_public_name, finding.subjects))
+        public = [*self.subjects.names, *map(_public_name, finding.aliases)]
+        self.is_method = bool(self.classes) or all(name[0].isupper() for name in self.subjects.names)
+        self.is_private = self.function.startswith("_") and not self.function.endswith("__")
+        # Many classes have a `forward`, so such a name says nothing without its class or file.
+        self.has_shared_name = self.is_method and not self.is_private
+        self.culprit = Spellings([self.function])
+        self.callers = Spellings(public)
+        in_error = _ERROR_KERNEL.search(finding.error or "")
+        self.aten_op = finding.aten_op or (in_error[0] if in_error else "")
+        self.kernel = Spellings(kernel_spellings(self.aten_op))
+        self.is_kernel = finding.owner == "torch" and bool(self.kernel.names)
+        # `names` mean this op; `hints` may mean it or one like it.
+        if self.is_kernel:
+            self.names = self.kernel
+            self.hints = Spellings(kernel_families(self.aten_op))
+        else:
+            self.names = Spellings([*public, *self.classes[:1], *_generators(public)])
+            self.hints = Spellings([*(_CLASS_AFFIX.sub("", name) for name in public), self.path.stem])
+
+    @cached_property
+    def keys(self) -> set[str]:
+        return self.names.keys | self.culprit.keys | self.hints.keys
+
+    @cached_property
+    def symptoms(self) -> tuple[Symptom, ...]:
+        """What a report of it would complain of."""
+        if self.finding.kind != "crash":
+            return (_SYMPTOM_BY_KIND[self.finding.kind],)
+        if self.message is None:
+            return _CRASHES
+        return (self.message.symptom if self.message.symptom in _CRASHES else "exception",)
+
+    def is_file(self, path: str) -> bool:
+        """Whether a path, however much of it is given, is the culprit's file."""
+        ends = zip(reversed(PurePosixPath(path).parts), reversed(self.path.parts), strict=False)
+        return bool(self.path.name) and all(theirs == ours for theirs, ours in ends)
+
+
+def _public_name(dotted: str) -> str:
+    """Return the last part of a name, or the class if that part is a method."""
+    parts = dotted.split(".")
+    return next((part for part in parts if part[:1].isupper()), parts[-1])
+
+
+def _generators(names: list[str]) -> list[str]:
+    """Return the class that draws the parameters of each random transform, by the usual convention."""
+    found = (_RANDOM_TRANSFORM.fullmatch(name) for name in names)
+    return [f"{name[1]}Generator{name[2] or ''}" for name in found if name]
