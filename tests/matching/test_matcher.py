@@ -65,6 +65,11 @@ def test_a_tracker_hands_a_finding_on_to_the_issue_that_it_cites():
     assert (found.kind, numbers(found)) == ("duplicate", [7])
 
 
+def test_a_cited_issue_that_names_the_op_gives_its_own_reason():
+    tracker = issue(1, "Tracking: GPU work", "Slow: `fill_holes` (#7)")
+    assert match(LOOP, tracker, replace(REPORT, number=7)).reason == match(LOOP, REPORT).reason
+
+
 def test_a_tracker_that_cites_another_problem_is_only_possible():
     tracker = issue(2, "Tracking: GPU work", "Slow: `fill_holes` (#7)")
     assert match(LOOP, tracker, issue(7, "Morphology gives wrong values")).kind == "possible"

@@ -23,6 +23,7 @@ class _Candidate:
     pair: Pair
     level: Level
     reason: str
+    is_cited: bool = False  # a tracker led to it
 
     @property
     def issue(self) -> Issue:
@@ -48,6 +49,7 @@ class _Candidate:
             not (pair.has_file or pair.culprit_mentions),
             -issue.number,
             issue.repository,
+            self.is_cited,
         )
 
 
@@ -101,7 +103,8 @@ class Matcher:
             _Candidate(
                 other,
                 min(candidate.level, problem.level),
-                f"is where {tracker.reference} files `{pair.mentions[0].written}`, and {problem.evidence}",
+                f"is where a tracker files `{pair.mentions[0].written}`, and {problem.evidence}",
+                is_cited=True,
             )
             for other, problem in problems
             if problem.level is not Level.NO

@@ -28,6 +28,7 @@ _NAME_BEFORE = _pattern(
     r"(?:^|[:\]/] ?|\b(?:in|for|of|from|support|implement|add|fix|slow|vectori[sz]e|up) )$"
 )
 _NAME_AFTER = _pattern(r"/| (?:is|are|fails|gives|returns|crashes|produces|does)\b")
+_CODE_BEFORE = _pattern(r"(?:`|\| |/\w{1,60}/)$")  # a code span, a table's cell, or a path
 _CALLED_AN_OP = _pattern(r"[(`]| (?:op|operator|function)\b")
 _MODULE_AFTER = _pattern(r"(?:/\w{1,60}){0,6}\.py\b")
 
@@ -110,7 +111,7 @@ def _occurrences(report: Report, spellings: Spellings, of_torch: bool) -> Iterat
             before = passage.text[: start - len(qualifier)]
             if _is_another_name(qualifier, before, after, of_torch):
                 continue
-            is_code = qualifier or before.endswith(("`", "| ")) or _CALLED_AN_OP.match(after)
+            is_code = qualifier or _CODE_BEFORE.search(before[-64:]) or _CALLED_AN_OP.match(after)
             is_plain = not (is_code or (" " not in found[0] and _CODE_SHAPED.search(found[0])))
             # A tracker lists bare names; elsewhere in a body, a bare word is only a word.
             if not is_plain or passage.is_title or report.is_tracker:

@@ -55,8 +55,7 @@ def _in_title(pair: Pair) -> Verdict:
 
 def _in_body(pair: Pair) -> Verdict:
     if not pair.in_body:
-        is_hinted = pair.asides and not pair.rivals
-        return maybe(f"names `{pair.asides[0].written}` in an aside") if is_hinted else NO
+        return NO if pair.rivals else _in_passing(pair)
     blamed = [mention for mention in pair.in_body if _is_blamed(mention, pair.report)]
     named = f"names `{(blamed or pair.in_body)[0].written}`"
     if blamed and (pair.has_error or any(mention.is_in_error for mention in blamed)):
@@ -64,6 +63,19 @@ def _in_body(pair: Pair) -> Verdict:
     if pair.rivals:
         return maybe(f"{named} beside `{pair.rivals[0]}`") if blamed or pair.has_error else NO
     return yes(named) if _is_backed(pair, blamed) else maybe(f"{named} in its body")
+
+
+def _in_passing(pair: Pair) -> Verdict:
+    if pair.asides:
+        return maybe(f"names `{pair.asides[0].written}` in an aside")
+    if pair.target.is_kernel or pair.names_other_ops:
+        return NO
+    # Without backticks a name looks like any word, so it counts only beside a complaint.
+    for passage in pair.report.passages[1:]:
+        word = pair.target.names.pattern.search(passage.text)
+        if word and not passage.text[: word.start()].endswith((".", "`")) and FAILS.search(passage.text):
+            return maybe(f'has "{word[0]}" in its body')
+    return NO
 
 
 def _is_blamed(mention: Mention, report: Report) -> bool:
@@ -85,4 +97,5 @@ def _is_backed(pair: Pair, blamed: list[Mention]) -> bool:
     # Every script calls many kernels, so one of them needs a symptom beside it.
     if pair.target.is_kernel:
         return any(pair.report.cues(mention.passage) for mention in blamed)
-    return bool(blamed) or not pair.names_other_ops
+    # Among other ops, one short word may as well be a variable.
+    return any(len(words_in(mention.written)) > 1 for mention in blamed) or not pair.names_other_ops

@@ -30,7 +30,7 @@ _BACKENDS = {
 _GPU = re.compile(r"\b(?:gpus?|accelerators?)\b", re.IGNORECASE)
 _CPU = re.compile(r"\bcpu\b", re.IGNORECASE)
 _SOURCE_FILE = re.compile(r"(?<![\w./-])[\w./-]{1,300}\.py\b")
-_FRAME = re.compile(r"\.py\b.{0,100}?\bin (\w{1,100})")
+_FRAME = re.compile(r"\.py\b.{0,100}?\bin (?:[\w<>]{1,100}\.){0,4}(\w{1,100})")
 _IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_][\w.]{0,200}")
 _CODE_SHAPED = re.compile(
     r"[A-Za-z\d]_[A-Za-z\d]|^[A-Z].{0,60}[a-z][A-Z]|^[A-Z]{2,9}[a-z]{3}|[a-z]\.[a-z]{2}"

@@ -445,3 +445,20 @@ cases:
     repository: pytorch/pytorch
     title: "[MPS] cumsum/cumprod/cummax are wrong for views"
     body: ""
+  - { finding: sobel-device, same: held, title: Problem on my GPU, body: The sobel filter fails for CUDA images. }
+  - finding: sobel-device
+    same: true
+    pull: true
+    title: Small device fix
+    body: The kernel of kornia/filters/sobel was always made on the CPU.
+  - finding: rotate-device
+    same: held
+    title: Flags stay on the CPU
+    body: In `RandomFlip` the `rotate` mask is left on the CPU for CUDA batches.
+  - finding: shared-device
+    same: held
+    title: "`white_balance` fails on CUDA"
+    body: |
+      File ~/env/kornia/color/utils.py:20, in Colour._apply_matrix(self, image)
+      File ~/env/kornia/color/balance.py:9, in white_balance(image)
+      RuntimeError: Expected all tensors to be on the same device, but found at least two devices
