@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from auditbot.config import Config
 from auditbot.errors import InputError
 from auditbot.github.access import how_to_list
-from auditbot.github.client import Client, GitHubError
-from auditbot.github.reading import to_issue
+from auditbot.github.client import GONE, Client, GitHubError
+from auditbot.github.reading import is_by, to_issue
 from auditbot.records.issues import Issue
 from auditbot.records.plan import TrackerChange, Write
 from auditbot.render.issues import MAX_BODY, NoRoom, Renderer, is_unchanged
@@ -103,7 +103,7 @@ class Applier:
         except markers.UnreadableMarker:
             pass
         except GitHubError as error:
-            if error.status not in (301, 404, 410):
+            if error.status not in GONE:
                 raise
         self.problems.append(
             f"Left for the next run: a person changed issue {listed.number} while the bot ran."
@@ -113,8 +113,7 @@ class Applier:
     def _has_comment(self, issue: Issue, comment: str) -> bool:
         marker = comment.rpartition("\n")[2]
         return any(
-            marker in (posted.get("body") or "")
-            and is_listed((posted.get("user") or {}).get("login"), self.config.github.logins)
+            marker in (posted.get("body") or "") and is_by(posted.get("user"), self.config.github.logins)
             for page in self.client.pages(self._path(f"/{issue.number}/comments"))
             for posted in page
         )

@@ -4,6 +4,7 @@ Its objects are not used either, since reading a key that a listing lacks costs 
 """
 
 import json
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from auditbot.errors import AuditError
 from auditbot.github.credentials import Credentials
 
 PAGE_SIZE = 100
+GONE = (301, 404, 410)  # An issue was transferred or deleted.
 _ATTEMPTS = 3
 _UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
 _AGAIN = "What was written stays valid, and the next run finishes the job."
@@ -56,7 +58,7 @@ class Client:
             base_url=credentials.api_url,
             auth=Auth.Token(credentials.token),
             user_agent="auditbot",
-            timeout=config.timeout_s,  # type: ignore[arg-type]
+            timeout=math.ceil(config.timeout_s),  # PyGithub takes whole seconds.
             retry=None,
             seconds_between_requests=None,
             seconds_between_writes=config.write_pause_s,

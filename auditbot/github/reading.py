@@ -4,12 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from auditbot.config.schema import GitHubConfig
 from auditbot.errors import InputError
-from auditbot.github.client import PAGE_SIZE, Client, GitHubError, RateLimited
+from auditbot.github.client import GONE, PAGE_SIZE, Client, GitHubError, RateLimited
 from auditbot.records.findings import Finding
 from auditbot.records.issue_files import issue_from_json
 from auditbot.records.issues import Issue
+from auditbot.triage import markers
+from auditbot.triage.board import TRACKER_NAMES, is_listed
 from auditbot.triage.duplicates import Known
 from auditbot.triage.matching import search_terms
 
@@ -28,6 +32,7 @@ def fetch_issues(
     known = Known()
     if home:  # A failure here ends the run: a bot that cannot see its own issues would file them again.
         known.add(_listing(client, home, direction="asc"))
+        _learn_who_acted(client, findings, known, config.logins)
     if upstream and findings and upstream.lower() != (home or "").lower():
         try:
             known.add(_listing(client, upstream, direction="asc"))
@@ -52,9 +57,35 @@ def to_issue(data: Mapping[str, Any], repository: str | None = None) -> Issue:
         ) from None
 
 
+def is_by(account: Mapping[str, Any] | None, logins: Sequence[str]) -> bool:
+    return is_listed((account or {}).get("login"), logins)
+
+
 def _listing(client: Client, repository: str, max_pages: int | None = None, **query: str) -> Iterator[Issue]:
     for page in islice(client.pages(f"/repos/{repository}/issues", state="all", **query), max_pages):
         yield from (to_issue(data, repository) for data in page)
+
+
+def _learn_who_acted(
+    client: Client, findings: Sequence[Finding], known: Known, logins: Sequence[str]
+) -> None:
+    """A person can close and reopen an issue between two runs, and a listing need not show it."""
+    shown = {markers.finding_key(finding.id) for finding in findings}
+    for name, issue in known.issues.items():
+        key = markers.key_of(issue.body) if is_listed(issue.author, logins) else None
+        path = f"/repos/{issue.repository}/issues/{issue.number}"
+        try:
+            if key in shown and issue.state_reason == "completed" and issue.closed_by is None:
+                known.issues[name] = replace(
+                    issue, closed_by=to_issue(client.get(path), issue.repository).closed_by
+                )
+            elif key and key not in shown and key not in TRACKER_NAMES and issue.state_reason == "reopened":
+                events = (event for page in client.pages(f"{path}/events") for event in page)
+                if any(e.get("event") == "reopened" and not is_by(e.get("actor"), logins) for e in events):
+                    known.reopened_by_people.add(issue.reference)
+        except GitHubError as error:
+            if error.status not in GONE:
+                raise
 
 
 def _list_labels(client: Client, findings: Sequence[Finding], known: Known, config: GitHubConfig) -> None:

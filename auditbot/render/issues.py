@@ -58,6 +58,9 @@ class Renderer:
             related=[issue.reference for issue in match.issues] if match else [],
         )
 
+    def title(self, finding: Finding) -> str:
+        return self.finding(finding, brief=True)[0]
+
     def finding_block(self, state: IssueState, text: str) -> str:
         status = self.templates.render("status", **self._shared(), state=state)
         return markers.write_block(markers.finding_key(state.id), markers.Block(text, state, status))

@@ -34,14 +34,13 @@ def propose(
 ) -> Proposal:
     renderer = Renderer(templates, config.filing, audit, repository)
     board = read_board(
-        known.issues.values(),
+        known,
         repository=repository,
         logins=config.github.logins,
         tracker_titles={renderer.tracker_title(name): name for name in TRACKER_NAMES},
     )
     matches = match_findings(audit.findings, board.others, known, config.github.torch_repository)
-    titles = {finding.id: renderer.finding(finding)[0] for finding in audit.findings}
-    decided = plan(Situation(audit, board, matches, titles, config.filing))
+    decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
 
     names = {filed.state.id: filed.state.title for filed in board.filed}
     names |= {finding.id: f"{finding.kind} {short_name(finding)}" for finding in audit.findings}

@@ -31,8 +31,7 @@ def rehearse(templates: Templates, filing: FilingConfig) -> None:
     audit = Audit.from_sweep(Sweep(_run(), (), tuple(findings)))
     renderer = Renderer(templates, filing, audit)
     matches = {finding.id: Match("new") for finding in findings}
-    titles = {finding.id: finding.kind for finding in findings}
-    render_drafts(renderer, plan(Situation(audit, Board(), matches, titles, filing)), matches)
+    render_drafts(renderer, plan(Situation(audit, Board(), matches, renderer.title, filing)), matches)
 
     state = first_state(findings[0], "title", after_sighting({}, findings[0], audit), audit)
     for name in get_args(Comment.__annotations__["name"]):

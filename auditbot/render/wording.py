@@ -2,7 +2,7 @@
 
 from auditbot.records.findings import Finding
 from auditbot.render.markdown import figure
-from auditbot.triage.ranking import busiest, slowest
+from auditbot.triage.ranking import busiest, figures_of, slowest
 
 
 def main_op(finding: Finding) -> str | None:
@@ -14,6 +14,9 @@ def short_name(finding: Finding) -> str:
     if finding.owner == "torch" and finding.aten_op:
         return finding.aten_op
     if op := main_op(finding):
+        # A figure belongs to the op that was measured. An error goes by its best known op.
+        if op not in finding.subjects or not figures_of(finding):
+            op = min(finding.subjects, key=lambda name: (name.count("."), name != op), default=op)
         return op.rpartition(".")[2]
     return finding.aten_op or function_name(finding) or finding.id
 

@@ -71,7 +71,7 @@ def digest(value: object) -> str:
 
 def error_gist(error: str | None) -> str:
     """Return an error without the sizes, addresses and times that differ from run to run."""
-    first_line = (error or "").strip().partition("\n")[0]
+    first_line = (error or "").strip().partition("\n")[0][: 2 * _MAX_ERROR_CHARACTERS]
     return re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?", "N", first_line)[:_MAX_ERROR_CHARACTERS]
 
 

@@ -8,6 +8,7 @@ from auditbot.records.issues import Issue
 from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledStatus, IssueState, TrackerState
 from auditbot.triage import markers
+from auditbot.triage.duplicates import Known
 
 TRACKER_NAMES: tuple[TrackerName, ...] = get_args(TrackerName)
 
@@ -43,6 +44,7 @@ class Board:
     trackers: dict[TrackerName, Tracker] = field(default_factory=dict)
     unreadable: dict[str, Issue] = field(default_factory=dict)  # by the key of the block
     others: list[Issue] = field(default_factory=list)
+    reopened_by_people: set[str] = field(default_factory=set)  # references
     problems: list[str] = field(default_factory=list)
 
     def tracker(self, name: TrackerName) -> Tracker:
@@ -50,17 +52,17 @@ class Board:
 
 
 def read_board(
-    issues: Iterable[Issue],
+    known: Known,
     *,
     repository: str | None,
     logins: Sequence[str],
     tracker_titles: Mapping[str, TrackerName],
 ) -> Board:
     """Anyone can paste a marker, so one counts only in an issue that the bot wrote."""
-    board = Board()
+    board = Board(reopened_by_people=known.reopened_by_people)
     unmarked: dict[int, Issue] = {}
     # Where two issues have one key, the oldest open one is the bot's.
-    for issue in sorted(issues, key=lambda issue: (issue.state == "closed", issue.number)):
+    for issue in sorted(known.issues.values(), key=lambda issue: (issue.state == "closed", issue.number)):
         at_home = repository is None or issue.repository.lower() == repository.lower()
         if issue.is_pull_request or not at_home or not is_listed(issue.author, logins):
             board.others.append(issue)

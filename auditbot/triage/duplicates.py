@@ -12,6 +12,7 @@ from auditbot.triage.matching import Matcher
 class Known:
     issues: dict[str, Issue] = field(default_factory=dict)  # by reference
     unchecked: dict[str, str] = field(default_factory=dict)  # finding id: why a duplicate may be missing
+    reopened_by_people: set[str] = field(default_factory=set)  # references of the bot's issues
     warnings: list[str] = field(default_factory=list)
 
     def add(self, issues: Iterable[Issue]) -> None:

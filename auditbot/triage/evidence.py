@@ -11,7 +11,7 @@ def shown(finding: Finding, audit: Audit) -> Shown:
     figures: dict[str, float] = {}
     for at in figures_of(finding):
         if at.counts:
-            figures[f"{op} {at.shape} events"] = at.counts.launches + at.counts.syncs
+            figures[f"{op} {at.shape} events"] = float(at.counts.launches + at.counts.syncs)
         if at.timing:
             figures[f"{op} {at.shape} ratio"] = round(at.timing.ratio, 3)
     facts = (
@@ -40,4 +40,5 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
         rank=rank(finding),
         history=history,
         shown=shown(finding, audit),
+        filed_by=audit.stamp.id,
     )

@@ -34,7 +34,7 @@ def when_absent(filed: Filed, now: Situation) -> Step | None:
     if filed.status != "open":
         return None
     audit, needed = now.audit, now.filing.close_after
-    state = _noting_a_reopen(filed)
+    state = _noting_a_reopen(filed, now)
     state = replace(state, history=history.after_absence(state.history, state.kind, audit, now.filing))
     if not state.keep_open:
         occasion = digest(sorted(lane.seen.id for lane in state.history.values()))
@@ -57,7 +57,7 @@ def _still_there(filed: Filed, finding: Finding, now: Situation) -> Step:
     lane = filed.state.history.get(now.audit.lane_of(finding))
     if lane and is_older(now.audit.stamp, lane.latest):
         return _leave(filed, "a newer sweep has already reported on it")
-    state, whole = _with_sighting(_noting_a_reopen(filed), finding, now)
+    state, whole = _with_sighting(_noting_a_reopen(filed, now), finding, now)
     if _has_better_evidence(state, whole, now):
         adopted = finding.id != filed.state.id
         reason = "its culprit was renamed or moved" if adopted else "still there, with new evidence"
@@ -109,10 +109,11 @@ def _last_good(filed: Filed, lane: str, now: Situation) -> Stamp | None:
     return filed.state.history[lane].passed if lane in filed.state.history else None
 
 
-def _noting_a_reopen(filed: Filed) -> IssueState:
+def _noting_a_reopen(filed: Filed, now: Situation) -> IssueState:
     """The bot closes and reopens in the write that saves its state, so any other reopening is a person's."""
     state = filed.state
-    if state.closed or (filed.issue.state_reason == "reopened" and not state.reopened):
+    unexplained = state.closed or (filed.issue.state_reason == "reopened" and not state.reopened)
+    if unexplained or filed.issue.reference in now.board.reopened_by_people:
         return replace(state, closed=None, keep_open=True)
     return state
 
@@ -140,7 +141,7 @@ def _showing(state: IssueState, finding: Finding, now: Situation) -> IssueState:
     return replace(
         state,
         error=error_gist(finding.error),
-        title=now.titles[finding.id],
+        title=now.title(finding),
         rank=rank(finding),
         shown=evidence.shown(finding, now.audit),
     )

@@ -1,5 +1,6 @@
 """Whether a sweep proves that a finding is gone. What did not run proves nothing."""
 
+import re
 from collections import defaultdict
 
 from auditbot.records.base import Kind
@@ -11,11 +12,14 @@ from auditbot.triage.ranking import SPEED_KINDS
 
 # Where a kind shows, for a subject that came with no sighting.
 _STEP_BY_KIND: dict[Kind, Step] = {"launch-bound": "count", "slow-path": "time", "inefficient": "time"}
+# A module that fails to import takes ops of its subpackage out of the public ones, but not out of the library.
+_BROKEN_MODULE = re.compile(r"(\w+\.\w+)[\w.]* cannot be imported")
 
 
 class Journal:
     def __init__(self, sweep: Sweep) -> None:
         self._public = sweep.run.public_ops
+        self._unseen = tuple(found[1] for note in sweep.run.notes if (found := _BROKEN_MODULE.match(note)))
         self._found = {(finding.kind, op) for finding in sweep.findings for op in finding.subjects}
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
         for measurement in sweep.measurements:
@@ -25,7 +29,8 @@ class Journal:
             self._by_last_name[op.rpartition(".")[2]].append(op)
 
     def is_removed(self, op: str) -> bool:
-        return bool(self._public) and self._name_now(op) not in self._public
+        can_tell = bool(self._public) and not op.startswith(self._unseen)
+        return can_tell and self._name_now(op) not in self._public
 
     def passes(self, kind: Kind, lane: LaneHistory) -> bool:
         public = [op for op in lane.subjects if not self.is_removed(op)]

@@ -42,11 +42,11 @@ def busiest(finding: Finding) -> tuple[str, int] | None:
 def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
     if finding.kind in _ERROR_KINDS:
-        return demotion + _ERROR_KINDS.index(finding.kind), -len(finding.subjects)
+        return demotion + _ERROR_KINDS.index(finding.kind), -float(len(finding.subjects))
     if loss := slowest(finding):
         return demotion + _LOSES_TO_CPU, -round(loss[1], 2)
     count = busiest(finding)
-    return demotion + _ONLY_COUNTED, -count[1] if count else 0
+    return demotion + _ONLY_COUNTED, -float(count[1] if count else 0)
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:

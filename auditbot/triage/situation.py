@@ -1,9 +1,10 @@
 """What the planner's rules read, and what each of them returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from auditbot.config.schema import FilingConfig
+from auditbot.records.findings import Finding
 from auditbot.records.issues import Match
 from auditbot.records.plan import Change, Decision
 from auditbot.records.state import LaneSummary, Rank, Row
@@ -16,7 +17,7 @@ class Situation:
     audit: Audit
     board: Board
     matches: Mapping[str, Match]  # by finding id, against people's issues
-    titles: Mapping[str, str]  # by finding id
+    title: Callable[[Finding], str]
     filing: FilingConfig
 
     @property

@@ -36,7 +36,7 @@ def when_unfiled(claim: Claim, now: Situation) -> Step:
     row = Row(
         id=finding.id,
         kind=finding.kind,
-        title=now.titles[finding.id],
+        title=now.title(finding),
         rank=rank(finding),
         status=status or "held",
         reason=reason[:_MAX_REASON_CHARACTERS],
@@ -45,7 +45,11 @@ def when_unfiled(claim: Claim, now: Situation) -> Step:
     )
     if old and old.history == history:  # Nothing is new, so another lane's figure stays.
         row = replace(row, title=old.title, rank=old.rank)
-    if old and match.kind == "unchecked" and old.status in ("linked", "withdrawn"):
+    if (
+        old
+        and match.kind == "unchecked"
+        and (old.status in ("linked", "withdrawn") or finding.owner == "torch")
+    ):
         # A search that failed does not undo one that worked.
         status, reason, references = old.status, old.reason, old.issues
         row = replace(row, status=status, reason=reason, issues=references)
@@ -54,9 +58,9 @@ def when_unfiled(claim: Claim, now: Situation) -> Step:
     if status and not (status == "held" and ticked):
         return Step(Decision(finding.id, match.kind, references, _ACTIONS[status], reason), row.rank, row=row)
     whole = replace(finding, subjects=history[audit.lane_of(finding)].subjects)
-    state = first_state(whole, now.titles[finding.id], history, audit)
-    state = replace(state, filed_by=None if ticked else audit.stamp.id)
-    reason = "a person ticked its box in the tracker" if ticked else reason
+    state = first_state(whole, now.title(whole), history, audit)
+    if ticked:
+        state, reason = replace(state, filed_by=None), "a person ticked its box in the tracker"
     change = Change(action="create", issue=None, state=state, evidence=whole)
     return Step(Decision(finding.id, match.kind, references, "create", reason), row.rank, change, row)
 
@@ -88,7 +92,7 @@ def _standing(
     if finding.tracker_only:
         return "listed", f"too weak for an issue of its own{doubt}"
     if finding.predicted and not now.filing.predicted:
-        return "listed", f"predicted, so filed only with `filing.predicted: true`{doubt}"
+        return "listed", f"not filed, since `filing.predicted` is off{doubt}"
     # A findings file is taken as it is.
     if not status and finding.rests_on_timing and now.audit.sweep and not is_timed_twice(history):
         return "held", "it rests on timing, so it waits for a second sweep"

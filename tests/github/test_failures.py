@@ -1,0 +1,130 @@
+"""Each failure says what to do, and none leaks the token."""
+
+import pytest
+
+from auditbot.github import client
+from tests.support.github.routes import Reply, error, spent_limit
+from tests.support.github.sweeps import bug
+from tests.support.github.world import HOME, TOKEN
+
+SHEAR = bug("RandomShear")
+
+
+def file(story, *findings):
+    return story.cli("--run", story.measure(*findings or [SHEAR]), "--repo", HOME)
+
+
+def fail_listing(reply):
+    return lambda story: story.github.fail(f"GET {HOME}/issues", reply, times=9)
+
+
+def fail_create(reply):
+    return lambda story: story.github.fail("POST", reply, times=9)
+
+
+FAILURES = {
+    "Put a valid one in GH_TOKEN": lambda s: s.github.fail("", error(401, f"Bad credentials {TOKEN}")),
+    "`issues: write`": lambda s: setattr(s.world, "may_write", False),
+    "Issues are disabled in": lambda s: setattr(s.world.repository(), "has_issues", False),
+    "Issues are disabled there": fail_create(error(410, "Issues are disabled for this repo")),
+    "is archived": lambda s: setattr(s.world.repository(), "archived", True),
+    "has moved to acme/renamed": lambda s: setattr(s.world.repository(), "moved_to", "acme/renamed"),
+    "Give its new name to --repo": fail_create(error(307, "Moved", {"location": "/repositories/9/issues"})),
+    "Check the repository's name": lambda s: s.github.fail(f"GET {HOME}", error(404, "Not Found")),
+    "Run again in 60 min": fail_listing(spent_limit()),
+    "Run again in 5 min": fail_create(error(429, "Slow down", {"retry-after": "300"})),
+    "Run again in 1 min": lambda s: s.github.fail(
+        "/user", error(403, "You have exceeded a secondary rate limit")
+    ),
+    "with 502": fail_listing(error(502, "Bad Gateway")),
+    "is not GitHub's": fail_listing(Reply(200, b"<html>Blocked</html>")),
+    "is no issue": fail_listing(Reply(200, [{"message": "?"}])),
+}
+
+
+@pytest.mark.parametrize("advice", FAILURES)
+def test_a_failure_is_exit_3_with_advice_and_files_nothing(story, advice):
+    FAILURES[advice](story)
+    result = file(story)
+    assert (result.exit_code, story.world.repository().issues) == (3, [])
+    assert advice in result.output
+    assert TOKEN not in result.output
+
+
+def test_a_listing_that_breaks_on_a_later_page_writes_nothing(story):
+    for number in range(150):
+        story.world.add(f"Question {number}")
+    story.github.fail("GET /repositories/1/", error(500, "Oops"), times=9)
+    assert (file(story).exit_code, story.github.writes) == (3, [])
+
+
+@pytest.mark.parametrize(
+    ("reply", "wait"),
+    [
+        (error(403, "Secondary rate limit", {"retry-after": "7"}), 7),
+        (error(429, "Too many", {"retry-after": "7"}), 7),
+        (error(403, "You have exceeded a secondary rate limit"), 60),
+        (error(429, "Too many"), 60),
+        (spent_limit(seconds=-5), 1),
+    ],
+)
+def test_a_short_rate_limit_is_waited_out(story, monkeypatch, reply, wait):
+    waits = []
+    monkeypatch.setattr(client.time, "sleep", waits.append)
+    story.configure("github", max_wait_s=120)
+    story.github.fail("POST", reply)
+    assert (file(story).exit_code, len(story.issues), waits) == (0, 1, [wait])
+
+
+def test_an_unlisted_login_is_refused_with_the_line_to_add(story):
+    story.world.login = "Alice"
+    result = file(story)
+    assert (result.exit_code, story.github.writes) == (2, [])
+    story.config_path.write_text(result.output.splitlines()[-1].replace("]}", "], write_pause_s: 0}"))
+    assert (file(story).exit_code, story.issue.author) == (0, "Alice")
+
+
+def test_a_create_under_an_unlisted_app_stops_the_run(story):
+    story.world.login = "other-app[bot]"
+    result = file(story, SHEAR, bug("RandomSnow"))
+    assert (result.exit_code, len(story.github.writes)) == (2, 1)
+    assert '"other-app[bot]"' in result.output
+
+
+def test_dropped_labels_are_reported(story):
+    story.world.may_label = False
+    assert file(story).output.count("dropped the labels") == 1
+
+
+def test_the_token_reaches_no_file_and_no_issue(story):
+    output = file(story).output
+    texts = [path.read_text() for path in story.out.rglob("*.*")] + [story.issue.body, story.tracker.body]
+    assert TOKEN not in "".join([output, *texts])
+
+
+def test_with_no_token_there_is_no_request(story, monkeypatch):
+    monkeypatch.delenv("GH_TOKEN")
+    result = story.cli("--dry-run", "--run", story.measure(SHEAR), "--repo", HOME)
+    assert (result.exit_code, story.github.log) == (0, [])
+    assert "Duplicates were not checked" in result.output
+    assert '"unchecked"' in (story.out / "plan.json").read_text()
+
+
+@pytest.mark.parametrize("source", ["GITHUB_TOKEN", "gh"])
+def test_the_token_may_come_from_elsewhere(story, monkeypatch, source):
+    monkeypatch.setenv("GH_TOKEN", "")
+    if source == "gh":
+        gh = story.folder / "bin" / "gh"
+        gh.parent.mkdir()
+        gh.write_text(f'#!/bin/sh\n[ "$*" = "auth token" ] && echo {TOKEN}\n')
+        gh.chmod(0o755)
+    else:
+        monkeypatch.setenv(source, f"{TOKEN}\n")
+    assert file(story).exit_code == 0
+
+
+@pytest.mark.parametrize(("name", "value"), [("GH_TOKEN", f"{TOKEN}\nmore"), ("GITHUB_API_URL", "127.0.0.1")])
+def test_a_malformed_variable_is_named_but_not_shown(story, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    result = file(story)
+    assert (result.exit_code, name in result.output, TOKEN in result.output) == (2, True, False)

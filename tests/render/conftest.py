@@ -1,0 +1,3 @@
+from tests.support.github.story import story
+
+__all__ = ["story"]

@@ -1,0 +1,1 @@
+"""A stand-in for GitHub on loopback, and stories that are told against it."""

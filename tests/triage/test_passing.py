@@ -1,0 +1,101 @@
+"""What proves that a finding is gone."""
+
+import pytest
+from msgspec.structs import replace
+
+from auditbot.records.measurements import Fault, Timing
+from auditbot.records.state import LaneHistory, Stamp
+from auditbot.triage.ordering import is_older, lane_name
+from auditbot.triage.passing import Journal
+from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sweep
+
+SHEAR, RAIN, WRONG = bug("RandomShear"), looping("Rain"), bug("Warp", kind="wrong-result")
+(SEEN,), (COUNTED,) = SHEAR.sightings, RAIN.sightings
+
+
+def passes(finding, *measurements, found=()):
+    lane = LaneHistory(seen=Stamp("old"), subjects=finding.subjects, sightings=finding.sightings)
+    made = replace(sweep(measurements=measurements, unrun=[finding]), findings=tuple(found))
+    return Journal(made).passes(finding.kind, lane)
+
+
+def failing(kind, **more):
+    return measurement(SEEN, "fail", faults=(Fault(kind=kind, error="Error", **more),))
+
+
+@pytest.mark.parametrize(
+    ("measurements", "expected"),
+    [
+        ([measurement(SEEN)], True),
+        ([], False),
+        ([measurement(replace(SEEN, placement="inputs"))], False),
+        ([measurement(replace(SEEN, shape="batch 8"))], False),
+        ([measurement(replace(SEEN, step="count"))], False),
+        ([measurement(SEEN), measurement(SEEN, "unknown")], False),
+        ([measurement(SEEN), measurement(replace(SEEN, shape="batch 8"), "unknown")], True),
+        ([measurement(SEEN), failing("device-placement")], False),
+        ([failing("crash")], False),
+        ([failing("missing-op", fallback=True)], True),
+    ],
+)
+def test_an_error_passes_only_where_it_was_seen_and_nothing_masks_it(measurements, expected):
+    assert passes(SHEAR, *measurements) == expected
+
+
+def test_a_finding_of_the_same_kind_under_another_culprit_is_no_pass():
+    assert not passes(SHEAR, measurement(SEEN), found=[bug("RandomShear", culprit="other")])
+
+
+def test_wrong_values_pass_only_if_values_were_checked():
+    assert passes(WRONG, measurement(WRONG.sightings[0]))
+    assert not passes(WRONG, measurement(WRONG.sightings[0], values_checked=False))
+
+
+def test_speed_does_not_pass_while_it_is_in_doubt():
+    counted, elsewhere = measurement(COUNTED), replace(COUNTED, shape="256x256")
+    unclear = measurement(replace(elsewhere, step="time"), timing=Timing((1,), (1,), 1, "unclear"))
+    assert passes(RAIN, counted)
+    assert not passes(RAIN, counted, measurement(elsewhere, "unknown", confirms=True))
+    assert not passes(RAIN, counted, unclear)
+
+
+def test_a_subject_without_sightings_needs_all_its_cases_clean():
+    bare = replace(SHEAR, sightings=())
+    assert passes(bare, measurement(SEEN))
+    assert not passes(bare, measurement(SEEN), measurement(replace(SEEN, placement="inputs"), "unknown"))
+
+
+def test_an_op_that_moved_is_not_removed():
+    journal = Journal(sweep(measurements=[measurement(replace(SEEN, op="kornia.moved.RandomShear"))]))
+    assert not journal.is_removed(SEEN.op)
+    assert journal.is_removed("kornia.augmentation.Gone")
+
+
+def test_an_op_whose_module_cannot_be_imported_is_not_removed():
+    made = sweep()
+    notes = ("kornia.feature.lightglue cannot be imported: No module named 'x'",)
+    journal = Journal(replace(made, run=replace(made.run, notes=notes)))
+    assert not journal.is_removed("kornia.feature.LightGlue")
+    assert journal.is_removed("kornia.color.gone")
+
+
+def test_sweeps_are_ordered_by_library_commit_torch_and_start():
+    later = FIRST_DAY.replace(month=6)
+    in_order = [
+        Stamp("a", "not a version", later, "9.0", later),
+        Stamp("b", "0.9.2", later, "2.15.0", later),
+        Stamp("c", "0.10.0", FIRST_DAY.replace(tzinfo=None), "2.15.0", later),
+        Stamp("d", "0.10.0", later, "2.9.1+cu128", later),
+        Stamp("e", "0.10.0", later, "2.13.0+cu128", FIRST_DAY),
+        Stamp("f", "0.10.0", later, "2.13.0+cpu", later),
+    ]
+    for first, one in enumerate(in_order):
+        assert [is_older(one, other) for other in in_order] == [first < n for n in range(len(in_order))]
+
+
+@pytest.mark.parametrize(
+    ("torch", "channel"),
+    [("2.13.0+cpu", "stable"), ("2.15.0.dev20260913", "nightly"), ("2.15.0a0+gitabc", "nightly")],
+)
+def test_the_torch_channel_makes_the_lane(torch, channel):
+    assert lane_name("kornia", "mps", torch) == f"kornia/mps/{channel}"
