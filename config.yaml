@@ -18,7 +18,8 @@ workers:
 # In the order that `auto` tries them.
 #   backend:   the class that drives the device
 #   memory_gb: a worker that grows past this is killed, and its case is unknown
-#   work_gb:   a shape is left out when one call would write more tensor data than this
+#   work_gb:   a shape is left out when one call would write more tensor data than this, or
+#              do as much arithmetic
 #   variables: set for its workers, before torch loads
 devices:
   mps:
@@ -35,11 +36,12 @@ devices:
   emulated-mps:
     backend: auditbot.devices.emulated.device:EmulatedMps
     memory_gb: 1.75
-    work_gb: 3
+    work_gb: 1.5
     variables: {}
 
 catalog:
   max_guesses: 24 # calls guessed from one signature before giving up
+  work_gb: 0.5 # for one call at its own size, and for all guesses of one op; large models do not fit
   max_variants: 8 # more calls of one op, with optional and tensor-valued arguments
 
 values:
@@ -52,8 +54,8 @@ values:
 launch_bound:
   growth_factor: 3 # launches or syncs grow this many times from the smallest shape...
   growth_min: 100 # ...and by at least this many
-  tiny_elements: 64 # a launch is tiny when none of its tensors is larger
-  tiny_calls: 150 # this many tiny launches and syncs in one call get a line in the tracker
+  tiny_elements: 64 # an aten call is tiny when none of its tensors is larger
+  tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker
   decisive_ratio: 3 # and an issue, if the op is this much slower than the CPU at one shape
 
 timing:

@@ -25,6 +25,7 @@ from auditbot.catalog.literals import Unwritable, dotted, random_like, source_of
 from auditbot.catalog.signatures import documented_shape, public_methods
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench
 from auditbot.measure.tensors import flat_tensors, map_tensors
+from auditbot.measure.work import WorkLimit
 
 _Values = dict[str, Any]
 
@@ -56,7 +57,7 @@ def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench
     variables = usual | vars(sys.modules[target.__module__]) | {"__name__": "__main__"}
     torch.manual_seed(0)
     np.random.seed(0)
-    with bench.on(CPU):
+    with bench.on(CPU), WorkLimit(bench.config.catalog.work_gb):
         sys.setprofile(recorder.on_event)
         try:
             for statement in statements:

@@ -15,8 +15,8 @@ from auditbot.catalog.scripts import Scripts
 from auditbot.catalog.signatures import accepts, annotated_types, documented_shape, fits, type_name
 from auditbot.measure.bench import CASE_ERRORS
 
-# Some networks need more than 32 pixels to get through their strides.
-_LARGER = BASE_SIZES | {"H": 96, "W": 96}
+# Some networks need more than 32 pixels to get through their strides, or take one image at a time.
+_LARGER = BASE_SIZES | {"B": 1, "H": 96, "W": 96}
 _SYMBOL_SIZES = {"B": "B", "*": "B", "...": "B", "H": "H", "W": "W", "N": "N", "M": "N", "C": "3", "D": "4"}
 _MAX_CHOICES = 4
 _MAX_COMBINATIONS = 5000

@@ -56,9 +56,8 @@ def _draft(node: ast.expr, op: Op, target: Any) -> Draft | None:
     """Read `op(...)`, `op(...)(...)`, `op(...).method(...)` or `op.static_method(...)`."""
     if not isinstance(node, ast.Call):
         return None
-    callee, method = node.func, None
-    if isinstance(callee, ast.Attribute):
-        callee, method = callee.value, callee.attr
+    method = node.func.attr if isinstance(node.func, ast.Attribute) else None
+    callee = node.func.value if isinstance(node.func, ast.Attribute) else node.func
     is_built = isinstance(callee, ast.Call)
     if (is_built or method is not None) != inspect.isclass(target) or (
         method and not hasattr(target, method)

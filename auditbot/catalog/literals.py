@@ -1,5 +1,6 @@
 """Writes a live value as source text."""
 
+import importlib
 import inspect
 import math
 from collections.abc import Callable
@@ -48,13 +49,13 @@ def _container_source(value: Any, of_object: Callable[[Any], str]) -> str:
 
 def dotted(definition: Any) -> str:
     """Return the shortest public name of a class or a function."""
-    parts = definition.__module__.split(".")
+    parts, name = definition.__module__.split("."), definition.__name__
     if "<" in definition.__qualname__ or parts[0] == "__main__":
         raise Unwritable
     for length in range(1, len(parts) + 1):
-        module = __import__(".".join(parts[:length]), fromlist=["_"])
-        if vars(module).get(definition.__name__) is definition:
-            return f"{module.__name__}.{definition.__name__}"
+        module = importlib.import_module(".".join(parts[:length]))
+        if vars(module).get(name) is definition:
+            return ".".join([*parts[:length], name])
     raise Unwritable
 
 

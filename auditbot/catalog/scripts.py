@@ -100,7 +100,7 @@ class Scripts:
         if not isinstance(module, nn.Module):
             return builds
         for method, arguments in self._config.placement_methods.items():
-            if hasattr(module, method) and next(module.parameters(), None) is None:
+            if call.inputs and hasattr(module, method) and next(module.parameters(), None) is None:
                 builds["inputs"] = call.builds["inputs"]
             if any(hasattr(child, method) for child in module.modules()):
                 each = f'for child in module.modules():\n    if hasattr(child, "{method}"):\n'

@@ -13,7 +13,14 @@ from torch import nn
 
 from auditbot.catalog.cases import make_case, with_sizes
 from auditbot.catalog.discovery import resolve
-from auditbot.catalog.drafts import Arguments, Draft, called_parameters, entry_point, parameters_of
+from auditbot.catalog.drafts import (
+    BASE_SIZES,
+    Arguments,
+    Draft,
+    called_parameters,
+    entry_point,
+    parameters_of,
+)
 from auditbot.catalog.examples import example_drafts
 from auditbot.catalog.guesses import Guesser
 from auditbot.catalog.knowledge import Knowledge
@@ -21,6 +28,7 @@ from auditbot.catalog.scripts import Scripts
 from auditbot.catalog.signatures import public_methods
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.measure.errors import describe
+from auditbot.measure.work import WorkLimit
 from auditbot.records.cases import Call, Op
 from auditbot.records.measurements import Measurement
 
@@ -64,12 +72,21 @@ class _Search:
         self._add_some(self._knowledge.recipes_for(self._op, self._target), None)
         growing = {index: self._scalable(call) for index, (_, call) in enumerate(self._found)}
         examples, constructors = example_drafts(self._target, self._bench)
+        # Examples favour toy settings, so the defaults are what gets scaled.
+        self._add_some(map(self._with_defaults, examples[:1]), 1)
         self._add_some(examples, _MAX_EXAMPLES)
         growing = growing or self._best_to_scale(constructors)
         if growing:
             self._add_variants(self._found[min(growing)][0])
         others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
         return (*growing.values(), *(_frozen(call, call.sizes) for call in others))
+
+    def _with_defaults(self, draft: Draft) -> Draft:
+        if draft.constructor is None:
+            return draft
+        optional = {p.name for p in parameters_of(self._target) if p.default is not p.empty}
+        required = {name: value for name, value in draft.constructor.items() if name not in optional}
+        return replace(draft, constructor=required, sizes=BASE_SIZES)
 
     def _best_to_scale(self, constructors: list[Arguments]) -> dict[int, Call]:
         """Pick the call that grows along the most axes, guessing one if the examples do not."""
@@ -79,7 +96,8 @@ class _Search:
             if candidates[-1].sizes.keys() >= {"B", "H"}:
                 break
         else:
-            self._guess(constructors)
+            with WorkLimit(self._limits.work_gb):
+                self._guess(constructors)
             candidates += [self._scalable(call) for _, call in self._found[len(candidates) :]]
         ranked = sorted(enumerate(candidates), key=lambda pair: (not pair[1].trusted, -len(pair[1].sizes)))
         return dict(ranked[:1])
@@ -109,12 +127,13 @@ class _Search:
         return len(list(islice(filter(self._add, drafts), limit)))
 
     def _add(self, draft: Draft, chance: float = 1.0) -> bool:
-        if self._refusal and draft.origin == "guess":
-            return False  # Other arguments would ask for the same download.
+        if self._refusal and draft.origin == "guess" and not self._found:
+            return False  # Other arguments would ask for the same download, or as much work.
         if draft.constructor is not None:
             draft = replace(draft, constructor=draft.constructor | dict.fromkeys(self._chances, repr(chance)))
         try:
-            call = self._checked(self._with_device(draft))
+            with WorkLimit(self._limits.work_gb):
+                call = self._checked(self._with_device(draft))
         except Refused as refusal:
             self._refusal = str(refusal)
             return False
@@ -167,7 +186,8 @@ class _Search:
             }
             trial = msgspec.structs.replace(candidate, sizes=other)
             try:
-                self._bench.run(make_case(self._op.name, trial, next(iter(call.builds))), CPU)
+                with WorkLimit(self._limits.work_gb):
+                    self._bench.run(make_case(self._op.name, trial, next(iter(call.builds))), CPU)
             except CASE_ERRORS:
                 continue
             return candidate

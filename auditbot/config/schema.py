@@ -36,6 +36,7 @@ class DeviceConfig(Record):
 
 class CatalogConfig(Record):
     max_guesses: Count
+    work_gb: Positive
     max_variants: Count
 
 

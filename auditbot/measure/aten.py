@@ -20,6 +20,9 @@ _BREAK_TIES = ("sort", "topk", "unique", "kthvalue", "median", "mode", "argm", "
 class Watcher(TorchDispatchMode):
     """A context in which every aten call goes through `on_call`."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first call imports dynamo, which takes seconds.

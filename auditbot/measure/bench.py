@@ -35,15 +35,14 @@ class Prepared:
         self._invocation = compile(case.invocation, "<case>", "eval")
         random.seed(seed)
         exec(compile(case.prelude(device_type, seed), "<case>", "exec"), self.variables)
-        self._random_state = torch.get_rng_state()
 
     def invoke(self) -> Any:
         return eval(self._invocation, self.variables)
 
     def rewind(self) -> None:
-        """Make the next invocation draw the same numbers, and so do the same work, as the last."""
+        """Make each invocation draw the same numbers, and so do the same work, at any shape."""
         torch.manual_seed(0)
-        torch.set_rng_state(self._random_state)
+        random.seed(0)
 
 
 @dataclass(frozen=True)

@@ -95,8 +95,8 @@ def is_misplacement(error: BaseException, bench: Bench) -> bool:
 
 
 def _tensor_devices(frame: FrameType) -> dict[str, str]:
-    """Return the device of the frame's tensors, those that the failing line names first."""
+    """Return the device of the frame's tensors, first those that the failing line names, then those left behind."""
     line = "".join((inspect.getframeinfo(frame).code_context or [])[:1])
-    tensors = [pair for name, value in frame.f_locals.items() for pair in named_tensors(value, name, depth=2)]
-    tensors.sort(key=lambda pair: pair[0] not in line)
+    tensors = [pair for name, value in frame.f_locals.items() for pair in named_tensors(value, name, depth=3)]
+    tensors.sort(key=lambda pair: (pair[0] not in line, not (pair[0].startswith("self.") and pair[1].is_cpu)))
     return {name: tensor.device.type for name, tensor in islice(tensors, _MAX_TENSORS_SHOWN)}

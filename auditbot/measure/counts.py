@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from auditbot.measure import aten
-from auditbot.measure.bench import Bench, Prepared, Refused
+from auditbot.measure.bench import Bench, Prepared
 from auditbot.measure.tensors import flat_tensors
+from auditbot.measure.work import Work
 from auditbot.records.cases import Case
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 
@@ -20,21 +21,21 @@ _TOP_LINES = 6
 _TOP_FUNCTIONS = 24
 
 
-def count(case: Case, bench: Bench, max_bytes: float) -> Counts:
-    """Count one invocation on the device. One that writes more than `max_bytes` is stopped."""
+def count(case: Case, bench: Bench) -> Counts:
+    """Count one invocation on the device."""
     with bench.on(bench.device.type):
         prepared = Prepared(case, bench.device.type, 0)
-        counts = _count_once(prepared, bench, max_bytes)
+        counts = _count_once(prepared, bench)
         limits = bench.config.launch_bound
         # A first call may fill caches. That matters only where the counts could make a finding.
-        if counts.launches + counts.syncs >= min(limits.growth_min, limits.tiny_calls):
-            counts = _count_once(prepared, bench, max_bytes)
+        if counts.launches + counts.syncs >= limits.growth_min or counts.tiny >= limits.tiny_calls:
+            counts = _count_once(prepared, bench)
     return counts
 
 
-def _count_once(prepared: Prepared, bench: Bench, max_bytes: float) -> Counts:
+def _count_once(prepared: Prepared, bench: Bench) -> Counts:
     prepared.rewind()
-    tally = _Tally(bench, max_bytes)
+    tally = _Tally(bench)
     with bench.device.watching_syncs(tally.add_sync), _HiddenReads(tally), _Calls(tally):
         prepared.invoke()
     return tally.counts()
@@ -53,9 +54,10 @@ class _Share:
 
 
 class _Tally:
-    def __init__(self, bench: Bench, max_bytes: float) -> None:
+    def __init__(self, bench: Bench) -> None:
         self._source = bench.source
-        self._max_bytes = max_bytes
+        self.work = Work(bench.config.devices[bench.config.device].work_gb)
+        self._sites: set[tuple[tuple[CodeType, int], ...]] = set()
         self._tiny_elements = bench.config.launch_bound.tiny_elements
         self._infers_syncs = not bench.device.reports_syncs
         self.aten_calls = 0
@@ -68,10 +70,14 @@ class _Tally:
 
     def add_launch(self, op: Any, tensors: list[Tensor], written_bytes: int) -> None:
         self._kernels[aten.kernel_name(op)] += 1
-        is_tiny = all(tensor.numel() <= self._tiny_elements for tensor in tensors)
-        self._add(self._launches_by_line, 1, int(is_tiny), written_bytes)
-        if self._total.written_bytes > self._max_bytes:
-            raise Refused(f"over budget: one call writes more than {self._max_bytes / 2**30:g} GB")
+        self._add(self._launches_by_line, 1, self._is_tiny(tensors), written_bytes)
+
+    def add_host_call(self, tensors: list[Tensor]) -> None:
+        if self._is_tiny(tensors):
+            self._add(self._launches_by_line, 0, 1, 0)
+
+    def _is_tiny(self, tensors: list[Tensor]) -> bool:
+        return all(tensor.numel() <= self._tiny_elements for tensor in tensors)
 
     def add_sync(self, times: int = 1) -> None:
         self._add(self._syncs_by_line, times, times, 0)
@@ -86,6 +92,8 @@ class _Tally:
         stack = [frame for frame in self._source.live_frames() if not frame.f_code.co_name.startswith("<")]
         if stack:
             by_line[stack[-1].f_code, stack[-1].f_lineno] += events
+        if events:
+            self._sites.add(tuple((frame.f_code, frame.f_lasti) for frame in stack))
         shares: dict[CodeType | None, _Share] = {None: self._total}  # A recursion counts once.
         for depth, frame in enumerate(stack):
             if frame.f_code not in self._shares:
@@ -107,6 +115,8 @@ class _Tally:
             syncs=self._total.events - launches,
             tiny=self._total.tiny,
             written_bytes=self._total.written_bytes,
+            peak_bytes=self.work.peak_bytes,
+            sites=len(self._sites),
             kernels=dict(self._kernels.most_common(_TOP_KERNELS)),
             lines=tuple(
                 LineCount(
@@ -121,7 +131,8 @@ class _Tally:
         def weight(code: CodeType) -> float:
             share = self._shares[code]
             return max(
-                share.events / self._total.events, share.written_bytes / (self._total.written_bytes or 1)
+                share.events / (self._total.events or 1),
+                share.written_bytes / (self._total.written_bytes or 1),
             )
 
         functions = []
@@ -146,19 +157,18 @@ class _Calls(aten.Watcher):
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._tally.aten_calls += 1
-        result = op(*args, **kwargs)
         if not aten.does_work(op):
-            return result
+            return op(*args, **kwargs)
+        result, written = self._tally.work.run(op, args, kwargs)
         outputs = flat_tensors(result)
         tensors = flat_tensors(args) + outputs
         if all(tensor.is_cpu for tensor in tensors):
+            self._tally.add_host_call(tensors)
             return result
         if all(tensor.is_cpu for tensor in outputs):  # A value or a copy for the host.
             self._tally.infer_syncs(not aten.short_name(op).startswith("_assert_async"))
             return result
         self._tally.infer_syncs(_waits_for_a_size(op, args, kwargs))
-        # An in-place write by index touches few of its target's elements.
-        written = 0 if outputs[0] is tensors[0] and len(tensors) > 1 else sum(t.nbytes for t in outputs)
         self._tally.add_launch(op, tensors, written)
         return result
 
@@ -179,6 +189,12 @@ class _HiddenReads(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
-            listed = flat_tensors([data for data in args if isinstance(data, list | tuple)])
-            self._tally.infer_syncs(sum(not tensor.is_cpu for tensor in listed))
+            self._note_lists_in(args)
+        elif function in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple):
+            self._note_lists_in(args[1])
         return function(*args, **(kwargs or {}))
+
+    def _note_lists_in(self, values: tuple[Any, ...]) -> None:
+        """A list of device scalars becomes a tensor by reading each of them."""
+        listed = flat_tensors([value for value in values if isinstance(value, list | tuple)])
+        self._tally.infer_syncs(sum(not tensor.is_cpu for tensor in listed))

@@ -19,7 +19,8 @@ from auditbot.records.runs import Environment
 def describe_environment(library: ModuleType, root: Path, bench: Bench) -> Environment:
     device = bench.device
     commit, commit_date = _commit(root)
-    variables = {name: value for name, value in os.environ.items() if name.startswith("PYTORCH_")}
+    prefixes = ("PYTORCH_JIT", f"PYTORCH_{device.type.upper()}_", f"PYTORCH_ENABLE_{device.type.upper()}_")
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     return Environment(
         library=bench.config.library,
         library_version=_version(library),

@@ -16,7 +16,8 @@ MAX_ERROR_CHARACTERS = 2000
 _MACHINE = (
     r"MPS allocated: 0 bytes|Error Domain=CompilerError|invalid \w+ watermark|backend is supported on macos"
     r"|not linked with support|not compiled with|without \w+ backend|deserialize object on"
-    r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|_share_\w+: only available"
+    r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|from the 'Lazy' backend"
+    r"|_share_\w+: only available"
     r"|when fork\(\) was called|XPC_ERROR_CONNECTION_INVALID"
 )
 _MEMORY = r"out of memory|invalid buffer size|can't allocate memory|bad_alloc|^MemoryError|_ALLOC_FAILED"

@@ -39,7 +39,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
             break
     faults, doubts = _steady_faults(attempts, seeds)
     doubts += [attempt.doubt for attempt in attempts if attempt.doubt]
-    on_device = any(attempt.used_device for attempt in attempts)
+    on_device = any(attempt.used_device or attempt.faults for attempt in attempts)
     if not on_device:
         doubts.append("no tensor reached the device" if attempts else f"fails on the CPU too: {cpu_error}")
     return Measurement(

@@ -1,6 +1,7 @@
 """Finds the tensors inside Python values."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -23,6 +24,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif not isinstance(value, type | ModuleType | FunctionType):
         attributes = dict(getattr(value, "__dict__", {}))
+        for slot in (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())):
+            with suppress(AttributeError):
+                attributes[slot] = object.__getattribute__(value, slot)
+        attributes.pop("__dict__", None)
         if isinstance(value, nn.Module):
             for registry in ("_parameters", "_buffers", "_modules"):
                 attributes |= attributes.pop(registry, {})

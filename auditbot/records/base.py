@@ -1,6 +1,6 @@
 """The vocabulary that all records share."""
 
-from typing import Literal
+from typing import Literal, dataclass_transform
 
 import msgspec
 
@@ -22,5 +22,7 @@ DeviceType = Literal["mps", "cuda"]
 Outcome = Literal["pass", "fail", "unknown"]
 
 
+# msgspec passes `frozen` on to subclasses; this tells type checkers so.
+@dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Record(msgspec.Struct, frozen=True):
     """Unknown keys are ignored when one is read, so a file may hold more than a release knows."""

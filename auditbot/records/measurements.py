@@ -75,8 +75,10 @@ class Counts(Record, kw_only=True):
     aten_calls: int  # views and calls on the host too
     launches: int  # aten calls on the device that are not views
     syncs: int
-    tiny: int  # tiny launches, and syncs
-    written_bytes: int
+    tiny: int  # syncs, and calls on the device or the host whose tensors are all tiny
+    written_bytes: int  # and the like amount for the arithmetic of convolutions and products
+    peak_bytes: int = 0  # an estimate of the memory in use at one time
+    sites: int = 0  # distinct places that issue launches or syncs; a loop adds none
     kernels: dict[str, int]  # the most launched, most first
     lines: tuple[LineCount, ...]  # the busiest, most first
     functions: tuple[FunctionCount, ...] = ()
@@ -105,6 +107,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     reason: str | None = None  # why it is unknown
     key: str = ""  # names the job, so that --resume can skip it
     confirms: bool = False  # it repeats an earlier one, in a fresh process
+    seconds: float = 0  # that the job took
     case: Case | None = None
     calls: tuple[Call, ...] = ()  # from the catalog step
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor

@@ -34,9 +34,9 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
     folder.prepare(out)
     with folder.locked(out), closing(Worker(config)) as worker:
         earlier = folder.read_run(out) if request.resume and (out / folder.RUN).exists() else None
-        survey = ask_for(messages.Surveyed, worker, messages.Survey())
+        survey = survey_with(worker)
         _announce(survey, was_chosen=config.device == "auto")
-        config = worker.config = replace(config, device=survey.environment.device)
+        config = worker.config
         run, ops = _new_run(survey, request, config)
         if earlier:
             check_resumable(earlier, run.environment, run.options, out)
@@ -72,6 +72,16 @@ def with_request(config: Config, request: SweepRequest) -> Config:
         raise InputError(f"The library {library!r} is no import name. For a checkout, put it on PYTHONPATH.")
     sweep = replace(config.sweep, timeout_s=request.timeout_s or config.sweep.timeout_s)
     return replace(config, device=device, library=library, sweep=sweep)
+
+
+def survey_with(worker: Worker) -> messages.Surveyed:
+    """Settle the worker's device, then describe the environment and list the public ops."""
+    chosen = worker.start().device
+    if worker.config.device != chosen:
+        worker.config = replace(worker.config, device=chosen)
+        if worker.config.devices[chosen].variables:
+            worker.close()  # It started without them.
+    return ask_for(messages.Surveyed, worker, messages.Survey())
 
 
 def ask_for(reply_type: type[R], worker: Worker, request: messages.Request) -> R:

@@ -13,10 +13,28 @@ def fault_symptoms(op: Op, measurements: Sequence[Measurement], *, confirmed: bo
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
     faults = [(m.confirms, m.case, fault) for m in measurements if m.case for fault in m.faults]
     first_seen = [(case, fault) for confirms, case, fault in faults if not confirms]
-    for confirms, case, fault in faults:
+    named_holders: dict[tuple[str, ...], str] = {}
+    for confirms, case, fault in sorted(faults, key=lambda entry: str(_cause(entry[2]))):
         showed_it = [seen_in for seen_in, earlier in first_seen if _cause(earlier) == _cause(fault)]
-        if confirms == confirmed and case in showed_it:
-            yield from _symptoms(op, case, fault, showed_it)
+        if confirms != confirmed or case not in showed_it:
+            continue
+        # A tensor that a module leaves behind fails each of its methods, and is still one cause.
+        holder = _holder(fault)
+        if (
+            holder
+            and fault.culprit
+            and named_holders.setdefault(holder, fault.culprit.function) != fault.culprit.function
+        ):
+            continue
+        yield from _symptoms(op, case, fault, showed_it)
+
+
+def _holder(fault: Fault) -> tuple[str, ...]:
+    """Return the culprit's class and the CPU tensors that it holds, if it holds any."""
+    held = sorted(
+        name for name, device in fault.tensors.items() if name.startswith("self.") and device == "cpu"
+    )
+    return (fault.culprit.function.rpartition(".")[0], *held) if held and fault.culprit else ()
 
 
 def _cause(fault: Fault) -> tuple[str, str | None]:

@@ -110,6 +110,8 @@ class _Judge:
 
     def _growths(self, small: _Shape, large: _Shape) -> Iterator[Growth]:
         limits = self.config.launch_bound
+        if large.counts.sites >= 2 * small.counts.sites:
+            return  # Other code ran, as when the small shape returns early. That is no loop.
         for what in ("launches", "syncs"):
             before, after = getattr(small.counts, what), getattr(large.counts, what)
             if after >= limits.growth_factor * before and after - before >= limits.growth_min:

@@ -17,6 +17,9 @@ from auditbot.workers.journal import Journal
 from auditbot.workers.messages import Count, FindCalls, Job, Probe, Time
 from auditbot.workers.pool import Ask, Pool
 
+# Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
+_USABLE_MEMORY = 0.4
+
 
 class Stages:
     def __init__(
@@ -77,24 +80,32 @@ class Stages:
                 yield index, call, placements[0]
 
     def _count(self, op: Op, ask: Ask) -> None:
-        max_bytes = self._config.devices[self._config.device].work_gb * 2**30
         for index, call, placement in self._scalable(op):
-            bytes_a_unit = 0.0
-            for label, sizes in shapes(call).items():
+            (first, first_sizes), *larger = shapes(call).items()
+            smallest = self._count_one(make_case(op.name, call, placement, first, index=index), ask)
+            for label, sizes in larger:
                 case = make_case(op.name, call, placement, label, index=index)
-                if bytes_a_unit * volume(sizes) > max_bytes:
-                    self._pool.leave_out(Count(case), "over budget: one call would write too much data")
-                    continue
-                counted = ask(Count(case))
-                if counted.counts:
-                    bytes_a_unit = bytes_a_unit or counted.counts.written_bytes / volume(sizes)
-                elif (counted.reason or "").startswith(("over budget", "out of memory")):
-                    bytes_a_unit = bytes_a_unit or float("inf")
-                    if "no result in" not in (counted.reason or ""):
-                        continue
-                # Some kernels go wrong only past a size. The emulator's are the CPU's, so it needs no check.
-                if not counted.counts or not self._environment.predicted:
-                    ask(self._first_probe(case))
+                if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):
+                    self._count_one(case, ask)
+                else:
+                    self._pool.leave_out(Count(case), "over budget: too much work or memory for one call")
+
+    def _count_one(self, case: Case, ask: Ask) -> Measurement:
+        counted = ask(Count(case))
+        # Some kernels go wrong only past a size. The emulator's are the CPU's, so its values need no check.
+        is_sound = counted.counts and self._environment.predicted
+        if not is_sound and not _was_too_big(counted):
+            ask(self._first_probe(case))
+        return counted
+
+    def _would_fit(self, smallest: Measurement, factor: float) -> bool:
+        if not smallest.counts:
+            return not _was_too_big(smallest)
+        limits = self._config.devices[self._config.device]
+        return (
+            smallest.counts.written_bytes * factor <= limits.work_gb * 2**30
+            and smallest.counts.peak_bytes * factor <= limits.memory_gb * 2**30 * _USABLE_MEMORY
+        )
 
     def _to_time(self) -> list[Case]:
         """Return the cases that were counted, those of the busiest ops first."""
@@ -163,3 +174,7 @@ class Stages:
 
 def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom], Ask], object]:
     return lambda cause, ask: [ask(job) for symptom in cause for job in jobs(symptom)]
+
+
+def _was_too_big(measurement: Measurement) -> bool:
+    return (measurement.reason or "").startswith(("over budget", "out of memory"))

@@ -44,8 +44,10 @@ def main(channel_fd: int, parent_pid: int) -> None:
         channel.sendall(messages.as_line(message))
 
     requests = map(msgspec.json.Decoder(messages.Request).decode, channel.makefile("rb"))
+    start = next(requests)
+    assert isinstance(start, messages.Start)
     try:
-        session = _Session(next(requests).config, lambda *what: send(messages.Running(*what)))
+        session = _Session(start.config, lambda *what: send(messages.Running(*what)))
     except AuditError as error:
         send(messages.Unusable(str(error), isinstance(error, InputError)))
         return
@@ -109,7 +111,7 @@ class _Session:
         if isinstance(job, messages.Probe):
             return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
         if isinstance(job, messages.Count):
-            counts = count(case, bench, bench.config.devices[bench.config.device].work_gb * 2**30)
+            counts = count(case, bench)
             return Measurement(op=case.op, step="count", outcome="pass", case=case, counts=counts)
         return Measurement(op=case.op, step="time", outcome="pass", case=case, timing=time_case(case, bench))
 

@@ -30,10 +30,8 @@ _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname
 def worker_environment(config: Config, scratch: Path) -> dict[str, str]:
     names = (*_PASSED, *(name for name in config.workers.pass_variables if not _SECRET.search(name)))
     variables = {name: os.environ[name] for name in names if name in os.environ} | _FIXED
-    # `auto` is not decided yet when the first worker starts.
-    for name, device in config.devices.items():
-        if config.device in (name, "auto"):
-            variables |= device.variables
+    if config.device != "auto":
+        variables |= config.devices[config.device].variables
     if search_path := os.environ.get("PYTHONPATH"):
         variables["PYTHONPATH"] = os.pathsep.join(
             str(Path(part).absolute()) for part in search_path.split(os.pathsep)

@@ -3,12 +3,13 @@
 import msgspec
 
 from auditbot.config import Config
+from auditbot.records.base import Record
 from auditbot.records.cases import Case, Op
 from auditbot.records.measurements import Measurement, Step
 from auditbot.records.runs import Environment, LaunchCost
 
 
-class Message(msgspec.Struct, frozen=True, tag=True):
+class Message(Record, tag=True):
     pass
 
 

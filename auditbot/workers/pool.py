@@ -104,10 +104,12 @@ class Pool:
             return finished
         if self._stopping:
             raise _Stopped
+        started = time.monotonic()
         measurement = run_job(worker, job, self._timeout_s, self.deadline)
         if self._stopping:  # We killed its worker, which says nothing about the case.
             raise _Stopped
-        measurement = replace(measurement, key=key, confirms=confirms)
+        seconds = round(time.monotonic() - started, 3)
+        measurement = replace(measurement, key=key, confirms=confirms, seconds=seconds)
         self._journal.add(measurement)
         return measurement
 

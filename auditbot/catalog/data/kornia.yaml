@@ -39,3 +39,43 @@ recipes:
     - op(8, None, tolerance=0.0, max_iterations=10, seed=0).fit(torch.rand(16 * N, 32))
   "*.MKDDescriptor":
     - op(32, whitening=None)(patch)
+  "*.RandomCrop": ["op((H // 2, W // 2))(image)", "op((H, W), padding=4, cropping_mode='resample')(image)"]
+  "*.RandomTransplantation3D": ["op()(torch.rand(B, 1, 4, H, W), torch.randint(0, 3, (B, 4, H, W)), data_keys=['input', 'mask'])"]
+  "*.MotionBlurGenerator, *.MotionBlurGenerator3D": ["op(3, 35.0, 0.5)(batch_shape)"]
+  "*.PlanckianJitterGenerator": ["op([0.0, 25.0])(batch_shape)"]
+  "*.apply_colormap": ["op(gray, kornia.color.ColorMap('autumn', device=device))"]
+  "*.yuv422_to_rgb, *.Yuv422ToRgb": ["op(gray, torch.rand(B, 2, H, W // 2))", "op()(gray, torch.rand(B, 2, H, W // 2))"]
+  "*.CombineTensorPatches": ["op((H, W), (H // 2, W // 2), stride=(H // 2, W // 2))(torch.rand(B, 4, 3, H // 2, W // 2))"]
+  "*.diamond_square": ["op((B, 1, H, W))"]
+  "*.shift_rgb": ["op(image, torch.rand(B), torch.rand(B), torch.rand(B))"]
+  "*.zca_mean, *.zca_whiten": ["op(torch.rand(4 * N, 16))"]
+  "*.get_motion_kernel2d": ["op(5, angle, torch.zeros(B))"]
+  "*.get_motion_kernel3d": ["op(5, torch.rand(B, 3) * 30, torch.zeros(B))"]
+  "*.get_spatial_gradient_kernel?d": ["op('diff', 1)"]
+  "*.confusion_matrix, *.mean_iou": ["op(torch.randint(0, 4, (B, H, W)), torch.randint(0, 4, (B, H, W)), 4)"]
+
+  # Features, without their weights
+  "*.DISK": ["op()(torch.rand(B, 3, H, W), n=64)"]
+  "*.LAFDescriptor": ["op(kornia.feature.SIFTDescriptor(32))(gray, laf)"]
+  "*.SIFTFeatureScaleSpace": ["op(64)(torch.rand(1, 1, 2 * H, 2 * W))"]
+  "*.match_adalam": ["op(desc1, desc1, (laf)[:1], (laf)[:1])"]
+  "*.ScaleSpaceDetector": ["op(64)(gray)"]
+
+  # Geometry
+  "*.RANSAC":
+    - op('homography', max_iter=2, batch_size=64)(torch.rand(N, 2) * 32, torch.rand(N, 2) * 32)
+    - op('fundamental', max_iter=2, batch_size=64)(torch.rand(N, 2) * 32, torch.rand(N, 2) * 32)
+    - op('essential', max_iter=1, batch_size=16)(torch.rand(N, 2), torch.rand(N, 2))
+  "*.find_fundamental":
+    - op(points, points)
+    - op(torch.rand(B, 7, 2), torch.rand(B, 7, 2), method='7POINT')
+  "*.find_homography_dlt": ["op(points, points)", "op(points, points, solver='svd')"]
+  "*.fit_plane": ["op(kornia.geometry.vector.Vector3(torch.rand(N, 3)))"]
+  "*.ImageRegistrator": ["op('similarity', pyramid_levels=2, num_iterations=3).register(torch.rand(1, 1, H, W), torch.rand(1, 1, H, W))"]
+  "*.pixel2cam": ["op(depth, pose, torch.rand(B, H, W, 3))"]
+  "*.cam2pixel": ["op(torch.rand(B, H, W, 3) + 1, pose)"]
+  "*.crop_by_transform_mat3d": ["op(torch.rand(B, 1, 4, H, W), pose, (2, 8, 8))"]
+  "*.get_affine_matrix3d": ["op(torch.rand(B, 3), torch.rand(B, 3), torch.ones(B, 3), torch.rand(B, 3))"]
+  "*.random_intrinsics": ["op(torch.tensor(0.0), torch.tensor(100.0))"]
+  "*.multiply_deg_one_poly": ["op(torch.rand(B, 4), torch.rand(B, 4))"]
+  "*.multiply_deg_two_one_poly": ["op(torch.rand(B, 10), torch.rand(B, 4))"]

@@ -107,7 +107,8 @@ class Dispatcher:
             warn_of_fallback(traits.name)
         elif traits.missing_kernel:
             raise NotImplementedError(
-                f"The operator 'aten::{traits.missing_kernel}' is not currently implemented for the MPS device."
+                f"The operator 'aten::{traits.missing_kernel}' is not currently implemented "
+                "for the MPS device."
             )
         destination = kwargs.get("device")
         if destination is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from auditbot.devices.emulated import kernels
@@ -16,6 +16,7 @@ from auditbot.devices.emulated.tensor import CARRIER, MPS, DeviceGenerator, Devi
 
 aten = torch.ops.aten
 _Generator = torch.Generator
+_apply: Any = nn.Module._apply
 # Their C++ makes float64 tolerances, unless the device is the real MPS.
 _PICK_OWN_DTYPE = (torch.linalg.pinv, torch.linalg.matrix_rank, torch.pinverse, Tensor.pinverse)
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
@@ -33,6 +34,8 @@ def install() -> tuple[Dispatcher, torch.library.Library]:
             op = getattr(getattr(aten, name), variant or "default")
             for key in ("Lazy", "MPS"):
                 library.impl(op, lambda *args, _op=op, **kwargs: dispatcher(_op, args, kwargs), key)
+    # C++ reads the scalars in a list with Python's dispatch switched off.
+    library.impl(aten._local_scalar_dense.default, lambda scalar: scalar.values_on_cpu.item(), "Lazy")
     dispatcher.replacements[aten.linalg_eigvals.default] = _eigvals
     if kernels.falls_back("linalg_svd"):
         dispatcher.replacements[aten.linalg_svd.default] = _svd_on_cpu
@@ -84,8 +87,6 @@ def _from_data(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """C++ reads the data of a new tensor straight from storage, and a device tensor has none."""
     position = 1 if function is Tensor.new_tensor else 0
     data = args[position] if len(args) > position else None
-    if type(data) in (list, tuple):
-        return function(*args[:position], _on_cpu(data), *args[position + 1 :], **kwargs)
     if isinstance(data, DeviceTensor) and function is not torch.as_tensor:
         like = args[0]
         copy = data.detach().to(
@@ -95,10 +96,19 @@ def _from_data(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def _on_cpu(data: Any) -> Any:
-    if type(data) in (list, tuple):
-        return [_on_cpu(item) for item in data]
-    return data.values_on_cpu if isinstance(data, DeviceTensor) else data
+def _convert_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Keep each Parameter the object that it was, as a real device does, unless something else holds it."""
+    swapped_before = torch.__future__.get_swap_module_params_on_conversion()
+    try:
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        return _apply(module, *args, **kwargs)
+    except RuntimeError as error:
+        if "Couldn't swap" not in str(error):
+            raise
+        torch.__future__.set_swap_module_params_on_conversion(False)
+        return _apply(module, *args, **kwargs)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swapped_before)
 
 
 class _GeneratorType(type):
@@ -116,11 +126,13 @@ class _AnyGenerator(metaclass=_GeneratorType):
 @contextmanager
 def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
     originals = {name: getattr(owner, name) for name in attributes}
-    vars(owner).update(attributes)
+    for name, value in attributes.items():
+        setattr(owner, name, value)
     try:
         yield
     finally:
-        vars(owner).update(originals)
+        for name, value in originals.items():
+            setattr(owner, name, value)
 
 
 @functools.cache  # Like the original, whose __wrapped__ is read by dynamo.
@@ -130,23 +142,19 @@ def _is_available() -> bool:
 
 @contextmanager
 def emulating(dispatcher: Dispatcher) -> Iterator[None]:
-    swapped_before = torch.__future__.get_swap_module_params_on_conversion()
-    torch.__future__.set_swap_module_params_on_conversion(True)  # Or Module.to would make new Parameters.
-    try:
-        with (
-            _replaced(torch, Generator=_AnyGenerator),
-            _replaced(torch.backends.mps, is_available=_is_available),
-            _replaced(
-                torch.mps,
-                is_available=_is_available,
-                synchronize=lambda: None,
-                empty_cache=lambda: None,
-                # The device shares the CPU's random stream, so that results can be compared.
-                get_rng_state=lambda device="mps": torch.get_rng_state(),
-                set_rng_state=lambda state, device="mps": torch.set_rng_state(state),
-            ),
-            _ToCarrier(dispatcher),
-        ):
-            yield
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(swapped_before)
+    with (
+        _replaced(torch, Generator=_AnyGenerator),
+        _replaced(nn.Module, _apply=_convert_module),
+        _replaced(torch.backends.mps, is_available=_is_available),
+        _replaced(
+            torch.mps,
+            is_available=_is_available,
+            synchronize=lambda: None,
+            empty_cache=lambda: None,
+            # The device shares the CPU's random stream, so that results can be compared.
+            get_rng_state=lambda device="mps": torch.get_rng_state(),
+            set_rng_state=lambda state, device="mps": torch.set_rng_state(state),
+        ),
+        _ToCarrier(dispatcher),
+    ):
+        yield

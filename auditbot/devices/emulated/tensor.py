@@ -54,7 +54,7 @@ class DeviceTensor(Tensor):
             return
         storage = Tensor.untyped_storage(DeviceTensor(values))
         with (
-            torch._C._DisableTorchDispatch(),  # type: ignore[attr-defined]
+            torch._C._DisableTorchDispatch(),
             torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.Meta),
             torch._C._AutoDispatchBelowADInplaceOrView(),
         ):
@@ -110,7 +110,7 @@ class DeviceTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{repr(self.detach().cpu()).removesuffix(')')}, device='mps:0')"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
