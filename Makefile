@@ -5,14 +5,15 @@ TORCH ?= torch
 ARGS ?=
 
 BIN := .venv/bin
+OLD_KORNIA := .venv/kornia-0.8.3
 
 .PHONY: triage test lint
 
 triage: .venv/installed
 	$(BIN)/auditbot triage --dry-run $(ARGS)
 
-test: .venv/installed
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+test: .venv/installed | $(OLD_KORNIA)
+	AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)" $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,3 +25,7 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
+
+# A release with known faults, for the tests to find them in.
+$(OLD_KORNIA): | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ kornia==0.8.3

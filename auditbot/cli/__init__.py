@@ -4,6 +4,8 @@ from typing import Any
 
 import click
 
+from auditbot.cli.compare import compare
+from auditbot.cli.doctor import doctor
 from auditbot.cli.sweep import sweep
 from auditbot.cli.triage import triage
 from auditbot.errors import AuditError
@@ -24,7 +26,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[triage, sweep], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[triage, sweep, compare, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="auditbot")
 def main() -> None:
