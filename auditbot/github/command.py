@@ -137,11 +137,14 @@ def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
 def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
     if audit:
         sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
-        inputs.save_findings(audit, sources, out)
+        with folder.locked(out):
+            inputs.save_findings(audit, sources, out)
         return audit
     from auditbot.sweep.command import run_sweep  # Only a sweep needs the measuring half.
 
-    return Audit.from_sweep(merge_sweeps({out: run_sweep(request.sweep, config, out)}))
+    sweep = run_sweep(request.sweep, config, out)
+    note(f"To triage this sweep again without measuring, give --run {out} in place of the sweep options.")
+    return Audit.from_sweep(merge_sweeps({out: sweep}))  # Merging notes the shards that are missing.
 
 
 def _record(proposal: Proposal, out: Path, *, show_diffs: bool) -> None:

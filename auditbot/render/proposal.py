@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.records.plan import Plan, TrackerChange, Write
+from auditbot.records.state import IssueState
 from auditbot.render.drafts import render_drafts
 from auditbot.render.issues import NoRoom, Renderer, is_unchanged
 from auditbot.render.templates import Templates
@@ -42,7 +43,7 @@ def propose(
     matches = match_findings(audit.findings, board.others, known, config.github.torch_repository)
     decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
 
-    names = {filed.state.id: filed.state.title for filed in board.filed}
+    names = {filed.state.id: _name(filed.state) for filed in board.filed}
     names |= {finding.id: f"{finding.kind} {short_name(finding)}" for finding in audit.findings}
     warnings = [*known.warnings, *decided.problems]
     if audit.run and audit.run.options.shard:
@@ -72,3 +73,8 @@ def _give_up(proposal: Proposal, finding_id: str, reason: str) -> None:
     )
     proposal.plan = replace(proposal.plan, decisions=decisions)
     proposal.warnings.append(reason)
+
+
+def _name(state: IssueState) -> str:
+    op = min(sorted(state.subjects), key=len, default=state.id)
+    return f"{state.kind} {op.rpartition('.')[2]}"

@@ -44,13 +44,20 @@ def when_absent(filed: Filed, now: Situation) -> Step | None:
         if history.has_passed(state.history, audit, now.swept, now.filing):
             reason = f"it passed in {needed} sweeps in a row"
             return _write(filed, "close", reason, closed, Comment("closed", occasion))
-    if state.keep_open:
-        reason = "a person reopened it, so it stays open"
-    elif audit.lane in state.history and (passes := len(state.history[audit.lane].passes)):
-        reason = f"it has passed {passes} of {needed} sweeps here; every lane that saw it must"
-    else:
-        reason = "this run does not show that it passes"
+    reason = _why_open(state, now)
     return _leave(filed, reason) if state == filed.state else _write(filed, "update", reason, state)
+
+
+def _why_open(state: IssueState, now: Situation) -> str:
+    lane = state.history.get(now.audit.lane or "")
+    if state.keep_open:
+        return "a person reopened it, so it stays open"
+    if lane is None or now.audit.journal is None:
+        return "only a sweep in a lane that saw it can show that it passes"
+    if ops := now.audit.journal.in_doubt(state.kind, lane):
+        others = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
+        return f"no pass, since {ops[0]}{others} did not run clean where it was seen"
+    return f"it has passed {len(lane.passes)} of {now.filing.close_after} sweeps in this lane"
 
 
 def _still_there(filed: Filed, finding: Finding, now: Situation) -> Step:

@@ -20,9 +20,7 @@ def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
     subjects, sightings = set(old.subjects), set(old.sightings)
     if journal := audit.journal:
         # What this sweep did not run stays as it was.
-        subjects = {
-            op for op in subjects if not journal.is_removed(op) and not journal.clears(finding.kind, op, old)
-        }
+        subjects = set(journal.in_doubt(finding.kind, old))
         sightings = {s for s in sightings if s.op in subjects and not journal.ran_clean(finding.kind, s)}
     timed = (*old.timed, audit.stamp.id) if finding.rests_on_timing else old.timed
     lane = LaneHistory(

@@ -1,42 +1,52 @@
 """Which of the bot's issues a finding belongs to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from auditbot.records.findings import Finding
+from auditbot.records.issues import Match
 from auditbot.triage.audit import Audit, error_gist
 from auditbot.triage.board import Board, Filed
 
 
-@dataclass
+@dataclass(frozen=True)
 class Claim:
     finding: Finding  # without the subjects that were withdrawn, unless all of them were
     filed: Filed | None = None
-    withdrawn_in: list[Filed] = field(default_factory=list)
+    doubt: Match | None = None  # why it may belong to one of the bot's issues after all
 
 
 def claim_issues(audit: Audit, board: Board) -> list[Claim]:
     present = {finding.id for finding in audit.findings}
-    # Those whose own fingerprint is gone. Each can be adopted once.
+    # Those whose own fingerprint is not in this audit. Each can be adopted once.
     orphans = [filed for filed in board.filed if filed.state.id not in present]
-    # A finding that the tracker lists was seen beside them, so it is none of them under a new name.
-    listed = {row.id for row in board.tracker("tracker").state.rows}
     claims = []
     for finding in audit.findings:
         issues = [filed for filed in board.filed if filed.state.id == finding.id]
         issues += [filed for filed in orphans if finding.id in filed.state.former_ids]
-        if not issues:
-            issues = [
-                filed
-                for filed in orphans
-                if _is_renamed(filed, finding) and (finding.id not in listed or filed.status == "withdrawn")
-            ]
-        claim = _claim(finding, issues)
+        claim = _claim(finding, issues) if issues else _adopt(finding, orphans, audit, board)
         if claim.filed and claim.filed.status != "withdrawn":
             orphans = [filed for filed in orphans if filed is not claim.filed]
         claims.append(claim)
     return claims
+
+
+def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -> Claim:
+    row = next((row for row in board.tracker("tracker").state.rows if row.id == finding.id), None)
+    issues = [
+        filed
+        for filed in orphans
+        if _is_renamed(filed, finding)
+        # A finding that the tracker already lists was seen beside the issue, so it is another one.
+        and (row is None or filed.issue.reference in row.issues or filed.status == "withdrawn")
+    ]
+    claim = _claim(finding, issues)
+    filed, journal = claim.filed, audit.journal
+    if filed and filed.status == "open" and journal and any(map(journal.left_out, filed.state.subjects)):
+        reason = "its culprit may have been renamed, but not all ops of that issue ran"
+        return Claim(claim.finding, None, Match("possible", (filed.issue,), reason))
+    return claim
 
 
 def _is_renamed(filed: Filed, finding: Finding) -> bool:
@@ -61,4 +71,5 @@ def _claim(finding: Finding, issues: list[Filed]) -> Claim:
     if not left:
         return Claim(finding, withdrawn[0])
     sightings = tuple(sighting for sighting in finding.sightings if sighting.op in left)
-    return Claim(replace(finding, subjects=left, sightings=sightings), live, withdrawn)
+    doubt = Match("possible", tuple(filed.issue for filed in withdrawn), "it was withdrawn for other ops")
+    return Claim(replace(finding, subjects=left, sightings=sightings), live, doubt)

@@ -12,7 +12,9 @@ from auditbot.triage.ranking import SPEED_KINDS
 
 # Where a kind shows, for a subject that came with no sighting.
 _STEP_BY_KIND: dict[Kind, Step] = {"launch-bound": "count", "slow-path": "time", "inefficient": "time"}
-# A module that fails to import takes ops of its subpackage out of the public ones, but not out of the library.
+# The reason of a case that puts nothing on the device. It can neither show a finding nor hide one.
+_NEVER_ON_DEVICE = "no tensor reached the device"
+# A run's note. Ops of that subpackage may be missing from the public ones, but are still in the library.
 _BROKEN_MODULE = re.compile(r"(\w+\.\w+)[\w.]* cannot be imported")
 
 
@@ -23,7 +25,8 @@ class Journal:
         self._found = {(finding.kind, op) for finding in sweep.findings for op in finding.subjects}
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
         for measurement in sweep.measurements:
-            self._by_op[measurement.op].append(measurement)
+            if measurement.reason != _NEVER_ON_DEVICE:
+                self._by_op[measurement.op].append(measurement)
         self._by_last_name: dict[str, list[str]] = defaultdict(list)
         for op in self._public:
             self._by_last_name[op.rpartition(".")[2]].append(op)
@@ -33,10 +36,16 @@ class Journal:
         return can_tell and self._name_now(op) not in self._public
 
     def passes(self, kind: Kind, lane: LaneHistory) -> bool:
-        public = [op for op in lane.subjects if not self.is_removed(op)]
-        return bool(public) and all(self.clears(kind, op, lane) for op in public)
+        return not all(map(self.is_removed, lane.subjects)) and not self.in_doubt(kind, lane)
 
-    def clears(self, kind: Kind, op: str, lane: LaneHistory) -> bool:
+    def in_doubt(self, kind: Kind, lane: LaneHistory) -> list[str]:
+        """Return the subjects that keep a finding from passing."""
+        return [op for op in lane.subjects if not self.is_removed(op) and not self._clears(kind, op, lane)]
+
+    def left_out(self, op: str) -> bool:
+        return not self.is_removed(op) and not self._by_op[self._name_now(op)]
+
+    def _clears(self, kind: Kind, op: str, lane: LaneHistory) -> bool:
         """Return whether one subject ran as it did when it showed the finding, and did not show it."""
         name = self._name_now(op)
         if (kind, name) in self._found:

@@ -70,9 +70,8 @@ def _match(claim: Claim, now: Situation) -> Match:
     match = now.matches[claim.finding.id]
     if match.kind == "duplicate":
         return match
-    if claim.withdrawn_in:
-        issues = tuple(filed.issue for filed in claim.withdrawn_in)
-        return Match("possible", issues, "the same cause was withdrawn for other ops")
+    if claim.doubt:
+        return claim.doubt
     for row in now.board.tracker("tracker").state.filed:
         if row.id == claim.finding.id:
             return Match("possible", (), f"it was filed as issue {row.number}, which was deleted or moved")

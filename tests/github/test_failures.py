@@ -31,7 +31,7 @@ FAILURES = {
     "has moved to acme/renamed": lambda s: setattr(s.world.repository(), "moved_to", "acme/renamed"),
     "Give its new name to --repo": fail_create(error(307, "Moved", {"location": "/repositories/9/issues"})),
     "Check the repository's name": lambda s: s.github.fail(f"GET {HOME}", error(404, "Not Found")),
-    "Run again in 60 min": fail_listing(spent_limit()),
+    "The rate limit is spent": lambda s: fail_listing(spent_limit())(s),
     "Run again in 5 min": fail_create(error(429, "Slow down", {"retry-after": "300"})),
     "Run again in 1 min": lambda s: s.github.fail(
         "/user", error(403, "You have exceeded a secondary rate limit")

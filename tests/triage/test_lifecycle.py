@@ -34,6 +34,21 @@ def test_a_renamed_culprit_adopts_the_issue(story):
     assert story.sweep(renamed, version="0.9.0") == ["none"]
 
 
+def test_a_partial_sweep_cannot_tell_a_rename_so_the_finding_waits_for_a_whole_one(story):
+    story.sweep(BOTH)
+    renamed = bug("RandomShear", culprit="_shear_bound")
+    assert sorted(story.sweep(renamed, unrun=[BOTH])) == ["hold", "none"]
+    assert story.sweep(renamed, passing=[bug("RandomAffine")]) == ["update"]
+    assert "## Held" not in story.tracker.body
+
+
+def test_a_finding_that_was_held_beside_an_issue_does_not_adopt_it(story):
+    story.configure(max_new=1)
+    other = bug("RandomShear", culprit="other")
+    story.sweep(BOTH, other)
+    assert sorted(story.sweep(other, passing=[bug("RandomAffine")])) == ["create", "none"]
+
+
 @pytest.mark.parametrize(
     "findings",
     [
@@ -79,6 +94,7 @@ def test_a_partial_sweep_forgets_no_subject(story):
     assert story.sweep(SHEAR, unrun=[BOTH]) == ["none"]
     assert story.sweeps(3, passing=[SHEAR], unrun=[BOTH]) == ["none"] * 3
     assert op("RandomAffine") in story.issue.body
+    assert op("RandomAffine") in story.decision.reason
 
 
 def test_removing_all_subjects_closes_it_and_removing_some_does_not(story):

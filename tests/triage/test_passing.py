@@ -11,6 +11,7 @@ from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sw
 
 SHEAR, RAIN, WRONG = bug("RandomShear"), looping("Rain"), bug("Warp", kind="wrong-result")
 (SEEN,), (COUNTED,) = SHEAR.sightings, RAIN.sightings
+OFF_DEVICE = measurement(SEEN, "unknown", reason="no tensor reached the device", on_device=False)
 
 
 def passes(finding, *measurements, found=()):
@@ -32,6 +33,8 @@ def failing(kind, **more):
         ([measurement(replace(SEEN, shape="batch 8"))], False),
         ([measurement(replace(SEEN, step="count"))], False),
         ([measurement(SEEN), measurement(SEEN, "unknown")], False),
+        ([measurement(SEEN), OFF_DEVICE], True),
+        ([OFF_DEVICE], False),
         ([measurement(SEEN), measurement(replace(SEEN, shape="batch 8"), "unknown")], True),
         ([measurement(SEEN), failing("device-placement")], False),
         ([failing("crash")], False),
