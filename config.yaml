@@ -37,7 +37,8 @@ devices:
     backend: auditbot.devices.emulated.device:EmulatedMps
     memory_gb: 1.75
     work_gb: 1.5
-    variables: {}
+    # Page faults take half the time of a large call, unless glibc keeps the memory that is freed.
+    variables: { MALLOC_MMAP_THRESHOLD_: "67108864", MALLOC_TRIM_THRESHOLD_: "268435456", THP_MEM_ALLOC_ENABLE: "1" }
 
 catalog:
   max_guesses: 24 # calls guessed from one signature before giving up

@@ -80,15 +80,21 @@ def _is_exported(
 
 
 def _aliased(value: Any, library: ModuleType) -> Any:
-    """Return what a shim such as `def old(*args, **kwargs): return new(*args, **kwargs)` stands for."""
+    """Return what a shim stands for: one that forwards `*args`, or a deprecated one of the same name."""
     function = inspect.unwrap(value)
-    if not inspect.isfunction(function) or function.__code__.co_argcount:
+    if not inspect.isfunction(function):
+        return value
+    is_deprecated = "deprecated" in (function.__doc__ or "").strip().partition("\n")[0].lower()
+    if function.__code__.co_argcount and not is_deprecated:
         return value
     with suppress(OSError, SyntaxError, NameError, AttributeError):
-        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        if isinstance(definition, ast.FunctionDef) and (call := forwarded_call(definition)):
-            target = eval(ast.unparse(call.func), function.__globals__)
-            return target if _is_own_callable(target, library) else value
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        callee = definition.body[-1].value.func
+        if any(isinstance(node, ast.Call) for node in ast.walk(callee)):
+            return value
+        target = eval(ast.unparse(callee), function.__globals__)
+        is_shim = forwarded_call(definition) or (is_deprecated and target.__name__ == function.__name__)
+        return target if is_shim and _is_own_callable(target, library) else value
     return value
 
 

@@ -28,6 +28,7 @@ from auditbot.measure.tensors import flat_tensors, map_tensors
 from auditbot.measure.work import WorkLimit
 
 _Values = dict[str, Any]
+_EXAMPLE = "<example>"
 
 
 def example_drafts(target: Any, bench: Bench) -> tuple[list[Draft], list[Arguments]]:
@@ -62,7 +63,7 @@ def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench
         try:
             for statement in statements:
                 with suppress(*CASE_ERRORS):
-                    exec(compile(statement, "<example>", "exec"), variables)
+                    exec(compile(statement, _EXAMPLE, "exec"), variables)
         finally:
             sys.setprofile(None)
 
@@ -105,6 +106,8 @@ class _Recorder:
 
     def _on_call(self, frame: FrameType, method: str | None) -> None:
         values = _given(frame, called_parameters(self._target, method))
+        if method and not (frame.f_back and frame.f_back.f_code.co_filename == _EXAMPLE):
+            return  # The class called it, as its constructor may.
         instance = frame.f_locals.get("self")
         if instance is not None and type(instance) is not self._target:
             return

@@ -29,8 +29,11 @@ def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[st
             with _recording_arguments(entered_with, bench):
                 Prepared(case, bench.device.type, seed).invoke()
         except CASE_ERRORS as error:
-            for live, frame in reversed(bench.source.raised_through(error)):
-                if bench.source.can_be_blamed(frame) and not _was_handed_it(live, entered_with[live], bench):
+            steps = bench.source.raised_through(error)
+            for live, frame in reversed(steps):
+                # Whatever its name, the op itself answers for a tensor that it made.
+                is_candidate = bench.source.can_be_blamed(frame) or live is steps[0][0]
+                if is_candidate and not _was_handed_it(live, entered_with[live], bench):
                     return frame, _tensor_devices(live)
     return None
 
@@ -95,7 +98,7 @@ def is_misplacement(error: BaseException, bench: Bench) -> bool:
 
 
 def _tensor_devices(frame: FrameType) -> dict[str, str]:
-    """Return the device of the frame's tensors, first those that the failing line names, then those left behind."""
+    """Return where the frame's tensors are: first those on the failing line, then those left behind."""
     line = "".join((inspect.getframeinfo(frame).code_context or [])[:1])
     tensors = [pair for name, value in frame.f_locals.items() for pair in named_tensors(value, name, depth=3)]
     tensors.sort(key=lambda pair: (pair[0] not in line, not (pair[0].startswith("self.") and pair[1].is_cpu)))

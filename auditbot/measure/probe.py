@@ -12,7 +12,7 @@ from auditbot.measure.compare import explain
 from auditbot.measure.shadow import first_wrong_return, shadowed
 from auditbot.measure.values import NotComparable, outputs_of, wrong_values
 from auditbot.records.cases import Case
-from auditbot.records.measurements import Fault, Frame, Measurement
+from auditbot.records.measurements import NEVER_ON_DEVICE, Fault, Frame, Measurement
 
 
 @dataclass
@@ -41,7 +41,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
     doubts += [attempt.doubt for attempt in attempts if attempt.doubt]
     on_device = any(attempt.used_device or attempt.faults for attempt in attempts)
     if not on_device:
-        doubts.append("no tensor reached the device" if attempts else f"fails on the CPU too: {cpu_error}")
+        doubts.append(NEVER_ON_DEVICE if attempts else f"fails on the CPU too: {cpu_error}")
     return Measurement(
         op=case.op,
         step="probe",

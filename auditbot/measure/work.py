@@ -1,7 +1,9 @@
 """Estimates the work of aten calls from their sizes, so that what is too big is the same in every run."""
 
+import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from auditbot.measure import aten
@@ -54,7 +56,10 @@ class WorkLimit(aten.Watcher):
 
 
 def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    if tensor.layout != torch.strided:
+        return 0
+    stored = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return math.prod(stored) * tensor.element_size()
 
 
 def _multiplications(op: Any, args: Any) -> int:

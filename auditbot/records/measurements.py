@@ -9,6 +9,9 @@ from auditbot.records.cases import Call, Case
 # catalog: find calls that pass on the CPU. probe: errors and values. count: launches and syncs.
 Step = Literal["catalog", "probe", "count", "time"]
 
+# The reason of a case that puts nothing on the device. It can neither show a finding nor hide one.
+NEVER_ON_DEVICE = "no tensor reached the device"
+
 
 class Frame(Record):
     """One line of the audited library."""

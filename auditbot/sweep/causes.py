@@ -40,8 +40,8 @@ def _fitness_to_show(symptom: Symptom) -> tuple[bool | int | str, ...]:
         symptom.tracker_only,
         symptom.rests_on_timing,
         case.placement not in ("function", "to", "inputs"),
-        not is_culprit_itself,
         case.op.count("."),  # A name near the top is the one that users know.
+        not is_culprit_itself,
         len(case.setup) + len(case.invocation),
         case.op,
         case.setup + case.invocation,

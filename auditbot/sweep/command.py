@@ -78,6 +78,9 @@ def survey_with(worker: Worker) -> messages.Surveyed:
     """Settle the worker's device, then describe the environment and list the public ops."""
     chosen = worker.start().device
     if worker.config.device != chosen:
+        for line in worker.log.splitlines():
+            if line.startswith(messages.PASSED_OVER):
+                note(line)
         worker.config = replace(worker.config, device=chosen)
         if worker.config.devices[chosen].variables:
             worker.close()  # It started without them.
@@ -121,6 +124,7 @@ def _new_run(survey: messages.Surveyed, request: SweepRequest, config: Config) -
         options=options,
         ops=OpTotals(len(survey.ops), 0, 0),
         skipped=left_out,
+        broken_modules=survey.broken_modules,
         notes=tuple(notes),
     )
     return run, ops

@@ -42,15 +42,18 @@ class Stages:
         if budget_s:
             self._confirm_until = started + budget_s
             self._pool.deadline = started + budget_s * (1 - self._config.sweep.confirm_share)
-        ops = list(self._ops.values())
-        self._pool.run("Calling", ops, self._probe)
-        self._reread()
-        self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
+        self.measure()
         self._confirm()
         if self._environment.timed:
             self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
             self._confirm_times()
         return [as_finding(cause, self._ops, self._environment) for cause in self._causes(confirmed=True)]
+
+    def measure(self) -> None:
+        ops = list(self._ops.values())
+        self._pool.run("Calling", ops, self._probe)
+        self._reread()
+        self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
 
     def _probe(self, op: Op, ask: Ask) -> None:
         for index, call in enumerate(ask(FindCalls(op)).calls):

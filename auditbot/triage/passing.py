@@ -1,31 +1,27 @@
 """Whether a sweep proves that a finding is gone. What did not run proves nothing."""
 
-import re
 from collections import defaultdict
 
 from auditbot.records.base import Kind
 from auditbot.records.findings import Sighting
 from auditbot.records.folder import Sweep
-from auditbot.records.measurements import Measurement, Step
+from auditbot.records.measurements import NEVER_ON_DEVICE, Measurement, Step
 from auditbot.records.state import LaneHistory
 from auditbot.triage.ranking import SPEED_KINDS
 
 # Where a kind shows, for a subject that came with no sighting.
 _STEP_BY_KIND: dict[Kind, Step] = {"launch-bound": "count", "slow-path": "time", "inefficient": "time"}
-# The reason of a case that puts nothing on the device. It can neither show a finding nor hide one.
-_NEVER_ON_DEVICE = "no tensor reached the device"
-# A run's note. Ops of that subpackage may be missing from the public ones, but are still in the library.
-_BROKEN_MODULE = re.compile(r"(\w+\.\w+)[\w.]* cannot be imported")
 
 
 class Journal:
     def __init__(self, sweep: Sweep) -> None:
         self._public = sweep.run.public_ops
-        self._unseen = tuple(found[1] for note in sweep.run.notes if (found := _BROKEN_MODULE.match(note)))
+        # Ops of such a subpackage may be missing from the public ones, and still be in the library.
+        self._unseen = tuple(".".join(module.split(".")[:2]) for module in sweep.run.broken_modules)
         self._found = {(finding.kind, op) for finding in sweep.findings for op in finding.subjects}
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
         for measurement in sweep.measurements:
-            if measurement.reason != _NEVER_ON_DEVICE:
+            if measurement.reason != NEVER_ON_DEVICE:
                 self._by_op[measurement.op].append(measurement)
         self._by_last_name: dict[str, list[str]] = defaultdict(list)
         for op in self._public:

@@ -74,7 +74,7 @@ def _prepare_process(parent_pid: int) -> None:
 
 class _Session:
     def __init__(self, config: Config, announce: Callable[[str, str | None], None]) -> None:
-        name, device = _open_device(config)
+        name, device = open_device(config)
         config = msgspec.structs.replace(config, device=name)
         self.library = _import_library(config.library)
         package = sys.modules[config.library.partition(".")[0]]
@@ -116,7 +116,7 @@ class _Session:
         return Measurement(op=case.op, step="time", outcome="pass", case=case, timing=time_case(case, bench))
 
 
-def _open_device(config: Config) -> tuple[str, Device]:
+def open_device(config: Config) -> tuple[str, Device]:
     """Return the device that was asked for, or under `auto` the first that works."""
     problem = "the config names none"
     for name in config.devices if config.device == "auto" else [config.device]:
@@ -129,11 +129,13 @@ def _open_device(config: Config) -> tuple[str, Device]:
         if absence := device.absence():
             problem = absence
             continue
+        os.environ.update(config.devices[name].variables)  # Under `auto` the parent could not know them.
         try:
             device.start()
             device.preflight()
         except Exception as error:
             problem = f"it failed a test calculation with {describe(error)}"
+            print(f"{messages.PASSED_OVER}{name}: {problem}", file=sys.stderr, flush=True)
         else:
             return name, device
     raise AuditError(

@@ -8,6 +8,9 @@ from auditbot.records.cases import Case, Op
 from auditbot.records.measurements import Measurement, Step
 from auditbot.records.runs import Environment, LaunchCost
 
+# Starts the line that a worker prints of a device that is present but does not work.
+PASSED_OVER = "Passed over "
+
 
 class Message(Record, tag=True):
     pass

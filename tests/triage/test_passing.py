@@ -76,8 +76,8 @@ def test_an_op_that_moved_is_not_removed():
 
 def test_an_op_whose_module_cannot_be_imported_is_not_removed():
     made = sweep()
-    notes = ("kornia.feature.lightglue cannot be imported: No module named 'x'",)
-    journal = Journal(replace(made, run=replace(made.run, notes=notes)))
+    broken = {"kornia.feature.lightglue": "No module named 'x'"}
+    journal = Journal(replace(made, run=replace(made.run, broken_modules=broken)))
     assert not journal.is_removed("kornia.feature.LightGlue")
     assert journal.is_removed("kornia.color.gone")
 

@@ -56,6 +56,7 @@ recipes:
 
   # Features, without their weights
   "*.DISK": ["op()(torch.rand(B, 3, H, W), n=64)"]
+  "*.extract_patches_simple, *.extract_patches_from_pyramid": ["op(gray, laf)", "op(gray, laf + torch.tensor([0.0, 0.0, -12.0]))"]
   "*.LAFDescriptor": ["op(kornia.feature.SIFTDescriptor(32))(gray, laf)"]
   "*.SIFTFeatureScaleSpace": ["op(64)(torch.rand(1, 1, 2 * H, 2 * W))"]
   "*.match_adalam": ["op(desc1, desc1, (laf)[:1], (laf)[:1])"]

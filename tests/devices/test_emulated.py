@@ -1,0 +1,115 @@
+"""The emulator's rules, on real torch."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from auditbot.devices.emulated import kernels
+from auditbot.devices.emulated.device import EmulatedMps
+
+
+@pytest.fixture(autouse=True)
+def emulated():
+    with EmulatedMps().active():
+        yield
+
+
+def on_device(*shape):
+    return torch.rand(*shape, device="mps")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.arange(3, device="mps"),
+        lambda: torch.tensor([on_device(1)[0], 2.0], device=torch.device("mps")),
+        lambda: torch.tensor(on_device(2)),
+        lambda: on_device(2).new_ones(3),
+        lambda: on_device(2) * torch.tensor(2.0, dtype=torch.float64),
+        lambda: on_device(3, 3)[torch.tensor([0, 2])],
+        lambda: on_device(3, 3)[:, (torch.tensor(0, device="mps"), torch.tensor(1, device="mps"))],
+        lambda: on_device(2).copy_(torch.ones(2)),
+        lambda: torch.rand(2, device="mps", generator=torch.Generator("mps")),
+        lambda: torch.distributions.Uniform(on_device(1), on_device(1) + 2).sample((2,)),
+        lambda: pickle.loads(pickle.dumps(on_device(2))),
+        lambda: copy.deepcopy(nn.Linear(2, 2).to("mps")).weight,
+        lambda: torch.linalg.pinv(on_device(3, 3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_what_mps_allows_stays_on_the_device(make):
+    assert make().device == torch.device("mps:0")
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda: on_device(3) + torch.ones(3), "same device"),
+        (lambda: torch.stack([on_device(1)[0], torch.tensor(1.0)]), "same device"),
+        (lambda: torch.tensor(1.0).add_(on_device(1)[0]), "same device"),
+        (lambda: torch.ones(3)[torch.tensor([0], device="mps")], "indices should be"),
+        (lambda: nn.Conv2d(1, 1, 1)(on_device(1, 1, 2, 2)), "same device"),
+        (lambda: torch.rand(2, device="mps", generator=torch.Generator()), "for generator"),
+        (lambda: on_device(2).numpy(), "to numpy"),
+        (lambda: on_device(2).double(), "float64"),
+        (lambda: on_device(2).sum(dtype=torch.float64), "float64"),
+        (
+            lambda: torch.linalg.eigvals(on_device(2, 2)),
+            "'aten::_linalg_eigvals' is not currently implemented",
+        ),
+    ],
+)
+def test_what_mps_refuses_is_refused(call, text):
+    with pytest.raises((RuntimeError, TypeError), match=text):
+        call()
+
+
+def test_views_and_in_place_changes_of_shape():
+    tensor = torch.zeros(2, 3, device="mps")
+    tensor[0].add_(1)
+    tensor.unsqueeze_(0)
+    assert tensor.shape == (1, 2, 3)
+    assert tensor.tolist() == [[[1, 1, 1], [0, 0, 0]]]
+
+
+def test_a_network_trains_as_on_the_cpu():
+    on_cpu = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 1))
+    moved, image = copy.deepcopy(on_cpu), torch.rand(2, 1, 4, 4)
+    weight = moved[0].weight
+    moved.to("mps")(image.to("mps")).sum().backward()
+    on_cpu(image).sum().backward()
+    assert moved[0].weight is weight
+    torch.testing.assert_close(weight.grad.cpu(), on_cpu[0].weight.grad)
+
+
+def test_a_module_moves_although_something_holds_its_weight():
+    module = nn.Linear(2, 2)
+    module.doubled = module.weight * module.weight
+    assert module.to("mps").weight.is_mps
+
+
+def test_the_default_device():
+    torch.set_default_device("mps")
+    try:
+        assert torch.tensor([1.0]).is_mps
+        assert nn.Linear(2, 2).weight.is_mps
+    finally:
+        torch.set_default_device(None)
+
+
+def test_svd_falls_back_only_while_its_kernel_is_missing():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert torch.linalg.svd(on_device(3, 3))[0].is_mps
+    assert bool(caught) == (kernels.support("_linalg_svd.U")[0] == "missing")
+
+
+def test_the_table_is_read_by_whole_keys_and_through_delegates():
+    assert kernels.support("add.Tensor")[0] == "native"
+    assert kernels.support("any.dims")[0] != "missing"
+    assert kernels.support("linear_backward")[0] == "native"
+    assert kernels.support("mkldnn_linear")[0] == "missing"
+    assert kernels.support("reshape")[0] == "implicit"

@@ -1,0 +1,44 @@
+"""Healthy code, in one file. Each function leans on one kernel, in which a test device plants a fault."""
+
+import torch
+from torch import Tensor
+
+
+def uses_erf(image: Tensor) -> Tensor:
+    return image.erf() + 1
+
+
+def also_uses_erf(image: Tensor) -> Tensor:
+    return (image * 2).erf()
+
+
+def uses_sinh(image: Tensor) -> Tensor:
+    return image.sinh()
+
+
+def uses_cosh(image: Tensor) -> Tensor:
+    return image.cosh() * 2
+
+
+def uses_tan(image: Tensor) -> Tensor:
+    return image.tan()
+
+
+def uses_atan(image: Tensor) -> Tensor:
+    return image.atan()
+
+
+def uses_asinh(image: Tensor) -> Tensor:
+    return image.asinh()
+
+
+def uses_log1p(image: Tensor) -> Tensor:
+    return image.log1p()
+
+
+def uses_expm1(image: Tensor) -> Tensor:
+    return image.expm1()
+
+
+def uses_nothing_odd(image: Tensor) -> Tensor:
+    return torch.relu(image)

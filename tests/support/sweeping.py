@@ -1,0 +1,87 @@
+"""Runs the real command line, with real workers."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+LIBRARIES = Path(__file__).parent / "libraries"
+AUDITBOT = [sys.executable, "-m", "auditbot"]
+
+
+def old_kornia():
+    folder = os.environ.get("AUDITBOT_TEST_OLD_KORNIA")
+    if not folder:
+        pytest.skip("needs kornia 0.8.3, which `make test` installs")
+    return Path(folder).absolute()
+
+
+def environment(*search_path, **variables):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("GH_", "GITHUB_"))}
+    # With no `gh` on the path, no token can be found.
+    fixed = {"PATH": "", "COLUMNS": "200"}
+    return kept | fixed | {"PYTHONPATH": os.pathsep.join(map(str, (*search_path, LIBRARIES)))} | variables
+
+
+def auditbot(*arguments, path=(), **variables):
+    command = [*AUDITBOT, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=environment(*path, **variables), timeout=400
+    )
+
+
+def config_with_device(folder, backend, memory_gb=1.75, **settings):
+    device = {"backend": backend, "memory_gb": memory_gb, "work_gb": 1.5, "variables": {}}
+    path = folder / "config.yaml"
+    path.write_text(yaml.safe_dump({"device": "planted", "devices": {"planted": device}, **settings}))
+    return path
+
+
+def selecting(*names):
+    return [word for name in names for word in ("--select", f"*.{name}")]
+
+
+@dataclass
+class Folder:
+    path: Path
+
+    @property
+    def run(self):
+        return json.loads((self.path / "run.json").read_text())
+
+    @property
+    def findings(self):
+        return json.loads((self.path / "findings.json").read_text())["findings"]
+
+    @property
+    def journal(self):
+        return [json.loads(line) for line in (self.path / "results.jsonl").read_text().splitlines()]
+
+    def causes(self):
+        """Return (kind, culprit without its module) with the short names of the subjects."""
+        return {
+            (finding["kind"], finding["culprit"].rpartition(":")[2]): short_names(finding)
+            for finding in self.findings
+        }
+
+    def finding(self, kind, culprit):
+        [found] = [
+            f for f in self.findings if f["kind"] == kind and f["culprit"].rpartition(":")[2] == culprit
+        ]
+        return found
+
+
+def short_names(finding):
+    return {subject.rpartition(".")[2] for subject in finding["subjects"]}
+
+
+def sweep(out, *arguments, path=(), **variables):
+    device = () if "--config" in arguments else ("--device", "emulated-mps")
+    done = auditbot("sweep", "--out", out, *device, *arguments, path=path, **variables)
+    assert done.returncode == 0, done.stderr
+    return Folder(out)

@@ -1,0 +1,87 @@
+"""A library with planted faults gives exactly those findings."""
+
+import subprocess
+import sys
+
+import pytest
+
+from auditbot.devices.emulated.kernels import falls_back
+from tests.support.sweeping import environment, sweep
+
+
+@pytest.fixture(scope="module")
+def audit(tmp_path_factory):
+    return sweep(tmp_path_factory.mktemp("planted"), "--library", "planted", "--timeout", "4")
+
+
+def test_exactly_the_planted_faults_are_found(audit):
+    fallback = {
+        ("missing-op", "singular_vectors"): {"singular_vectors"},
+        ("missing-op", "linalg_svd"): {"singular_vectors"},
+    }
+    assert audit.causes() == {
+        ("device-placement", "blend_with_ramp"): {"blend_with_ramp", "mirror"},
+        ("device-placement", "Tint.forward"): {"Tint"},
+        ("device-placement", "silent_check"): {"silent_check"},
+        ("unsupported-dtype", "exact_mean"): {"exact_mean"},
+        ("missing-op", "spectrum"): {"spectrum"},
+        ("missing-op", "_linalg_eigvals"): {"spectrum"},
+        ("launch-bound", "brighten_each"): {"brighten_each"},
+        ("wrong-result", "_halve"): {"wrong_on_device"},
+        ("crash", "refuses"): {"refuses"},
+        ("crash", "aborts"): {"aborts", "Aborting"},
+        ("crash", "hangs"): {"hangs"},
+    } | (fallback if falls_back("linalg_svd") else {})
+
+
+def test_a_missing_kernel_is_one_finding_for_torch_and_one_for_the_library(audit):
+    kernel, workaround = (
+        audit.finding("missing-op", "_linalg_eigvals"),
+        audit.finding("missing-op", "spectrum"),
+    )
+    assert (kernel["owner"], workaround["owner"]) == ("torch", "library")
+    assert kernel["aten_op"] == workaround["aten_op"] == "aten::_linalg_eigvals"
+    assert workaround["location"] == "planted/faulty.py:spectrum"
+
+
+def test_a_placement_finding_names_the_tensor_that_was_left_behind(audit):
+    fault = audit.finding("device-placement", "Tint.forward")["evidence"]["fault"]
+    assert fault["tensors"] == {"self.color": "cpu", "image": "mps"}
+    assert fault["culprit"]["source"] == "return blend(image, self.color)"
+
+
+def test_every_subject_was_confirmed_and_every_finding_is_predicted(audit):
+    confirmed = {line["op"] for line in audit.journal if line.get("confirms")}
+    for finding in audit.findings:
+        assert set(finding["subjects"]) <= confirmed
+        assert finding["predicted"]
+        assert finding["repro"].count("mps") == 1
+
+
+def test_each_op_is_exercised_or_has_a_reason(audit):
+    run = audit.run
+    assert run["skipped"].keys() == {"planted.always_fails", "planted.download"}
+    assert "on every device" in run["skipped"]["planted.always_fails"]
+    assert "needs the network" in run["skipped"]["planted.download"]
+    assert run["ops"]["public"] == run["ops"]["exercised"] + 2
+
+
+def test_a_random_module_runs_at_both_probabilities(audit):
+    setups = {
+        line["case"]["setup"] for line in audit.journal if line["op"] == "planted.Jitter" and "case" in line
+    }
+    assert any("p=1.0" in setup for setup in setups)
+    assert any("p=0.5" in setup for setup in setups)
+
+
+def test_a_reproducer_fails_as_a_script_and_passes_on_the_cpu(audit, tmp_path):
+    script = tmp_path / "repro.py"
+    repro = audit.finding("device-placement", "Tint.forward")["repro"]
+    script.write_text(repro)
+    emulated = [sys.executable, "-m", "auditbot.emulate", script]
+    assert (
+        "Expected the same device"
+        in subprocess.run(emulated, env=environment(), capture_output=True, text=True).stderr
+    )
+    script.write_text(repro.replace('device = "mps"', 'device = "cpu"'))
+    assert subprocess.run([sys.executable, script], env=environment()).returncode == 0

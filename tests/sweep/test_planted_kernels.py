@@ -1,0 +1,59 @@
+"""Faults in a device's kernels: the parent survives each, and torch gets the blame."""
+
+import pytest
+
+from tests.support.sweeping import config_with_device, selecting, sweep
+
+
+@pytest.fixture(scope="module")
+def audit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    config = config_with_device(folder, "planted_devices:BrokenKernels", memory_gb=1)
+    return sweep(folder / "out", "--library", "kernel_users", "--config", config)
+
+
+def test_each_broken_kernel_is_one_finding(audit):
+    assert audit.causes() == {
+        ("crash", "erf"): {"uses_erf", "also_uses_erf"},
+        ("crash", "sinh"): {"uses_sinh"},
+        ("wrong-result", "cosh"): {"uses_cosh"},
+        ("crash", "tan"): {"uses_tan"},
+        ("crash", "uses_atan"): {"uses_atan"},
+        ("missing-op", "log1p"): {"uses_log1p"},
+        ("missing-op", "uses_log1p"): {"uses_log1p"},
+    }
+    assert {audit.finding("crash", kernel)["owner"] for kernel in ("erf", "sinh", "tan")} == {"torch"}
+
+
+def test_a_death_is_recorded_with_its_signal_and_last_words(audit):
+    abort = audit.finding("crash", "erf")
+    assert abort["error"] == "The process died: SIGABRT"
+    assert "buffer is not large enough" in abort["evidence"]["fault"]["log"]
+    assert audit.finding("crash", "sinh")["error"] == "The process died: SIGSEGV"
+
+
+def test_a_gpu_fault_that_only_stderr_shows_is_noticed(audit):
+    assert "command buffer exited" in audit.finding("crash", "uses_atan")["error"]
+
+
+def test_runaway_memory_is_unknown_and_no_finding(audit):
+    assert audit.run["skipped"]["kernel_users.uses_asinh"].startswith("out of memory")
+
+
+def test_a_limit_past_a_size_is_found_at_that_size(audit):
+    assert audit.finding("missing-op", "uses_log1p")["evidence"]["shape"] != "base"
+
+
+def test_a_slow_kernel_is_a_slow_path(tmp_path):
+    config = config_with_device(tmp_path, "planted_devices:FakeClock")
+    ops = selecting("uses_expm1", "uses_nothing_odd")
+    audit = sweep(tmp_path / "out", "--library", "kernel_users", "--config", config, *ops)
+    finding = audit.finding("slow-path", "uses_expm1")
+    assert {subject for found in audit.findings for subject in found["subjects"]} == {
+        "kernel_users.uses_expm1"
+    }
+    assert finding["rests_on_timing"]
+    for figures in finding["evidence"]["figures"]:
+        assert figures["timing"]["verdict"] == figures["first_timing"]["verdict"] == "slower"
+        assert len(figures["timing"]["device"]) == 3  # The verdict was clear, so sampling stopped.
+    assert audit.run["launch_cost"]["in_chain"] == pytest.approx(2e-5)
