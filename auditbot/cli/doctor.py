@@ -12,4 +12,4 @@ def doctor(device: str | None, config_path: Path | None) -> None:
     """Check that this machine can sweep and file, and say how to mend what it cannot."""
     from auditbot.doctor.command import run_doctor
 
-    run_doctor(device, config_path)
+    raise SystemExit(run_doctor(device, config_path))

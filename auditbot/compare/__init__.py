@@ -1,0 +1,1 @@
+"""Two runs, before and after. No torch, no network, no clock."""

@@ -1,0 +1,35 @@
+"""`auditbot compare` as a function."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from auditbot.compare.comparison import Comparison, compare_sweeps
+from auditbot.compare.text import render_comparison
+from auditbot.config import Config
+from auditbot.records import folder
+from auditbot.records.comparison import COMPARISON
+from auditbot.records.folder import Sweep
+from auditbot.render.templates import Templates
+from auditbot.terminal import say
+from auditbot.triage.inputs import read_runs
+
+
+def run_compare(old: Path, new: Path, config: Config, out: Path) -> Comparison:
+    templates = Templates(config.filing.templates)
+    comparison = compare_folders([old], [new], out)
+    say(render_comparison(comparison, templates))
+    return comparison
+
+
+def compare_folders(old: Sequence[Path], new: Sequence[Path], out: Path) -> Comparison:
+    """Each side is a run, or the shards of one. Write compare.json."""
+    comparison = compare_sweeps(read_merged(old), read_merged(new))
+    folder.prepare(out)
+    folder.write_json(out / COMPARISON, comparison.as_file())
+    return comparison
+
+
+def read_merged(folders: Sequence[Path]) -> Sweep:
+    audit = read_runs(folders)
+    assert audit.sweep
+    return Sweep(audit.sweep.run, audit.sweep.measurements, audit.findings)

@@ -1,0 +1,1 @@
+"""Checks a machine before it sweeps. It writes nothing, here or on GitHub."""
