@@ -3,11 +3,14 @@ PYTHON ?= python3
 TORCH ?= torch
 # More options for `make triage`, such as --select '*draw_line'.
 ARGS ?=
+# Installs actionlint and shellcheck, which their makers do not publish for pip.
+MAMBA ?= $(firstword $(shell command -v micromamba || command -v mamba || command -v conda))
 
 BIN := .venv/bin
 OLD_KORNIA := .venv/kornia-0.8.3
+LINTERS := .venv/linters
 
-.PHONY: triage test lint
+.PHONY: triage test lint lint-actions pins
 
 triage: .venv/installed
 	$(BIN)/auditbot triage --dry-run $(ARGS)
@@ -20,6 +23,16 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+lint-actions: .venv/installed | $(LINTERS)
+	PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(LINTERS)/bin:$$PATH" .github/lint.sh
+
+# The versions that the Action installs. Run it after changing a dependency.
+pins: .venv/installed
+	printf 'torch\nkornia\nnumpy\n' > .venv/not-for-filing.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml --excludes .venv/not-for-filing.txt --universal \
+		--python-version 3.11 --no-annotate --custom-compile-command 'make pins' \
+		--output-file auditbot/action/requirements.txt
+
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "auditbot needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -29,3 +42,8 @@ lint: .venv/installed
 # A release with known faults, for the tests to find them in.
 $(OLD_KORNIA): | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ kornia==0.8.3
+
+$(LINTERS): | .venv/installed
+	$(if $(MAMBA),,$(error lint-actions needs micromamba, mamba or conda. Install one, or name it: make MAMBA=PATH))
+	$(MAMBA) create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
+		actionlint=1.7.12 shellcheck=0.11.0

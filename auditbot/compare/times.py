@@ -5,7 +5,7 @@ between runs, and a test of significance would find changes everywhere. A change
 fixed bar instead.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from statistics import median, quantiles
 
@@ -19,7 +19,8 @@ from auditbot.records.runs import Environment
 
 _MIN_SAMPLES = 3
 _MIN_CHANGE_S = 1e-3  # Shorter calls double and halve by themselves.
-_BAR = 2.0
+_BAR = 2.0  # when two cases of the op clear it
+_BAR_ALONE = 5.0  # One stall can last for all the samples of a case.
 # Counts do not drift, so a time that moves with them needs less of a margin.
 _BAR_WITH_MORE_WORK = 1.3
 _HARDWARE = ("model", "processor", "memory_bytes")
@@ -54,8 +55,7 @@ def compare_times(old: Sweep, new: Sweep) -> Times:
     shared = [case for case in before if case in after]
     if not shared:
         return Times(not_compared="no case was timed in both runs")
-    slower = [case for case in shared if _is_slower(after[case], than=before[case])]
-    faster = [case for case in shared if _is_slower(before[case], than=after[case])]
+    slower, faster = _slower_cases(shared, after, than=before), _slower_cases(shared, before, than=after)
     return Times(
         slower=_largest_of_each_op([_change(case, before[case], after[case]) for case in slower]),
         faster=_largest_of_each_op([_change(case, before[case], after[case]) for case in faster]),
@@ -97,11 +97,21 @@ def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
     }
 
 
-def _is_slower(slow: _Timed, *, than: _Timed) -> bool:
-    """Noise only adds time, so the slow side is judged by its best sample."""
-    usual = quantiles(than.device, method="inclusive")[2]
-    bar = _BAR_WITH_MORE_WORK if _does_more_work(slow, than) else _BAR * _host_slowdown(slow, than)
-    return min(slow.device) > bar * usual + _MIN_CHANGE_S
+def _slower_cases(cases: list[Case], slow: dict[Case, _Timed], *, than: dict[Case, _Timed]) -> list[Case]:
+    def clears(case: Case, bar: float, margin_s: float) -> bool:
+        # Noise only adds time, so the slow side is judged by its best sample.
+        usual = quantiles(than[case].device, method="inclusive")[2]
+        return min(slow[case].device) > bar * usual + margin_s
+
+    host = {case: _host_slowdown(slow[case], than[case]) for case in cases}
+    agreeing = Counter(case.op for case in cases if clears(case, _BAR * host[case], 0))
+
+    def bar(case: Case) -> float:
+        if _does_more_work(slow[case], than[case]):
+            return _BAR_WITH_MORE_WORK
+        return (_BAR if agreeing[case.op] > 1 else _BAR_ALONE) * host[case]
+
+    return [case for case in cases if clears(case, bar(case), _MIN_CHANGE_S)]
 
 
 def _does_more_work(slow: _Timed, fast: _Timed) -> bool:

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Lints the Action, the workflows and the manual's workflow. `make lint-actions` brings the tools.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# No linter looks into a composite Action's scripts or into Markdown, so they become files.
+python - "$scratch" <<'PYTHON'
+import sys
+from pathlib import Path
+
+import yaml
+
+scratch = Path(sys.argv[1])
+for number, step in enumerate(yaml.safe_load(Path("action.yml").read_text())["runs"]["steps"], 1):
+    if "run" in step:
+        (scratch / f"action-step-{number}.sh").write_text(step["run"])
+example = Path("docs/action.md").read_text().split("```yaml\n")[1].partition("```")[0]
+(scratch / "example.yml").write_text(example.replace("@COMMIT", "@" + "0" * 40))
+PYTHON
+
+workflows=(.github/workflows/*.yml "$scratch/example.yml")
+actionlint "${workflows[@]}"
+zizmor --offline --quiet --strict-collection action.yml "${workflows[@]}"
+check-jsonschema --builtin-schema vendor.github-actions action.yml
+check-jsonschema --builtin-schema vendor.github-workflows "${workflows[@]}"
+# A runner gives each script `bash -e`, so a failed `cd` already ends it.
+shellcheck --shell=bash --exclude=SC2164 "$scratch"/action-step-*.sh
+shellcheck .ci/run .github/lint.sh

@@ -1,0 +1,65 @@
+# The weekly audit. docs/runner.md says how to set up the Mac, and where it should be registered.
+name: Audit
+
+on:
+  schedule:
+    - cron: "23 3 * * 1" # GitHub delays or drops runs on the hour.
+  workflow_dispatch:
+    inputs:
+      torch:
+        description: The torch to audit. A nightly is compared with stable.
+        type: choice
+        options: [stable, nightly]
+      dry-run:
+        description: Write drafts, and send nothing
+        type: boolean
+        default: true
+
+permissions: {}
+
+# Two runs at once could both file a finding.
+concurrency:
+  group: auditbot
+  cancel-in-progress: false
+
+jobs:
+  sweep:
+    name: Sweep ${{ matrix.shard }}
+    runs-on: [self-hosted, macOS, ARM64]
+    timeout-minutes: 300 # two budgets, and the installs
+    permissions:
+      contents: read # for the checkout
+    strategy:
+      fail-fast: false
+      matrix:
+        shard: ["1/1"] # With two Macs: ["1/2", "2/2"]
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: ./ # zizmor: ignore[self-repository] actionlint rejects `$/`
+        with:
+          mode: sweep
+          device: mps
+          torch: ${{ inputs.torch || 'stable' }}
+          baseline-torch: ${{ inputs.torch == 'nightly' && 'stable' || '' }}
+          shard: ${{ matrix.shard }}
+          budget: 2h
+
+  file:
+    name: File
+    needs: sweep
+    if: ${{ !cancelled() }} # The shards that finished are filed even if one failed.
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read # for the checkout
+      issues: write # the findings and the trackers
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: ./ # zizmor: ignore[self-repository] actionlint rejects `$/`
+        with:
+          mode: file
+          dry-run: ${{ inputs.dry-run || false }}

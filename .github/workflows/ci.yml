@@ -1,0 +1,58 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions: {}
+
+concurrency:
+  group: ci-${{ github.ref }}
+  cancel-in-progress: true
+
+# Hosted runners only: a pull request runs its own code here.
+jobs:
+  test:
+    name: Tests and linters
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read # for the checkout
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.11"
+      - run: .ci/run
+
+  mps:
+    name: Smoke test on MPS
+    runs-on: macos-15 # The virtual GPU of macOS 26 cannot compile torch's shaders.
+    timeout-minutes: 30
+    permissions:
+      contents: read # for the checkout
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: ./ # zizmor: ignore[self-repository] actionlint rejects `$/`
+        id: audit
+        with:
+          mode: sweep
+          device: mps
+          kornia: 0.8.3
+          select: |
+            *Shear*
+            *draw_line
+            *gaussian_blur2d
+          budget: 10m
+      - name: Expect the known faults of that release
+        env:
+          RUN: ${{ steps.audit.outputs.run-folder }}
+        run: |
+          jq -e '.environment | .device == "mps" and (.predicted | not)' "$RUN/run.json"
+          jq -e '[.findings[].kind] | contains(["device-placement", "launch-bound"])' "$RUN/findings.json"

@@ -1,0 +1,148 @@
+name: auditbot
+description: Find where kornia breaks or crawls on a GPU, and keep an issue tracker true about it.
+
+branding:
+  icon: search
+  color: orange
+
+inputs:
+  mode:
+    description: sweep, file (from the artifacts of this workflow run's sweeps), or both.
+    default: both
+  device:
+    description: mps, cuda, emulated-mps or auto. By default, the config's.
+    default: ""
+  torch:
+    description: stable, nightly, or a whole version such as 2.13.0.
+    default: stable
+  baseline-torch:
+    description: A second torch to sweep on the same machine and compare with. Its findings are not filed.
+    default: ""
+  kornia:
+    description: latest, a whole version such as 0.8.3, or the folder of a checkout.
+    default: latest
+  select:
+    description: Patterns of dotted op names, one a line. By default, every op.
+    default: ""
+  budget:
+    description: The time limit of each sweep, such as 30m or 2h.
+    default: ""
+  shard:
+    description: I/N, to sweep the I-th of N parts of the ops.
+    default: ""
+  config:
+    description: A file in the workspace, with settings to merge over the defaults.
+    default: ""
+  repository:
+    description: Where to file, as OWNER/NAME.
+    default: ${{ github.repository }}
+  token:
+    description: A token that may write issues there. The sweep never gets it.
+    default: ${{ github.token }}
+  dry-run:
+    description: true to write the plan and the drafts, and send nothing.
+    default: "false"
+  artifact:
+    description: How the names of the artifacts start. Give each audit in one workflow its own.
+    default: auditbot
+
+outputs:
+  findings:
+    description: The number of findings.
+    value: ${{ steps.file.outputs.findings || steps.sweep.outputs.findings }}
+  new:
+    description: With a baseline, the number of findings that are new since it.
+    value: ${{ steps.file.outputs.new || steps.sweep.outputs.new }}
+  fixed:
+    description: With a baseline, the number of its findings that are fixed.
+    value: ${{ steps.file.outputs.fixed || steps.sweep.outputs.fixed }}
+  created:
+    description: The number of findings whose issue was created; 0 in a dry run.
+    value: ${{ steps.file.outputs.created }}
+  closed:
+    description: The number of findings whose issue was closed; 0 in a dry run.
+    value: ${{ steps.file.outputs.closed }}
+  tracker-url:
+    description: The address of the tracking issue, if there is one.
+    value: ${{ steps.file.outputs.tracker-url }}
+  run-folder:
+    description: The folder that is kept as the artifact.
+    value: ${{ steps.check.outputs.run-folder }}
+
+# Each script starts in the Action's own folder, so that Python imports nothing from the workspace,
+# and ends with `exec`, so that a cancellation reaches Python.
+runs:
+  using: composite
+  steps:
+    - name: Check the inputs
+      id: check
+      shell: bash
+      env:
+        ALL_INPUTS: ${{ toJSON(inputs) }}
+        INPUT_MODE: ${{ inputs.mode }}
+        INPUT_DEVICE: ${{ inputs.device }}
+        INPUT_TORCH: ${{ inputs.torch }}
+        INPUT_BASELINE_TORCH: ${{ inputs.baseline-torch }}
+        INPUT_KORNIA: ${{ inputs.kornia }}
+        INPUT_SELECT: ${{ inputs.select }}
+        INPUT_BUDGET: ${{ inputs.budget }}
+        INPUT_SHARD: ${{ inputs.shard }}
+        INPUT_CONFIG: ${{ inputs.config }}
+        INPUT_REPOSITORY: ${{ inputs.repository }}
+        INPUT_TOKEN: ${{ inputs.token }}
+        INPUT_DRY_RUN: ${{ inputs.dry-run }}
+        INPUT_ARTIFACT: ${{ inputs.artifact }}
+      run: |
+        cd "$GITHUB_ACTION_PATH"
+        exec python3 -E -m auditbot.action check
+
+    - name: Install uv
+      uses: astral-sh/setup-uv@20cfd1bf945f4377ade1205e4dbc17946fc9a30d # v10.0.1
+      with:
+        version: 0.13.15
+        enable-cache: false
+
+    - name: Make an environment without torch
+      shell: bash
+      env:
+        AUDITBOT_WORK: ${{ steps.check.outputs.work }}
+      run: |
+        cd "$GITHUB_ACTION_PATH"
+        uv venv --no-project --python '>=3.11,<3.14' "$AUDITBOT_WORK/tools"
+        exec uv pip install --python "$AUDITBOT_WORK/tools/bin/python" -r auditbot/action/requirements.txt
+
+    - name: Sweep
+      id: sweep
+      if: steps.check.outputs.mode != 'file'
+      shell: bash
+      env:
+        AUDITBOT_WORK: ${{ steps.check.outputs.work }}
+      run: |
+        cd "$GITHUB_ACTION_PATH"
+        exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action sweep
+
+    - name: Fetch the sweeps
+      if: steps.check.outputs.mode == 'file'
+      uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+      with:
+        pattern: ${{ steps.check.outputs.download-pattern }}
+        path: ${{ steps.check.outputs.downloads }}
+
+    - name: File
+      id: file
+      if: steps.check.outputs.mode != 'sweep'
+      shell: bash
+      env:
+        AUDITBOT_WORK: ${{ steps.check.outputs.work }}
+        GH_TOKEN: ${{ inputs.token }}
+      run: |
+        cd "$GITHUB_ACTION_PATH"
+        exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action file
+
+    - name: Keep the run folder
+      if: always() && steps.check.outputs.run-folder != ''
+      uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+      with:
+        name: ${{ steps.check.outputs.upload-name }}
+        path: ${{ steps.check.outputs.run-folder }}
+        overwrite: true # for a job that is run again

@@ -1,0 +1,168 @@
+"""Reads the Action's inputs, and refuses a mistyped one by name before anything is installed."""
+
+from __future__ import annotations
+
+import json
+import os.path
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from auditbot.errors import InputError, did_you_mean
+
+MODES = ("both", "sweep", "file")
+DEVICES = ("auto", "mps", "cuda", "emulated-mps")
+VERSION = r"\d+\.\d+\.\d+(rc\d+|\.post\d+|\.dev\d+)?"
+_NUMBER = r"\d{1,6}(\.\d+)?"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One that was left out is empty. The token is not among them: only the filing step gets it."""
+
+    mode: str
+    device: str
+    torch: str
+    baseline_torch: str
+    kornia: str  # "latest", a version, or the absolute path of a checkout
+    select: list[str]
+    budget: str
+    shard: str
+    config: str  # absolute
+    repository: str
+    dry_run: bool
+    artifact: str
+
+    @property
+    def upload_name(self) -> str:
+        if self.mode == "file":
+            return f"{self.artifact}-plan"
+        return f"{self.artifact}-run-{(self.shard or '1/1').replace('/', '-of-')}"
+
+    @property
+    def download_pattern(self) -> str:
+        return f"{self.artifact}-run-*"
+
+
+NAMES = (*(field.name.replace("_", "-") for field in fields(Inputs)), "token")
+
+
+def is_nightly(torch: str) -> bool:
+    return torch == "nightly" or ".dev" in torch
+
+
+def read_inputs(environment: Mapping[str, str]) -> Inputs:
+    given = _Given(environment)
+    given.check_names()
+    config = given.config()
+    inputs = Inputs(
+        mode=given.one_of("mode", MODES, default="both"),
+        device=given.device(config),
+        torch=given.torch("torch") or "stable",
+        baseline_torch=given.torch("baseline-torch"),
+        kornia=given.kornia(),
+        select=given.matching(
+            "select", r"[\w\s.*?!\[\]-]+", "Write one pattern a line, like *Shear*."
+        ).split(),
+        budget=given.budget(),
+        shard=given.shard(),
+        config=config,
+        repository=given.matching("repository", r"[A-Za-z0-9][\w-]*/[\w.-]+", "Write it as OWNER/NAME."),
+        # Empty is no default here: it is what a mistyped expression gives, and it must not file.
+        dry_run=given.one_of("dry-run", ("true", "false")) == "true",
+        artifact=given.matching("artifact", r"\w[\w.-]{0,99}", "Use letters, digits, - and _.") or "auditbot",
+    )
+    given.check_together(inputs)
+    if given.mistakes:
+        raise InputError("\n".join(given.mistakes))
+    return inputs
+
+
+class _Given:
+    """Collects every mistake, since each try at a workflow costs a commit."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._workspace = Path(environment.get("GITHUB_WORKSPACE", ""))
+        self.mistakes: list[str] = []
+
+    def text(self, name: str) -> str:
+        return self._environment.get(f"INPUT_{name.upper().replace('-', '_')}", "").strip()
+
+    def refuse(self, name: str, remedy: str) -> None:
+        self.mistakes.append(f"The input {name} cannot be {self.text(name)!r:.100}. {remedy}")
+
+    def check_names(self) -> None:
+        """A runner only warns of an unknown name, so `dry_run: true` would file."""
+        try:
+            names = list(json.loads(self._environment.get("ALL_INPUTS", "")))
+        except (ValueError, TypeError):
+            return
+        for name in names:
+            if name.lower() not in NAMES:
+                hint = did_you_mean(name, NAMES) or f" The inputs are {', '.join(NAMES)}."
+                self.mistakes.append(f"There is no input {name!r:.100}.{hint}")
+
+    def one_of(self, name: str, choices: Sequence[str], default: str = "") -> str:
+        value = self.text(name).lower() or default
+        if value not in choices:
+            self.refuse(name, f"Use one of {', '.join(choices)}.{did_you_mean(value, choices)}")
+        return value
+
+    def matching(self, name: str, pattern: str, remedy: str) -> str:
+        value = self.text(name)
+        if value and not re.fullmatch(pattern, value, re.ASCII | re.IGNORECASE):
+            self.refuse(name, remedy)
+        return value
+
+    def config(self) -> str:
+        if not self.text("config"):
+            return ""
+        path = self._workspace / self.text("config")
+        if not os.path.isfile(path):  # noqa: PTH113 - a Path raises if the name is too long
+            self.refuse("config", "There is no such file in the workspace. Check out your repository first.")
+            return ""
+        return str(path.absolute())
+
+    def device(self, config: str) -> str:
+        value = self.text("device")
+        # A config can add devices, and this Python cannot parse it yet.
+        is_own = config and re.search(rf"\b{re.escape(value)}\W?:", Path(config).read_text(errors="replace"))
+        return value if not value or is_own else self.one_of("device", DEVICES)
+
+    def torch(self, name: str) -> str:
+        hint = did_you_mean(self.text(name), ("stable", "nightly"))
+        remedy = f"Use stable, nightly, or a whole version like 2.13.0.{hint}"
+        return self.matching(name, f"stable|nightly|{VERSION}", remedy).lower()
+
+    def kornia(self) -> str:
+        value = self.text("kornia") or "latest"
+        if re.fullmatch(f"latest|{VERSION}", value.lower(), re.ASCII):
+            return value.lower()
+        path = self._workspace / value
+        if not any(os.path.isfile(path / name) for name in ("pyproject.toml", "setup.py")):  # noqa: PTH113
+            self.refuse("kornia", "Use latest, a whole version like 0.8.3, or the folder of a checkout.")
+        return str(path.absolute())
+
+    def budget(self) -> str:
+        # The lookahead asks for more than no time at all.
+        pattern = f"(?=.*[1-9])({_NUMBER}h)? *({_NUMBER}m)? *({_NUMBER}s?)?"
+        return self.matching("budget", pattern, "Write it like 90s, 30m or 1h30m.")
+
+    def shard(self) -> str:
+        found = re.fullmatch(r"(\d{1,4})/(\d{1,4})", self.text("shard"), re.ASCII)
+        if self.text("shard") and not (found and 1 <= int(found[1]) <= int(found[2])):
+            self.refuse("shard", "Write I/N with I from 1 to N, like 1/2.")
+        return self.text("shard")
+
+    def check_together(self, inputs: Inputs) -> None:
+        if (
+            inputs.mode in ("both", "file")
+            and self.text("dry-run").lower() == "false"
+            and not self.text("token")
+        ):
+            self.refuse("token", "Check the name of its secret, or set dry-run to true.")
+        for name in ("torch", "baseline-torch"):
+            if inputs.device == "cuda" and is_nightly(self.text(name).lower()):
+                self.refuse(name, "The nightly that the Action installs has no CUDA. Use a release.")

@@ -1,0 +1,43 @@
+"""What a step tells the runner: outputs, errors and the job's summary."""
+
+from __future__ import annotations
+
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from auditbot.errors import InputError
+
+_MAX_FAILURE_CHARACTERS = 4000
+# GitHub drops a step's summary that is over 1 MiB. A failure may have to follow it.
+MAX_SUMMARY_BYTES = 2**20 - 8 * _MAX_FAILURE_CHARACTERS
+
+
+def path_in(variable: str) -> Path:
+    if not os.environ.get(variable):
+        raise InputError(f"{variable} is not set. Outside a workflow, use the auditbot command instead.")
+    return Path(os.environ[variable])
+
+
+def set_outputs(outputs: Mapping[str, object]) -> None:
+    end = uuid.uuid4().hex  # No value can guess it, and so none can set another output.
+    _append("GITHUB_OUTPUT", "".join(f"{name}<<{end}\n{value}\n{end}\n" for name, value in outputs.items()))
+
+
+def add_summary(markdown: str) -> None:
+    _append("GITHUB_STEP_SUMMARY", f"{markdown}\n\n")
+
+
+def report_failure(title: str, reason: str) -> None:
+    reason = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", reason[:_MAX_FAILURE_CHARACTERS])
+    print(f"::error title={title}::" + reason.replace("%", "%25").replace("\n", "%0A"), flush=True)
+    if os.environ.get("GITHUB_STEP_SUMMARY"):
+        # Indented, it is code whatever it holds.
+        add_summary(f"## {title}\n\n" + "\n".join(f"    {line}" for line in reason.split("\n")))
+
+
+def _append(variable: str, text: str) -> None:
+    with path_in(variable).open("a", encoding="utf-8") as file:
+        file.write(text)
