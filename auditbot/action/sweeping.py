@@ -18,7 +18,8 @@ def sweep(work: Workspace) -> None:
     inputs = work.inputs
     config = load_config(work.config)
     templates = Templates(config.filing.templates)
-    rehearse(templates, config.filing)
+    if config.filing.templates:
+        rehearse(templates, config.filing)
     torch_by_run = {work.run: inputs.torch}
     if inputs.baseline_torch:
         torch_by_run[work.run / BASELINE] = inputs.baseline_torch

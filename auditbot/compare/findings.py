@@ -44,11 +44,11 @@ def doubts_about_new(
     """Return, by id, why a finding that the old run lacks may have been there all along."""
     journal = Journal(old)
     # A symptom whose confirmation was cut short never became a finding.
-    unconfirmed = {m.op for m in old.measurements if m.confirms and m.outcome == "unknown"}
+    unconfirmed = {(m.op, m.step) for m in old.measurements if m.confirms and m.outcome == "unknown"}
     ran: set[tuple[str, ...]] = {
         (m.op, m.step, m.case.placement, m.case.shape)
         for m in old.measurements
-        if m.case and m.outcome != "unknown" and m.op not in unconfirmed
+        if m.case and m.outcome != "unknown" and (m.op, m.step) not in unconfirmed
     }
 
     def doubt(finding: Finding) -> str | None:
@@ -81,6 +81,5 @@ def _has_twin(finding: Finding, others: Sequence[Finding]) -> bool:
 
 def _may_be_noise(finding: Finding, changes: Sequence[TimeChange]) -> bool:
     """An op near the threshold crosses it in one sweep and not in the next."""
-    # Times only raise the rank of a launch-bound finding; its counts make it one.
-    needs_times = finding.rests_on_timing and finding.kind != "launch-bound"
-    return needs_times and not any(change.op in finding.subjects for change in changes)
+    # Times only raise the rank of the other kinds; their counts make them findings.
+    return finding.kind == "slow-path" and not any(change.op in finding.subjects for change in changes)

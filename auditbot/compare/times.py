@@ -5,7 +5,7 @@ between runs, and a test of significance would find changes everywhere. A change
 fixed bar instead.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from statistics import median, quantiles
 
@@ -38,14 +38,14 @@ class Times:
 class _Timed:
     """One case in one run, with the samples of its confirmation too."""
 
+    counts: Counts
     launch_cost: float | None
     cpu: list[float] = field(default_factory=list)
     device: list[float] = field(default_factory=list)
-    counts: Counts | None = None
 
     @property
-    def launches(self) -> int | None:
-        return self.counts.launches + self.counts.syncs if self.counts else None
+    def launches(self) -> int:
+        return self.counts.launches + self.counts.syncs
 
 
 def compare_times(old: Sweep, new: Sweep) -> Times:
@@ -79,17 +79,15 @@ def _machine(on: Environment) -> dict[str, object]:
 
 
 def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
-    cost = sweep.run.launch_cost
-    by_case: dict[Case, _Timed] = defaultdict(lambda: _Timed(cost.in_chain if cost else None))
-    for measurement in sweep.measurements:
-        if measurement.case is None or measurement.outcome != "pass":
-            continue
-        # A case is its source text. Its number changes when the op gains an example.
-        timed = by_case[replace(measurement.case, call=0)]
-        timed.counts = measurement.counts or timed.counts
-        if measurement.timing:
-            timed.cpu += measurement.timing.cpu
-            timed.device += measurement.timing.device
+    cost = sweep.run.launch_cost.in_chain if sweep.run.launch_cost else None
+    # A case is its source text. Its number changes when the op gains an example.
+    measured = [(replace(m.case, call=0), m) for m in sweep.measurements if m.case and m.outcome == "pass"]
+    # Every call of an op is counted before it is timed. What is only timed is one of its kernels.
+    by_case = {case: _Timed(m.counts, cost) for case, m in measured if m.counts}
+    for case, measurement in measured:
+        if measurement.timing and case in by_case:
+            by_case[case].cpu += measurement.timing.cpu
+            by_case[case].device += measurement.timing.device
     return {
         case: timed
         for case, timed in by_case.items()
@@ -115,10 +113,8 @@ def _slower_cases(cases: list[Case], slow: dict[Case, _Timed], *, than: dict[Cas
 
 
 def _does_more_work(slow: _Timed, fast: _Timed) -> bool:
-    if not (slow.counts and fast.counts):
-        return False
     amounts = ((slow.launches, fast.launches), (slow.counts.written_bytes, fast.counts.written_bytes))
-    return any(more and less and more > _BAR_WITH_MORE_WORK * less for more, less in amounts)
+    return any(more > _BAR_WITH_MORE_WORK * less for more, less in amounts)
 
 
 def _host_slowdown(slow: _Timed, fast: _Timed) -> float:

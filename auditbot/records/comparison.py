@@ -13,8 +13,8 @@ class TimeChange(Record, kw_only=True):
     shape: str
     old_s: float  # medians
     new_s: float
-    old_launches: int | None  # with syncs
-    new_launches: int | None
+    old_launches: int  # with syncs
+    new_launches: int
 
     @property
     def factor(self) -> float:

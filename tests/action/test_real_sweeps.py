@@ -1,0 +1,139 @@
+"""The Action's own scripts, with real workers on the emulated device."""
+
+import json
+import signal
+
+import pytest
+
+from tests.action.runner_stand_in import ROOT
+from tests.support.github.world import HOME, TOKEN
+from tests.support.sweeping import LIBRARIES, Folder, auditbot, old_kornia, sweep
+
+# ShearX and Invert share a cause, and fall into different shards.
+PATTERNS = ("*.RandomShear", "*.ShearX", "*.operations.Invert", "*draw_line")
+SELECTION = [f"--select={pattern}" for pattern in PATTERNS]
+PLANTED = {"device": "emulated-mps", "select": "*.uses_nothing_odd", "config": "planted.yaml"}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return sweep(tmp_path_factory.mktemp("whole"), *SELECTION, path=[old_kornia()])
+
+
+@pytest.fixture
+def planted(workflow):
+    """A library that is quicker to import than kornia."""
+    (workflow.workspace / "planted.yaml").write_text("library: kernel_users")
+    workflow.variables["PYTHONPATH"] = str(LIBRARIES)
+    return workflow
+
+
+def causes(folder):
+    return {finding["id"]: finding["subjects"] for finding in folder.findings}
+
+
+def test_two_shards_are_swept_and_filed_as_one_whole_sweep(workflow, github, whole):
+    config = "$(touch x) `touch y`.yaml"
+    (workflow.workspace / config).write_text("{filing: {predicted: true}, github: {write_pause_s: 0}}")
+    common = {"device": "emulated-mps", "kornia": "0.8.3", "select": "\n".join(PATTERNS), "config": config}
+    shards = [workflow.job(common | {"mode": "sweep", "shard": shard}) for shard in ("1/2", "2/2")]
+    for job in shards:
+        assert job.status == 0, job.log
+        assert job.outputs["findings"] == str(len(Folder(job.run_folder).findings))
+        assert job.outputs["tracker-url"] == ""
+        assert "**predicted**" in job.summary
+    first, second = (causes(Folder(job.run_folder)) for job in shards)
+    assert first.keys() & second.keys(), "the selection must have a cause that shows in both shards"
+    assert github.log == []
+
+    filing = workflow.job({"mode": "file", "config": config})
+    assert filing.status == 0, filing.log
+    assert causes(Folder(filing.run_folder)) == causes(whole)
+    issues = github.world.repository().issues
+    [tracker] = [issue for issue in issues if " v1 tracker" in issue.body]
+    assert sum(" v1 finding:" in issue.body for issue in issues) == 3
+    assert filing.outputs == {
+        "findings": str(len(whole.findings)),
+        "new": "",
+        "fixed": "",
+        "created": "3",
+        "closed": "0",
+        "tracker-url": f"{github.url}/{HOME}/issues/{tracker.number}",
+        "run-folder": str(filing.run_folder),
+    }
+    for words in (
+        "3 create",
+        f"[the tracker]({filing.outputs['tracker-url']})",
+        "| `draw_line` | launch-bound",
+    ):
+        assert words in filing.summary
+    assert "Missing shard" not in filing.summary
+    assert TOKEN not in filing.log + filing.summary
+    assert not list(filing.run_folder.parent.glob("*/lib/*/site-packages/torch*"))
+    kept = {path.name for path in workflow.artifacts.iterdir()}
+    assert kept == {"auditbot-run-1-of-2", "auditbot-run-2-of-2", "auditbot-plan"}
+    assert not [
+        place / name for place in (workflow.workspace, ROOT) for name in "xy" if (place / name).exists()
+    ]
+
+
+def test_compare_lists_what_a_later_kornia_fixed(whole, tmp_path):
+    later = sweep(tmp_path / "later", *SELECTION)
+    done = auditbot("compare", whole.path, later.path, "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    compared = json.loads((tmp_path / "compare.json").read_text())
+    assert (set(compared["fixed"]), compared["new"]) == (causes(whole).keys(), [])
+    fixed = done.stdout.partition("### Fixed")[2]
+    assert "| `RandomShear`" in fixed
+    assert "| `draw_line` | launch-bound, predicted |" in fixed
+
+    assert auditbot("compare", later.path, whole.path, "--out", tmp_path).returncode == 1
+    assert json.loads((tmp_path / "compare.json").read_text())["new"] == compared["fixed"]
+
+
+def test_a_nightly_is_swept_beside_stable_and_the_comparison_leads(planted, github):
+    planted.variables |= {"NIGHTLY_ON_THE_INDEX": "2.15.0.dev20260913", "GH_TOKEN": TOKEN}
+    job = planted.job(PLANTED | {"torch": "nightly", "baseline-torch": "stable", "dry-run": "true"})
+    assert job.status == 0, job.log
+    assert job.summary.startswith("## Comparison: 0 new, 0 fixed")
+    assert (job.outputs["new"], job.outputs["fixed"], job.outputs["created"]) == ("0", "0", "0")
+    assert github.log
+    assert not github.writes
+    kept = planted.artifacts / "auditbot-run-1-of-1"
+    assert Folder(kept).run["id"] != Folder(kept / "baseline").run["id"]
+    assert (kept / "plan.json").exists()
+    by_the_sweep = planted.uv_calls[2:]
+    assert sum("/whl/nightly/" in " ".join(call["arguments"]) for call in by_the_sweep) == 1
+    assert not any(call["tokens"] for call in by_the_sweep)
+
+
+def test_a_cancelled_sweep_says_so_and_keeps_its_folder(planted):
+    def cancel(process):
+        while "Auditing" not in process.stdout.readline():
+            assert process.poll() is None
+        [run] = planted.folder.glob("*/auditbot-*/run")
+        while not (run / "run.json").exists():
+            assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+
+    job = planted.job(PLANTED | {"select": ""}, during_sweep=cancel)
+    assert (job.failed_step, job.status) == ("Sweep", 130)
+    assert "cancelled" in job.summary
+    assert Folder(planted.artifacts / "auditbot-run-1-of-1").run["finished"] is None
+
+
+@pytest.mark.parametrize(
+    ("inputs", "status", "words"),
+    [
+        ({"torch": "nightly"}, 3, "torch nightly was asked for, but 2."),
+        ({"torch": "9.9.9"}, 3, "there is no version of torch==9.9.9"),
+        ({"config": "bad.yaml"}, 2, "'../checkout' is no import name"),
+    ],
+)
+def test_a_failed_sweep_gives_its_reason_and_files_nothing(planted, github, inputs, status, words):
+    (planted.workspace / "bad.yaml").write_text("library: ../checkout")
+    job = planted.job(PLANTED | inputs)
+    assert (job.failed_step, job.status) == ("Sweep", status)
+    assert words in job.summary
+    assert "Traceback" not in job.log
+    assert github.log == []
