@@ -37,8 +37,7 @@ devices:
     backend: auditbot.devices.emulated.device:EmulatedMps
     memory_gb: 1.75
     work_gb: 1.5
-    # Page faults take half the time of a large call, unless glibc keeps the memory that is freed.
-    variables: { MALLOC_MMAP_THRESHOLD_: "67108864", MALLOC_TRIM_THRESHOLD_: "268435456", THP_MEM_ALLOC_ENABLE: "1" }
+    variables: {}
 
 catalog:
   max_guesses: 24 # calls guessed from one signature before giving up
@@ -56,7 +55,8 @@ launch_bound:
   growth_factor: 3 # launches or syncs grow this many times from the smallest shape...
   growth_min: 100 # ...and by at least this many
   tiny_elements: 64 # an aten call is tiny when none of its tensors is larger
-  tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker
+  tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker,
+  # if it also makes half as many launches and syncs;
   decisive_ratio: 3 # and an issue, if the op is this much slower than the CPU at one shape
 
 timing:
@@ -66,9 +66,23 @@ timing:
   max_samples: 30
   max_s: 0.5 # sampling one case stops after this, once it has min_samples
   min_slow_ms: 1 # a shorter call is never a slow path
-  kernel_factor: 10 # nor is one whose launches take, on average, less than this many times a tiny one
   drift_ratio: 1.5 # the run gets a note if the launch cost changes this much while it is timing
   cpu_threads: 0 # for the CPU's side; 0 is torch's default, which is what users get
+
+explain:
+  costliest: 5 # at each shape, this many of the slowest ops are attributed although they beat the CPU
+  top_kernels: 3 # a loss is a slow path, and not launch-bound, when this many library lines...
+  kernel_share: 0.5 # ...hold this share of the time
+  waste_factor: 16 # a tensor that is reduced is waste at this many times the op's inputs and outputs
+  min_gain: 1.2 # a rewrite is shown if it is this much faster on some device
+  issue_gain: 2 # waste gets an issue of its own if a rewrite is this much faster
+  alternative_arguments: [engine, backend, algorithm, implementation, method, solver] # whose choices are tried
+  patterns: # see docs/rewrites.md
+    - auditbot.rewrites.patterns:flatten_then_reduce
+    - auditbot.rewrites.patterns:pool_windows
+    - auditbot.rewrites.patterns:contract
+    - auditbot.rewrites.patterns:contract_before_gathering
+    - auditbot.rewrites.patterns:round_trip
 
 filing:
   predicted: false # also file the emulated device's findings

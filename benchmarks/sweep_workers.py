@@ -29,7 +29,7 @@ def seconds_to_measure(ops, environment, config):
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(Path(folder))
         with closing(Pool(Worker(config), journal)) as pool:
-            Stages(ops, environment, None, pool, journal, config).measure()
+            Stages(ops, environment, pool, journal, config).measure()
     return time.perf_counter() - started
 
 

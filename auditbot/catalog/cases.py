@@ -2,6 +2,8 @@
 
 import ast
 
+from msgspec.structs import replace
+
 from auditbot.records.cases import BASE_SHAPE, Call, Case
 
 _SMALL, _LARGE, _BATCH = 256, 1024, 8
@@ -41,6 +43,12 @@ def make_case(op: str, call: Call, placement: str, shape: str = BASE_SHAPE, *, i
         trusted=call.trusted,
         random=call.random,
     )
+
+
+def other_small_case(op: str, call: Call, placement: str, index: int = 0) -> Case:
+    """Return a case that is quick to run, at other sizes than the call's own."""
+    sizes = {symbol: 3 if symbol == "B" else 64 if size < 64 else 128 for symbol, size in call.sizes.items()}
+    return make_case(op, replace(call, sizes=sizes), placement, index=index)
 
 
 def with_sizes(source: str, sizes: dict[str, int]) -> str:

@@ -1,6 +1,7 @@
 """Finds a library's public functions and classes, each once."""
 
 import ast
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -8,7 +9,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from auditbot.measure.bench import CASE_ERRORS
@@ -87,14 +88,14 @@ def _aliased(value: Any, library: ModuleType) -> Any:
     is_deprecated = "deprecated" in (function.__doc__ or "").strip().partition("\n")[0].lower()
     if function.__code__.co_argcount and not is_deprecated:
         return value
-    with suppress(OSError, SyntaxError, NameError, AttributeError):
+    with suppress(OSError, SyntaxError, KeyError, AttributeError):
         definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        callee = definition.body[-1].value.func
-        if any(isinstance(node, ast.Call) for node in ast.walk(callee)):
-            return value
-        target = eval(ast.unparse(callee), function.__globals__)
-        is_shim = forwarded_call(definition) or (is_deprecated and target.__name__ == function.__name__)
-        return target if is_shim and _is_own_callable(target, library) else value
+        first, *attributes = ast.unparse(definition.body[-1].value.func).split(".")
+        # Statically, since touching a lazy loader may start an installation.
+        target = functools.reduce(inspect.getattr_static, attributes, function.__globals__[first])
+        if type(target) in (type, FunctionType) and _is_own_callable(target, library):
+            is_renamed = is_deprecated and target.__name__ == function.__name__
+            return target if is_renamed or forwarded_call(definition) else value
     return value
 
 

@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import nn
 
-from auditbot.catalog.cases import make_case, with_sizes
+from auditbot.catalog.cases import make_case, other_small_case, with_sizes
 from auditbot.catalog.discovery import resolve
 from auditbot.catalog.drafts import (
     BASE_SIZES,
@@ -180,14 +180,9 @@ class _Search:
             candidate = _frozen(
                 call, {symbol: size for symbol, size in call.sizes.items() if symbol not in free}
             )
-            other = {
-                symbol: 3 if symbol == "B" else 64 if size < 64 else 128
-                for symbol, size in candidate.sizes.items()
-            }
-            trial = msgspec.structs.replace(candidate, sizes=other)
             try:
                 with WorkLimit(self._limits.work_gb):
-                    self._bench.run(make_case(self._op.name, trial, next(iter(call.builds))), CPU)
+                    self._bench.run(other_small_case(self._op.name, candidate, next(iter(call.builds))), CPU)
             except CASE_ERRORS:
                 continue
             return candidate

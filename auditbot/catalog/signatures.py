@@ -67,17 +67,23 @@ def _is_instance(value: Any, member: ast.expr) -> bool:
     return name in (base.__name__.lower() for base in type(value).__mro__)
 
 
+def description(target: Any, method: str | None, parameter: str) -> str:
+    """Return what the docstrings of a method, and of its class or function, say about a parameter."""
+    called = getattr(target, method or entry_point(target) or "", None)
+    pattern = rf"^[ \t]*(?:- |:param )?{re.escape(parameter)}(?: \([^\n]*\))?:"
+    docstrings = filter(None, (called.__doc__ if called else None, target.__doc__))
+    starts = (re.search(pattern, docstring, re.MULTILINE | re.IGNORECASE) for docstring in docstrings)
+    return " ".join(
+        _NEXT_PARAMETER.split(start.string[start.end() :], maxsplit=1)[0] for start in starts if start
+    )
+
+
 def documented_shape(target: Any, method: str | None, parameter: str) -> list[str]:
     """Return a shape such as ["B", "3", "H", "W"] from the parameter's description, or nothing."""
-    called = getattr(target, method or entry_point(target) or "", None)
-    for docstring in (called.__doc__ if called else None, target.__doc__):
-        pattern = rf"^[ \t]*(?:- |:param )?{re.escape(parameter)}(?: \([^\n]*\))?:"
-        if start := re.search(pattern, docstring or "", re.MULTILINE | re.IGNORECASE):
-            description = _NEXT_PARAMETER.split(start.string[start.end() :], maxsplit=1)[0]
-            for found in _SHAPE.finditer(description):
-                shape = [size.strip() for size in found[1].split(",") if size.strip()]
-                if any(size[0].isupper() or size == "*" for size in shape):  # Not a range, nor (x, y).
-                    return shape
+    for found in _SHAPE.finditer(description(target, method, parameter)):
+        shape = [size.strip() for size in found[1].split(",") if size.strip()]
+        if any(size[0].isupper() or size == "*" for size in shape):  # Not a range, nor (x, y).
+            return shape
     return []
 
 

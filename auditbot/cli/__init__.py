@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from auditbot.cli.check import check
 from auditbot.cli.compare import compare
 from auditbot.cli.doctor import doctor
 from auditbot.cli.sweep import sweep
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[triage, sweep, compare, doctor],
+    commands=[triage, sweep, check, compare, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="auditbot")

@@ -11,6 +11,7 @@ AtLeastOne = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+ImportPath = Annotated[str, Meta(pattern=r"^[\w.]+:\w+$")]
 Repository = Annotated[str, Meta(pattern=r"^[\w.-]+/[\w.-]+$")]
 
 
@@ -28,7 +29,7 @@ class WorkersConfig(Record):
 
 
 class DeviceConfig(Record):
-    backend: Annotated[str, Meta(pattern=r"^[\w.]+:\w+$")]
+    backend: ImportPath
     memory_gb: Positive
     work_gb: Positive
     variables: dict[str, str]
@@ -62,9 +63,19 @@ class TimingConfig(Record):
     max_samples: AtLeastOne
     max_s: Positive
     min_slow_ms: Amount
-    kernel_factor: Amount
     drift_ratio: Positive
     cpu_threads: Count
+
+
+class ExplainConfig(Record):
+    costliest: Count
+    top_kernels: AtLeastOne
+    kernel_share: Share
+    waste_factor: Positive
+    min_gain: Positive
+    issue_gain: Positive
+    alternative_arguments: tuple[str, ...]
+    patterns: tuple[ImportPath, ...]
 
 
 class FilingConfig(Record):
@@ -112,6 +123,7 @@ class Config(Record):
     values: ValuesConfig
     launch_bound: LaunchBoundConfig
     timing: TimingConfig
+    explain: ExplainConfig
     filing: FilingConfig
     github: GitHubConfig
     libraries: dict[str, LibraryConfig]

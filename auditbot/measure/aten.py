@@ -11,6 +11,7 @@ _NO_WORK = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("_unsafe_view", "unsafe_split", "resize_", "set_", "is_same_size", "_assert_tensor_metadata"),
 }
+_REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "prod", "linalg_vector_norm"}
 # Their factors are unique only up to order, sign or basis.
 _DECOMPOSITIONS = ("svd", "eig", "qr", "lstsq")
 # Which of equal values they pick is left open.
@@ -44,6 +45,16 @@ def kernel_name(op: Any) -> str:
 @functools.cache
 def short_name(op: Any) -> str:
     return kernel_name(op).partition("::")[2]
+
+
+def overload_path(op: Any) -> str:
+    """Return "aten.sum.dim_IntList", as it stands under `torch.ops`."""
+    return str(op)
+
+
+@functools.cache
+def is_reduction(op: Any) -> bool:
+    return short_name(op) in _REDUCTIONS
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from auditbot.devices.base import Device
 from auditbot.measure.errors import is_fallback
 from auditbot.measure.source import LibrarySource
 from auditbot.records.cases import Case
-from auditbot.records.measurements import Frame
+from auditbot.records.frames import Frame
 
 CPU = "cpu"
 

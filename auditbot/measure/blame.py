@@ -16,7 +16,7 @@ from auditbot.measure.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.measure.errors import classify, describe
 from auditbot.measure.tensors import flat_tensors, map_tensors, named_tensors
 from auditbot.records.cases import Case
-from auditbot.records.measurements import Frame
+from auditbot.records.frames import Frame
 
 _MAX_TENSORS_SHOWN = 16
 

@@ -15,7 +15,7 @@ def is_close(device: Tensor, cpu: Tensor, limits: ValuesConfig) -> bool:
         return False
     if torch.equal(device, cpu):
         return True
-    return bool(_errors(device, cpu).max() <= limits.min_error * _scale(cpu))
+    return bool(_errors(device, cpu).max() <= limits.min_error * scale_of(cpu))
 
 
 def difference(
@@ -24,7 +24,7 @@ def difference(
     """Return how the device is wrong, if it is. `cpu` has a plain run, then runs on noisy inputs."""
     if any(run.shape != reference.shape for run in cpu):
         return None  # Even the shape hangs on rounding.
-    scale = _scale(reference)
+    scale = scale_of(reference)
     cpu_error = max(_largest(_errors(run, reference)) for run in cpu)
     if cpu_error == float("inf"):
         return None
@@ -38,6 +38,10 @@ def difference(
         return None
     largest = _largest(errors)
     return Difference(name, None if largest == float("inf") else largest, cpu_error, scale, wrong_share)
+
+
+def largest_difference(found: Tensor, expected: Tensor) -> float:
+    return _largest(_errors(found, expected)) if found.shape == expected.shape else float("inf")
 
 
 def as_set(tensor: Tensor) -> Tensor:
@@ -56,7 +60,7 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
     return (found - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf).masked_fill(agree, 0)
 
 
-def _scale(tensor: Tensor) -> float:
+def scale_of(tensor: Tensor) -> float:
     return _largest(_wide(tensor).abs().nan_to_num(nan=0, posinf=0))
 
 

@@ -6,29 +6,33 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from auditbot.measure import aten
 from auditbot.measure.bench import Bench, Prepared
-from auditbot.measure.tensors import flat_tensors
-from auditbot.measure.work import Work
+from auditbot.measure.tensors import flat_tensors, named_tensors
+from auditbot.measure.work import Work, stored_bytes
 from auditbot.records.cases import Case
+from auditbot.records.explanations import Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 
+_MIN_WASTE_BYTES = 2**22
 _TOP_KERNELS = 8
 _TOP_LINES = 6
 _TOP_FUNCTIONS = 24
 
 
-def count(case: Case, bench: Bench) -> Counts:
+def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
     """Count one invocation on the device."""
     with bench.on(bench.device.type):
         prepared = Prepared(case, bench.device.type, 0)
         counts = _count_once(prepared, bench)
         limits = bench.config.launch_bound
         # A first call may fill caches. That matters only where the counts could make a finding.
-        if counts.launches + counts.syncs >= limits.growth_min or counts.tiny >= limits.tiny_calls:
+        could_matter = counts.launches + counts.syncs >= limits.growth_min or counts.tiny >= limits.tiny_calls
+        if warm and could_matter:
             counts = _count_once(prepared, bench)
     return counts
 
@@ -37,7 +41,14 @@ def _count_once(prepared: Prepared, bench: Bench) -> Counts:
     prepared.rewind()
     tally = _Tally(bench)
     with bench.device.watching_syncs(tally.add_sync), _HiddenReads(tally), _Calls(tally):
-        prepared.invoke()
+        result = prepared.invoke()
+    held = named_tensors(
+        [result, {name: value for name, value in prepared.variables.items() if name[0] != "_"}], ""
+    )
+    needed_bytes = sum(stored_bytes(tensor) for _, tensor in held)
+    waste = tally.largest_reduced
+    if waste and waste.size_bytes >= max(bench.config.explain.waste_factor * needed_bytes, _MIN_WASTE_BYTES):
+        return replace(tally.counts(), waste=replace(waste, needed_bytes=needed_bytes))
     return tally.counts()
 
 
@@ -61,6 +72,7 @@ class _Tally:
         self._tiny_elements = bench.config.launch_bound.tiny_elements
         self._infers_syncs = not bench.device.reports_syncs
         self.aten_calls = 0
+        self.largest_reduced: Waste | None = None
         self._total = _Share(0)
         self._kernels: Counter[str] = Counter()
         self._launches_by_line: Counter[tuple[CodeType, int]] = Counter()
@@ -70,7 +82,19 @@ class _Tally:
 
     def add_launch(self, op: Any, tensors: list[Tensor], written_bytes: int) -> None:
         self._kernels[aten.kernel_name(op)] += 1
+        if aten.is_reduction(op):
+            self._note_reduced(op, tensors[0])
         self._add(self._launches_by_line, 1, self._is_tiny(tensors), written_bytes)
+
+    def _note_reduced(self, op: Any, tensor: Tensor) -> None:
+        size = min(
+            stored_bytes(tensor), tensor.untyped_storage().nbytes()
+        )  # Overlapping windows cost nothing.
+        is_largest = size >= _MIN_WASTE_BYTES and size > (
+            self.largest_reduced.size_bytes if self.largest_reduced else 0
+        )
+        if is_largest and (frame := self._source.innermost_culprit(self._source.stack())):
+            self.largest_reduced = Waste(frame, aten.kernel_name(op), tuple(tensor.shape), size, 0)
 
     def add_host_call(self, tensors: list[Tensor]) -> None:
         if self._is_tiny(tensors):

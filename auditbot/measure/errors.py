@@ -13,10 +13,11 @@ NoFinding = Literal["out of memory", "a fault of this machine"]
 
 MAX_ERROR_CHARACTERS = 2000
 
+# Lazy is the device that carries the emulator's tensors.
 _MACHINE = (
     r"MPS allocated: 0 bytes|Error Domain=CompilerError|invalid \w+ watermark|backend is supported on macos"
     r"|not linked with support|not compiled with|without \w+ backend|deserialize object on"
-    r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|from the 'Lazy' backend"
+    r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|from the 'Lazy' backend|\blazy:0"
     r"|_share_\w+: only available"
     r"|when fork\(\) was called|XPC_ERROR_CONNECTION_INVALID"
 )

@@ -12,7 +12,8 @@ from auditbot.measure.compare import explain
 from auditbot.measure.shadow import first_wrong_return, shadowed
 from auditbot.measure.values import NotComparable, outputs_of, wrong_values
 from auditbot.records.cases import Case
-from auditbot.records.measurements import NEVER_ON_DEVICE, Fault, Frame, Measurement
+from auditbot.records.frames import Frame
+from auditbot.records.measurements import NEVER_ON_DEVICE, Fault, Measurement
 
 
 @dataclass

@@ -16,7 +16,7 @@ from auditbot.measure.compare import difference, is_close
 from auditbot.measure.tensors import flat_tensors, map_tensors
 from auditbot.measure.values import widened
 from auditbot.records.cases import Case
-from auditbot.records.measurements import Frame
+from auditbot.records.frames import Frame
 
 _SAMPLED_VALUES = 256
 

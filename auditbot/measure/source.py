@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from types import CodeType, FrameType
 
-from auditbot.records.measurements import Frame
+from auditbot.records.frames import Frame
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -21,6 +21,7 @@ class LibrarySource:
         """`root` is the library's folder, or its only file."""
         self._root = Path(root)
         self._checks = [pattern.lower() for pattern in checks]
+        self._blamable: dict[Frame, bool] = {}
         self._file_by_path: dict[str, str | None] = {}
 
     def file_of(self, path: str) -> str | None:
@@ -74,8 +75,11 @@ class LibrarySource:
         return any(fnmatchcase(function.lower(), pattern) for pattern in self._checks)
 
     def can_be_blamed(self, frame: Frame) -> bool:
-        functions = [node for node in self._around(frame) if isinstance(node, _Function)]
-        return not self.is_check(frame.function) and not (functions and forwarded_call(functions[-1]))
+        if frame not in self._blamable:
+            functions = [node for node in self._around(frame) if isinstance(node, _Function)]
+            forwards = functions and forwarded_call(functions[-1])
+            self._blamable[frame] = not forwards and not self.is_check(frame.function)
+        return self._blamable[frame]
 
     def innermost_culprit(self, frames: Sequence[Frame]) -> Frame | None:
         return next(filter(self.can_be_blamed, reversed(frames)), None)
@@ -118,9 +122,17 @@ def _tree(path: str) -> ast.Module:
 
 def _statements_around(path: str, line: int) -> Iterator[ast.AST]:
     """Yield the statements that hold a line, outermost first."""
-    for node in ast.walk(_tree(path)):
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or node.lineno):
-            yield node
+    nodes: list[ast.AST] = [_tree(path)]
+    while nodes:
+        children = (child for node in nodes for child in ast.iter_child_nodes(node))
+        nodes = [child for child in children if _may_hold(child, line)]
+        yield from (node for node in nodes if isinstance(node, ast.stmt))
+
+
+def _may_hold(node: ast.AST, line: int) -> bool:
+    if isinstance(node, ast.stmt):
+        return node.lineno <= line <= (node.end_lineno or node.lineno)
+    return isinstance(node, ast.ExceptHandler | ast.match_case)
 
 
 def _qualified_name(path: str, line: int) -> str:

@@ -21,8 +21,8 @@ _SLEEP_S = 2
 
 def time_case(case: Case, bench: Bench) -> Timing:
     limits, device = bench.config.timing, bench.device
-    with _timing_conditions(limits):
-        on_cpu, on_device = _sampler(case, CPU, bench), _sampler(case, device.type, bench)
+    with timing_conditions(limits):
+        on_cpu, on_device = sampler(case, CPU, bench), sampler(case, device.type, bench)
         on_cpu()
         cold = on_device()
         cpu_s: list[float] = []
@@ -33,7 +33,7 @@ def time_case(case: Case, bench: Bench) -> Timing:
     return Timing(tuple(cpu_s), tuple(device_s), cold, verdict(cpu_s, device_s, limits))
 
 
-def _sampler(case: Case, device_type: str, bench: Bench) -> Callable[[], float]:
+def sampler(case: Case, device_type: str, bench: Bench) -> Callable[[], float]:
     with bench.on(device_type):
         prepared = Prepared(case, device_type, 0)
 
@@ -78,7 +78,7 @@ def verdict(
 
 
 @contextmanager
-def _timing_conditions(limits: TimingConfig) -> Iterator[None]:
+def timing_conditions(limits: TimingConfig) -> Iterator[None]:
     threads_before = torch.get_num_threads()
     torch.set_num_threads(cpu_threads(limits))
     offset = time.time() - time.perf_counter()
@@ -99,14 +99,24 @@ def cpu_threads(limits: TimingConfig) -> int:
 
 
 def launch_cost(bench: Bench) -> LaunchCost:
-    def cost(device_type: str, launches: int) -> float:
-        with bench.on(device_type):
-            tensor = torch.ones(4).to(device_type)
+    return LaunchCost(
+        sync_floor(bench),
+        _cost_in_chain(bench.device.type, _CHAIN, bench),
+        _cost_in_chain(CPU, _CHAIN, bench),
+    )
 
-            def chain() -> None:
-                for _ in range(launches):
-                    tensor.neg()
 
-            return median(_seconds(chain, device_type, bench) for _ in range(_LAUNCH_SAMPLES)) / launches
+def sync_floor(bench: Bench) -> float:
+    """Return the seconds of one tiny kernel and a sync: the least that any timed call can take."""
+    return _cost_in_chain(bench.device.type, 1, bench)
 
-    return LaunchCost(cost(bench.device.type, 1), cost(bench.device.type, _CHAIN), cost(CPU, _CHAIN))
+
+def _cost_in_chain(device_type: str, launches: int, bench: Bench) -> float:
+    with bench.on(device_type):
+        tensor = torch.ones(4).to(device_type)
+
+        def chain() -> None:
+            for _ in range(launches):
+                tensor.neg()
+
+        return median(_seconds(chain, device_type, bench) for _ in range(_LAUNCH_SAMPLES)) / launches

@@ -33,9 +33,11 @@ class Work:
         inputs, outputs = flat_tensors(args), flat_tensors(result)
         # An in-place write by index touches few of its target's elements.
         is_update = len(inputs) > 1 and any(output is inputs[0] for output in outputs)
-        written = 0 if is_update else sum(map(_bytes, outputs))
+        written = 0 if is_update else sum(map(stored_bytes, outputs))
         self._add(written)
-        self.peak_bytes = max(self.peak_bytes, self._kept_for_backward + written + sum(map(_bytes, inputs)))
+        self.peak_bytes = max(
+            self.peak_bytes, self._kept_for_backward + written + sum(map(stored_bytes, inputs))
+        )
         if any(tensor.requires_grad for tensor in inputs):
             self._kept_for_backward += written
         return result, arithmetic + written
@@ -55,7 +57,7 @@ class WorkLimit(aten.Watcher):
         return self._work.run(op, args, kwargs)[0] if aten.does_work(op) else op(*args, **kwargs)
 
 
-def _bytes(tensor: Tensor) -> int:
+def stored_bytes(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
         return 0
     stored = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)

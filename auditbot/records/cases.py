@@ -1,5 +1,6 @@
 """What to call: public ops, calls of them, and cases that are ready to run."""
 
+import textwrap
 from typing import Literal
 
 from auditbot.records.base import Record
@@ -8,6 +9,28 @@ Origin = Literal["recipe", "example", "guess"]
 
 # The shape of a case that has the sizes of its source, where errors and values are checked.
 BASE_SHAPE = "base"
+
+_TIMING_SCRIPT = """\
+import time
+{imports}
+
+device = "{device}"
+
+
+def milliseconds(device):
+{setup}
+    samples = []
+    for _ in range(6):
+        start = time.perf_counter()
+        {invocation}
+        getattr(torch, device).synchronize()
+        samples.append(time.perf_counter() - start)
+    return 1000 * sorted(samples[1:])[2]
+
+
+for side in ("cpu", device):
+    print(f"{{side}}: {{milliseconds(side):.3f}} ms")
+"""
 
 
 class Op(Record):
@@ -51,3 +74,10 @@ class Case(Record, kw_only=True, omit_defaults=True):
 
     def script(self, device: str, seed: int = 0) -> str:
         return f"{self.prelude(device, seed)}\nresult = {self.invocation}\n"
+
+    def timing_script(self, device: str) -> str:
+        """Return a script that prints the invocation's time on the CPU and on the device."""
+        setup = textwrap.indent(f"torch.manual_seed(0)\n{self.setup}".strip(), "    ")
+        return _TIMING_SCRIPT.format(
+            imports=self.imports, device=device, setup=setup, invocation=self.invocation
+        )

@@ -3,6 +3,7 @@
 import hashlib
 
 from auditbot.records.base import FORMAT, DeviceType, Kind, Owner, Record
+from auditbot.records.explanations import Attribution, Fix, KernelTime, Waste
 from auditbot.records.measurements import Counts, Fault, Step, Timing
 
 
@@ -20,6 +21,8 @@ class ShapeFigures(Record):
     counts: Counts | None = None
     timing: Timing | None = None  # from the fresh process that confirmed it
     first_timing: Timing | None = None  # from the sweep's long-lived worker
+    attribution: Attribution | None = None
+    inputs: str | None = None  # for a kernel alone, the lines that make its arguments
 
 
 class Growth(Record):
@@ -39,6 +42,9 @@ class Evidence(Record, kw_only=True):
     fault: Fault | None = None  # for the kinds that are errors or wrong values
     figures: tuple[ShapeFigures, ...] = ()  # for the kinds about speed, smallest shape first
     growth: Growth | None = None
+    kernel: KernelTime | None = None  # the one that holds most of a slow path's time
+    waste: Waste | None = None
+    fixes: tuple[Fix, ...] = ()  # best first
 
 
 class Finding(Record, kw_only=True):

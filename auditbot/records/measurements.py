@@ -5,25 +5,15 @@ from typing import Literal
 
 from auditbot.records.base import Kind, Outcome, Record
 from auditbot.records.cases import Call, Case
+from auditbot.records.explanations import Attribution, Fix, Rewrite, Waste
+from auditbot.records.frames import Frame
 
 # catalog: find calls that pass on the CPU. probe: errors and values. count: launches and syncs.
-Step = Literal["catalog", "probe", "count", "time"]
+# attribute: where the time goes. propose and verify: rewrites. replay: a recorded aten call.
+Step = Literal["catalog", "probe", "count", "time", "attribute", "propose", "verify", "replay"]
 
 # The reason of a case that puts nothing on the device. It can neither show a finding nor hide one.
 NEVER_ON_DEVICE = "no tensor reached the device"
-
-
-class Frame(Record):
-    """One line of the audited library."""
-
-    function: str  # "kornia.image.draw:draw_line"
-    file: str  # "kornia/image/draw.py"
-    line: int
-    source: str
-
-    @property
-    def location(self) -> str:
-        return f"{self.file}:{self.function.partition(':')[2]}"
 
 
 class Difference(Record):
@@ -85,6 +75,7 @@ class Counts(Record, kw_only=True):
     kernels: dict[str, int]  # the most launched, most first
     lines: tuple[LineCount, ...]  # the busiest, most first
     functions: tuple[FunctionCount, ...] = ()
+    waste: Waste | None = None
 
 
 class Timing(Record):
@@ -118,3 +109,6 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     values_checked: bool = False
     counts: Counts | None = None
     timing: Timing | None = None
+    attribution: Attribution | None = None
+    rewrites: tuple[Rewrite, ...] = ()
+    fix: Fix | None = None  # A rewrite that was rejected is unknown, with the reason.

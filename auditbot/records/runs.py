@@ -59,6 +59,7 @@ class Run(Record, kw_only=True):
     exercised: tuple[str, ...] = ()
     skipped: dict[str, str] = {}  # every other public op, with the reason
     broken_modules: dict[str, str] = {}  # with the error of importing each; their ops are not listed
+    stage_seconds: dict[str, float] = {}
     peak_worker_bytes: int = 0
     notes: tuple[str, ...] = ()  # what limits this run, such as a spent budget
 

@@ -53,6 +53,7 @@ class Renderer:
             name=wording.short_name(finding),
             function=wording.function_name(finding),
             area=op.split(".")[1] if op and op.count(".") > 1 else None,
+            check_command=wording.check_command(finding, run.environment if run else None),
             slowest=slowest(finding),
             busiest=busiest(finding),
             related=[issue.reference for issue in match.issues] if match else [],

@@ -9,8 +9,9 @@ from auditbot.config.schema import FilingConfig
 from auditbot.records.base import Kind
 from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures
 from auditbot.records.folder import Sweep
+from auditbot.records.frames import Frame
 from auditbot.records.issues import Match
-from auditbot.records.measurements import Counts, Fault, Frame, LineCount, Timing
+from auditbot.records.measurements import Counts, Fault, LineCount, Timing
 from auditbot.records.plan import Change, Comment
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run
 from auditbot.render.drafts import render_drafts

@@ -1,6 +1,9 @@
 """The few words about a finding that issues, file names and the terminal share."""
 
+import shlex
+
 from auditbot.records.findings import Finding
+from auditbot.records.runs import Environment
 from auditbot.render.markdown import figure
 from auditbot.triage.ranking import busiest, figures_of, slowest
 
@@ -25,8 +28,20 @@ def function_name(finding: Finding) -> str | None:
     return finding.location.rpartition(":")[2] if finding.location else None
 
 
+def check_command(finding: Finding, environment: Environment | None) -> str | None:
+    if not (op := main_op(finding)):
+        return None
+    assumed = "emulated-mps" if finding.predicted else finding.device
+    return shlex.join(["auditbot", "check", op, "--device", environment.device if environment else assumed])
+
+
 def headline(finding: Finding) -> str:
     """Return the one figure, or the error, that says how bad it is."""
+    if finding.evidence and (waste := finding.evidence.waste):
+        gains = [gain.factor for fix in finding.evidence.fixes[:1] for gain in fix.gains[:1]]
+        faster = f"; a rewrite is {figure(round(gains[0], 1))}× as fast" if gains else ""
+        times = waste.size_bytes // max(waste.needed_bytes, 1)
+        return f"reduces a tensor {times:,}× the size of its data{faster}"
     if loss := slowest(finding):
         return f"{figure(round(loss[1], 1))}× the CPU's time at {loss[0]}"
     if growth := finding.evidence and finding.evidence.growth:

@@ -62,7 +62,7 @@ def as_finding(symptoms: list[Symptom], ops: Mapping[str, Op], environment: Envi
         location=shown.location,
         error=fault.error if fault else None,
         predicted=environment.predicted,
-        repro=shown.case.script(environment.device_type, fault.seed if fault else 0),
+        repro=_reproducer(shown, environment.device_type),
         culprit=shown.culprit,
         aliases=tuple(alias for subject in subjects for alias in ops[subject].aliases),
         tracker_only=shown.tracker_only,
@@ -70,3 +70,10 @@ def as_finding(symptoms: list[Symptom], ops: Mapping[str, Op], environment: Envi
         sightings=tuple(sorted({sighting for symptom in symptoms for sighting in symptom.sightings})),
         evidence=shown.evidence,
     )
+
+
+def _reproducer(symptom: Symptom, device: str) -> str:
+    if fault := symptom.evidence.fault:
+        return symptom.case.script(device, fault.seed)
+    is_timed = any(figures.timing for figures in symptom.evidence.figures)
+    return symptom.case.timing_script(device) if is_timed else symptom.case.script(device)

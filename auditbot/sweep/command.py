@@ -48,11 +48,11 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
             run = _with_conditions(run, worker, config)
         folder.write_json(out / folder.RUN, run)
         with closing(Pool(worker, journal)) as pool:
-            stages = Stages(ops, run.environment, run.launch_cost, pool, journal, config)
+            stages = Stages(ops, run.environment, pool, journal, config)
             findings = stages.run(started, request.budget_s)
             if run.environment.timed:
                 run = _with_conditions(run, worker, config)
-        run = _finished(run, journal, max(worker.peak_bytes for worker in pool.workers))
+        run = finished(run, journal, pool)
         folder.write_findings(out, findings)
         folder.write_json(out / folder.RUN, run)
     _report(run, ops, out)
@@ -144,13 +144,16 @@ def _with_conditions(run: Run, worker: Worker, config: Config) -> Run:
     return replace(run, launch_cost=before, notes=tuple(dict.fromkeys(notes)))
 
 
-def _finished(run: Run, journal: Journal, peak_worker_bytes: int) -> Run:
+def finished(run: Run, journal: Journal, pool: Pool) -> Run:
     measurements = journal.measurements()
     notes = run.notes
     if unfinished := {m.op for m in measurements if m.reason == OVER_BUDGET}:
         notes += (f"The budget ran out with {len(unfinished)} ops unfinished. --resume goes on with them.",)
     run = with_totals(run, measurements)
-    return replace(run, finished=datetime.now(UTC), notes=notes, peak_worker_bytes=peak_worker_bytes)
+    peak = max(worker.peak_bytes for worker in pool.workers)
+    return replace(
+        run, finished=datetime.now(UTC), notes=notes, stage_seconds=pool.stage_seconds, peak_worker_bytes=peak
+    )
 
 
 def _report(run: Run, ops: list[Op], out: Path) -> None:

@@ -22,7 +22,7 @@ def _digest(value: object) -> str:
 def config_digest(config: Config) -> str:
     """Return a digest of the settings that bear on what is measured."""
     library = config.for_library(config.library)
-    limits = (config.catalog, config.values, config.launch_bound, config.timing)
+    limits = (config.catalog, config.values, config.launch_bound, config.timing, config.explain)
     return _digest((config.sweep.seeds, config.devices[config.device], limits, library))
 
 

@@ -1,4 +1,4 @@
-"""The stages of a sweep, most useful first: errors, then counts, then times. Each is then confirmed."""
+"""The stages of a sweep, most useful first: errors, counts, times, then rewrites."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +9,14 @@ from auditbot.config import Config
 from auditbot.records.cases import BASE_SHAPE, Call, Case, Op
 from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement
-from auditbot.records.runs import Environment, LaunchCost
+from auditbot.records.runs import Environment
 from auditbot.sweep.causes import Symptom, as_finding, by_cause
+from auditbot.sweep.explaining import find_fixes, may_have_a_fix, with_fixes, worth_attributing
 from auditbot.sweep.faults import fault_symptoms
+from auditbot.sweep.figures import kernel_alone
 from auditbot.sweep.speed import speed_symptoms
 from auditbot.workers.journal import Journal
-from auditbot.workers.messages import Count, FindCalls, Job, Probe, Time
+from auditbot.workers.messages import Attribute, Count, FindCalls, Job, Probe, Time
 from auditbot.workers.pool import Ask, Pool
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
@@ -26,13 +28,12 @@ class Stages:
         self,
         ops: Sequence[Op],
         environment: Environment,
-        launch_cost: LaunchCost | None,
         pool: Pool,
         journal: Journal,
         config: Config,
     ) -> None:
         self._ops = {op.name: op for op in ops}
-        self._environment, self._launch_cost = environment, launch_cost
+        self._environment = environment
         self._pool, self._journal, self._config = pool, journal, config
         self._confirm_until = float("inf")
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
@@ -43,11 +44,13 @@ class Stages:
             self._confirm_until = started + budget_s
             self._pool.deadline = started + budget_s * (1 - self._config.sweep.confirm_share)
         self.measure()
-        self._confirm()
+        self._confirm("Confirming", lambda symptom: symptom.kind not in ("slow-path", "inefficient"))
+        self._confirm("Confirming waste", lambda symptom: symptom.kind == "inefficient")
         if self._environment.timed:
-            self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
-            self._confirm_times()
-        return [as_finding(cause, self._ops, self._environment) for cause in self._causes(confirmed=True)]
+            self._time()
+        causes = self._causes(confirmed=True)
+        self._fix(causes)
+        return [as_finding(cause, self._ops, self._environment) for cause in causes]
 
     def measure(self) -> None:
         ops = list(self._ops.values())
@@ -85,16 +88,19 @@ class Stages:
     def _count(self, op: Op, ask: Ask) -> None:
         for index, call, placement in self._scalable(op):
             (first, first_sizes), *larger = shapes(call).items()
-            smallest = self._count_one(make_case(op.name, call, placement, first, index=index), ask)
+            smallest = self._count_one(
+                make_case(op.name, call, placement, first, index=index), ask, warm=True
+            )
             for label, sizes in larger:
                 case = make_case(op.name, call, placement, label, index=index)
                 if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):
-                    self._count_one(case, ask)
+                    # What a cold count adds, confirmation takes away again.
+                    self._count_one(case, ask, warm=False)
                 else:
                     self._pool.leave_out(Count(case), "over budget: too much work or memory for one call")
 
-    def _count_one(self, case: Case, ask: Ask) -> Measurement:
-        counted = ask(Count(case))
+    def _count_one(self, case: Case, ask: Ask, *, warm: bool) -> Measurement:
+        counted = ask(Count(case, warm))
         # Some kernels go wrong only past a size. The emulator's are the CPU's, so its values need no check.
         is_sound = counted.counts and self._environment.predicted
         if not is_sound and not _was_too_big(counted):
@@ -121,34 +127,50 @@ class Stages:
         )
         return [case for pairs in counted for case, _ in pairs]
 
-    def _confirm(self) -> None:
+    def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
         def again(symptom: Symptom) -> list[Job]:
             if fault := symptom.evidence.fault:
                 return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
-            return [Count(case) for case in self._counted_cases(symptom)]
+            shown_at = {sighting.shape for sighting in symptom.sightings}
+            return [Count(case) for case in self._cases_like(symptom) if case.shape in shown_at]
 
-        self._reread()
-        causes = [cause for cause in self._causes(confirmed=False) if cause[0].kind != "slow-path"]
+        causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
         causes.sort(key=lambda cause: (cause[0].tracker_only, cause[0].evidence.fault is None))
         with self._reserve():
-            self._pool.run("Confirming", causes, _asking_for(again), confirms=True)
-        self._reread()
+            self._pool.run(title, causes, _asking_for(again), confirms=True)
 
-    def _confirm_times(self) -> None:
-        self._reread()
-        causes = [
-            worthy
-            for cause in self._causes(confirmed=False)
-            if (
-                worthy := [
-                    symptom for symptom in cause if symptom.evidence.figures and not symptom.tracker_only
-                ]
-            )
-        ]
-        again = _asking_for(lambda symptom: [Time(case) for case in self._counted_cases(symptom)])
+    def _time(self) -> None:
+        self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
         with self._reserve():
+            cases = worth_attributing(self._journal.measurements(), self._config)
+            self._pool.run_alone("Attributing", cases, lambda case, ask: ask(Attribute(case)))
+            slow = [cause for cause in self._causes(confirmed=False) if cause[0].evidence.kernel]
+            alone = _asking_for(lambda symptom: [*map(Time, self._kernel_cases(symptom))])
+            self._pool.run_alone("Timing kernels", slow, alone)
+
+            causes = [
+                worthy
+                for cause in self._causes(confirmed=False)
+                if (
+                    worthy := [
+                        symptom for symptom in cause if symptom.evidence.figures and not symptom.tracker_only
+                    ]
+                )
+            ]
+            again = _asking_for(lambda symptom: [*map(Time, self._cases_like(symptom))])
             self._pool.run_alone("Confirming times", causes, again, confirms=True)
-        self._reread()
+
+    def _fix(self, causes: list[list[Symptom]]) -> None:
+        """Add verified rewrites to the symptom that each cause shows."""
+
+        def fix(cause: list[Symptom], ask: Ask) -> None:
+            calls = next(m.calls for m in self._measured[cause[0].case.op] if m.calls)
+            cause[0] = with_fixes(cause[0], find_fixes(cause[0], calls, ask), self._config)
+
+        with self._reserve():
+            self._pool.run_alone(
+                "Trying rewrites", [cause for cause in causes if may_have_a_fix(cause[0])], fix
+            )
 
     @contextmanager
     def _reserve(self) -> Iterator[None]:
@@ -157,16 +179,28 @@ class Stages:
         yield
         self._pool.deadline = deadline
 
-    def _counted_cases(self, symptom: Symptom) -> list[Case]:
+    def _kernel_cases(self, symptom: Symptom) -> list[Case]:
+        """Return the slow kernel's call alone, at each shape of the op's call."""
+        kernel, call = symptom.evidence.kernel, symptom.case.call
+        attributions = (
+            m.attribution for m in self._measured[symptom.case.op] if m.case and m.case.call == call
+        )
+        return [case for found in attributions if kernel and (case := kernel_alone(found, kernel))]
+
+    def _cases_like(self, symptom: Symptom) -> list[Case]:
+        """Return the symptom's case at each shape that was measured."""
+        if symptom.owner == "torch":
+            return self._kernel_cases(symptom)
         counted = (m.case for m in self._measured[symptom.case.op] if m.case and m.counts and not m.confirms)
         return [case for case in counted if case.call == symptom.case.call]
 
     def _causes(self, *, confirmed: bool) -> list[list[Symptom]]:
+        self._reread()
         symptoms: list[Symptom] = []
         for name, measured in self._measured.items():
             op = self._ops[name]
             symptoms += fault_symptoms(op, measured, confirmed=confirmed)
-            symptoms += speed_symptoms(op, measured, self._launch_cost, self._config, confirmed=confirmed)
+            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
         return by_cause(symptoms)
 
     def _reread(self) -> None:

@@ -30,7 +30,13 @@ def slowest(finding: Finding) -> tuple[str, float] | None:
         for at in figures_of(finding)
         if at.timing and at.timing.verdict == "slower"
     ]
-    return max(losses, key=lambda loss: loss[1], default=None)
+    # A slow path is a loss at a large shape; at a small one, launches may weigh as much.
+    shown = [
+        loss
+        for loss in losses
+        if finding.kind == "slow-path" and finding.evidence and loss[0] == finding.evidence.shape
+    ]
+    return max(shown or losses, key=lambda loss: loss[1], default=None)
 
 
 def busiest(finding: Finding) -> tuple[str, int] | None:

@@ -13,9 +13,11 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from auditbot.catalog.discovery import discover
 from auditbot.catalog.knowledge import Knowledge
@@ -24,6 +26,7 @@ from auditbot.catalog.search import find_calls
 from auditbot.config import Config
 from auditbot.devices.base import Device
 from auditbot.errors import AuditError, InputError
+from auditbot.measure.attribution import attribute
 from auditbot.measure.bench import CASE_ERRORS, Bench, Refused
 from auditbot.measure.counts import count
 from auditbot.measure.environment import describe_environment
@@ -32,6 +35,9 @@ from auditbot.measure.probe import probe
 from auditbot.measure.source import LibrarySource
 from auditbot.measure.timing import launch_cost, time_case
 from auditbot.records.measurements import Measurement
+from auditbot.rewrites.proposing import propose
+from auditbot.rewrites.snapshots import snapshot
+from auditbot.rewrites.verifying import verify
 from auditbot.workers import messages
 from auditbot.workers.isolation import refuse_network
 
@@ -75,7 +81,7 @@ def _prepare_process(parent_pid: int) -> None:
 class _Session:
     def __init__(self, config: Config, announce: Callable[[str, str | None], None]) -> None:
         name, device = open_device(config)
-        config = msgspec.structs.replace(config, device=name)
+        config = replace(config, device=name)
         self.library = _import_library(config.library)
         package = sys.modules[config.library.partition(".")[0]]
         self.root = Path(next(iter(getattr(package, "__path__", ())), package.__file__ or ""))
@@ -83,6 +89,8 @@ class _Session:
         self.bench = Bench(device, LibrarySource(str(self.root), settings.checks), config, announce)
         self.scripts = Scripts(config.library, settings)
         self.knowledge = Knowledge(config.library, settings)
+        for pattern in config.explain.patterns:
+            _load(pattern, "explain.patterns")
 
     def answer(self, request: messages.Request) -> messages.Message:
         bench = self.bench
@@ -91,6 +99,8 @@ class _Session:
             return messages.Surveyed(environment, *discover(self.library, bench.source))
         if isinstance(request, messages.Conditions):
             return messages.ConditionsFound(launch_cost(bench), bench.device.timing_hazards())
+        if isinstance(request, messages.Snapshot):
+            return snapshot(request, bench)
         assert not isinstance(request, messages.Start)
         try:
             measurement = self._measure(request)
@@ -110,22 +120,25 @@ class _Session:
         case = job.case
         if isinstance(job, messages.Probe):
             return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
-        if isinstance(job, messages.Count):
-            counts = count(case, bench)
-            return Measurement(op=case.op, step="count", outcome="pass", case=case, counts=counts)
-        return Measurement(op=case.op, step="time", outcome="pass", case=case, timing=time_case(case, bench))
+        taken = Measurement(op=case.op, step=job.step, outcome="pass", case=case)
+        match job:
+            case messages.Count():
+                return replace(taken, counts=count(case, bench, warm=job.warm))
+            case messages.Time():
+                return replace(taken, timing=time_case(case, bench))
+            case messages.Attribute():
+                return replace(taken, attribution=attribute(case, bench))
+            case messages.Propose():
+                return replace(taken, rewrites=tuple(propose(case, job.culprit, bench)))
+            case messages.Verify():
+                return replace(taken, fix=verify(job.rewrite, job.small_cases, job.timed_case, bench))
 
 
 def open_device(config: Config) -> tuple[str, Device]:
     """Return the device that was asked for, or under `auto` the first that works."""
     problem = "the config names none"
     for name in config.devices if config.device == "auto" else [config.device]:
-        try:
-            device: Device = pkgutil.resolve_name(config.devices[name].backend)()
-        except (ImportError, AttributeError) as error:
-            raise InputError(
-                f"Cannot load devices.{name}.backend: {error}. Correct it in the config."
-            ) from None
+        device: Device = _load(config.devices[name].backend, f"devices.{name}.backend")()
         if absence := device.absence():
             problem = absence
             continue
@@ -141,6 +154,13 @@ def open_device(config: Config) -> tuple[str, Device]:
     raise AuditError(
         f"The device {config.device} cannot be used: {problem}. Without a GPU, use --device emulated-mps."
     )
+
+
+def _load(import_path: str, key: str) -> Any:
+    try:
+        return pkgutil.resolve_name(import_path)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Cannot load {import_path}: {error}. Correct {key} in the config.") from None
 
 
 def _import_library(name: str) -> ModuleType:

@@ -23,19 +23,24 @@ _FIXED = {
     "HF_HUB_OFFLINE": "1",
     "PIP_NO_INDEX": "1",
 }
+# Page faults take half the time of a large call on Linux, unless glibc keeps what is freed.
+# Users do not have this, so a worker that times does not either.
+QUICK_ALLOCATION = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
 
 
-def worker_environment(config: Config, scratch: Path) -> dict[str, str]:
+def worker_environment(config: Config, scratch: Path, first_on_path: Path | None = None) -> dict[str, str]:
     names = (*_PASSED, *(name for name in config.workers.pass_variables if not _SECRET.search(name)))
     variables = {name: os.environ[name] for name in names if name in os.environ} | _FIXED
     if config.device != "auto":
         variables |= config.devices[config.device].variables
-    if search_path := os.environ.get("PYTHONPATH"):
-        variables["PYTHONPATH"] = os.pathsep.join(
-            str(Path(part).absolute()) for part in search_path.split(os.pathsep)
-        )
+    search_path = filter(None, [first_on_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    variables["PYTHONPATH"] = os.pathsep.join(str(Path(part).absolute()) for part in search_path)
     # With a home of its own, a worker neither finds the user's credentials and weights nor leaves files.
     return variables | {"HOME": str(scratch), "TMPDIR": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
 

@@ -1,11 +1,14 @@
 """What the parent and a worker say to each other, as lines of JSON on a socket."""
 
+from typing import ClassVar
+
 import msgspec
 
 from auditbot.config import Config
 from auditbot.records.base import Record
 from auditbot.records.cases import Case, Op
-from auditbot.records.measurements import Measurement, Step
+from auditbot.records.explanations import Rewrite
+from auditbot.records.measurements import Counts, Measurement, Step
 from auditbot.records.runs import Environment, LaunchCost
 
 # Starts the line that a worker prints of a device that is present but does not work.
@@ -32,18 +35,48 @@ class FindCalls(Message):
     op: Op
 
 
-class Probe(Message):
+class CaseJob(Message):
     case: Case
+    step: ClassVar[Step]
+
+
+class Probe(CaseJob):
     seeds: int
     watch_kernels: bool = False
+    step = "probe"
 
 
-class Count(Message):
+class Count(CaseJob):
+    warm: bool = True
+    step = "count"
+
+
+class Time(CaseJob):
+    step = "time"
+
+
+class Attribute(CaseJob):
+    step = "attribute"
+
+
+class Propose(CaseJob):
+    culprit: str
+    step = "propose"
+
+
+class Verify(CaseJob):
+    rewrite: Rewrite
+    small_cases: list[Case]
+    timed_case: Case | None
+    step = "verify"
+
+
+class Snapshot(Message):
+    """Save a case's values and gradients to a file, and compare them with those in another."""
+
     case: Case
-
-
-class Time(Message):
-    case: Case
+    save_to: str | None
+    compare_with: str | None
 
 
 class Ready(Message):
@@ -75,14 +108,23 @@ class ConditionsFound(Message):
     hazards: list[str]
 
 
+class SnapshotTaken(Message):
+    error: str | None = None
+    seconds: dict[str, float] = {}  # the median of one call, by device type
+    counts: Counts | None = None
+    # The largest absolute differences from the other file, as text since they can be endless.
+    values: str | None = None
+    gradients: str | None = None
+
+
 class Measured(Message):
     measurement: Measurement
     device_is_healthy: bool
 
 
-Job = FindCalls | Probe | Count | Time
-Request = Start | Survey | Conditions | Job
-Reply = Ready | Unusable | Running | Surveyed | ConditionsFound | Measured
+Job = FindCalls | Probe | Count | Time | Attribute | Propose | Verify
+Request = Start | Survey | Conditions | Snapshot | Job
+Reply = Ready | Unusable | Running | Surveyed | ConditionsFound | SnapshotTaken | Measured
 
 
 def as_line(message: Message) -> bytes:
@@ -92,5 +134,4 @@ def as_line(message: Message) -> bytes:
 def unknown(job: Job, reason: str) -> Measurement:
     if isinstance(job, FindCalls):
         return Measurement(op=job.op.name, step="catalog", outcome="unknown", reason=reason)
-    step: Step = "probe" if isinstance(job, Probe) else "count" if isinstance(job, Count) else "time"
-    return Measurement(op=job.case.op, step=step, outcome="unknown", reason=reason, case=job.case)
+    return Measurement(op=job.case.op, step=job.step, outcome="unknown", reason=reason, case=job.case)

@@ -3,8 +3,9 @@
 import os
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import TypeVar
 
 import psutil
@@ -39,6 +40,7 @@ class Pool:
         self._timeout_s = first.config.sweep.timeout_s
         self._journal = journal
         self._stopping = False
+        self.stage_seconds: dict[str, float] = {}
 
     def run(
         self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
@@ -58,13 +60,17 @@ class Pool:
             finally:
                 idle.put(worker)
 
-        with Progress(title, len(items)) as progress:
+        with self._stage(title, len(items)) as progress:
             self._in_threads(run_one, items)
 
     def run_alone(
         self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
     ) -> None:
         """Like `run`, but while a task runs no other process works or starts."""
+        if not items:
+            return
+        for worker in self.workers:
+            worker.use_for_timing()
         ready = [] if confirms else self.workers[:1]
         for worker in self.workers[len(ready) :]:
             worker.close()
@@ -78,12 +84,19 @@ class Pool:
                 self._in_threads(Worker.start, ready)
             return self._ask((ready or self.workers)[0], job, confirms)
 
-        with Progress(title, len(items)) as progress:
+        with self._stage(title, len(items)) as progress:
             for done, item in enumerate(items):  # noqa: B007 - `ask` reads it
                 task(item, ask)
                 if confirms and ready:
                     ready.pop(0).close()
                 progress.advance()
+
+    @contextmanager
+    def _stage(self, title: str, total: int) -> Iterator[Progress]:
+        started = time.monotonic()
+        with Progress(title, total) as progress:
+            yield progress
+        self.stage_seconds[title] = round(time.monotonic() - started, 1)
 
     def _in_threads(self, work: Callable[[T], object], items: Sequence[T]) -> None:
         with ThreadPoolExecutor(len(self.workers)) as threads:

@@ -19,7 +19,7 @@ import auditbot
 from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
 from auditbot.workers import messages
-from auditbot.workers.isolation import worker_environment
+from auditbot.workers.isolation import QUICK_ALLOCATION, worker_environment
 
 _POLL_S = 0.025
 _LOG_TAIL_BYTES = 16_000
@@ -43,17 +43,24 @@ class Death:
 class Worker:
     """Starts its process on demand, and again after a death."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, first_on_path: Path | None = None) -> None:
         self.config = config
+        self._first_on_path = first_on_path
         self.ready: messages.Ready | None = None
         self.peak_bytes = 0
         self.log = ""  # the end of what it printed during the last request
         self._process: subprocess.Popen[bytes] | None = None
         self._requests = 0
+        self._is_for_timing = False
 
     @property
     def last_words(self) -> str:
         return self.log.strip().rpartition("\n")[2] or "nothing"
+
+    def use_for_timing(self) -> None:
+        if not self._is_for_timing:
+            self.close()
+        self._is_for_timing = True
 
     def start(self) -> messages.Ready:
         if self._process and self.ready and self._requests < self.config.workers.recycle_after:
@@ -99,6 +106,7 @@ class Worker:
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(_POLL_S)
         arguments = (Path(auditbot.__file__).parent.parent, theirs.fileno(), os.getpid())
+        variables = worker_environment(self.config, Path(self._scratch.name), self._first_on_path)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
@@ -106,7 +114,9 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=self._output,
                 cwd=self._scratch.name,
-                env=worker_environment(self.config, Path(self._scratch.name)),
+                env=variables
+                if self._is_for_timing or sys.platform != "linux"
+                else variables | QUICK_ALLOCATION,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent, or it would read as a crash.
             )

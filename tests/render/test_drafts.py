@@ -99,7 +99,7 @@ def test_no_draft_has_an_empty_section_however_little_is_known(story):
     assert len(paths) == len(bare) + 2
     for path in paths:
         text = re.sub("<!--.*?-->", "", path.read_text())
-        assert not re.search(r"^## .*\s+(## |---|\Z)|``", text, re.MULTILINE), path.name
+        assert not re.search(r"^## .*\s+(## |---|\Z)|(?<!`)``(?!`)", text, re.MULTILINE), path.name
         assert "tracker" in path.name or "None" not in text
 
 

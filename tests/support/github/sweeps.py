@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from auditbot.records import folder
 from auditbot.records.cases import Case
 from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures, Sighting, fingerprint
-from auditbot.records.measurements import Counts, Fault, Frame, LineCount, Measurement, Timing
+from auditbot.records.frames import Frame
+from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run
 
 FIRST_DAY = datetime(2026, 1, 1, tzinfo=UTC)

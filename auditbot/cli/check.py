@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import click
+
+from auditbot.cli.options import SweepRequest, config_option, device_option
+
+
+@click.command()
+@click.argument("op")
+@device_option
+@click.option(
+    "--against", type=click.Path(path_type=Path), metavar="PATH", help="Another checkout to compare with."
+)
+@config_option
+def check(op: str, device: str | None, against: Path | None, config_path: Path | None) -> None:
+    """Measure one op, given by its short or dotted name. Exit 1 while a finding remains."""
+    from auditbot.check.command import check_op
+    from auditbot.check.naming import library_of
+    from auditbot.check.text import describe
+    from auditbot.config import load_config
+    from auditbot.sweep.command import with_request
+    from auditbot.terminal import say
+
+    config = load_config(config_path)
+    config = with_request(config, SweepRequest(device=device, library=library_of(op, config.library)))
+    checked = check_op(op, config, against)
+    say(describe(checked))
+    raise SystemExit(1 if checked.findings else 0)

@@ -1,0 +1,81 @@
+"""Why an op is slow, and the rewrites that were tried on it."""
+
+from statistics import median
+
+from auditbot.records.base import Record
+from auditbot.records.cases import Case
+from auditbot.records.frames import Frame
+
+# The placement of a case that makes one aten call, and imports nothing but torch.
+KERNEL_ALONE = "kernel"
+
+
+class KernelTime(Record, kw_only=True):
+    """The calls of one kernel from one library line, in seconds net of the sync floor."""
+
+    kernel: str  # "aten::mean"
+    frame: Frame | None
+    order: int  # of its first call, among the call's kernels
+    calls: int
+    device_s: float
+    cpu_s: float | None  # None if the CPU takes another path
+    alone: Case | None = None  # its costliest call, with the exact shapes and strides
+
+
+class Attribution(Record):
+    kernels: tuple[KernelTime, ...]  # the costliest on the device, most first
+    other_s: float  # in all other kernels
+
+
+class Waste(Record):
+    """A tensor that is far larger than the op's inputs and outputs, and is then reduced."""
+
+    frame: Frame
+    kernel: str  # the reduction
+    shape: tuple[int, ...]
+    size_bytes: int
+    needed_bytes: int  # of the inputs and the outputs together
+
+
+class Edit(Record, order=True):
+    """New text for a span of a file. Lines count from 1, and columns in bytes from 0, as in `ast`."""
+
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    text: str
+
+
+class Rewrite(Record, kw_only=True):
+    summary: str
+    function: str  # "kornia.losses.total_variation:total_variation"
+    file: str
+    edits: tuple[Edit, ...]
+    diff: str
+    default: tuple[str, str] | None = None  # a parameter, and the default that the edit gives it
+
+
+class Gain(Record):
+    """Seconds for one call of the whole op."""
+
+    device_type: str
+    before: tuple[float, ...]
+    after: tuple[float, ...]
+
+    @property
+    def factor(self) -> float:
+        return median(self.before) / median(self.after)
+
+
+class Fix(Record, kw_only=True):
+    """A rewrite that gave the same values, and the same gradients, wherever it was checked."""
+
+    rewrite: Rewrite
+    shape: str  # of the gains
+    gains: tuple[Gain, ...]
+    # The largest absolute differences in float32. None if no gradient could be compared.
+    value_difference: float
+    gradient_difference: float | None
+    checked: tuple[str, ...]
+    unchecked: tuple[str, ...]

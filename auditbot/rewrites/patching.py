@@ -1,0 +1,90 @@
+"""Puts a rewrite into the running library, so that what is checked is the text that an issue shows."""
+
+import difflib
+import importlib
+import inspect
+import linecache
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+
+from auditbot.records.explanations import Edit, Rewrite
+
+
+def function_named(name: str) -> FunctionType:
+    """Return the undecorated function for "module:Class.method"."""
+    module, _, path = name.partition(":")
+    found: Any = importlib.import_module(module)
+    for part in path.split("."):
+        found = inspect.getattr_static(found, part)
+    function: FunctionType = inspect.unwrap(getattr(found, "fget", None) or getattr(found, "__func__", found))
+    return function
+
+
+def source_of_file(function: FunctionType) -> str:
+    return "".join(linecache.getlines(function.__code__.co_filename))
+
+
+def edited(source: str, edits: Iterable[Edit]) -> str:
+    lines = source.encode().splitlines(keepends=True)
+    for edit in sorted(edits, reverse=True):
+        after = lines[edit.end_line - 1][edit.end_column :]
+        lines[edit.line - 1 : edit.end_line] = [
+            lines[edit.line - 1][: edit.column] + edit.text.encode() + after
+        ]
+    return b"".join(lines).decode()
+
+
+def make_rewrite(
+    summary: str, name: str, file: str, edits: Iterable[Edit], default: tuple[str, str] | None = None
+) -> Rewrite:
+    source, in_order = source_of_file(function_named(name)), tuple(sorted(edits))
+    old, new = source.splitlines(), edited(source, in_order).splitlines()
+    diff = "\n".join(difflib.unified_diff(old, new, f"a/{file}", f"b/{file}", n=2, lineterm=""))
+    return Rewrite(summary=summary, function=name, file=file, edits=in_order, diff=diff, default=default)
+
+
+class Patch:
+    def __init__(self, rewrite: Rewrite) -> None:
+        self._function = function_named(rewrite.function)
+        self._default = rewrite.default
+        old = self._function.__code__
+        # Compiled with its whole file, but not run, it keeps its closure and its `__future__` imports.
+        module = compile(
+            edited(source_of_file(self._function), rewrite.edits), old.co_filename, "exec", dont_inherit=True
+        )
+        self._code = min(
+            (code for code in _code_objects(module) if code.co_qualname == old.co_qualname),
+            key=lambda code: abs(code.co_firstlineno - old.co_firstlineno),  # Overloads share the name.
+        )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        function = self._function
+        before = function.__code__, function.__defaults__, function.__kwdefaults__
+        function.__code__ = self._code
+        if self._default:
+            _set_default(function, *self._default)
+        try:
+            yield
+        finally:
+            function.__code__, function.__defaults__, function.__kwdefaults__ = before
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+def _set_default(function: FunctionType, parameter: str, value: str) -> None:
+    if parameter in (function.__kwdefaults__ or {}):
+        function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {parameter: value}
+        return
+    code, defaults = function.__code__, function.__defaults__ or ()
+    names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+    function.__defaults__ = tuple(
+        value if name == parameter else old for name, old in zip(names, defaults, strict=True)
+    )

@@ -1,0 +1,137 @@
+"""General rewrites of aten calls. They only propose: `verifying` decides what is right and faster.
+
+To add one, write a function like these and list it under `explain.patterns` in the config.
+"""
+
+import ast
+from collections.abc import Iterator
+from string import ascii_lowercase
+
+from torch import Tensor
+
+from auditbot.measure.errors import classify, describe
+from auditbot.rewrites.sites import Site, atom
+
+Proposals = Iterator[tuple[str, str]]
+
+
+def flatten_then_reduce(site: Site) -> Proposals:
+    count = _trailing_dims(site) if site.kernel in ("sum", "mean", "amax", "amin") else 0
+    if count > 1:
+        reduced = f"{atom(site.operands(site.node)[0])}.flatten(-{count}).{site.kernel}(-1)"
+        yield "Flatten the trailing dims, then reduce one", reduced + _kept_dims(site, count)
+
+
+def pool_windows(site: Site) -> Proposals:
+    if site.kernel != "mean" or _trailing_dims(site) != 2:
+        return
+    across = site.expanded(site.operands(site.node)[0])
+    if not (isinstance(across, ast.Call) and _is_call_of(across, "unfold")):
+        return
+    down = site.expanded(site.operands(across)[0])
+    if isinstance(down, ast.Call) and _is_call_of(down, "unfold"):
+        image = atom(site.operands(down)[0])
+        size, step = (f"({ast.unparse(down.args[i])}, {ast.unparse(across.args[i])})" for i in (1, 2))
+        # Pooling takes three or four dims, and the op may take any number.
+        pooled = f"torch.nn.functional.avg_pool2d({image}.flatten(0, -3), {size}, {step})"
+        yield "Pool instead of averaging unfolded windows", f"{pooled}.unflatten(0, {image}.shape[:-2])"
+
+
+def contract(site: Site) -> Proposals:
+    if product := _summed_product(site):
+        left, right, letters, kept = product
+        equation = f"...{letters},...{letters}->...{kept}"
+        yield (
+            "Contract instead of multiplying and then summing",
+            f'torch.einsum("{equation}", {_promoted(site, left, right)})',
+        )
+
+
+def contract_before_gathering(site: Site) -> Proposals:
+    """`(x.index_select(d, i) * w).sum(...)` copies rows of x; contracting first picks among sums."""
+    count, product = _trailing_dims(site), _summed_product(site)
+    if not count or not product:
+        return
+    gather = site.expanded(product[0])
+    if not (isinstance(gather, ast.Call) and _is_call_of(gather, "index_select")):
+        return
+    rows, dim, index = site.operands(gather)
+    if site.value_of(dim) % site.args[0].dim() == site.args[0].dim() - count - 1:
+        summed, picks = product[2], atom(index)
+        every_pair = f'torch.einsum("...y{summed},...z{summed}->...yz", {_promoted(site, rows, product[1])})'
+        yield (
+            "Contract first, then gather from the small result",
+            f"{every_pair}[..., {picks}, torch.arange(len({picks}), device={picks}.device)]",
+        )
+
+
+def round_trip(site: Site) -> Proposals:
+    if site.error is None or classify(describe(site.error)) != "missing-op":
+        return
+    call = ast.parse(ast.unparse(site.node), mode="eval").body
+    assert isinstance(call, ast.Call)
+    operands = [*site.operands(call), *(keyword.value for keyword in call.keywords)]
+    tensors = [node for node in operands if isinstance(site.value_of(node), Tensor)]
+    if not tensors:
+        return
+    device = f"{atom(tensors[0])}.device"
+
+    class OnCpu(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            if isinstance(node, ast.expr) and node in tensors:
+                return ast.parse(f"{atom(node)}.cpu()", mode="eval").body
+            return self.generic_visit(node)
+
+    on_cpu = ast.parse(ast.unparse(OnCpu().visit(call)), mode="eval").body
+    source = ast.unparse(on_cpu)
+    is_single = isinstance(site.value_of(on_cpu), Tensor)
+    back = f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
+    yield "Run that call on the CPU, and move its result back", back
+
+
+def _promoted(site: Site, left: ast.expr, right: ast.expr) -> str:
+    """A product promotes its factors to one dtype, and einsum does not."""
+    site.preamble = f"common = torch.result_type({ast.unparse(left)}, {ast.unparse(right)})"
+    return f"{atom(left)}.to(common), {atom(right)}.to(common)"
+
+
+def _is_call_of(call: ast.Call, name: str) -> bool:
+    return isinstance(call.func, ast.Attribute) and call.func.attr == name and not call.keywords
+
+
+def _reduced_dims(site: Site) -> list[int]:
+    """Return the dims of a reduction that is written out at the site, counted from the end."""
+    is_written_here = getattr(site.node.func, "attr", None) == site.kernel
+    if (
+        not is_written_here
+        or len(site.args) < 2
+        or not isinstance(site.args[1], list)
+        or site.kwargs.get("dtype")
+    ):
+        return []
+    rank = site.args[0].dim()
+    return sorted(dim % rank - rank for dim in site.args[1]) if rank else []
+
+
+def _trailing_dims(site: Site) -> int:
+    dims = _reduced_dims(site)
+    return len(dims) if dims == list(range(-len(dims), 0)) else 0
+
+
+def _keeps_dims(site: Site) -> bool:
+    return len(site.args) > 2 and site.args[2] is True
+
+
+def _kept_dims(site: Site, count: int) -> str:
+    return f"[...{', None' * count}]" if _keeps_dims(site) else ""
+
+
+def _summed_product(site: Site) -> tuple[ast.expr, ast.expr, str, str] | None:
+    """Return both factors, a letter for each dim from the first summed one, and the letters that stay."""
+    dims = _reduced_dims(site) if site.kernel == "sum" and not _keeps_dims(site) else []
+    product = site.expanded(site.operands(site.node)[0]) if dims else None
+    if not (isinstance(product, ast.BinOp) and isinstance(product.op, ast.Mult)):
+        return None
+    letters = ascii_lowercase[: -dims[0]]
+    kept = "".join(letter for dim, letter in enumerate(letters, dims[0]) if dim not in dims)
+    return product.left, product.right, letters, kept

@@ -1,0 +1,48 @@
+import pytest
+
+from tests.support.sweeping import auditbot, old_kornia
+
+EMULATED = ("--device", "emulated-mps")
+
+
+def test_it_exits_1_while_the_finding_remains():
+    done = auditbot("check", "draw_line", *EMULATED, path=[old_kornia()])
+    assert done.returncode == 1
+    assert "launch-bound, at `kornia/image/draw.py:draw_line`" in done.stdout
+    assert "kornia/image/draw.py:195" in done.stdout
+    assert "(predicted)" in done.stdout
+    assert "MPS time" not in done.stdout
+
+
+def test_it_exits_0_once_fixed_and_shows_the_difference():
+    done = auditbot("check", "kornia.utils.draw_line", *EMULATED, "--against", old_kornia())
+    assert done.returncode == 0
+    [row] = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| 1024x1024")]
+    before, after = (int(count.replace(",", "")) for count in row[3].split(" → "))
+    assert before > 2000 > 20 > after
+
+
+def test_a_change_of_gradients_alone_shows(tmp_path):
+    for name, body in (("old", "image * 2"), ("new", "image + image.detach()")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "twice.py").write_text(f"def double(image):\n    return {body}\n")
+    done = auditbot(
+        "check", "twice.double", *EMULATED, "--against", tmp_path / "old", path=[tmp_path / "new"]
+    )
+    [row] = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("| base")]
+    assert row[-2] == "equal"
+    assert float(row[-1]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("draw_lien",), "Did you mean draw_line"),
+        (("Rotate",), "kornia.augmentation.auto.operations.Rotate, kornia.geometry.Rotate"),
+        (("draw_line", "--against", "docs"), "holds no kornia package"),
+    ],
+)
+def test_bad_input_is_exit_2(arguments, message):
+    done = auditbot("check", *arguments, *EMULATED)
+    assert done.returncode == 2
+    assert message in done.stderr

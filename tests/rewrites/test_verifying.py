@@ -1,0 +1,79 @@
+"""No rewrite is shown unless it was checked."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from auditbot.records.explanations import Edit
+from auditbot.rewrites.patching import edited
+from tests.support.sweeping import config_with_device, old_kornia, selecting, sweep
+
+PATTERNS = ("aborting", "hanging", "wrong_gradients", "wrong_values", "wrong_for_one_rank", "sound")
+
+
+@pytest.fixture(scope="module")
+def audit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rewrites")
+    patterns = [f"planted_patterns:{name}" for name in PATTERNS]
+    config = config_with_device(folder, "planted_devices:FakeClock", explain={"patterns": patterns})
+    return sweep(
+        folder / "out",
+        "--library",
+        "kernel_users",
+        "--config",
+        config,
+        "--timeout",
+        8,
+        *selecting("uses_expm1"),
+    )
+
+
+def test_only_the_sound_rewrite_is_shown(audit):
+    fixes = audit.finding("slow-path", "uses_expm1")["evidence"]["fixes"]
+    assert [fix["rewrite"]["summary"] for fix in fixes] == ["sound"]
+    assert "+    return (image.exp() - 1)" in fixes[0]["rewrite"]["diff"]
+
+
+def test_each_other_is_dropped_for_its_own_reason(audit):
+    reasons = [line.get("reason", "") for line in audit.journal if line["step"] == "verify"]
+    expected = ("SIGABRT", "hangs", "the gradients differ", "the values differ", "one dim fewer", "")
+    for reason, words in zip(reasons, expected, strict=True):
+        assert words in reason or (words == "hangs" and "no result in 8 s" in reason)
+
+
+def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):
+    (tmp_path / "spectra.py").write_text(
+        "import torch\n"
+        "def both(matrix):\n"
+        "    first = torch.linalg.eigvals(matrix + 1).abs()\n"
+        "    return first - torch.linalg.eigvals(-matrix).abs()\n"
+    )
+    audit = sweep(tmp_path / "out", "--library", "spectra", path=[tmp_path])
+    [fix] = audit.finding("missing-op", "both")["evidence"]["fixes"]
+    assert fix["rewrite"]["diff"].count(".cpu()).to(") == 2
+    assert "a real MPS device" in fix["unchecked"]
+
+
+def test_the_waste_in_mkd_is_found_with_a_contraction_and_is_gone_later(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(
+        "{device: emulated-mps, timing: {cpu_threads: 1}, explain: {min_gain: 0.001}}"
+    )  # No timed test.
+    old = sweep(tmp_path / "old", "--config", config, *selecting("MKDDescriptor"), path=[old_kornia()])
+    finding = old.finding("inefficient", "ExplicitSpacialEncoding.forward")
+    assert finding["location"].startswith("kornia/feature/mkd.py")
+    contractions = [fix for fix in finding["evidence"]["fixes"] if "einsum" in fix["rewrite"]["diff"]]
+    assert len(contractions) == 2
+    assert {gain["device_type"] for fix in contractions for gain in fix["gains"]} == {"cpu"}
+    assert sweep(tmp_path / "new", *selecting("MKDDescriptor")).findings == []
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.text("aé€ ", max_size=4), min_size=1, max_size=5), st.data())
+def test_edits_replace_their_spans_and_nothing_else(words, data):
+    chosen = data.draw(st.sets(st.integers(0, len(words) - 1)))
+    source = "".join(f"é({word})\n" for word in words)
+    edits = [Edit(i + 1, 3, i + 1, 3 + len(words[i].encode()), "new\n") for i in chosen]
+    assert edited(source, edits) == "".join(
+        f"é({'new' + chr(10) if i in chosen else word})\n" for i, word in enumerate(words)
+    )
