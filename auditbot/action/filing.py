@@ -17,7 +17,6 @@ from auditbot.render.templates import Templates
 def file(work: Workspace) -> None:
     inputs = work.inputs
     config = load_config(work.config)
-    templates = Templates(config.filing.templates)
     given = downloaded_runs(work.downloads, inputs.download_pattern) if inputs.mode == "file" else [work.run]
     # One Mac that failed must not keep the others' findings back. Its ops are unknown.
     runs, cut_short = split_finished(given)
@@ -25,6 +24,7 @@ def file(work: Workspace) -> None:
         raise AuditError("No sweep finished, so there is nothing to file. Check the sweep job's log.")
     results = _measured(runs, cut_short, work.run)
     _check_run(results.sweep.run, config)
+    templates = Templates(config.filing.templates)
     request = TriageRequest(dry_run=inputs.dry_run, runs=tuple(runs), repository=inputs.repository or None)
     try:
         results = replace(results, triage=run_triage(request, config, work.run), dry_run=inputs.dry_run)

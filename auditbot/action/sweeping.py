@@ -17,9 +17,8 @@ from auditbot.render.templates import Templates
 def sweep(work: Workspace) -> None:
     inputs = work.inputs
     config = load_config(work.config)
-    templates = Templates(config.filing.templates)
     if config.filing.templates:
-        rehearse(templates, config.filing)
+        rehearse(Templates(config.filing.templates), config.filing)
     torch_by_run = {work.run: inputs.torch}
     if inputs.baseline_torch:
         torch_by_run[work.run / BASELINE] = inputs.baseline_torch
@@ -33,7 +32,9 @@ def sweep(work: Workspace) -> None:
     if inputs.mode == "sweep":  # Otherwise the filing step tells all.
         baseline = work.run / BASELINE
         comparison = compare_folders([baseline], [work.run], work.run) if inputs.baseline_torch else None
-        publish(Results(sweep=read_merged([work.run]), comparison=comparison), templates)
+        publish(
+            Results(sweep=read_merged([work.run]), comparison=comparison), Templates(config.filing.templates)
+        )
 
 
 def _sweep_with(python: Path, inputs: Inputs, out: Path, *, failure: str) -> None:

@@ -9,7 +9,7 @@ from auditbot.records.state import LaneHistory, Stamp
 from auditbot.triage.audit import error_gist
 from auditbot.triage.passing import Journal
 
-_MOVED = "its culprit moved, and the other run shows the same error in the same ops"
+_MOVED = "its culprit moved, and the other run shows the same problem in these ops"
 _WITHIN_NOISE = "it rests on times, and they show no change beyond noise"
 
 

@@ -22,15 +22,15 @@ def check_machine(worker: Worker) -> Iterator[Check]:
     was_chosen = worker.config.device == "auto"
     try:
         survey = survey_with(worker)
-        yield _device(survey.environment, was_chosen=was_chosen)
-        yield from _versions(survey.environment)
+        yield check_device(survey.environment, was_chosen=was_chosen)
+        yield from check_versions(survey.environment)
         yield from _library(survey, worker)
         yield from _conditions(survey.environment, worker)
     except AuditError as error:
         yield problem("device" if error.exit_status == AuditError.exit_status else "setup", error)
 
 
-def _device(seen: Environment, *, was_chosen: bool) -> Check:
+def check_device(seen: Environment, *, was_chosen: bool) -> Check:
     text = f"{seen.device} ({seen.chip}) passed its preflight"
     if seen.virtual:
         remedy = "It is virtual, so nothing is timed on it or filed from it. Sweep on real hardware."
@@ -41,7 +41,7 @@ def _device(seen: Environment, *, was_chosen: bool) -> Check:
     return Check("warning", "device", f"{text}. {remedy}")
 
 
-def _versions(seen: Environment) -> Iterator[Check]:
+def check_versions(seen: Environment) -> Iterator[Check]:
     installed = {"torch": seen.torch_version, seen.library: seen.library_version}
     listed = ", ".join(f"{name} {number}" for name, number in installed.items())
     yield Check("ok", "versions", f"{listed}, Python {seen.python_version}, {seen.platform}")
@@ -77,7 +77,7 @@ def _conditions(seen: Environment, worker: Worker) -> Iterator[Check]:
     found = ask_for(messages.ConditionsFound, worker, messages.Conditions())
     yield from (Check("warning", "power", hazard) for hazard in found.hazards)
     if not found.hazards:
-        yield _power(seen)
+        yield check_power(seen)
     load, cores = psutil.getloadavg()[1], psutil.cpu_count() or 1
     if load > cores:
         yield Check("warning", "load", f"The load is {load:.1f} on {cores} cores. Stop other work first.")
@@ -90,7 +90,7 @@ def _conditions(seen: Environment, worker: Worker) -> Iterator[Check]:
     )
 
 
-def _power(seen: Environment) -> Check:
+def check_power(seen: Environment) -> Check:
     """No hazard is good news only where the machine answered."""
     if any(seen.machine.get(question, "unknown") == "unknown" for question in _STATE):
         return Check("skipped", "power", "this machine does not report its power and thermal state")

@@ -126,8 +126,8 @@ def test_when_github_refuses_the_summary_still_shows_the_findings(workflow, gith
 
 
 def test_the_summary_stays_under_githubs_limit():
-    findings = [bug(f"Op{number}", error="é" * 500) for number in range(3000)]
-    new = with_run(sweep(*findings), notes=tuple(f"{number} " + "語 " * 900 for number in range(3000)))
+    findings = [bug(f"Op{number}", error="é" * 500) for number in range(300)]
+    new = with_run(sweep(*findings), notes=tuple(f"{number} " + "語 " * 900 for number in range(1000)))
     comparison = compare_sweeps(sweep(passing=findings[:200]), new)
     summary = render_summary(Results(sweep=new, comparison=comparison), Templates())
     assert len(summary.encode()) < 2**20

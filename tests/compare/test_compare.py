@@ -1,5 +1,6 @@
 """`auditbot compare`, on made-up run folders. tests/action compares two real sweeps."""
 
+import functools
 import json
 import random
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from auditbot.render.templates import Templates
 from tests.support.github.sweeps import bug, looping, measurement, op, save, slow, sweep
 
 SHEAR, BLUR = bug("RandomShear"), bug("RandomBlur")
+compiled_once = functools.cache(Templates)
 
 
 @dataclass
@@ -28,7 +30,9 @@ class Compared:
 
 
 @pytest.fixture
-def compare(tmp_path):
+def compare(tmp_path, monkeypatch):
+    monkeypatch.setattr("auditbot.compare.command.Templates", compiled_once)
+
     def compare(old, new):
         folders = [
             given if isinstance(given, str) else str(save(given, tmp_path / name))
@@ -178,6 +182,10 @@ def test_the_noise_rule_in_both_directions(old, new, expected):
     assert verdict(new, old) == expected.replace("slower", "faster")
 
 
+def test_a_kernel_that_was_timed_alone_is_not_taken_for_the_op():
+    assert verdict(timed("A", 10)[1:], timed("A", 900)[1:]) == "not compared"
+
+
 def test_a_run_whose_launches_all_cost_more_raises_the_bar():
     old, new = sweep(measurements=twice("A", 10)), sweep(measurements=twice("A", 25))
     throttled = replace(new, run=replace(new.run, launch_cost=LaunchCost(400e-6, 26e-6, 3e-6)))
@@ -232,7 +240,7 @@ def test_a_long_comparison_fits_a_comment_and_the_file_holds_all():
     comparison = compare_sweeps(
         sweep(*many[:200], passing=many[200:]), sweep(*many[200:], passing=many[:200])
     )
-    text = render_comparison(comparison, Templates())
+    text = render_comparison(comparison, compiled_once(None))
     assert len(text.encode()) <= MAX_COMMENT_BYTES
     assert "136 more are in `compare.json`" in text
     assert len(comparison.as_file().new) == 200

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from auditbot.config import load_config
 from auditbot.doctor.access import check_access
+from auditbot.doctor.machine import check_device, check_power, check_versions
 from auditbot.doctor.variables import check_variables
 from tests.support.github.story import story
+from tests.support.github.sweeps import sweep
 from tests.support.github.world import HOME, TOKEN
 from tests.support.sweeping import auditbot
 
@@ -35,7 +37,7 @@ def test_a_mac_on_its_battery_is_examined_whole_and_nothing_is_written(story, tm
     pmset.write_text("#!/bin/sh\necho \"Now drawing from 'Battery Power'\"\n")
     pmset.chmod(0o755)
     github = {"GH_TOKEN": TOKEN, "GITHUB_API_URL": story.github.url, "GITHUB_REPOSITORY": HOME}
-    status, lines = doctor(tmp_path, on_mac("StandInMac"), PATH=str(tmp_path), **github)
+    status, lines = doctor(tmp_path, on_mac("StandInMac"), "--device", "mps", PATH=str(tmp_path), **github)
     assert status == 0
     assert has(lines, "ok device mps (Apple M2) passed its preflight")
     assert has(lines, "ok versions torch 2.")
@@ -59,6 +61,27 @@ def test_a_bad_config_and_a_bad_device_are_both_reported(tmp_path):
     assert status == 2
     assert has(lines, "problem config", "Did you mean max_new")
     assert has(lines, "problem device", "Did you mean mps")
+
+
+def seen(**how):
+    return sweep(**how).run.environment
+
+
+def test_a_gpu_that_is_not_real_is_a_warning_unless_it_was_asked_for():
+    assert check_device(seen(virtual=True), was_chosen=False).status == "warning"
+    assert check_device(seen(device="emulated-mps"), was_chosen=True).status == "warning"
+    assert check_device(seen(device="emulated-mps"), was_chosen=False).status == "ok"
+
+
+def test_an_old_torch_is_a_problem_and_a_nightly_is_not():
+    assert "pip install 'torch>=" in list(check_versions(seen(torch="2.5.1")))[-1].text
+    assert [check.status for check in check_versions(seen(torch="2.15.0.dev20260913"))] == ["ok"]
+
+
+def test_power_is_called_good_only_if_the_machine_answered():
+    answers = {"power_source": "AC Power", "thermal_pressure": "level 0"}
+    assert check_power(seen(machine=answers)).status == "ok"
+    assert check_power(seen(machine=answers | {"thermal_pressure": "unknown"})).status == "skipped"
 
 
 @pytest.mark.parametrize(
