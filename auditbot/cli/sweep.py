@@ -12,9 +12,16 @@ from auditbot.cli.options import SweepRequest, config_option, out_option, sweep_
 def sweep(request: SweepRequest, config_path: Path | None, out: Path) -> None:
     """Measure the library's public ops on a device, and write a run folder."""
     from auditbot.config import load_config
+    from auditbot.render.rehearsal import rehearsed_templates
     from auditbot.render.summary import print_findings
+    from auditbot.report.page import write_report
     from auditbot.sweep.command import run_sweep
     from auditbot.terminal import say
+    from auditbot.triage.audit import Audit
 
-    print_findings(run_sweep(request, load_config(config_path), out).findings)
+    config = load_config(config_path)
+    templates = rehearsed_templates(config.filing)
+    audit = Audit.from_sweep(run_sweep(request, config, out))
+    print_findings(audit.findings)
+    say(f"The report is {write_report(audit, templates, out)}")
     say(f"The run is in {out}. For issue drafts: auditbot triage --dry-run --run {out}")

@@ -24,6 +24,7 @@ from auditbot.render.proposal import Proposal, propose
 from auditbot.render.rehearsal import rehearse
 from auditbot.render.summary import print_decisions, print_diffs, print_findings
 from auditbot.render.templates import Templates
+from auditbot.report.page import REPORT, Triaged, write_report
 from auditbot.terminal import note, say
 from auditbot.triage import inputs
 from auditbot.triage.audit import Audit
@@ -51,6 +52,7 @@ class TriageResult:
     writes: int  # requests that changed something on GitHub
     tracker_url: str | None
     drafts: Path
+    report: Path
     warnings: tuple[str, ...]
 
 
@@ -88,7 +90,7 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
         elif not request.issues:
             known.give_up(audit.findings, "there is no token")
         proposal = propose(audit, known, templates, config, repository)
-        _record(proposal, out, show_diffs=request.dry_run)
+        _record(proposal, out, web_url, dry_run=request.dry_run)
         applier = None
         if client and repository and not request.dry_run:
             applier = Applier(client, repository, config)
@@ -147,15 +149,19 @@ def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Co
     return Audit.from_sweep(merge_sweeps({out: sweep}))  # Merging notes the shards that are missing.
 
 
-def _record(proposal: Proposal, out: Path, *, show_diffs: bool) -> None:
+def _record(proposal: Proposal, out: Path, web_url: str | None, *, dry_run: bool) -> None:
     plan = proposal.plan
     plan_file = PlanFile(decisions=plan.decisions, halted=plan.halted, problems=plan.problems)
     folder.write_json(out / folder.PLAN, plan_file)
     save_drafts(proposal.drafts, out)
+    triaged = Triaged(
+        plan=plan, dry_run=dry_run, names=proposal.names, warnings=proposal.warnings, repository_url=web_url
+    )
+    write_report(proposal.renderer.audit, proposal.renderer.templates, out, triaged)
     if plan.broken:
         raise AuditError(f"{plan.halted} Nothing was sent; the findings are in {out}.")
     print_decisions(plan, proposal.names)
-    if show_diffs:
+    if dry_run:
         print_diffs([*proposal.writes, *proposal.tracker_writes])
 
 
@@ -173,6 +179,7 @@ def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, ou
         writes=applier.writes if applier else 0,
         tracker_url=f"{web_url}/issues/{number}" if web_url and number else None,
         drafts=out / folder.DRAFTS,
+        report=out / REPORT,
         warnings=(*proposal.warnings, *(applier.problems if applier else ())),
     )
 
@@ -180,7 +187,7 @@ def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, ou
 def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
     for warning in result.warnings:
         note(warning)
-    say("")
+    say(f"\nThe full report is {result.report}")
     print_findings(result.findings)
     if result.plan.halted:
         say(result.plan.halted)

@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -12,10 +12,12 @@ from markupsafe import Markup
 
 from auditbot.errors import InputError, did_you_mean
 from auditbot.records.reading import MB, read_text
-from auditbot.render import markdown
+from auditbot.render import html, markdown
 from auditbot.shipped import shipped
 
 SUFFIX = ".md.j2"
+_PAGE_SUFFIX = ".html.j2"
+MAX_TEMPLATE_BYTES = 1 * MB
 _MAX_TITLE = 256
 # Blank lines between fences are captured text; all others are a template's layout.
 _FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
@@ -25,33 +27,22 @@ class Templates:
     """The shipped templates, with those of a user's folder in their place."""
 
     def __init__(self, folder: str | None = None) -> None:
-        self._paths = {path.name: path for path in shipped("templates").glob(f"*{SUFFIX}")}
-        if folder is not None:
-            self._paths |= _overrides(Path(folder), set(self._paths))
-        self._jinja = jinja2.Environment(
-            loader=jinja2.FunctionLoader(self._load),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            # A value is text unless a filter says otherwise, in a user's template too.
-            autoescape=True,
-            finalize=lambda value: value if isinstance(value, Markup) else markdown.prose(value),
+        self._paths = {path.name: path for path in shipped("templates").glob("*.j2")}
+        overrides = {} if folder is None else _overrides(Path(folder), set(self._paths))
+        self._paths |= overrides
+        self._markdown = self._environment(code=markdown.code, fence=markdown.fence, link=markdown.link)
+        self._markdown.finalize = lambda value: value if isinstance(value, Markup) else markdown.prose(value)
+        self._html = self._environment(
+            prose=html.prose, dotted=html.dotted, link=html.link, script_hash=html.script_hash
         )
-        self._jinja.filters |= {
-            "code": markdown.code,
-            "fence": markdown.fence,
-            "link": markdown.link,
-            "duration": markdown.duration,
-            "figure": markdown.figure,
-            "median": median,
-        }
-        for name in self._paths:
+        for name in overrides:
             with self._explained(name):
-                self._jinja.get_template(name)
+                is_for_page = name.endswith((_PAGE_SUFFIX, ".css.j2", ".js.j2"))
+                (self._html if is_for_page else self._markdown).get_template(name)
 
     def render(self, name: str, /, **context: object) -> str:
         with self._explained(name + SUFFIX):
-            text = self._jinja.get_template(name + SUFFIX).render(context)
+            text = self._markdown.get_template(name + SUFFIX).render(context)
             if "<!-- auditbot:begin" in text or "<!-- auditbot:end" in text or "<!-- auditbot:state" in text:
                 raise ValueError("it writes a marker, which auditbot adds by itself")
         return _FENCE_OR_BLANKS.sub(lambda found: found[0] if found[1] else "\n\n", text).strip()
@@ -64,9 +55,27 @@ class Templates:
             raise InputError(f"{self._paths[name + SUFFIX]} gives no title. Its first line is the title.")
         return markdown.shorten(title, _MAX_TITLE), text.strip()
 
+    def render_page(self, name: str, /, **context: object) -> str:
+        with self._explained(name + _PAGE_SUFFIX):
+            page = self._html.get_template(name + _PAGE_SUFFIX).render(context)
+        # JSON can hold half of a surrogate pair, which no file can.
+        return page.strip().encode(errors="backslashreplace").decode() + "\n"
+
+    def _environment(self, **filters: Callable[..., object]) -> jinja2.Environment:
+        environment = jinja2.Environment(
+            loader=jinja2.FunctionLoader(self._load),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            # A value is text unless a filter says otherwise, in a user's template too.
+            autoescape=True,
+        )
+        environment.filters.update(filters, duration=markdown.duration, figure=markdown.figure, median=median)
+        return environment
+
     def _load(self, name: str) -> tuple[str, str, None] | None:
         path = self._paths.get(name)
-        return (read_text(path, MB), str(path), None) if path else None
+        return (read_text(path, MAX_TEMPLATE_BYTES), str(path), None) if path else None
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:

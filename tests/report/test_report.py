@@ -1,0 +1,176 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from auditbot.errors import AuditError, InputError
+from auditbot.records.measurements import Fault, Measurement, Timing
+from auditbot.render.templates import Templates
+from auditbot.report.charts import growth_chart, time_chart
+from auditbot.report.ops import op_rows
+from auditbot.report.page import render_report
+from auditbot.triage.audit import Audit
+from tests.report import samples
+from tests.support.github import sweeps
+
+TEMPLATES = Templates()
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.tags, self._pieces = source, [], []
+        self.feed(re.sub(r"<(style|script)>.*?</\1>", "", source, flags=re.DOTALL))
+        self.text = " ".join("".join(self._pieces).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, [name for name, _ in attributes]))
+        self._pieces += [" "] * (tag in ("td", "dd"))
+
+    def handle_data(self, data):
+        self._pieces.append(data)
+
+
+def page_of(sweep):
+    return Page(render_report(Audit.from_sweep(sweep), TEMPLATES))
+
+
+def saved(story):
+    return Page((story.out / "report.html").read_text())
+
+
+def rows_of(sweep):
+    return {row.name.rpartition(".")[2]: row for row in op_rows(sweep, Audit.from_sweep(sweep).findings)}
+
+
+def test_the_answer_comes_first_and_is_ranked():
+    text = page_of(samples.run()).text
+    answer = [
+        "1 broken in 1 op",
+        "2 slow in 2 ops",
+        "Not triaged",
+        "1 Shear",
+        "2 Pool",
+        "3 Loop",
+        "Every op 8",
+    ]
+    assert sorted(answer, key=text.index) == answer
+
+
+def test_a_slow_finding_shows_where_the_time_goes_and_its_fix():
+    text = page_of(samples.run()).text
+    assert "aten::mean ops.py:42 40 ms 80%" in text
+    assert "Launches, syncs and Python 8 ms 16%" in text
+    assert "On MPS 50 ms → 5 ms at 1024x1024: 10× as fast" in text
+    assert "On the CPU 10 ms → 20 ms at 1024x1024: 2× slower" in text
+    assert "launch floor, 270 µs" in text
+
+
+def test_predicted_is_never_shown_as_measured_nor_cuda_as_mps():
+    predicted = page_of(samples.run(device="emulated-mps"))
+    assert "Predicted, not seen on a GPU" in predicted.text
+    assert predicted.source.count('class="finding predicted"') == 5
+    assert "tag measured" not in predicted.source
+    assert not re.search(r"(Time on|On|against) MPS(?! \(predicted\))", predicted.text)
+    cuda = page_of(sweeps.sweep(samples.explained("Pool"), device="cuda"))
+    assert "tag measured" in cuda.source
+    assert not re.search("predicted|MPS", cuda.text)
+
+
+def test_each_op_has_its_standing_and_reason():
+    sweep = samples.run()
+    more = (
+        samples.measured("Flaky", "base", 1, outcome="fail", faults=(Fault(kind="crash", error="x"),)),
+        replace(
+            samples.measured("Healthy", "1024x1024", 1), outcome="unknown", reason="too big", counts=None
+        ),
+    )
+    rows = rows_of(replace(sweep, measurements=sweep.measurements + more))
+    statuses = [rows[name].status for name in ("Shear", "Loop", "Chatty", "Flaky", "Healthy", "load")]
+    assert statuses == ["broken", "slow", "noted", "unknown", "passed", "skipped"]
+    assert (rows["load"].reason, rows["Healthy"].gaps) == ("reads or writes files", ["1024x1024: too big"])
+
+
+def test_an_op_has_the_confirmed_time_and_never_that_of_a_kernel_alone():
+    confirmed = samples.measured("Op", "256x256", 1, 1.0, 2.0, confirms=True)
+    alone = samples.measured("Op", "256x256", 1, 1.0, 9.0, confirms=True)
+    alone = replace(alone, case=replace(alone.case, placement="kernel"))
+    first = samples.measured("Op", "256x256", 1, 1.0, 3.0)
+    (at,) = rows_of(sweeps.sweep(measurements=[confirmed, alone, first]))["Op"].figures
+    assert at.timing.ratio == 2
+
+
+def test_the_charts_hold_each_op_and_shape():
+    rows = list(rows_of(samples.run()).values())
+    times = time_chart(rows, launch_floor_s=2e-5)
+    assert len(times.points) == 5
+    assert [(point.op, round(point.ratio)) for point in times.leaders] == [
+        (sweeps.op("Loop"), 9),
+        (sweeps.op("Pool"), 5),
+    ]
+    assert (times.percent(1e-5), times.percent(1e-2), times.percent(10)) == (0, 50, 100)
+    assert [(p.x, p.y, p.flagged) for p in growth_chart(rows).points] == [(11, 11, False), (100, 800, True)]
+
+
+def test_replayed_calls_and_timings_without_samples_are_no_trouble():
+    timings = (Timing((1e-3,), (4e-3,), 1.0, "slower"), Timing((), (0.0,), 0.0, "unclear"), None)
+    replayed = [Measurement(op="aten::sum", step="replay", outcome="pass", timing=t) for t in timings]
+    assert "MPS loses at 1 of 1." in page_of(sweeps.sweep(measurements=replayed)).text
+
+
+PIECES = ["<", ">", "&", '"', "'", "`", "</script>", "<img src=x ", "<!--", "\ud800", ".", "\n", " ", "x"]
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join))
+def test_no_text_adds_an_element_or_an_attribute(text):
+    def elements(sweep):
+        page = page_of(sweep)
+        page.source.encode()
+        return [tag for tag in page.tags if tag not in [("code", []), ("wbr", []), ("span", ["class"])]]
+
+    assert elements(samples.run(text)) == elements(samples.run())
+
+
+def test_triage_adds_what_the_bot_does_about_each_finding(story):
+    shear = sweeps.bug("Shear")
+    story.triage(story.measure(shear), dry_run=True)
+    assert "in a dry run that sent nothing: file an issue 1" in saved(story).text
+    story.sweep(shear)
+    assert "The bot's plan: file an issue 1" in saved(story).text
+    story.sweeps(3, passing=[shear])
+    assert "close its issue device-placement Shear" in saved(story).text
+    assert f'/issues/{story.issue.number}"' in saved(story).source
+
+
+def test_a_broken_runner_still_leaves_a_report(story):
+    story.configure(broken_min_ops=2)
+    with pytest.raises(AuditError):
+        story.sweep(sweeps.bug("A", "B", "C"))
+    assert "Nothing is sent. The runner looks broken" in saved(story).text
+
+
+def test_findings_alone_give_a_report_without_a_run(story):
+    path = story.folder / "given.json"
+    bare = {"id": "a", "kind": "slow-path", "owner": "library", "device": "cuda", "subjects": []}
+    path.write_text(json.dumps({"findings": [bare]}))
+    story.triage(findings=path, dry_run=True)
+    assert "1 slow" in saved(story).text
+    assert "Every op" not in saved(story).text
+
+
+def test_a_users_template_replaces_a_part_and_a_broken_one_is_refused_first(story):
+    mine = story.folder / "mine"
+    mine.mkdir()
+    story.configure(templates="mine")
+    (mine / "report.css.j2").write_text("body { color: teal }")
+    story.triage(story.measure(), dry_run=True)
+    assert "<style>body { color: teal }</style>" in saved(story).source
+    (mine / "report.css.j2").write_text("\n{{ colour }}")
+    with pytest.raises(InputError, match=r"report.css.j2, line 2.*colour"):
+        story.sweep(sweeps.bug("Shear"))
+    assert not story.github.log
