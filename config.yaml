@@ -84,6 +84,15 @@ explain:
     - auditbot.rewrites.patterns:contract_before_gathering
     - auditbot.rewrites.patterns:round_trip
 
+replay:
+  # What recording leaves out for these limits is counted in run.json.
+  max_signatures: 300000 # bounds the memory of recording, and of the replay
+  max_call_mb: 16 # of the storages of one call
+  max_disk_mb: 2048 # of all recorded values
+  stall_s: 600 # the suite is stopped when no test ends for this long
+  varied_calls: 6 # of each overload, that are also replayed in other layouts and sizes
+  slow_ratio: 3 # a kernel is slow at this many times the CPU's time, net of the launch cost
+
 filing:
   predicted: false # also file the emulated device's findings
   max_new: 3 # issues created in one run

@@ -7,6 +7,7 @@ import click
 from auditbot.cli.check import check
 from auditbot.cli.compare import compare
 from auditbot.cli.doctor import doctor
+from auditbot.cli.replay import replay
 from auditbot.cli.sweep import sweep
 from auditbot.cli.triage import triage
 from auditbot.errors import AuditError
@@ -22,13 +23,13 @@ class _Commands(click.Group):
             note(f"Error: {error}")
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
-            click.echo("Interrupted. To go on with a sweep, run the same command with --resume.", err=True)
+            click.echo("Interrupted. To go on, run the same command with --resume.", err=True)
             ctx.exit(130)
 
 
 @click.group(
     cls=_Commands,
-    commands=[triage, sweep, check, compare, doctor],
+    commands=[triage, sweep, replay, check, compare, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="auditbot")

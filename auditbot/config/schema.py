@@ -78,6 +78,15 @@ class ExplainConfig(Record):
     patterns: tuple[ImportPath, ...]
 
 
+class ReplayConfig(Record):
+    max_signatures: AtLeastOne
+    max_call_mb: Positive
+    max_disk_mb: Positive
+    stall_s: Positive
+    varied_calls: Count
+    slow_ratio: Positive
+
+
 class FilingConfig(Record):
     predicted: bool
     max_new: Count
@@ -124,6 +133,7 @@ class Config(Record):
     launch_bound: LaunchBoundConfig
     timing: TimingConfig
     explain: ExplainConfig
+    replay: ReplayConfig
     filing: FilingConfig
     github: GitHubConfig
     libraries: dict[str, LibraryConfig]

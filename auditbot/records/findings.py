@@ -5,6 +5,7 @@ import hashlib
 from auditbot.records.base import FORMAT, DeviceType, Kind, Owner, Record
 from auditbot.records.explanations import Attribution, Fix, KernelTime, Waste
 from auditbot.records.measurements import Counts, Fault, Step, Timing
+from auditbot.records.replays import ReplayEvidence
 
 
 class Sighting(Record, order=True):
@@ -45,6 +46,7 @@ class Evidence(Record, kw_only=True):
     kernel: KernelTime | None = None  # the one that holds most of a slow path's time
     waste: Waste | None = None
     fixes: tuple[Fix, ...] = ()  # best first
+    replay: ReplayEvidence | None = None
 
 
 class Finding(Record, kw_only=True):

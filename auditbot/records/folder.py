@@ -22,8 +22,9 @@ JOURNAL = "results.jsonl"
 FINDINGS = "findings.json"
 PLAN = "plan.json"
 DRAFTS = "drafts"
+RECORDING = "recorded-calls"
 PREVIOUS = "previous"
-_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, DRAFTS, "compare.json", "report.html", RUN)
+_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, DRAFTS, RECORDING, "compare.json", "report.html", RUN)
 
 _REMEDY = "Use a folder that auditbot wrote, or sweep again."
 

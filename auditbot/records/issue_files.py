@@ -11,7 +11,7 @@ import msgspec
 
 from auditbot.errors import InputError
 from auditbot.records.issues import Issue
-from auditbot.records.reading import MAX_JSON_BYTES, read_text
+from auditbot.records.reading import MAX_JSON_BYTES, json_cause, read_text, within_memory
 
 _REMEDY = (
     "Write the file with `gh issue list --state all --limit 10000 --json "
@@ -114,9 +114,11 @@ def _read_entries(path: Path) -> list[Any]:
     if not text.strip():
         raise InputError(f"{path} is empty; a file with no issues holds []. {_REMEDY}")
     try:
-        return [entry for document in _documents(text) for entry in _entries(path, document)]
+        with within_memory(path):
+            return [entry for document in _documents(text) for entry in _entries(path, document)]
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. {_REMEDY}") from None
+        cause = json_cause(text, error.pos) if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(f"{path} is not valid JSON: {error}.{cause} {_REMEDY}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a list of issues. {_REMEDY}") from None
 

@@ -7,6 +7,7 @@ from auditbot.records.base import Kind, Outcome, Record
 from auditbot.records.cases import Call, Case
 from auditbot.records.explanations import Attribution, Fix, Rewrite, Waste
 from auditbot.records.frames import Frame
+from auditbot.records.replays import Replayed
 
 # catalog: find calls that pass on the CPU. probe: errors and values. count: launches and syncs.
 # attribute: where the time goes. propose and verify: rewrites. replay: a recorded aten call.
@@ -103,6 +104,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     confirms: bool = False  # it repeats an earlier one, in a fresh process
     seconds: float = 0  # that the job took
     case: Case | None = None
+    replayed: Replayed | None = None  # from the replay step, whose `op` is a kernel
     calls: tuple[Call, ...] = ()  # from the catalog step
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()

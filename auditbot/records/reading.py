@@ -1,6 +1,9 @@
 """The one place that reads users' files, as people really save them, within stated limits."""
 
 import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,18 +29,53 @@ _ENCODING_BY_MARK = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
+# What a parser's own message does not name, told from the text where it stopped.
+_FENCE = (r"\s*```", "It holds a Markdown code fence; remove the lines with ```.")
+_CURLY = (r"[\u2018\u2019\u201c\u201d]", "It has curly quotes; use straight ones.")
+_YAML_CAUSES = (_FENCE, (r" *\t", "It is indented with a tab; use spaces."))
+_JSON_CAUSES = (
+    _FENCE,
+    _CURLY,
+    (r"/[/*]|#", "JSON has no comments; remove that one."),
+    (r"'", "JSON has no single quotes; use double ones."),
+    (r"-?(NaN|Infinity)|None|True|False", "JSON has no such word; write null, true, false or a number."),
+    (r",?\s*[\]}]", "Look for a comma before that closing bracket."),
+)
+
 
 def read_text(path: Path, max_bytes: int, errors: str = "strict") -> str:
     """Return a file's text with LF line ends, whatever its byte order mark."""
+    with within_memory(path):
+        return _decoded(path, _read_bytes(path, max_bytes), errors)
+
+
+@contextmanager
+def within_memory(path: Path) -> Iterator[None]:
     try:
+        yield
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Check that it is the right file.") from None
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytearray:
+    data = bytearray()
+    try:
+        size = path.stat().st_size
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            # In pieces, since a pipe does not tell its size.
+            while size <= max_bytes and (piece := file.read(MB)):
+                data += piece
+                size = len(data)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > max_bytes:
+    if size > max_bytes:
         raise InputError(
             f"{path} is over the limit of {max_bytes // MB} MB. Check that it is the right file."
         )
+    return data
+
+
+def _decoded(path: Path, data: bytearray, errors: str) -> str:
     encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding, errors)
@@ -51,32 +89,55 @@ def read_text(path: Path, max_bytes: int, errors: str = "strict") -> str:
 
 def read_json(path: Path, record_type: type[T], *, remedy: str) -> T:
     """Return one of auditbot's own JSON files, refusing a format that is newer than this release."""
+    text = read_text(path, MAX_JSON_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty. {remedy}")
     try:
-        data = msgspec.json.decode(read_text(path, MAX_JSON_BYTES))
+        with within_memory(path):
+            data = msgspec.json.decode(text)
         version = data.get("format") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise InputError(f"{path} has format {version}; this auditbot reads {FORMAT}. Upgrade auditbot.")
         return msgspec.convert(data, record_type)
     except msgspec.DecodeError as error:
-        raise InputError(f"{path} is damaged: {error}. {remedy}") from None
+        raise InputError(f"{path} is damaged: {_json_problem(text, str(error))} {remedy}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be one of auditbot's files. {remedy}") from None
 
 
+def _json_problem(text: str, problem: str) -> str:
+    """Return msgspec's message with a line in the place of its byte offset."""
+    found = re.fullmatch(r"(JSON is malformed: .*) \(byte (\d+)\)", problem)
+    if found is None:
+        return f"{problem}."
+    before = text.encode()[: int(found[2])].decode(errors="ignore")
+    line = before.count("\n") + 1
+    return f"{found[1]}, at line {line}.{json_cause(text, len(before))}"
+
+
+def json_cause(text: str, position: int) -> str:
+    """Return a sentence, led by a space, on why JSON stops being valid there; or nothing."""
+    return _cause(text[position : position + 80], _JSON_CAUSES)
+
+
+def _cause(rest: str, causes: tuple[tuple[str, str], ...]) -> str:
+    return next((f" {cause}" for pattern, cause in causes if re.match(pattern, rest)), "")
+
+
 def read_yaml(path: Path) -> Any:
-    text = read_text(path, MAX_YAML_BYTES)
+    # Text that was copied from a web page has no-break spaces, which YAML takes for letters.
+    text = read_text(path, MAX_YAML_BYTES).replace("\xa0", " ")
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         _check_yaml_size(path, yaml.parse(text, loader))
-        _check_repeated_keys(path, yaml.compose(text, loader))
+        _check_nodes(path, yaml.compose(text, loader))
         return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        index = error.problem_mark.line if error.problem_mark else 0
+        cause = _cause("".join(text.split("\n")[index : index + 1]), _YAML_CAUSES)
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise InputError(
-            f"{path}{line}: not valid YAML ({problem}). Indent with spaces, and quote a value "
-            "that starts with * or holds a colon."
-        ) from None
+        advice = f" Check its indentation, and quote a value that starts with * or holds a colon ({problem})."
+        raise InputError(f"{path}, line {index + 1}: not valid YAML.{cause or advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}. Correct or quote that value.") from None
 
@@ -101,10 +162,13 @@ def _check_yaml_size(path: Path, events: Any) -> None:
             raise InputError(f"{path} expands to more than {MAX_YAML_VALUES:,} values. Use fewer aliases.")
 
 
-def _check_repeated_keys(path: Path, node: yaml.Node | None) -> None:
+def _check_nodes(path: Path, node: yaml.Node | None) -> None:
+    """Refuse what YAML accepts but nobody means: curly quotes around a value, and a repeated key."""
+    if isinstance(node, yaml.ScalarNode) and not node.style and (cause := _cause(node.value, (_CURLY,))):
+        raise InputError(f"{path}, line {node.start_mark.line + 1}: {node.value:.60} is not quoted.{cause}")
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _check_repeated_keys(path, item)
+            _check_nodes(path, item)
     elif isinstance(node, yaml.MappingNode):
         line_by_key: dict[str, int] = {}
         for key, value in node.value:
@@ -114,4 +178,5 @@ def _check_repeated_keys(path: Path, node: yaml.Node | None) -> None:
                     f"{path}, line {line}: the key {name} repeats line {line_by_key[name]}. Keep one of them."
                 )
             line_by_key[name] = line
-            _check_repeated_keys(path, value)
+            _check_nodes(path, key)
+            _check_nodes(path, value)

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from auditbot.records.base import FORMAT, DeviceType, Record
+from auditbot.records.replays import ReplayTotals
 
 
 class LaunchCost(Record):
@@ -35,7 +36,7 @@ class Environment(Record, kw_only=True):
 class Options(Record, kw_only=True):
     """What decides the content of a sweep. --resume needs the same."""
 
-    select: tuple[str, ...] = ()
+    select: tuple[str, ...] = ()  # in a replay, pytest's arguments
     shard: tuple[int, int] | None = None  # I of N, from 1
     timeout_s: float
     config_digest: str
@@ -62,6 +63,7 @@ class Run(Record, kw_only=True):
     stage_seconds: dict[str, float] = {}
     peak_worker_bytes: int = 0
     notes: tuple[str, ...] = ()  # what limits this run, such as a spent budget
+    replay: ReplayTotals | None = None  # only in a replay, which lists no ops
 
     @property
     def public_ops(self) -> set[str]:

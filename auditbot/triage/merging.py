@@ -1,4 +1,4 @@
-"""Joins the shards of one sweep."""
+"""Joins the shards of one sweep, and replays of the same versions on the same device."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from auditbot.errors import InputError
+from auditbot.records.calls import AS_RECORDED
 from auditbot.records.findings import Finding
 from auditbot.records.folder import Sweep
 from auditbot.records.runs import OpTotals, Run
@@ -19,7 +20,10 @@ _NAMED_SHARDS = 20
 def merge_sweeps(by_folder: Mapping[Path, Sweep]) -> Sweep:
     """Return one sweep, the same in whatever order its shards are given."""
     _check_one_sweep({folder: sweep.run for folder, sweep in by_folder.items()})
-    sweeps = sorted(by_folder.values(), key=lambda sweep: sweep.run.options.shard or (0, 0))
+    sweeps = sorted(
+        by_folder.values(),
+        key=lambda sweep: (sweep.run.replay is not None, sweep.run.options.shard or (0, 0), sweep.run.id),
+    )
     by_id: dict[str, list[Finding]] = defaultdict(list)
     for sweep in sweeps:
         for finding in sweep.findings:
@@ -33,17 +37,19 @@ def merge_sweeps(by_folder: Mapping[Path, Sweep]) -> Sweep:
 
 def _identity(run: Run) -> dict[str, object]:
     on = run.environment
-    return {
-        "id": run.id,
+    lane: dict[str, object] = {
         "library": (on.library, on.library_version, on.commit),
         "torch": on.torch_version,
         "device": on.device,
-        "number of shards": run.options.shard and run.options.shard[1],
     }
+    if run.replay:
+        return lane
+    return {"id": run.id, **lane, "number of shards": run.options.shard and run.options.shard[1]}
 
 
 def _check_one_sweep(runs: Mapping[Path, Run]) -> None:
-    first, expected = next((folder, _identity(run)) for folder, run in runs.items())
+    first = min(runs, key=lambda folder: runs[folder].replay is not None)
+    expected = _identity(runs[first])
     folder_by_shard: dict[tuple[int, int] | None, Path] = {}
     for folder, run in runs.items():
         for what, value in _identity(run).items():
@@ -52,7 +58,7 @@ def _check_one_sweep(runs: Mapping[Path, Run]) -> None:
                     f"{first} and {folder} are of different sweeps: their {what} is {expected[what]} "
                     f"and {value}. Give --run the shards of one sweep, and triage the others on their own."
                 )
-        twin = folder_by_shard.setdefault(run.options.shard, folder)
+        twin = folder if run.replay else folder_by_shard.setdefault(run.options.shard, folder)
         if twin != folder:
             raise InputError(f"{twin} and {folder} hold the same part of one sweep. Give only one of them.")
 
@@ -91,9 +97,16 @@ def _missing_shards(runs: Sequence[Run]) -> list[str]:
     ]
 
 
+def _is_variant(finding: Finding) -> bool:
+    replay = finding.evidence.replay if finding.evidence else None
+    return replay is not None and replay.variant != AS_RECORDED
+
+
 def _merge_findings(parts: Sequence[Finding]) -> Finding:
     """The strongest part gives the evidence, and one that needs no timing is the strongest."""
-    best = min(parts, key=lambda part: (part.tracker_only, part.rests_on_timing, rank(part)))
+    best = min(
+        parts, key=lambda part: (part.tracker_only, part.rests_on_timing, _is_variant(part), rank(part))
+    )
     if len(parts) == 1:
         return best
     return replace(

@@ -6,6 +6,7 @@ from auditbot.records.base import Kind
 from auditbot.records.findings import Sighting
 from auditbot.records.folder import Sweep
 from auditbot.records.measurements import NEVER_ON_DEVICE, Measurement, Step
+from auditbot.records.replays import INVALID_CALL, KERNEL_SUBJECT
 from auditbot.records.state import LaneHistory
 from auditbot.triage.ranking import SPEED_KINDS
 
@@ -20,15 +21,18 @@ class Journal:
         self._unseen = tuple(".".join(module.split(".")[:2]) for module in sweep.run.broken_modules)
         self._found = {(finding.kind, op) for finding in sweep.findings for op in finding.subjects}
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
+        self._replayed: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
         for measurement in sweep.measurements:
-            if measurement.reason != NEVER_ON_DEVICE:
+            if call := measurement.replayed:
+                self._replayed[call.variant, call.shapes].append(measurement)
+            elif measurement.reason != NEVER_ON_DEVICE:
                 self._by_op[measurement.op].append(measurement)
         self._by_last_name: dict[str, list[str]] = defaultdict(list)
         for op in self._public:
             self._by_last_name[op.rpartition(".")[2]].append(op)
 
     def is_removed(self, op: str) -> bool:
-        can_tell = bool(self._public) and not op.startswith(self._unseen)
+        can_tell = bool(self._public) and not op.startswith((KERNEL_SUBJECT, *self._unseen))
         return can_tell and self._name_now(op) not in self._public
 
     def passes(self, kind: Kind, lane: LaneHistory) -> bool:
@@ -44,14 +48,24 @@ class Journal:
     def _clears(self, kind: Kind, op: str, lane: LaneHistory) -> bool:
         """Return whether one subject ran as it did when it showed the finding, and did not show it."""
         name = self._name_now(op)
-        if (kind, name) in self._found:
+        sightings = [sighting for sighting in lane.sightings if sighting.op == op]
+        # A replay ran the kernel alone, so what else is wrong with the op that called it does not count.
+        if (kind, name) in self._found and {sighting.step for sighting in sightings} != {"replay"}:
             return False
-        if sightings := [sighting for sighting in lane.sightings if sighting.op == op]:
+        if sightings:
             return all(self.ran_clean(kind, sighting) for sighting in sightings)
         step = _STEP_BY_KIND.get(kind, "probe")
         return self._are_clean(kind, [m for m in self._by_op[name] if m.step == step])
 
     def ran_clean(self, kind: Kind, sighting: Sighting) -> bool:
+        if sighting.step == "replay":
+            replayed = self._replayed[sighting.placement, sighting.shape]
+            if kind in SPEED_KINDS:
+                timings = [m.timing for m in replayed if m.timing]
+                return bool(timings) and all(timing.verdict == "not slower" for timing in timings)
+            return self._are_clean(
+                kind, [m for m in replayed if not (m.reason or "").startswith(INVALID_CALL)]
+            )
         wanted = (sighting.step, sighting.placement, sighting.shape)
         of_op = self._by_op[self._name_now(sighting.op)]
         return self._are_clean(

@@ -35,6 +35,7 @@ from auditbot.measure.probe import probe
 from auditbot.measure.source import LibrarySource
 from auditbot.measure.timing import launch_cost, time_case
 from auditbot.records.measurements import Measurement
+from auditbot.replay import checking
 from auditbot.rewrites.proposing import propose
 from auditbot.rewrites.snapshots import snapshot
 from auditbot.rewrites.verifying import verify
@@ -117,6 +118,8 @@ class _Session:
         bench = self.bench
         if isinstance(job, messages.FindCalls):
             return find_calls(job.op, self.knowledge, self.scripts, bench)
+        if isinstance(job, messages.CallJob):
+            return checking.answer(job, bench)
         case = job.case
         if isinstance(job, messages.Probe):
             return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)

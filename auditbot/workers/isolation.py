@@ -15,13 +15,13 @@ _PASSED = (
     *("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"),
 )
+# For downloaders that are not written in Python, or that run in another process.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"}
 _FIXED = {
     "PYTORCH_JIT": "0",  # Scripted functions hide their frames, and would be blamed differently.
     "PYTHONHASHSEED": "0",
     "PYTHONIOENCODING": "utf-8:replace",
-    # For downloaders that are not written in Python, or that run in another process.
-    "HF_HUB_OFFLINE": "1",
-    "PIP_NO_INDEX": "1",
+    **_OFFLINE,
 }
 # Page faults take half the time of a large call on Linux, unless glibc keeps what is freed.
 # Users do not have this, so a worker that times does not either.
@@ -32,6 +32,7 @@ QUICK_ALLOCATION = {
 }
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
+_THIS_HOST = (None, "", "localhost", "127.0.0.1", "::1")
 
 
 def worker_environment(config: Config, scratch: Path, first_on_path: Path | None = None) -> dict[str, str]:
@@ -43,6 +44,25 @@ def worker_environment(config: Config, scratch: Path, first_on_path: Path | None
     variables["PYTHONPATH"] = os.pathsep.join(str(Path(part).absolute()) for part in search_path)
     # With a home of its own, a worker neither finds the user's credentials and weights nor leaves files.
     return variables | {"HOME": str(scratch), "TMPDIR": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def suite_environment() -> dict[str, str]:
+    """A test suite has settings of its own, so it keeps all but secrets and the ways to the network."""
+    kept = {n: v for n, v in os.environ.items() if not _SECRET.search(n) and not n.lower().endswith("_proxy")}
+    return kept | _OFFLINE
+
+
+def refuse_other_hosts() -> None:
+    """Like `refuse_network`, but a test may talk to a server or a process that it started."""
+
+    def on_event(event: str, arguments: Any) -> None:
+        if event in _NETWORK_EVENTS:
+            # A look-up names a host; the others have a socket, then a path or a host with its port.
+            address = arguments if event.startswith("socket.get") else arguments[1]
+            if isinstance(address, tuple) and address[0] not in _THIS_HOST:
+                raise RuntimeError(f"auditbot records without a network, and refused to reach {address[0]}")
+
+    sys.addaudithook(on_event)
 
 
 def refuse_network(refusal: type[BaseException]) -> None:

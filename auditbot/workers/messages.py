@@ -6,9 +6,11 @@ import msgspec
 
 from auditbot.config import Config
 from auditbot.records.base import Record
+from auditbot.records.calls import AtenCall
 from auditbot.records.cases import Case, Op
 from auditbot.records.explanations import Rewrite
 from auditbot.records.measurements import Counts, Measurement, Step
+from auditbot.records.replays import Replayed
 from auditbot.records.runs import Environment, LaunchCost
 
 # Starts the line that a worker prints of a device that is present but does not work.
@@ -71,6 +73,26 @@ class Verify(CaseJob):
     step = "verify"
 
 
+class CallJob(Message):
+    call: AtenCall
+    replayed: Replayed
+    folder: str  # with the recorded values
+
+
+class Replay(CallJob):
+    script: Case | None = None  # what the device runs, in place of the call's data
+
+
+class TimeCall(CallJob):
+    pass
+
+
+class WriteCall(CallJob):
+    """Write the call as a case that needs only torch."""
+
+    before: tuple[AtenCall, ...] = ()
+
+
 class Snapshot(Message):
     """Save a case's values and gradients to a file, and compare them with those in another."""
 
@@ -122,7 +144,7 @@ class Measured(Message):
     device_is_healthy: bool
 
 
-Job = FindCalls | Probe | Count | Time | Attribute | Propose | Verify
+Job = FindCalls | Probe | Count | Time | Attribute | Propose | Verify | Replay | TimeCall | WriteCall
 Request = Start | Survey | Conditions | Snapshot | Job
 Reply = Ready | Unusable | Running | Surveyed | ConditionsFound | SnapshotTaken | Measured
 
@@ -134,4 +156,8 @@ def as_line(message: Message) -> bytes:
 def unknown(job: Job, reason: str) -> Measurement:
     if isinstance(job, FindCalls):
         return Measurement(op=job.op.name, step="catalog", outcome="unknown", reason=reason)
+    if isinstance(job, CallJob):
+        return Measurement(
+            op=job.call.kernel, step="replay", outcome="unknown", reason=reason, replayed=job.replayed
+        )
     return Measurement(op=job.case.op, step=job.step, outcome="unknown", reason=reason, case=job.case)

@@ -73,10 +73,10 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
 
 
 def _failure(job: messages.Job, fault: Fault) -> Measurement:
-    # Only a probe has run the case on the CPU first.
-    if not isinstance(job, messages.Probe):
+    # Only these have run the case on the CPU first.
+    if not isinstance(job, messages.Probe | messages.Replay):
         return messages.unknown(job, fault.error)
-    if not job.case.trusted:
+    if isinstance(job, messages.Probe) and not job.case.trusted:
         return messages.unknown(job, f"a guessed call that may be invalid: {fault.error}")
     return replace(messages.unknown(job, ""), outcome="fail", reason=None, on_device=True, faults=(fault,))
 

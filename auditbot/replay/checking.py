@@ -1,0 +1,83 @@
+"""A worker's side of replay: one recorded call, on the CPU and then on the device."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from auditbot.measure import errors
+from auditbot.measure.bench import CPU, Bench, Prepared
+from auditbot.measure.compare import explain
+from auditbot.measure.tensors import map_tensors
+from auditbot.measure.timing import time_case
+from auditbot.measure.values import NotComparable
+from auditbot.records.cases import Case
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.replays import INVALID_CALL
+from auditbot.replay import ops
+from auditbot.replay.judging import Run, run_on_cpu, wrong_output
+from auditbot.replay.operands import Inputs
+from auditbot.replay.script import as_case
+from auditbot.workers.messages import Replay, TimeCall, WriteCall, unknown
+
+
+def answer(job: Replay | TimeCall | WriteCall, bench: Bench) -> Measurement:
+    if isinstance(job, Replay):
+        return _replay(job, bench)
+    done = Measurement(op=job.call.kernel, step="replay", outcome="pass", replayed=job.replayed)
+    if isinstance(job, WriteCall):
+        return replace(done, case=as_case(job.call, job.before, Path(job.folder)))
+    return replace(done, timing=time_case(as_case(job.call, (), Path(job.folder)), bench))
+
+
+def _replay(job: Replay, bench: Bench) -> Measurement:
+    bench.announce(CPU, None)
+    inputs = Inputs(job.call, Path(job.folder))
+    try:
+        cpu = run_on_cpu(inputs)
+    except Exception as error:
+        return unknown(job, f"{INVALID_CALL}: {_first_line(error)}")
+    ran = Measurement(
+        op=job.call.kernel, step="replay", outcome="pass", replayed=job.replayed, on_device=True
+    )
+    with bench.catching_fallbacks() as fallbacks:
+        try:
+            device = _run_on_device(inputs, job.script, bench)
+        except Exception as error:
+            text = errors.describe(error)
+            kind = errors.classify(text)
+            # The suite ran on the CPU, so the library may place or cast this call otherwise on a device.
+            if kind != "missing-op" and kind != "crash":
+                return unknown(job, f"{kind}: {_first_line(error)}")
+            named = errors.named_kernel(text) if kind == "missing-op" else None
+            return replace(ran, outcome="fail", faults=(Fault(kind=kind, error=text, aten_op=named),))
+    faults = [
+        Fault(kind="missing-op", error=warning, aten_op=errors.named_kernel(warning), fallback=True)
+        for warning in fallbacks.values()
+    ]
+    bench.announce(CPU, None)
+    try:
+        if wrong := wrong_output(inputs, cpu, device, bench.config.values):
+            faults.append(Fault(kind="wrong-result", error=explain(wrong), difference=wrong))
+        ran = replace(ran, values_checked=True)
+    except NotComparable as reason:
+        ran = replace(ran, outcome="unknown", reason=f"the values differ, but {reason}")
+    return replace(ran, outcome="fail", reason=None, faults=tuple(faults)) if faults else ran
+
+
+def _run_on_device(inputs: Inputs, script: Case | None, bench: Bench) -> Run:
+    device_type = bench.device.type
+    with bench.on(device_type):
+        if script:
+            prepared = Prepared(script, device_type, 0)
+            result = prepared.invoke()
+            tensors = [prepared.variables[f"x{index}"] for index in range(len(inputs.call.operands))]
+        else:
+            tensors = inputs.tensors(device_type)
+            result = ops.resolve(inputs.call)(**inputs.arguments(tensors, device_type))
+        bench.device.synchronize()
+        run: Run = map_tensors((result, tensors), lambda tensor: tensor.cpu())
+        return run
+
+
+def _first_line(error: Exception) -> str:
+    return errors.describe(error).partition("\n")[0][:200]

@@ -1,0 +1,158 @@
+"""Calls that the suite did not make, but that lie next to one that it did."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from auditbot.records.calls import AtenCall, Constant, Item, Layout, Operand
+
+IN_FLOAT32 = "in float32"
+
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
+_MAX_ELEMENTS = 2**21
+_OFFSET = 64
+_LARGE_DIM = 2**15 + 1
+# A layer's own tensors, whose sizes follow its channels and not its input.
+_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
+
+
+def narrowed(call: AtenCall) -> AtenCall:
+    """Return the call without float64, which MPS lacks. Gradient checks make most backward calls in it."""
+
+    def narrow(_: str, item: Item) -> Item:
+        if isinstance(item, Operand) and item.dtype in _NARROWER:
+            return replace(item, dtype=_NARROWER[item.dtype])
+        return Constant(_NARROWER.get(item.name, item.name)) if isinstance(item, Constant) else item
+
+    return call.with_items(narrow)
+
+
+def variants(call: AtenCall) -> Iterator[tuple[str, AtenCall]]:
+    if not call.operands or not all(operand.layout.elements for operand in call.operands):
+        return
+    made = {name: _with_layouts(call, layout_for) for name, layout_for in _LAYOUTS.items()}
+    made["with a scalar on the CPU"] = _with_cpu_scalars(call)
+    made["past 2^13 elements"] = with_batch_past(call, 2**13)
+    made["past 2^15 in one dim"] = _grown(call, {-1: _LARGE_DIM})
+    made["past 2^16 in the last two dims"] = _grown(call, {-1: 257, -2: 257})
+    for name, variant in made.items():
+        if variant != call and _fits(variant):
+            yield name, variant
+
+
+def varied_sample(calls: Sequence[AtenCall], count: int) -> list[int]:
+    """Return the places of a few calls of one overload that differ in kind, small ones first."""
+    by_kind: dict[str, list[int]] = {}
+    for index in sorted(range(len(calls)), key=lambda index: _smallness(calls[index])):
+        kind = [_kind_of(item) for _, item in calls[index].items]
+        by_kind.setdefault(repr(kind), []).append(index)
+    in_turns = itertools.chain.from_iterable(itertools.zip_longest(*by_kind.values()))
+    return [index for index in in_turns if index is not None][:count]
+
+
+def _smallness(call: AtenCall) -> tuple[bool, int, str]:
+    # A tensor of a few values has hardly any layout.
+    return call.elements < 8, call.elements, call.shapes
+
+
+def _kind_of(item: Item) -> object:
+    if isinstance(item, Operand):
+        return item.dtype, len(item.layout.shape)
+    return item < 0 if type(item) is int else item if isinstance(item, bool | str | Constant) else type(item)
+
+
+def _fits(call: AtenCall) -> bool:
+    return all(max(o.layout.storage_size, o.layout.elements) <= _MAX_ELEMENTS for o in call.operands)
+
+
+def _with_layouts(call: AtenCall, layout_for: Callable[[tuple[int, ...]], Layout | None]) -> AtenCall:
+    return call.with_operands([o.laid_out(layout_for(o.layout.shape) or o.layout) for o in call.operands])
+
+
+def _in_order(shape: tuple[int, ...], order: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides of a dense tensor whose dims lie in this order, outermost first."""
+    strides = Layout.plain(tuple(shape[dim] for dim in order)).strides
+    return tuple(strides[order.index(dim)] for dim in range(len(shape)))
+
+
+def _transposed(shape: tuple[int, ...]) -> Layout | None:
+    if (rank := len(shape)) < 2:
+        return None
+    return Layout(shape, _in_order(shape, [*range(rank - 2), rank - 1, rank - 2]), 0, math.prod(shape))
+
+
+def _stepped(shape: tuple[int, ...]) -> Layout:
+    return Layout(shape, tuple(2 * stride for stride in Layout.plain(shape).strides), 0, 2 * math.prod(shape))
+
+
+def _offset(shape: tuple[int, ...]) -> Layout:
+    return Layout(shape, Layout.plain(shape).strides, _OFFSET, _OFFSET + math.prod(shape))
+
+
+def _channels_last(shape: tuple[int, ...], *, sliced_off: int, offset: int) -> Layout | None:
+    if len(shape) not in (4, 5):
+        return None
+    whole = (shape[0], shape[1] + sliced_off, *shape[2:])
+    return Layout(shape, _in_order(whole, [0, *range(2, len(shape)), 1]), offset, offset + math.prod(whole))
+
+
+def _rows_of_a_large_tensor(shape: tuple[int, ...]) -> Layout | None:
+    if not shape:
+        return None
+    strides = Layout.plain(shape).strides
+    size = max(_LARGE_DIM * shape[-1], strides[0] + math.prod(shape))
+    return Layout(shape, strides, strides[0], size)
+
+
+_LAYOUTS: dict[str, Callable[[tuple[int, ...]], Layout | None]] = {
+    "transposed": _transposed,
+    "with gaps": _stepped,
+    "with an offset": _offset,
+    "channels_last with an offset": lambda shape: _channels_last(shape, sliced_off=0, offset=_OFFSET),
+    "channels_last with a slice of channels": lambda shape: _channels_last(shape, sliced_off=1, offset=1),
+    "sliced from a large tensor": _rows_of_a_large_tensor,
+}
+
+
+def _with_cpu_scalars(call: AtenCall) -> AtenCall:
+    """A trace on the CPU cannot tell which 0-dim operands would have stayed there."""
+    first, *others = call.operands
+    moved = [o if o.layout.shape else replace(o.laid_out(_offset(())), on_cpu=True) for o in others]
+    return call.with_operands([first, *moved])
+
+
+def can_be_resized(call: AtenCall) -> bool:
+    """These kernels trust their callers about sizes, so the CPU would accept an invalid call."""
+    return bool(call.operands) and "backward" not in call.name and not call.name.startswith("_fft")
+
+
+def with_batch_past(call: AtenCall, elements: int) -> AtenCall:
+    shape = call.operands[0].layout.shape if call.operands else ()
+    if not shape or not math.prod(shape):
+        return call
+    grown = _grown(call, {-len(shape): elements // math.prod(shape[1:]) + 1})
+    return grown if _fits(grown) else call
+
+
+def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
+    """Grow dims of the first operand, counted from the last, and those that line up with them."""
+    shape = call.operands[0].layout.shape
+    if not can_be_resized(call) or len(shape) < -min(sizes):
+        return call
+    has_parameters = any(name in _PARAMETERS for name in call.arguments)
+    if has_parameters and 1 - len(shape) in sizes:
+        return call  # That dim holds the channels.
+
+    def grow(name: str, item: Item) -> Item:
+        if not isinstance(item, Operand) or name in _PARAMETERS:
+            return item
+        own = item.layout.shape
+        new = tuple(
+            max(size, sizes[dim]) if dim in sizes and size == shape[dim] else size
+            for dim, size in enumerate(own, -len(own))
+        )
+        return item if new == own else item.laid_out(Layout.plain(new))
+
+    return call.with_items(grow)
