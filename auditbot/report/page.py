@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from auditbot.records import folder
 from auditbot.records.findings import Finding
-from auditbot.records.plan import Decision, Plan
+from auditbot.records.plan import Action, Decision, Plan
 from auditbot.render import wording
 from auditbot.render.templates import Templates
 from auditbot.report.charts import growth_chart, time_chart
@@ -54,6 +55,7 @@ def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = 
     run = audit.run
     decisions = triaged.plan.decisions if triaged else ()
     groups = _groups(audit, decisions)
+    counts = Counter(decision.action for decision in decisions)
     places = {finding.id: place for place, finding in enumerate(audit.findings, 1)}
     rows = op_rows(audit.sweep, audit.findings) if audit.sweep else []
     floor_s = run.launch_cost.with_sync if run and run.launch_cost and run.launch_cost.with_sync > 0 else None
@@ -67,7 +69,7 @@ def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = 
         groups=groups,
         affected={name: {op for e in group for op in e.finding.subjects} for name, group in groups.items()},
         places=places,
-        actions=Counter(decision.action for decision in decisions).most_common(),
+        actions=[(action, counts[action]) for action in get_args(Action) if counts[action]],
         absent=[decision for decision in decisions if decision.finding not in places],
         rows=rows,
         row_numbers={row.name: number for number, row in enumerate(rows, 1)},
