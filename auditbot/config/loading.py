@@ -11,6 +11,9 @@ from auditbot.errors import InputError, did_you_mean
 from auditbot.records.reading import read_yaml
 from auditbot.shipped import shipped
 
+MAX_EXPRESSION_CHARACTERS = 10_000
+MAX_EXPRESSION_DEPTH = 50
+
 
 def load_config(path: Path | None = None) -> Config:
     settings = read_yaml(shipped("config.yaml"))
@@ -51,7 +54,7 @@ def _checked(value: Any, expected: Any, where: str) -> Any:
         try:
             msgspec.convert(value, expected, strict=False)
         except msgspec.ValidationError as error:
-            raise msgspec.ValidationError(f"{where} cannot be {value!r:.60}: {error}") from None
+            raise msgspec.ValidationError(f"{where} {_refusal(value, str(error))}") from None
         return value
     if value is None:
         return {}  # A section whose keys are all commented out.
@@ -75,13 +78,43 @@ def _checked(value: Any, expected: Any, where: str) -> Any:
     return settings
 
 
+def _refusal(value: Any, problem: str) -> str:
+    if value is None:
+        return "has no value. Give it one, or remove the line to get the default"
+    if problem.startswith("Expected `array`"):
+        problem = "it is a list, so start each item on a line of its own with a dash"
+    elif problem.startswith("Expected `str") and ", got " in problem:
+        problem += ". Put text in quotes, or YAML reads it as something else"
+    return f"cannot be {value!r:.60}: {problem}"
+
+
 def _check_expressions(config: Config) -> None:
     for name, library in config.libraries.items():
-        for key, expressions in (library.arguments | library.recipes).items():
-            for expression in expressions:
-                try:
-                    ast.parse(expression.strip(), mode="eval")
-                except (SyntaxError, ValueError, RecursionError, MemoryError):
-                    raise msgspec.ValidationError(
-                        f"under libraries.{name}, {key} has {expression!r:.80}, which is no Python expression"
-                    ) from None
+        for section, table in (("arguments", library.arguments), ("recipes", library.recipes)):
+            for key, expressions in table.items():
+                for expression in expressions:
+                    if problem := _expression_problem(expression, is_recipe=section == "recipes"):
+                        raise msgspec.ValidationError(
+                            f"under libraries.{name}.{section}, {key} has {expression!r:.80}, which {problem}"
+                        )
+
+
+def _expression_problem(expression: str, *, is_recipe: bool) -> str | None:
+    if len(expression) > MAX_EXPRESSION_CHARACTERS:
+        return f"is over the limit of {MAX_EXPRESSION_CHARACTERS:,} characters. Compute the value instead"
+    try:
+        node = ast.parse(expression.strip(), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return "is no Python expression. Inside [ ], YAML splits at each comma unless the text is quoted"
+    if _depth(node) > MAX_EXPRESSION_DEPTH:
+        return f"is nested more than {MAX_EXPRESSION_DEPTH} levels deep. Flatten it"
+    if is_recipe and not (isinstance(node, ast.Call) and ast.unparse(node).startswith(("op(", "op."))):
+        return "does not call `op`. Write op(...) for a function, and op(...)(...) for a class"
+    return None
+
+
+def _depth(node: ast.AST) -> int:
+    depth, level = 0, [node]
+    while level:
+        depth, level = depth + 1, [child for parent in level for child in ast.iter_child_nodes(parent)]
+    return depth

@@ -98,7 +98,10 @@ def read_json(path: Path, record_type: type[T], *, remedy: str) -> T:
         version = data.get("format") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise InputError(f"{path} has format {version}; this auditbot reads {FORMAT}. Upgrade auditbot.")
+        msgspec.msgpack.encode(data)  # It refuses whole numbers past 64 bits, which JSON allows.
         return msgspec.convert(data, record_type)
+    except OverflowError:
+        raise InputError(f"{path} holds a whole number of more than 64 bits. {remedy}") from None
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged: {_json_problem(text, str(error))} {remedy}") from None
     except RecursionError:
@@ -133,6 +136,8 @@ def read_yaml(path: Path) -> Any:
         _check_nodes(path, yaml.compose(text, loader))
         return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
+        if "nest" in (error.problem or ""):  # libyaml reads ahead, and has a limit of its own.
+            raise _too_deep(path) from None
         index = error.problem_mark.line if error.problem_mark else 0
         cause = _cause("".join(text.split("\n")[index : index + 1]), _YAML_CAUSES)
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -157,9 +162,13 @@ def _check_yaml_size(path: Path, events: Any) -> None:
             size_by_anchor[anchor] = values - before
         values += size_by_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(opened) > MAX_YAML_DEPTH:
-            raise InputError(f"{path} is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it.")
+            raise _too_deep(path)
         if values > MAX_YAML_VALUES:
             raise InputError(f"{path} expands to more than {MAX_YAML_VALUES:,} values. Use fewer aliases.")
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path} is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it.")
 
 
 def _check_nodes(path: Path, node: yaml.Node | None) -> None:

@@ -98,6 +98,11 @@ def _overrides(folder: Path, known: set[str]) -> dict[str, Path]:
     if not folder.is_dir():
         raise InputError(f"filing.templates is {folder}, which is no folder. Correct it, or set it to null.")
     paths = {path.name: path for path in folder.glob("*.j2") if not path.name.startswith(".")}
+    for path in sorted(folder.iterdir()):
+        # An editor's .txt, or a forgotten .j2, would otherwise leave the shipped template in use.
+        meant = path.name.lower().removesuffix(".txt").removesuffix(".j2") + ".j2"
+        if meant in known and meant not in paths:
+            raise InputError(f"{path} replaces no template. Name it {meant}.")
     for name, path in sorted(paths.items()):
         if name not in known and not name.startswith("_"):
             raise InputError(
