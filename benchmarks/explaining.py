@@ -7,7 +7,7 @@ import click
 from auditbot.records.folder import read_run
 
 TARGET = 0.5
-EXPLAINING = ("Confirming waste", "Attributing", "Timing kernels", "Trying rewrites")
+EXPLAINING = ("Confirming waste", "Attributing", "Attributing others", "Timing kernels", "Trying rewrites")
 
 
 @click.command(help=__doc__)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from auditbot.records.cases import BASE_SHAPE, Call, Case
 
 _SMALL, _LARGE, _BATCH = 256, 1024, 8
+SMALLEST_SHAPES = (f"{_SMALL}x{_SMALL}", f"N={_SMALL}", "batch 1")
 
 
 def shapes(call: Call) -> dict[str, dict[str, int]]:

@@ -108,6 +108,9 @@ class _Recorder:
         values = _given(frame, called_parameters(self._target, method))
         if method and not (frame.f_back and frame.f_back.f_code.co_filename == _EXAMPLE):
             return  # The class called it, as its constructor may.
+        optional = {p.name for p in called_parameters(self._target, method) if p.default is None}
+        if any(isinstance(values.get(name), dict) for name in optional):
+            return  # It hands the op's own state back to it, which fits no other input.
         instance = frame.f_locals.get("self")
         if instance is not None and type(instance) is not self._target:
             return

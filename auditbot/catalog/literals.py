@@ -91,7 +91,9 @@ def random_like(tensor: Tensor, shape: list[str]) -> str:
         return f"(torch.rand({sizes}) > 0.5)"
     if tensor.is_complex():
         return f"torch.randn({sizes}, dtype=torch.complex64)"
-    low, high = (float(bound) for bound in tensor.detach().double().nan_to_num(0, 0, 0).aminmax())
+    low, high = (float(bound) for bound in tensor.detach().aminmax())
+    if not math.isfinite(low + high):
+        return f"torch.randn({sizes})"
     if not tensor.is_floating_point():
         dtype = "" if tensor.dtype == torch.int64 else f", dtype={tensor.dtype}"
         return f"torch.randint({int(low)}, {int(high) + 1}, ({sizes},){dtype})"

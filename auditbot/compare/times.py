@@ -91,7 +91,7 @@ def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
     return {
         case: timed
         for case, timed in by_case.items()
-        if all(len(side) >= _MIN_SAMPLES and min(side) > 0 for side in (timed.cpu, timed.device))
+        if len(timed.device) >= _MIN_SAMPLES and min(timed.device) > 0 and min(timed.cpu, default=0) > 0
     }
 
 

@@ -75,3 +75,20 @@ def is_decomposition(op: Any) -> bool:
 def breaks_ties(op: Any) -> bool:
     returns_indices = any(output.name == "indices" for output in op._schema.returns)
     return returns_indices or any(word in short_name(op) for word in _BREAK_TIES)
+
+
+def writes_a_place_twice(op: Any, args: Any) -> bool:
+    """Tell whether a write by index has duplicate indices. Which value stays is then left open."""
+    name = short_name(op).strip("_")
+    if name.startswith("index_put"):
+        places = [None if index is None else index.cpu() for index in args[1]]
+        hits = torch.ops.aten.index_put(torch.zeros(args[0].shape), places, torch.ones(()), True)
+    elif name == "scatter":
+        hits = torch.zeros(args[0].shape).scatter_add(
+            args[1], args[2].cpu().long(), torch.ones(args[2].shape)
+        )
+    elif name in ("index_copy", "put"):
+        hits = args[2 if name == "index_copy" else 1].cpu().unique(return_counts=True)[1]
+    else:
+        return False
+    return bool((hits > 1).any())

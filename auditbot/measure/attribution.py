@@ -1,11 +1,12 @@
 """Says which kernels, and which library lines, hold the time of one invocation."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from auditbot.measure import aten
-from auditbot.measure.bench import CPU, Bench, Prepared
+from auditbot.measure.bench import CPU, Bench, Prepared, Refused
 from auditbot.measure.kernel_source import kernel_case
 from auditbot.measure.tensors import flat_tensors
 from auditbot.measure.timing import sync_floor, timing_conditions
@@ -14,8 +15,7 @@ from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.records.frames import Frame
 
 _TOP_KERNELS = 6
-_ROUNDS = 3  # The first warms up, and each call then counts with its fastest time.
-_LONG_ROUND_S = 0.2
+_ROUNDS = 2  # Each call counts with its faster time, so the first round can be a cold one.
 
 _Site = tuple[str, Frame | None]
 
@@ -67,13 +67,13 @@ def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> 
     rounds: list[list[_Call]] = []
     with bench.on(device_type):
         prepared = Prepared(case, device_type, 0)
-        while len(rounds) < _ROUNDS:
+        for _ in range(_ROUNDS):
             prepared.rewind()
             with _Stopwatch(device_type, bench) as stopwatch:
                 prepared.invoke()
             rounds.append(stopwatch.calls)
-            if len(rounds) > 1 and sum(call.seconds for call in stopwatch.calls) > _LONG_ROUND_S:
-                break
+            if sum(call.seconds for call in stopwatch.calls) > bench.config.timing.max_s:
+                break  # A cold start is small beside that.
     sites = [call.site for call in rounds[-1]]
     alike = [calls for calls in rounds if [call.site for call in calls] == sites]
     fastest = (min(call.seconds for call in tries) for tries in zip(*alike, strict=True))
@@ -119,13 +119,15 @@ def _kernel_cases(case: Case, site_by_index: dict[int, _Site], bench: Bench) -> 
                 site = site_by_index.get(self.index)
                 if site and site[0] == aten.kernel_name(op):
                     cases[site] = kernel_case(case, op, args, kwargs)
+                    if len(cases) == len(site_by_index):
+                        raise Refused  # The rest of the call has nothing to add.
             return op(*args, **kwargs)
 
     with bench.on(bench.device.type):
         prepared = Prepared(case, bench.device.type, 0)
         for _ in range(2):  # The second call is the one that was timed, with the library's caches full.
             prepared.rewind()
-            with Writer():
+            with suppress(Refused), Writer():
                 prepared.invoke()
             if len(cases) == len(site_by_index):
                 break

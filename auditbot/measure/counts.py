@@ -12,15 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from auditbot.measure import aten
 from auditbot.measure.bench import Bench, Prepared
+from auditbot.measure.lines import LineTally
 from auditbot.measure.tensors import flat_tensors, named_tensors
 from auditbot.measure.work import Work, stored_bytes
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Waste
-from auditbot.records.measurements import Counts, FunctionCount, LineCount
+from auditbot.records.measurements import Counts, FunctionCount
 
 _MIN_WASTE_BYTES = 2**22
 _TOP_KERNELS = 8
-_TOP_LINES = 6
 _TOP_FUNCTIONS = 24
 
 
@@ -75,8 +75,7 @@ class _Tally:
         self.largest_reduced: Waste | None = None
         self._total = _Share(0)
         self._kernels: Counter[str] = Counter()
-        self._launches_by_line: Counter[tuple[CodeType, int]] = Counter()
-        self._syncs_by_line: Counter[tuple[CodeType, int]] = Counter()
+        self._lines = LineTally(bench.source)
         self._shares: dict[CodeType, _Share] = {}
         self._last_stack: list[FrameType] = []  # kept alive, so that a new frame is never the same object
 
@@ -84,7 +83,7 @@ class _Tally:
         self._kernels[aten.kernel_name(op)] += 1
         if aten.is_reduction(op):
             self._note_reduced(op, tensors[0])
-        self._add(self._launches_by_line, 1, self._is_tiny(tensors), written_bytes)
+        self._add(launches=1, tiny=self._is_tiny(tensors), written_bytes=written_bytes)
 
     def _note_reduced(self, op: Any, tensor: Tensor) -> None:
         size = min(
@@ -98,24 +97,23 @@ class _Tally:
 
     def add_host_call(self, tensors: list[Tensor]) -> None:
         if self._is_tiny(tensors):
-            self._add(self._launches_by_line, 0, 1, 0)
+            self._add(tiny=1)
 
     def _is_tiny(self, tensors: list[Tensor]) -> bool:
         return all(tensor.numel() <= self._tiny_elements for tensor in tensors)
 
     def add_sync(self, times: int = 1) -> None:
-        self._add(self._syncs_by_line, times, times, 0)
+        self._add(syncs=times, tiny=times)
 
     def infer_syncs(self, times: int) -> None:
         if times and self._infers_syncs:
             self.add_sync(times)
 
-    def _add(
-        self, by_line: Counter[tuple[CodeType, int]], events: int, tiny: int, written_bytes: int
-    ) -> None:
+    def _add(self, *, launches: int = 0, syncs: int = 0, tiny: int, written_bytes: int = 0) -> None:
         stack = [frame for frame in self._source.live_frames() if not frame.f_code.co_name.startswith("<")]
-        if stack:
-            by_line[stack[-1].f_code, stack[-1].f_lineno] += events
+        kept = sum(now is before for now, before in zip(stack, self._last_stack, strict=False))
+        self._lines.add(stack, kept, launches, syncs)
+        events = launches + syncs
         if events:
             self._sites.add(tuple((frame.f_code, frame.f_lasti) for frame in stack))
         shares: dict[CodeType | None, _Share] = {None: self._total}  # A recursion counts once.
@@ -123,7 +121,7 @@ class _Tally:
             if frame.f_code not in self._shares:
                 self._shares[frame.f_code] = _Share(depth, _is_inherited(frame))
             share = shares[frame.f_code] = self._shares[frame.f_code]
-            share.entries += depth >= len(self._last_stack) or self._last_stack[depth] is not frame
+            share.entries += depth >= kept
         for share in shares.values():
             share.events += events
             share.tiny += tiny
@@ -132,7 +130,6 @@ class _Tally:
 
     def counts(self) -> Counts:
         launches = self._kernels.total()
-        busiest = (self._launches_by_line + self._syncs_by_line).most_common(_TOP_LINES)
         return Counts(
             aten_calls=self.aten_calls,
             launches=launches,
@@ -142,12 +139,7 @@ class _Tally:
             peak_bytes=self.work.peak_bytes,
             sites=len(self._sites),
             kernels=dict(self._kernels.most_common(_TOP_KERNELS)),
-            lines=tuple(
-                LineCount(
-                    self._source.frame_of(*line), self._launches_by_line[line], self._syncs_by_line[line]
-                )
-                for line, _ in busiest
-            ),
+            lines=self._lines.busiest(),
             functions=self._functions(),
         )
 

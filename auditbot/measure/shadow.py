@@ -60,7 +60,7 @@ class Shadow(aten.Watcher):
         return result
 
     def _is_wrong(self, op: Any, on_cpu: Any, results: list[Tensor], expected: list[Tensor]) -> bool:
-        if aten.is_random(op) or aten.is_decomposition(op):
+        if aten.is_random(op) or aten.is_decomposition(op) or aten.writes_a_place_twice(op, on_cpu[0]):
             return False
         limits = self._bench.config.values
         for index, (result, cpu) in enumerate(zip(results, expected, strict=False)):
@@ -91,28 +91,39 @@ def shadowed(case: Case, seed: int, bench: Bench) -> Shadow:
     return shadow
 
 
+@dataclass(frozen=True)
+class _Return:
+    stack: tuple[Frame, ...]
+    arguments: list[Tensor]  # samples of their values
+    result: list[Tensor]
+
+
 def first_wrong_return(case: Case, seed: int, bench: Bench) -> tuple[Frame, ...]:
-    """Return the library's stack where a function first returns other values than on the CPU."""
-    expected = _returned_values(case, CPU, seed, bench)
-    for call, (stack, values) in _returned_values(case, bench.device.type, seed, bench).items():
-        if call in expected and not is_close(values, expected[call][1], bench.config.values):
-            return stack
+    """Return the library's stack where a function first gets the CPU's values and returns others."""
+
+    def agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+        return all(is_close(*pair, bench.config.values) for pair in zip(ours, theirs, strict=False))
+
+    expected = _returns(case, CPU, seed, bench)
+    for call, found in _returns(case, bench.device.type, seed, bench).items():
+        on_cpu = expected.get(call)
+        if on_cpu and agree(found.arguments, on_cpu.arguments) and not agree(found.result, on_cpu.result):
+            return found.stack
     return ()
 
 
-def _returned_values(
-    case: Case, device_type: str, seed: int, bench: Bench
-) -> dict[tuple[Any, int], tuple[tuple[Frame, ...], Tensor]]:
-    returns: dict[tuple[Any, int], tuple[tuple[Frame, ...], Tensor]] = {}
+def _returns(case: Case, device_type: str, seed: int, bench: Bench) -> dict[tuple[Any, int], _Return]:
+    returns: dict[tuple[Any, int], _Return] = {}
     calls: Counter[Any] = Counter()
+    arguments: dict[FrameType, list[Tensor]] = {}
 
     def on_event(frame: FrameType, event: str, value: Any) -> None:
-        if event == "return" and bench.source.file_of(frame.f_code.co_filename):
+        if event == "call" and bench.source.file_of(frame.f_code.co_filename):
+            arguments[frame] = _samples(list(frame.f_locals.values()))
+        elif event == "return" and frame in arguments:
             calls[frame.f_code] += 1
-            for tensor in flat_tensors(value)[:1]:
-                sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED_VALUES + 1]
-                copy = widened(sample.to(CPU, copy=True))  # A helper may rightly pick its dtype by device.
-                returns[frame.f_code, calls[frame.f_code]] = bench.source.stack(), copy
+            found = _Return(bench.source.stack(), arguments.pop(frame), _samples(value))
+            returns[frame.f_code, calls[frame.f_code]] = found
 
     with suppress(*CASE_ERRORS), bench.on(device_type):
         prepared = Prepared(case, device_type, seed)
@@ -122,3 +133,9 @@ def _returned_values(
         finally:
             sys.setprofile(None)
     return returns
+
+
+def _samples(values: Any) -> list[Tensor]:
+    samples = (t.detach().flatten()[:: t.numel() // _SAMPLED_VALUES + 1] for t in flat_tensors(values))
+    # Widened, since a helper may rightly pick its dtype by device.
+    return [widened(sample.to(CPU, copy=True)) for sample in samples]

@@ -84,6 +84,14 @@ class LibrarySource:
     def innermost_culprit(self, frames: Sequence[Frame]) -> Frame | None:
         return next(filter(self.can_be_blamed, reversed(frames)), None)
 
+    def loop_around(self, frame: Frame) -> Frame | None:
+        """Return the first line of the outermost loop that holds a line."""
+        for node in self._around(frame):
+            if isinstance(node, ast.For | ast.While):
+                source = linecache.getline(str(self._root.parent / frame.file), node.lineno).strip()
+                return Frame(frame.function, frame.file, node.lineno, source)
+        return None
+
     def compares_devices(self, frame: Frame) -> bool:
         """Tell whether a line is an `assert` about two tensors' devices, or stands under such an `if`."""
         tests = [node.test for node in self._around(frame) if isinstance(node, ast.If | ast.Assert)]

@@ -15,6 +15,7 @@ from auditbot.records.measurements import Timing
 from auditbot.records.runs import LaunchCost
 
 _CHAIN = 100
+_FAR_AHEAD = 5
 _LAUNCH_SAMPLES = 31
 _SLEEP_S = 2
 
@@ -23,13 +24,18 @@ def time_case(case: Case, bench: Bench) -> Timing:
     limits, device = bench.config.timing, bench.device
     with timing_conditions(limits):
         on_cpu, on_device = sampler(case, CPU, bench), sampler(case, device.type, bench)
-        on_cpu()
-        cold = on_device()
+        first_cpu, cold = on_cpu(), on_device()
         cpu_s: list[float] = []
-        device_s: list[float] = []
-        while not _is_enough(cpu_s, device_s, limits):
+        device_s = [on_device()]
+        if first_cpu > limits.max_s / 10 and device_s[0] < first_cpu / _FAR_AHEAD:
+            # Sampling a slow CPU again could not change the verdict.
+            cpu_s.append(first_cpu if first_cpu > limits.max_s else on_cpu())
+            device_s += [on_device() for _ in range(limits.min_samples - 1)]
+        else:
             cpu_s.append(on_cpu())
-            device_s.append(on_device())
+            while not _is_enough(cpu_s, device_s, limits):
+                device_s.append(on_device())
+                cpu_s.append(on_cpu())
     return Timing(tuple(cpu_s), tuple(device_s), cold, verdict(cpu_s, device_s, limits))
 
 

@@ -71,7 +71,7 @@ def wrong_values(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: Be
         if found and ambiguous.order:
             sets = [as_set(run) for run in runs]
             found = difference(name, sets[0], sets[2:], sets[1], limits) and found
-        if found and ambiguous.basis:
+        if found and ambiguous.open_choice:
             raise NotComparable
         if found:
             return found
@@ -81,7 +81,7 @@ def wrong_values(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: Be
 class _Ambiguities(aten.Watcher):
     """Notes the kernels whose results may rightly differ between devices."""
 
-    draws_on_device = order = basis = False
+    draws_on_device = order = open_choice = False
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -89,8 +89,21 @@ class _Ambiguities(aten.Watcher):
             not tensor.is_cpu for tensor in flat_tensors(result)
         )
         self.order |= aten.breaks_ties(op)
-        self.basis |= aten.is_decomposition(op)
+        self.open_choice = (
+            self.open_choice
+            or aten.is_decomposition(op)
+            or aten.writes_a_place_twice(op, args)
+            or (aten.breaks_ties(op) and _chose_another_of_equals(op, args, kwargs, result))
+        )
         return result
+
+
+def _chose_another_of_equals(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Tell whether the CPU, given the same input, finds the same values at other indices."""
+    on_cpu, named = map_tensors((args, kwargs), lambda tensor: tensor.to(CPU, copy=True))
+    pairs = zip(flat_tensors(result), flat_tensors(op(*on_cpu, **named)), strict=True)
+    differing = {ours.dtype for ours, theirs in pairs if not torch.equal(ours.cpu(), theirs)}
+    return differing == {torch.int64}
 
 
 def _reference_and_noisy_runs(case: Case, seed: int, cpu: Outputs, bench: Bench) -> list[Outputs]:

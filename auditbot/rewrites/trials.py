@@ -13,6 +13,8 @@ from auditbot.measure.errors import classify, describe
 from auditbot.measure.tensors import flat_tensors, map_tensors, named_tensors
 from auditbot.records.cases import Case
 
+TIED_VALUES = "tied values"
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -54,7 +56,7 @@ def trials(cases: list[Case], seeds: int) -> Iterator[Trial]:
     yield from (Trial(f"{seeds} seeds", base, seed) for seed in range(seeds))
     yield from (Trial("another shape", case) for case in others)
     # Rewrites that agree on random values often part ways on ties and at zero.
-    yield Trial("tied values", base, change=lambda tensor: (tensor * 4).round() / 4)
+    yield Trial(TIED_VALUES, base, change=lambda tensor: (tensor * 4).round() / 4)
     yield Trial("one dim fewer", base, change=lambda tensor: tensor[0])
     yield Trial("one dim more", base, change=lambda tensor: torch.stack([tensor, tensor.flip(-1)]))
     for dtype in (torch.float64, torch.float16, torch.bfloat16):

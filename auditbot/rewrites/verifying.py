@@ -13,7 +13,7 @@ from auditbot.measure.timing import sampler, timing_conditions
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Gain, Rewrite
 from auditbot.rewrites.patching import Patch
-from auditbot.rewrites.trials import CpuFallback, Results, Trial, results_of, trials
+from auditbot.rewrites.trials import TIED_VALUES, CpuFallback, Results, Trial, results_of, trials
 
 # Shares of the largest value. Summing in another order stays within them.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -30,7 +30,7 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
     gains = tuple(_gains(patch, timed_case, bench)) if timed_case else ()
     if timed_case and max(gain.factor for gain in gains) < bench.config.explain.min_gain:
         raise Rejected("it is no faster")
-    check = _Check(patch, bench)
+    check = _Check(patch, bench, is_librarys_own=rewrite.default is not None)
     for trial in trials(small_cases, bench.config.sweep.seeds):
         check.run(trial)
     if check.value_difference is None:
@@ -54,6 +54,7 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
 class _Check:
     patch: Patch
     bench: Bench
+    is_librarys_own: bool  # one of the op's documented alternatives
     value_difference: float | None = None
     gradient_difference: float | None = None
     checked: list[str] = field(default_factory=list)
@@ -65,7 +66,8 @@ class _Check:
             self.unchecked.append(f"{trial.name}, which the op does not take")
             return
         self._compare(trial, CPU, on_cpu)
-        self.checked.append(trial.name)
+        if not any(entry.startswith(trial.name) for entry in self.checked):
+            self.checked.append(trial.name)
         device_type = self.bench.device.type
         if on_device := self._original(trial, device_type):
             self._compare(trial, device_type, on_device)
@@ -97,7 +99,14 @@ class _Check:
         if new.gradients is None and not needs_backward:
             self.unchecked.append(f"gradients on {device_type.upper()}, whose backward pass fails")
         elif old.gradients is not None:
-            gradients = _difference(old.gradients, new.gradients, trial, f"{where} the gradients differ")
+            try:
+                gradients = _difference(old.gradients, new.gradients, trial, f"{where} the gradients differ")
+            except Rejected:
+                # The library may choose which of equal values gets the gradient; the reader must know.
+                if not (self.is_librarys_own and trial.name == TIED_VALUES):
+                    raise
+                self.checked.append(f"{TIED_VALUES} (where the gradients differ: only the values agree)")
+                return
         if trial.dtype == torch.float32:
             self.value_difference = _larger(self.value_difference, values)
             self.gradient_difference = _larger(self.gradient_difference, gradients)

@@ -50,7 +50,7 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
         with closing(Pool(worker, journal)) as pool:
             stages = Stages(ops, run.environment, pool, journal, config)
             findings = stages.run(started, request.budget_s)
-            if run.environment.timed:
+            if run.environment.timed and time.monotonic() < pool.deadline:
                 run = _with_conditions(run, worker, config)
         run = finished(run, journal, pool)
         folder.write_findings(out, findings)

@@ -7,7 +7,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from auditbot.catalog.cases import make_case, other_small_case
+from auditbot.catalog.cases import SMALLEST_SHAPES, make_case, other_small_case
 from auditbot.config import Config
 from auditbot.records.cases import Call, Case
 from auditbot.records.explanations import KERNEL_ALONE, Fix
@@ -17,8 +17,8 @@ from auditbot.workers.messages import Propose, Verify
 from auditbot.workers.pool import Ask
 
 
-def worth_attributing(measurements: Iterable[Measurement], config: Config) -> list[Case]:
-    """Return every shape of the calls that lose at a large one, then the costliest of the others."""
+def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tuple[list[Case], list[Case]]:
+    """Return the cases that may be slow paths; then the other losses, and the costliest at each shape."""
     timed = [
         (m.case, m.timing)
         for m in measurements
@@ -27,13 +27,13 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> li
     by_shape: dict[str, list[tuple[float, Case]]] = defaultdict(list)
     for case, timing in timed:
         by_shape[case.shape].append((median(timing.device), case))
-    losing = {(case.op, case.call) for case, timing in timed if timing.verdict == "slower"}
-    slowest = sorted(timed, key=lambda pair: -median(pair[1].device))
-    cases = [case for case, _ in slowest if (case.op, case.call) in losing]
+    losses = [case for case, timing in timed if timing.verdict == "slower"]
+    # A kernel's table needs every shape, but only a loss at a large one can be a slow path.
+    large_losses = {(case.op, case.call) for case in losses if case.shape not in SMALLEST_SHAPES}
+    suspects = [case for case, _ in timed if (case.op, case.call) in large_losses]
     for pairs in by_shape.values():
-        costliest = sorted(pairs, key=lambda pair: -pair[0])[: config.explain.costliest]
-        cases += [case for _, case in costliest if (case.op, case.call) not in losing]
-    return cases
+        losses += [case for _, case in sorted(pairs, key=lambda pair: -pair[0])[: config.explain.costliest]]
+    return suspects, [case for case in dict.fromkeys(losses) if case not in suspects]
 
 
 def may_have_a_fix(symptom: Symptom) -> bool:
@@ -56,9 +56,10 @@ def find_fixes(symptom: Symptom, calls: Sequence[Call], ask: Ask) -> list[Fix]:
 
 def with_fixes(symptom: Symptom, fixes: Sequence[Fix], config: Config) -> Symptom:
     def gain(fix: Fix) -> float:
-        """The first is the audited device's, or the CPU's where that is not timed."""
         return fix.gains[0].factor if fix.gains else 0
 
+    if symptom.kind == "inefficient":  # The first gain decides, and waste is judged on the CPU.
+        fixes = [replace(fix, gains=fix.gains[::-1]) for fix in fixes]
     best_first = tuple(sorted(fixes, key=gain, reverse=True))
     symptom = with_fields(symptom, evidence=replace(symptom.evidence, fixes=best_first))
     if symptom.kind == "inefficient" and any(gain(fix) >= config.explain.issue_gain for fix in fixes):

@@ -47,12 +47,14 @@ def measured_shapes(labels: list[str], measurements: Sequence[Measurement]) -> l
     return shapes
 
 
-def figures_of(shape: Shape) -> ShapeFigures:
+def figures_of(shape: Shape, *, timed: bool) -> ShapeFigures:
     attribution = shape.attribution
     if attribution:  # A finding shows one kernel's script at most.
         attribution = replace(attribution, kernels=tuple(replace(k, alone=None) for k in attribution.kernels))
     counts = replace(shape.counts, functions=(), waste=None)
-    return with_timings(ShapeFigures(shape.case.shape, counts, attribution=attribution), shape.timings)
+    return with_timings(
+        ShapeFigures(shape.case.shape, counts, attribution=attribution), shape.timings if timed else ()
+    )
 
 
 def with_timings(figures: ShapeFigures, timings: Sequence[Timing]) -> ShapeFigures:

@@ -18,6 +18,8 @@ from auditbot.sweep.figures import Shape, figures_of, measured_shapes, with_timi
 
 # Kernels within this share of the costliest one's time are a tie, which noise must not decide.
 _TIE = 0.7
+# Timing a call by itself adds tens of microseconds, so many short calls would seem to hold the time.
+_MIN_KERNEL_CALL_S = 2e-4
 
 
 def speed_symptoms(
@@ -115,7 +117,8 @@ class _Judge:
     def _slow_kernel(self, shape: Shape) -> KernelTime | None:
         """Return the costliest kernel, if a few of them hold the call's time."""
         limits = self.config.explain
-        top = shape.attribution.kernels[: limits.top_kernels] if shape.attribution else ()
+        kernels = shape.attribution.kernels[: limits.top_kernels] if shape.attribution else ()
+        top = [kernel for kernel in kernels if kernel.device_s >= kernel.calls * _MIN_KERNEL_CALL_S]
         total_s = median(shape.timings[0].device)
         if not top or total_s < self.config.timing.min_slow_ms / 1000:
             return None
@@ -145,7 +148,13 @@ class _Judge:
         **evidence: Any,
     ) -> Symptom:
         case = shown_by[0].case
-        figures = tuple(map(figures_of, self.measured))
+        figures = tuple(
+            # A loss that a slow kernel explains is not to be read as the price of launches.
+            figures_of(
+                shape, timed=kind != "launch-bound" or not (shape.timings and self._slow_kernel(shape))
+            )
+            for shape in self.measured
+        )
         return Symptom(
             kind=kind,
             culprit=culprit.function if culprit else self.op.definition,

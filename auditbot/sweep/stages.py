@@ -61,12 +61,10 @@ class Stages:
     def _probe(self, op: Op, ask: Ask) -> None:
         for index, call in enumerate(ask(FindCalls(op)).calls):
             for placement in call.builds:
-                measurement = ask(self._first_probe(make_case(op.name, call, placement, index=index)))
+                case = make_case(op.name, call, placement, index=index)
+                measurement = ask(Probe(case, self._config.sweep.seeds if case.random else 1))
                 if any(fault.fatal for fault in measurement.faults):
                     return  # Each further death would cost a start, or a whole timeout.
-
-    def _first_probe(self, case: Case) -> Probe:
-        return Probe(case, self._config.sweep.seeds if case.random else 1)
 
     def _scalable(self, op: Op) -> Iterator[tuple[int, Call, str]]:
         """Yield each call that has sizes, with the first placement under which it ran to its end."""
@@ -104,7 +102,7 @@ class Stages:
         # Some kernels go wrong only past a size. The emulator's are the CPU's, so its values need no check.
         is_sound = counted.counts and self._environment.predicted
         if not is_sound and not _was_too_big(counted):
-            ask(self._first_probe(case))
+            ask(Probe(case, seeds=1))
         return counted
 
     def _would_fit(self, smallest: Measurement, factor: float) -> bool:
@@ -141,9 +139,10 @@ class Stages:
 
     def _time(self) -> None:
         self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
+        suspects, others = worth_attributing(self._journal.measurements(), self._config)
+        self._pool.run_alone("Attributing others", others, lambda case, ask: ask(Attribute(case)))
         with self._reserve():
-            cases = worth_attributing(self._journal.measurements(), self._config)
-            self._pool.run_alone("Attributing", cases, lambda case, ask: ask(Attribute(case)))
+            self._pool.run_alone("Attributing", suspects, lambda case, ask: ask(Attribute(case)))
             slow = [cause for cause in self._causes(confirmed=False) if cause[0].evidence.kernel]
             alone = _asking_for(lambda symptom: [*map(Time, self._kernel_cases(symptom))])
             self._pool.run_alone("Timing kernels", slow, alone)
@@ -157,6 +156,7 @@ class Stages:
                     ]
                 )
             ]
+            causes.sort(key=lambda cause: not cause[0].rests_on_timing)  # The others stand without it.
             again = _asking_for(lambda symptom: [*map(Time, self._cases_like(symptom))])
             self._pool.run_alone("Confirming times", causes, again, confirms=True)
 

@@ -19,7 +19,12 @@ SLOW = {
 @pytest.fixture(scope="module")
 def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("m1")
-    config = config_with_device(folder, "m1_costs:M1", timing={"min_samples": 1, "max_samples": 1})
+    config = config_with_device(
+        folder,
+        "m1_costs:M1",
+        timing={"min_samples": 1, "max_samples": 1, "cpu_threads": 1},
+        explain={"costliest": 0},
+    )
     return sweep(
         folder / "out", "--config", config, *selecting(*SLOW, "rgb_to_grayscale"), path=[old_kornia()]
     )
@@ -81,10 +86,18 @@ def test_a_kernel_that_loses_alone_has_a_script_without_the_library(audit, tmp_p
 
 def test_the_draft_explains_and_says_where_the_fix_loses(audit, tmp_path):
     # Drafts show no device times of a predicted finding, so these pass for measured.
-    measured = shutil.copytree(audit.path, tmp_path / "run") / "findings.json"
-    measured.write_text(measured.read_text().replace('"predicted": true', '"predicted": false'))
-    assert auditbot("triage", "--dry-run", "--run", measured.parent, "--out", tmp_path).returncode == 0
+    run = shutil.copytree(audit.path, tmp_path / "run")
+    for path in run.glob("*.json"):
+        path.write_text(path.read_text().replace('"predicted": true', '"predicted": false'))
+    assert auditbot("triage", "--dry-run", "--run", run, "--out", tmp_path).returncode == 0
     [draft] = [path.read_text() for path in (tmp_path / "drafts").glob("slow-path-dilation-*")]
-    for words in ("## Where the time goes", "unexplained", "```diff", "loses on the CPU", "Not checked:"):
+    for words in (
+        "## Where the time goes",
+        "unexplained",
+        "```diff",
+        "loses on the CPU",
+        "where the gradients differ",
+        "Not checked:",
+    ):
         assert words in draft
     assert "auditbot check kornia.morphology.dilation --device planted" in draft

@@ -15,7 +15,9 @@ PATTERNS = ("aborting", "hanging", "wrong_gradients", "wrong_values", "wrong_for
 def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rewrites")
     patterns = [f"planted_patterns:{name}" for name in PATTERNS]
-    config = config_with_device(folder, "planted_devices:FakeClock", explain={"patterns": patterns})
+    config = config_with_device(
+        folder, "planted_devices:FakeClock", explain={"patterns": patterns}, timing={"cpu_threads": 1}
+    )
     return sweep(
         folder / "out",
         "--library",

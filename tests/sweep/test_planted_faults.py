@@ -28,6 +28,7 @@ def test_exactly_the_planted_faults_are_found(audit):
         ("missing-op", "_linalg_eigvals"): {"spectrum"},
         ("launch-bound", "brighten_each"): {"brighten_each"},
         ("wrong-result", "_halve"): {"wrong_on_device"},
+        ("wrong-result", "drifts"): {"drifts"},
         ("crash", "refuses"): {"refuses"},
         ("crash", "aborts"): {"aborts", "Aborting"},
         ("crash", "hangs"): {"hangs"},
@@ -48,6 +49,19 @@ def test_a_placement_finding_names_the_tensor_that_was_left_behind(audit):
     fault = audit.finding("device-placement", "Tint.forward")["evidence"]["fault"]
     assert fault["tensors"] == {"self.color": "cpu", "image": "mps"}
     assert fault["culprit"]["source"] == "return blend(image, self.color)"
+
+
+def test_a_launch_bound_finding_shows_its_loop_and_its_counts_at_each_shape(audit):
+    figures = {
+        at["shape"]: at["counts"]
+        for at in audit.finding("launch-bound", "brighten_each")["evidence"]["figures"]
+    }
+    assert {shape: counts["launches"] for shape, counts in figures.items()} == {
+        "256x256": 20,
+        "1024x1024": 20,
+        "batch 8": 153,
+    }
+    assert "for sample in image" in figures["batch 8"]["lines"][0]["frame"]["source"]
 
 
 def test_every_subject_was_confirmed_and_every_finding_is_predicted(audit):

@@ -46,7 +46,7 @@ def test_a_limit_past_a_size_is_found_at_that_size(audit):
 
 def test_a_slow_kernel_is_a_slow_path(tmp_path):
     config = config_with_device(tmp_path, "planted_devices:FakeClock")
-    ops = selecting("uses_expm1", "uses_nothing_odd")
+    ops = selecting("uses_expm1", "uses_nothing_odd", "many_short_calls")
     audit = sweep(tmp_path / "out", "--library", "kernel_users", "--config", config, *ops)
     finding = audit.finding("slow-path", "uses_expm1")
     assert {subject for found in audit.findings for subject in found["subjects"]} == {

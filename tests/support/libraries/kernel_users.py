@@ -42,3 +42,19 @@ def uses_expm1(image: Tensor) -> Tensor:
 
 def uses_nothing_odd(image: Tensor) -> Tensor:
     return torch.relu(image)
+
+
+def picks_among_ties(image: Tensor) -> Tensor:
+    return image.flatten()[torch.zeros_like(image).flatten().topk(8).indices]
+
+
+def writes_twice(image: Tensor) -> Tensor:
+    places = torch.zeros(len(image), dtype=torch.long, device=image.device)
+    return image[:1].index_put((places,), image)
+
+
+def many_short_calls(image: Tensor) -> Tensor:
+    corner = image[0, 0, 0, :100]
+    for _ in range(50):
+        corner = corner.sign()
+    return corner

@@ -22,6 +22,11 @@ class BrokenKernels(EmulatedMps):
             os.abort()
         if op is aten.sinh.default:
             ctypes.string_at(0)
+        if op is aten.topk.default:  # Sound, like the next: it only settles what torch leaves open.
+            values, indices = op(args[0].flip(0), *args[1:])
+            return values, len(args[0]) - 1 - indices
+        if op is aten.index_put.default:
+            return op(args[0], [args[1][0].flip(0)], args[2].flip(0))
         if op is aten.cosh.default:
             return result + 0.25
         if op is aten.tan.default:
@@ -54,6 +59,8 @@ class FakeClock(EmulatedMps):
 
     def kernel(self, op, args, kwargs):
         self.now += 1e-5
+        if op is aten.sign.default:
+            self.now += 5e-5
         if op is aten.expm1.default:
             self.now += 1e-8 * args[0].numel()
         return op(*args, **kwargs)

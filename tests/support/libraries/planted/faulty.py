@@ -4,7 +4,7 @@ import time
 import torch
 from torch import Tensor, nn
 
-from planted.healthy import blend
+from planted.healthy import blend, brighten
 
 
 def blend_with_ramp(image: Tensor) -> Tensor:
@@ -63,6 +63,10 @@ def wrong_on_device(image: Tensor) -> Tensor:
 
 def _halve(image: Tensor) -> Tensor:
     return image / (3 if image.device.type == "mps" else 2)
+
+
+def drifts(image: Tensor) -> Tensor:
+    return brighten(image * (0.5 if image.device.type == "mps" else 0.25))
 
 
 def refuses(image: Tensor) -> Tensor:
