@@ -33,10 +33,12 @@ def comparable(op: Any, arguments: dict[str, Any], result: Any) -> dict[str, Ten
         outputs = {} if result is None else {"torch.tensor(result)": torch.tensor(result)}
     if aten.is_decomposition(op):
         return _invariants(aten.short_name(op), flat_tensors(result)) or outputs
-    for index, name in enumerate(ops.output_names(op)):
-        if name in _WORKSPACES:
+    wanted = arguments.get("output_mask") or [name not in _WORKSPACES for name in ops.output_names(op)]
+    for index, is_wanted in enumerate(wanted):
+        if not is_wanted:
             outputs.pop(f"result[{index}]", None)
-    if aten.breaks_ties(op) and "backward" not in aten.short_name(op):
+    name = aten.short_name(op)
+    if (aten.breaks_ties(op) or "max" in name.split("_")) and "backward" not in name:
         return _without_ties(outputs, arguments)
     return outputs
 
@@ -76,8 +78,10 @@ def _without_ties(outputs: dict[str, Tensor], arguments: dict[str, Any]) -> dict
     if arguments.get("sorted") is False:
         name, values = next(iter(outputs.items()))
         return {f"{name}.flatten().sort().values": values.flatten().sort().values}
+    if arguments.get("stable") or all(output.dtype != torch.int64 for output in outputs.values()):
+        return outputs
     source = flat_tensors([*arguments.values()])[0]
-    if arguments.get("stable") or len(widened(source).unique()) == source.numel():
+    if len(widened(source).unique()) == source.numel():
         return outputs
     # Any of the equal values may be picked. A lone output is the indices; else they follow the values.
     return {

@@ -118,7 +118,10 @@ def _where_all_agree(
 
 
 def _reference_runs(inputs: Inputs, cpu: Run, limits: ValuesConfig) -> list[Run]:
-    """Return a run in float64, then runs whose inputs have noise."""
+    """Return a run in float64, runs whose inputs have noise, and one whose inputs are contiguous.
+
+    The last widens the CPU's own error where it is the CPU's kernel that misreads a layout.
+    """
     noise = torch.Generator().manual_seed(0)
 
     def shaken(storage: Tensor) -> Tensor:
@@ -131,6 +134,10 @@ def _reference_runs(inputs: Inputs, cpu: Run, limits: ValuesConfig) -> list[Run]
     with suppress(RuntimeError):  # Some arguments tie a call to its dtype.
         reference = run_on_cpu(inputs, widened)
     try:
-        return [reference, *(run_on_cpu(inputs, shaken) for _ in range(_NOISY_RUNS))]
+        runs = [reference, *(run_on_cpu(inputs, shaken) for _ in range(_NOISY_RUNS))]
     except RuntimeError:
         raise NotComparable("with noise on its inputs, it fails on the CPU") from None
+    with suppress(RuntimeError):
+        dense = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs.tensors(CPU)]
+        runs.append((ops.resolve(inputs.call)(**inputs.arguments(dense, CPU)), dense))
+    return runs

@@ -49,8 +49,6 @@ def is_in_backward() -> bool:
 def why_not_replayed(op: Any) -> str | None:
     if not aten.kernel_name(op).startswith("aten::"):
         return "not an aten op"
-    if not aten.does_work(op):
-        return "a view or an allocation"
     return "a kernel that only the CPU uses" if _CPU_ONLY.search(aten.short_name(op)) else None
 
 

@@ -11,7 +11,7 @@ from auditbot.records.calls import AtenCall, Constant, Item, Layout, Operand
 IN_FLOAT32 = "in float32"
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
-_MAX_ELEMENTS = 2**21
+_MAX_ELEMENTS = 2**20
 _OFFSET = 64
 _LARGE_DIM = 2**15 + 1
 # A layer's own tensors, whose sizes follow its channels and not its input.
@@ -68,7 +68,10 @@ def _fits(call: AtenCall) -> bool:
 
 
 def _with_layouts(call: AtenCall, layout_for: Callable[[tuple[int, ...]], Layout | None]) -> AtenCall:
-    return call.with_operands([o.laid_out(layout_for(o.layout.shape) or o.layout) for o in call.operands])
+    # After the gradient and the input come what the forward kernel saved, in a layout of its own choice.
+    free = 2 if "backward" in call.name else len(call.operands)
+    varied = [o.laid_out(layout_for(o.layout.shape) or o.layout) for o in call.operands[:free]]
+    return call.with_operands([*varied, *call.operands[free:]])
 
 
 def _in_order(shape: tuple[int, ...], order: Sequence[int]) -> tuple[int, ...]:
@@ -141,12 +144,14 @@ def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
     shape = call.operands[0].layout.shape
     if not can_be_resized(call) or len(shape) < -min(sizes):
         return call
+    if call.name.startswith("diag"):
+        return call  # Its output would grow with the square.
     has_parameters = any(name in _PARAMETERS for name in call.arguments)
     if has_parameters and 1 - len(shape) in sizes:
         return call  # That dim holds the channels.
 
     def grow(name: str, item: Item) -> Item:
-        if not isinstance(item, Operand) or name in _PARAMETERS:
+        if not isinstance(item, Operand) or name in (*_PARAMETERS, "indices"):
             return item
         own = item.layout.shape
         new = tuple(

@@ -1,0 +1,20 @@
+import pytest
+from msgspec.structs import replace
+
+from auditbot.config import load_config
+from auditbot.replay.recorder import Recorder
+from auditbot.replay.recording import read_calls
+
+
+@pytest.fixture
+def record(tmp_path):
+    """Record a function's calls into `tmp_path`, and return them with the recorder."""
+
+    def record(work, **limits):
+        recorder = Recorder(tmp_path, "recording", replace(load_config().replay, **limits))
+        with recorder:
+            work()
+        recorder.close()
+        return [recorded.call for recorded in read_calls(tmp_path)], recorder
+
+    return record

@@ -1,0 +1,77 @@
+"""Suites that fail, crash, hang, download or hold nothing."""
+
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from auditbot.config import load_config
+from auditbot.errors import InputError
+from auditbot.replay.suite import record_suite, require_pytest
+from tests.support.sweeping import Folder, auditbot
+
+TROUBLED = """
+import os, socket, sys
+import pytest, torch
+from torch.nn import functional as F
+
+def test_fails():
+    assert torch.ones(2).sum() == 3
+
+def test_is_offline():
+    # The event that a connection raises, with no connection made.
+    with pytest.raises(RuntimeError, match="without a network"):
+        sys.audit("socket.connect", None, ("weights.invalid", 443))
+    sys.audit("socket.connect", None, ("127.0.0.1", 80))
+    assert "GH_TOKEN" not in os.environ
+
+def test_ops_that_the_cpu_splits_up():
+    x = torch.rand(1, 2, 4, 4, requires_grad=True)
+    F.scaled_dot_product_attention(x, x, x).sum().backward()
+    assert torch.autograd.gradcheck(F.linear, (x.double(), torch.rand(3, 4).double()))
+
+def test_crashes():
+    torch.ones(3).tanh()
+    os.abort()
+
+def test_never_reached():
+    pass
+"""
+
+
+def test_a_suite_that_fails_and_then_crashes_is_replayed_as_far_as_it_got(tmp_path):
+    (tmp_path / "test_troubled.py").write_text(TROUBLED)
+    (tmp_path / "test_broken.py").write_text("import no_such_module")
+    (tmp_path / "config.yaml").write_text("{replay: {varied_calls: 0}, workers: {count: 1}}")
+    options = ["--device=emulated-mps", "--library=ordinary_layers", "--config", tmp_path / "config.yaml"]
+    done = auditbot("replay", *options, "--out", tmp_path / "run", "--", tmp_path, GH_TOKEN="not-a-token")
+    assert done.returncode == 0, done.stderr
+    run = Folder(tmp_path / "run")
+    totals = run.run["replay"]
+    assert (totals["partial"], totals["tally"]["tests"], totals["tally"]["failed"]) == (True, 3, 1)
+    assert "partial: after 3 of 5 tests, pytest died" in done.stderr
+    passed = {line["op"] for line in run.journal if line["outcome"] == "pass"}
+    assert passed >= {"aten::tanh", "aten::linear", "aten::scaled_dot_product_attention"}
+    assert totals["float64"] > 0
+    assert run.findings == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"), [("-q", "collected no test"), ("--no-such-option", "unrecognized arguments")]
+)
+def test_a_suite_that_cannot_run_is_bad_input(tmp_path, argument, message):
+    with pytest.raises(InputError, match=message):
+        record_suite([str(tmp_path), argument], load_config(), tmp_path / "calls")
+
+
+def test_a_suite_that_hangs_is_stopped(tmp_path):
+    (tmp_path / "conftest.py").write_text("import time; time.sleep(600)")
+    config = load_config()
+    config = replace(config, replay=replace(config.replay, stall_s=0.1))
+    assert "replay.stall_s" in record_suite([str(tmp_path)], config, tmp_path / "calls")
+
+
+def test_a_missing_pytest_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pytest", None)
+    with pytest.raises(InputError, match="pip install pytest"):
+        require_pytest()
