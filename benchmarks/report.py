@@ -11,6 +11,7 @@ import json
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -52,21 +53,18 @@ def save_copies(sweep: Sweep, count: int, path: Path) -> None:
     (path / folder.JOURNAL).write_bytes(msgspec.json.Encoder().encode_lines(measurements))
 
 
-def cpu_seconds(work: Callable[[], object]) -> float:
-    samples = []
-    for _ in range(REPEATS):
-        start = time.process_time()
-        with contextlib.redirect_stdout(io.StringIO()):
-            work()
-        samples.append(time.process_time() - start)
-    return min(samples)
+def cpu_seconds(work: Callable[[], object], *, collect: bool) -> float:
+    setup = "gc.enable()" if collect else "pass"
+    with contextlib.redirect_stdout(io.StringIO()):
+        return min(timeit.repeat(work, setup, time.process_time, REPEATS, number=1))
 
 
 def measure(path: Path) -> tuple[float, float]:
     request, config = TriageRequest(dry_run=True, runs=(path,), issues=ISSUES), load_config()
-    triage_s = cpu_seconds(lambda: run_triage(request, config, path))
+    triage_s = cpu_seconds(lambda: run_triage(request, config, path), collect=True)
     audit, templates = read_runs([path]), Templates()
-    report_s = cpu_seconds(lambda: render_report(audit, templates))
+    # One pass of the garbage collector over the loaded run would fall into the large case alone.
+    report_s = cpu_seconds(lambda: render_report(audit, templates), collect=False)
     ops, size_mb = len(audit.run.public_ops), (path / "report.html").stat().st_size / 2**20
     print(f"{ops:7,} {len(audit.findings):8,} {triage_s:8.2f} {report_s:8.2f} {size_mb:9.2f}")
     return triage_s, report_s

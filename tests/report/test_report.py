@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 from html.parser import HTMLParser
@@ -9,6 +10,8 @@ from msgspec.structs import replace
 
 from auditbot.errors import AuditError, InputError
 from auditbot.records.measurements import Fault, Measurement, Timing
+from auditbot.records.replays import ReplayTotals, Tally
+from auditbot.records.runs import OpTotals
 from auditbot.render.templates import Templates
 from auditbot.report.charts import growth_chart, time_chart
 from auditbot.report.ops import op_rows
@@ -122,18 +125,28 @@ def test_replayed_calls_and_timings_without_samples_are_no_trouble():
     assert "MPS loses at 1 of 1." in page_of(sweeps.sweep(measurements=replayed)).text
 
 
+def test_a_replay_counts_calls_and_claims_nothing_about_speed():
+    sweep = sweeps.sweep(sweeps.missing_kernel())
+    totals = ReplayTotals(partial=False, tally=Tally(tests=3), signatures=1200, overloads=1, float64=0)
+    text = page_of(replace(sweep, run=replace(sweep.run, ops=OpTotals(0, 0, 0), replay=totals))).text
+    assert "1,200 distinct calls from 3 tests" in text
+    assert not re.search("slow|public", text)
+
+
+@functools.cache
+def elements_with(text):
+    page = page_of(samples.run(text))
+    page.source.encode()
+    return [tag for tag in page.tags if tag not in [("code", []), ("wbr", []), ("span", ["class"])]]
+
+
 PIECES = ["<", ">", "&", '"', "'", "`", "</script>", "<img src=x ", "<!--", "\ud800", ".", "\n", " ", "x"]
 
 
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join))
 def test_no_text_adds_an_element_or_an_attribute(text):
-    def elements(sweep):
-        page = page_of(sweep)
-        page.source.encode()
-        return [tag for tag in page.tags if tag not in [("code", []), ("wbr", []), ("span", ["class"])]]
-
-    assert elements(samples.run(text)) == elements(samples.run())
+    assert elements_with(text) == elements_with("plain")
 
 
 def test_triage_adds_what_the_bot_does_about_each_finding(story):
