@@ -9,8 +9,10 @@ import pytest
 from auditbot.config import load_config
 from auditbot.records import folder
 from auditbot.records.issue_files import read_issues
+from auditbot.records.issues import Issue
 from auditbot.records.reading import MB
 from auditbot.render.templates import Templates
+from auditbot.triage.matching.passages import passages_of
 from tests.support.github import sweeps
 
 # Far less memory than the largest file. macOS does not enforce that cap.
@@ -110,6 +112,11 @@ def test_what_is_just_within_a_limit_is_read(tmp_path):
     assert len(read_issues(path, "acme/vision")) == 1
     path.write_text(f'{{"findings": [], "more": {nested}}}')
     assert folder.read_findings(path) == ()
+
+
+def test_only_the_start_of_a_huge_issue_is_read():
+    issue = Issue(repository="a/b", number=1, title="t".rjust(1024) + "u", body="b".rjust(65_536) + "c")
+    assert [passage.text for passage in passages_of(issue)] == ["t", "b"]
 
 
 def test_no_issue_text_makes_a_pattern_crawl(tmp_path):
