@@ -14,6 +14,7 @@ Name = Annotated[str, Meta(pattern=r"\A[A-Za-z_]\w*\Z")]
 Size = Annotated[int, Meta(ge=0)]
 
 AS_RECORDED = "as recorded"
+_NAMED_OPERANDS = 6  # A list of tensors can be hundreds long.
 
 
 class Layout(Record, array_like=True):
@@ -110,7 +111,8 @@ class AtenCall(Record):
     @property
     def shapes(self) -> str:
         """Return what names a call from one run to the next, whatever random scalars it has."""
-        return f"{self.name}.{self.overload}({', '.join(str(list(o.layout.shape)) for o in self.operands)})"
+        shapes = (str(list(operand.layout.shape)) for operand in self.operands[:_NAMED_OPERANDS])
+        return f"{self.name}.{self.overload}({', '.join(shapes)})"
 
     def with_items(self, change: Callable[[str, Item], Item]) -> "AtenCall":
         arguments: dict[str, Argument] = {

@@ -20,6 +20,22 @@ _CPU_ONLY = re.compile(
 )
 
 
+class Bystander(aten.Watcher):
+    """A watcher that torch.compile leaves alone, where it would trace it or refuse to compile."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Torch shields this method from the compiler only in the class that defines it.
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
 def resolve(call: AtenCall) -> Any:
     return getattr(getattr(torch.ops.aten, call.name), call.overload)
 
@@ -35,6 +51,15 @@ def argument_names(op: Any) -> tuple[str, ...]:
 
 def output_names(op: Any) -> list[str]:
     return [output.name for output in op._schema.returns]
+
+
+def with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
+    return [
+        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+        else value
+        for value, argument in zip(args, op._schema.arguments, strict=False)
+    ]
 
 
 def is_pointwise(op: Any) -> bool:

@@ -30,7 +30,7 @@ class _LeftOut(Exception):
     pass
 
 
-class Recorder(aten.Watcher):
+class Recorder(ops.Bystander):
     def __init__(self, folder: Path, name: str, limits: ReplayConfig) -> None:
         super().__init__()
         self.test = ""
@@ -51,7 +51,13 @@ class Recorder(aten.Watcher):
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._notice(op, args, kwargs)
-        return op(*args, **kwargs)
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            # While torch.jit traces, a size is a tensor, which every dispatch mode gets as a number.
+            if "Expected a value of type 'Tensor'" not in str(error):
+                raise
+        return op(*ops.with_numbers_as_tensors(op, args), **kwargs)
 
     def on_composite(self, op: Any, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an op whole, and not the parts that the CPU makes of it."""

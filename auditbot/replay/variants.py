@@ -12,6 +12,7 @@ IN_FLOAT32 = "in float32"
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
 _MAX_ELEMENTS = 2**20
+_GROW_WITH_THE_SQUARE = ("diag_embed", "block_diag", "meshgrid", "outer")
 _OFFSET = 64
 _LARGE_DIM = 2**15 + 1
 # A layer's own tensors, whose sizes follow its channels and not its input.
@@ -144,8 +145,8 @@ def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
     shape = call.operands[0].layout.shape
     if not can_be_resized(call) or len(shape) < -min(sizes):
         return call
-    if call.name.startswith("diag"):
-        return call  # Its output would grow with the square.
+    if any(word in call.name for word in _GROW_WITH_THE_SQUARE):
+        return call
     has_parameters = any(name in _PARAMETERS for name in call.arguments)
     if has_parameters and 1 - len(shape) in sizes:
         return call  # That dim holds the channels.

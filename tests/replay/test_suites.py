@@ -30,6 +30,11 @@ def test_ops_that_the_cpu_splits_up():
     F.scaled_dot_product_attention(x, x, x).sum().backward()
     assert torch.autograd.gradcheck(F.linear, (x.double(), torch.rand(3, 4).double()))
 
+def test_traces_and_compiles():
+    x = torch.ones(2)
+    assert torch.jit.trace(lambda x: x * x.shape[0].view(1), x, check_trace=False)(x).tolist() == [2, 2]
+    assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(x).tolist() == [2, 2]
+
 def test_crashes():
     torch.ones(3).tanh()
     os.abort()
@@ -48,8 +53,8 @@ def test_a_suite_that_fails_and_then_crashes_is_replayed_as_far_as_it_got(tmp_pa
     assert done.returncode == 0, done.stderr
     run = Folder(tmp_path / "run")
     totals = run.run["replay"]
-    assert (totals["partial"], totals["tally"]["tests"], totals["tally"]["failed"]) == (True, 3, 1)
-    assert "partial: after 3 of 5 tests, pytest died" in done.stderr
+    assert (totals["partial"], totals["tally"]["tests"], totals["tally"]["failed"]) == (True, 4, 1)
+    assert "partial: after 4 of 6 tests, pytest died" in done.stderr
     passed = {line["op"] for line in run.journal if line["outcome"] == "pass"}
     assert passed >= {"aten::tanh", "aten::linear", "aten::scaled_dot_product_attention"}
     assert totals["float64"] > 0
