@@ -24,6 +24,9 @@ inputs:
   select:
     description: Patterns of dotted op names, one a line. By default, every op.
     default: ""
+  replay:
+    description: Arguments for pytest, one a line, to also replay those tests of the kornia checkout.
+    default: ""
   budget:
     description: The time limit of each sweep, such as 30m or 2h.
     default: ""
@@ -85,6 +88,7 @@ runs:
         INPUT_BASELINE_TORCH: ${{ inputs.baseline-torch }}
         INPUT_KORNIA: ${{ inputs.kornia }}
         INPUT_SELECT: ${{ inputs.select }}
+        INPUT_REPLAY: ${{ inputs.replay }}
         INPUT_BUDGET: ${{ inputs.budget }}
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_CONFIG: ${{ inputs.config }}

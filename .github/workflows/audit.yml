@@ -26,7 +26,7 @@ jobs:
   sweep:
     name: Sweep ${{ matrix.shard }}
     runs-on: [self-hosted, macOS, ARM64]
-    timeout-minutes: 300 # two budgets, and the installs
+    timeout-minutes: 360 # two budgets, the replay, and the installs
     permissions:
       contents: read # for the checkout
     strategy:
@@ -37,12 +37,22 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          repository: kornia/kornia # A release has no tests to replay.
+          path: kornia-main
+          persist-credentials: false
       - uses: ./ # zizmor: ignore[self-repository] actionlint rejects `$/`
         with:
           mode: sweep
           device: mps
           torch: ${{ inputs.torch || 'stable' }}
           baseline-torch: ${{ inputs.torch == 'nightly' && 'stable' || '' }}
+          kornia: kornia-main
+          replay: |
+            tests
+            --ignore=tests/onnx
+            --ignore=tests/performance
           shard: ${{ matrix.shard }}
           budget: 2h
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from auditbot.action.workspace import REPLAY
 from auditbot.errors import InputError
 from auditbot.records import folder
 
@@ -19,6 +20,11 @@ def downloaded_runs(downloads: Path, pattern: str) -> list[Path]:
         f"This workflow run has no artifact {pattern}. Make this job need a job with mode sweep and the "
         "same artifact input, and check that job's log."
     )
+
+
+def with_replays(runs: list[Path]) -> list[Path]:
+    """Return the runs, and the finished replays inside them."""
+    return [*runs, *split_finished(run / REPLAY for run in runs)[0]]
 
 
 def split_finished(runs: Iterable[Path]) -> tuple[list[Path], list[Path]]:

@@ -17,13 +17,19 @@ _LAST_LINES = 12
 _GRACE_S = 5  # A runner sends its next signal after 7.5.
 
 
-def run(command: Sequence[object], *, failure: str, variables: Mapping[str, str] | None = None) -> None:
+def run(
+    command: Sequence[object],
+    *,
+    failure: str,
+    variables: Mapping[str, str] | None = None,
+    folder: str | None = None,
+) -> None:
     """`failure` opens the error, and the end of the program's own messages follows it."""
     environment = {name: value for name, value in os.environ.items() if not _SECRET.match(name)}
     try:
         process = subprocess.Popen(
             list(map(str, command)),
-            cwd=path_in("GITHUB_WORKSPACE"),
+            cwd=folder or path_in("GITHUB_WORKSPACE"),
             env=environment | dict(variables or {}),
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -14,7 +14,7 @@ NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"  # The `cpu` whee
 _PINS = Path(__file__).with_name("requirements.txt")
 
 
-def make_environment(folder: Path, torch: str, kornia: str) -> Path:
+def make_environment(folder: Path, torch: str, kornia: str, *extra: str) -> Path:
     """Return its Python."""
     failure = f"Cannot install torch {torch} and kornia {kornia}. Check those inputs and the network."
 
@@ -29,7 +29,16 @@ def make_environment(folder: Path, torch: str, kornia: str) -> Path:
     if is_nightly(torch):
         # Uncached, or each nightly would stay on the disk for good.
         uv(*install, "--no-cache", "--prerelease=allow", f"--default-index={NIGHTLY_INDEX}", wanted)
-    uv(*install, "-r", ACTION_ROOT / "pyproject.toml", "-c", _PINS, wanted, *_kornia_arguments(kornia))
+    uv(
+        *install,
+        "-r",
+        ACTION_ROOT / "pyproject.toml",
+        "-c",
+        _PINS,
+        wanted,
+        *extra,
+        *_kornia_arguments(kornia),
+    )
     _check_channel(torch, _installed_torch(folder))
     return python
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from auditbot.action.artifacts import downloaded_runs, split_finished
+from auditbot.action.artifacts import downloaded_runs, split_finished, with_replays
 from auditbot.action.results import Results, publish
 from auditbot.action.workspace import BASELINE, Workspace
 from auditbot.compare.command import compare_folders, read_merged
@@ -25,7 +25,9 @@ def file(work: Workspace) -> None:
     results = _measured(runs, cut_short, work.run)
     _check_run(results.sweep.run, config)
     templates = Templates(config.filing.templates)
-    request = TriageRequest(dry_run=inputs.dry_run, runs=tuple(runs), repository=inputs.repository or None)
+    request = TriageRequest(
+        dry_run=inputs.dry_run, runs=tuple(with_replays(runs)), repository=inputs.repository or None
+    )
     try:
         results = replace(results, triage=run_triage(request, config, work.run), dry_run=inputs.dry_run)
     finally:
@@ -33,7 +35,7 @@ def file(work: Workspace) -> None:
 
 
 def _measured(runs: list[Path], cut_short: list[Path], out: Path) -> Results:
-    sweep = read_merged(runs)
+    sweep = read_merged(with_replays(runs))
     baselines, short_baselines = split_finished(run / BASELINE for run in runs if (run / BASELINE).is_dir())
     notes = [f"The sweep in {path.name} was cut short, and is left out." for path in cut_short]
     notes += [

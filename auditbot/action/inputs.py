@@ -27,6 +27,7 @@ class Inputs:
     baseline_torch: str
     kornia: str  # "latest", a version, or the absolute path of a checkout
     select: list[str]
+    replay: list[str]  # arguments for pytest
     budget: str
     shard: str
     config: str  # absolute
@@ -65,6 +66,7 @@ def read_inputs(environment: Mapping[str, str]) -> Inputs:
         select=given.matching(
             "select", r"[\w\s.*?!\[\]-]+", "Write one pattern a line, like *Shear*."
         ).split(),
+        replay=given.replay(),
         budget=given.budget(),
         shard=given.shard(),
         config=config,
@@ -145,6 +147,11 @@ class _Given:
             self.refuse("kornia", "Use latest, a whole version like 0.8.3, or the folder of a checkout.")
         return str(path.absolute())
 
+    def replay(self) -> list[str]:
+        remedy = "Write one argument for pytest a line, without quotes, like tests/filters."
+        lines = self.matching("replay", r"[\w\s.,:=/*?()\[\]-]+", remedy).splitlines()
+        return [line.strip() for line in lines if line.strip()]
+
     def budget(self) -> str:
         # The lookahead asks for more than no time at all.
         pattern = f"(?=.*[1-9])({_NUMBER}h)? *({_NUMBER}m)? *({_NUMBER}s?)?"
@@ -163,6 +170,8 @@ class _Given:
             and not self.text("token")
         ):
             self.refuse("token", "Check the name of its secret, or set dry-run to true.")
+        if inputs.replay and inputs.mode != "file" and not Path(inputs.kornia).is_absolute():
+            self.refuse("replay", "A release has no tests. Set the input kornia to the folder of a checkout.")
         for name in ("torch", "baseline-torch"):
             if inputs.device == "cuda" and is_nightly(self.text(name).lower()):
                 self.refuse(name, "The nightly that the Action installs has no CUDA. Use a release.")

@@ -11,6 +11,7 @@ from auditbot.action.inputs import Inputs
 from auditbot.action.runner import path_in
 
 BASELINE = "baseline"  # In a run folder, the sweep that it is compared with.
+REPLAY = "replay"  # In a run folder, the replay that is filed with it.
 
 
 class Workspace:

@@ -107,6 +107,21 @@ def test_a_nightly_is_swept_beside_stable_and_the_comparison_leads(planted, gith
     assert not any(call["tokens"] for call in by_the_sweep)
 
 
+@pytest.mark.parametrize(("tests", "findings"), [("test_it.py", "1"), ("no_such_test.py", "0")])
+def test_a_replay_is_filed_with_the_sweep_and_its_failure_spares_the_sweep(planted, tests, findings):
+    checkout = planted.workspace / "checkout"
+    checkout.mkdir()
+    (checkout / "pyproject.toml").touch()
+    (checkout / "test_it.py").write_text("import torch\ndef test_it(): torch.linalg.eig(torch.eye(2))")
+    (planted.workspace / "planted.yaml").write_text("{library: kernel_users, workers: {count: 1}}")
+    job = planted.job(PLANTED | {"kornia": "checkout", "replay": f"-q\n{tests}", "dry-run": "true"})
+    assert (job.status, job.outputs["findings"]) == (0, findings), job.log
+    assert ("The replay did not finish" in job.summary) == (findings == "0")
+    assert len(list(job.run_folder.glob("drafts/torch-missing-op-*"))) == int(findings)
+    assert not (job.run_folder / "replay/recorded-calls").exists()
+    assert any("pytest" in call["arguments"] for call in planted.uv_calls)
+
+
 def test_a_cancelled_sweep_says_so_and_keeps_its_folder(planted):
     def cancel(process):
         while "Auditing" not in process.stdout.readline():

@@ -16,6 +16,15 @@ AUDIT, CI = (yaml.safe_load((ROOT / f".github/workflows/{name}.yml").read_text()
 audits = pytest.mark.parametrize("audit", [yaml.safe_load(EXAMPLE), AUDIT], ids=["manual", "audit.yml"])
 
 
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    """Holds what audit.yml checks out."""
+    [path] = [step["with"]["path"] for step in AUDIT["jobs"]["sweep"]["steps"] if "path" in step["with"]]
+    (tmp_path / path).mkdir()
+    (tmp_path / path / "pyproject.toml").touch()
+    monkeypatch.chdir(tmp_path)
+
+
 def inputs_of(job, **dispatched):
     """Return what the first step makes of a job's inputs."""
     [step] = [step for step in job["steps"] if step.get("uses") in ("./", "OWNER/auditbot@COMMIT")]
@@ -37,6 +46,10 @@ def test_the_schedule_files_stable_and_a_nightly_is_compared_with_it(audit):
     assert (nightly.torch, nightly.baseline_torch) == ("nightly", "stable")
     assert (inputs_of(file).mode, inputs_of(file).dry_run) == ("file", False)
     assert inputs_of(file, **{"dry-run": "true"}).dry_run
+
+
+def test_the_weekly_audit_replays_kornias_tests():
+    assert inputs_of(AUDIT["jobs"]["sweep"]).replay[0] == "tests"
 
 
 @audits
