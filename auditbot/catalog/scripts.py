@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from auditbot.catalog.drafts import BASE_SIZES, Arguments, Draft, called_parameters, parameters_of, written
@@ -87,12 +88,19 @@ class Scripts:
         )
         placed = f"module = {name}({written(with_device_tensors, parameters)})"
         if not issubclass(target, nn.Module):
-            return {"arguments": placed}
+            return {"function" if placed == plain else "arguments": placed}
         builds = {"to": _MOVE.format(plain)}
         if placed != plain:
             builds["arguments"] = _MOVE.format(placed)
-        builds["default-device"] = f"torch.set_default_device(device)\n{plain}"
+        # Some constructors ignore the default, so without the move a failure would be the user's.
+        builds["default-device"] = f"torch.set_default_device(device)\n{_MOVE.format(plain)}"
         return builds | {"inputs": placed}
+
+    def unmoved(self, call: Call, target: Any) -> Call | None:
+        """Return the call without `.to(device)`, if the library lets such a module stay where it is."""
+        if "inputs" in call.builds and any(hasattr(target, name) for name in self._config.placement_methods):
+            return replace(call, builds={"inputs": call.builds["inputs"]})
+        return None
 
     def with_placements(self, call: Call, module: Any) -> dict[str, str]:
         """Return the builds that suit a module, now that it has been built."""
@@ -102,7 +110,7 @@ class Scripts:
         for method, arguments in self._config.placement_methods.items():
             if call.inputs and hasattr(module, method) and next(module.parameters(), None) is None:
                 builds["inputs"] = call.builds["inputs"]
-            if any(hasattr(child, method) for child in module.modules()):
+            if "to" in builds and any(hasattr(child, method) for child in module.modules()):
                 each = f'for child in module.modules():\n    if hasattr(child, "{method}"):\n'
                 builds[method] = f"{builds['to']}\n{each}        child.{method}({arguments})"
         return builds

@@ -133,7 +133,7 @@ class _Search:
             draft = replace(draft, constructor=draft.constructor | dict.fromkeys(self._chances, repr(chance)))
         try:
             with WorkLimit(self._limits.work_gb):
-                call = self._checked(self._with_device(draft))
+                call = self._checked_either_way(self._with_device(draft))
         except Refused as refusal:
             self._refusal = str(refusal)
             return False
@@ -157,9 +157,18 @@ class _Search:
         arguments = named(draft.arguments, called_parameters(self._target, draft.method))
         return replace(draft, constructor=constructor, arguments=arguments)
 
-    def _checked(self, draft: Draft) -> Call | None:
-        """Run a draft on the CPU. Return None if it repeats another, or never names the device."""
+    def _checked_either_way(self, draft: Draft) -> Call | None:
         call = self._scripts.call(self._op.name, self._target, draft)
+        try:
+            return self._checked(call)
+        except Exception:
+            # A module whose `.to` is broken even for the CPU can still be used where it was built.
+            if unmoved := self._scripts.unmoved(call, self._target):
+                return self._checked(unmoved)
+            raise
+
+    def _checked(self, call: Call) -> Call | None:
+        """Run a call on the CPU. Return None if it repeats another, or never names the device."""
         case = make_case(self._op.name, call, next(iter(call.builds)))
         text = f"{case.setup}\n{case.invocation}"
         if text in self._tried or not re.search(r"\bdevice\b", text):

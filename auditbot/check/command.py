@@ -12,7 +12,7 @@ from auditbot.config import Config
 from auditbot.errors import AuditError
 from auditbot.records.cases import BASE_SHAPE, Case, Op
 from auditbot.records.findings import Finding
-from auditbot.records.measurements import Measurement
+from auditbot.records.measurements import NEVER_ON_DEVICE, Measurement
 from auditbot.records.runs import Environment
 from auditbot.sweep.command import survey_with
 from auditbot.sweep.stages import Stages
@@ -38,6 +38,24 @@ class Checked:
     measurements: list[Measurement]
     rows: list[Row]
 
+    @property
+    def doubts(self) -> list[Measurement]:
+        """Return the cases whose outcome is unknown, and that could hide a finding."""
+        unknown = [
+            m for m in self.measurements if m.outcome == "unknown" and m.step in ("probe", "count", "time")
+        ]
+        return [m for m in unknown if m.reason != NEVER_ON_DEVICE]
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """A shape that is too large is no obstacle. Trouble on the device, or at every shape, is."""
+        base = [m for m in self.doubts if m.case and m.case.shape == BASE_SHAPE]
+        device_trouble = any(
+            not (m.reason or "").startswith(("fails on the CPU", "the case itself")) for m in base
+        )
+        counted = [m.counts for m in self.measurements if m.step == "count"]
+        return device_trouble or (bool(counted) and not any(counted))
+
 
 def check_op(wanted: str, config: Config, against: Path | None) -> Checked:
     other_folder = import_folder(against, config.library) if against else None
@@ -45,7 +63,7 @@ def check_op(wanted: str, config: Config, against: Path | None) -> Checked:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="auditbot-")))
         worker = stack.enter_context(closing(Worker(config)))
         survey = survey_with(worker)
-        op = find_op(wanted, survey.ops)
+        op = find_op(wanted, survey.ops, config.library)
         other = stack.enter_context(closing(Worker(worker.config, other_folder))) if other_folder else None
         if other:
             other.use_for_timing()

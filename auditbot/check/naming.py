@@ -9,7 +9,7 @@ from auditbot.errors import InputError, did_you_mean
 from auditbot.records.cases import Op
 
 
-def find_op(wanted: str, ops: Sequence[Op]) -> Op:
+def find_op(wanted: str, ops: Sequence[Op], library: str) -> Op:
     """Take a whole dotted name, or its end; letter case counts only where it tells ops apart."""
 
     def ends_with(name: str, end: str) -> bool:
@@ -28,9 +28,8 @@ def find_op(wanted: str, ops: Sequence[Op]) -> Op:
                 f"{wanted!r} names several ops. Choose one of {', '.join(op.name for op in found)}."
             )
     nearest = did_you_mean(wanted.rpartition(".")[2], (op.name.rpartition(".")[2] for op in ops))
-    raise InputError(
-        f"There is no public op {wanted!r}.{nearest or ' The run.json of a sweep lists them all.'}"
-    )
+    hint = nearest or " For an op of another library, give its whole dotted name."
+    raise InputError(f"{library} has no public op {wanted!r}.{hint}")
 
 
 def import_folder(path: Path, library: str) -> Path:

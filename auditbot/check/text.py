@@ -25,12 +25,13 @@ def _outcome(checked: Checked) -> Iterator[str]:
     device = f"{seen.device}{' (predicted)' if seen.predicted else ''}"
     count = len(checked.findings)
     verdict = f"{count} finding{'s' if count > 1 else ''}" if count else "no finding"
+    verdict = "unknown" if checked.is_inconclusive and not count else verdict
     yield f"{code(checked.op.name)} in {seen.library} {code(_version(seen))} on {device}: {verdict}."
     for finding in checked.findings:
         owner = ", in torch" if finding.owner == "torch" else ""
         yield f"- {finding.kind}{owner}, at {code(finding.location)}: {code(headline(finding))}"
-    doubts = (m for m in checked.measurements if m.outcome == "unknown" and m.step in ("count", "time"))
-    yield from (f"- Not measured at {m.case.shape}: {code(m.reason)}" for m in doubts if m.case)
+    doubts = (f"- Unknown at {m.case.shape}: {code(m.reason)}" for m in checked.doubts if m.case)
+    yield from dict.fromkeys(doubts)
 
 
 def _table(checked: Checked) -> Iterator[str]:

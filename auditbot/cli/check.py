@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from auditbot.cli.options import SweepRequest, config_option, device_option
+from auditbot.errors import AuditError
 
 
 @click.command()
@@ -25,4 +26,6 @@ def check(op: str, device: str | None, against: Path | None, config_path: Path |
     config = with_request(config, SweepRequest(device=device, library=library_of(op, config.library)))
     checked = check_op(op, config, against)
     say(describe(checked))
+    if checked.is_inconclusive and not checked.findings:
+        raise AuditError("It is unknown whether the op passes; the lines above say why.")
     raise SystemExit(1 if checked.findings else 0)

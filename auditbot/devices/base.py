@@ -1,13 +1,18 @@
 """What the engine asks of a device."""
 
+import ctypes
+import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import ClassVar
 
+import psutil
 import torch
 
 from auditbot.records.base import DeviceType
+
+_SLACK_BYTES = 2**28
 
 
 class Device:
@@ -16,6 +21,7 @@ class Device:
     timed: ClassVar[bool] = True
     # True if `watching_syncs` hears of every sync, so that none has to be inferred from aten calls.
     reports_syncs: ClassVar[bool] = False
+    _settled_bytes = _SLACK_BYTES
 
     def absence(self) -> str | None:
         """Return why this machine lacks the device, if it does."""
@@ -37,6 +43,12 @@ class Device:
 
     def release_memory(self) -> None:
         """Hand cached memory back. It may drop compiled kernels, so never call it after a warm-up."""
+        # What earlier cases left behind must not count against the next one's limit.
+        if psutil.Process().memory_info().rss > self._settled_bytes + _SLACK_BYTES:
+            gc.collect()
+            with suppress(AttributeError):  # Only glibc has it, and needs it.
+                ctypes.CDLL(None).malloc_trim(0)
+            self._settled_bytes = psutil.Process().memory_info().rss
 
     def is_virtual(self) -> bool:
         return False

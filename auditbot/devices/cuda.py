@@ -31,6 +31,7 @@ class Cuda(Device):
         torch.cuda.synchronize()
 
     def release_memory(self) -> None:
+        super().release_memory()
         torch.cuda.empty_cache()
 
     def flags(self) -> dict[str, str]:

@@ -27,6 +27,7 @@ class Mps(Device):
         torch.mps.synchronize()
 
     def release_memory(self) -> None:
+        super().release_memory()
         # Emptying the cache drops compiled graphs too, so wait until it matters.
         if torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory() / 4:
             torch.mps.empty_cache()

@@ -4,7 +4,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -52,11 +52,13 @@ class Bench:
     config: Config
     # Tells the parent what is running, in case this process dies: a device type, and perhaps a kernel.
     announce: Callable[[str, str | None], None]
+    sides_used: set[str] = field(default_factory=set)  # by any case, in this process
 
     @contextmanager
     def on(self, device_type: str) -> Iterator[None]:
         """Give a case the CPU or the device, and undo what it changes in torch's global state."""
         self.announce(device_type, None)
+        self.sides_used.add(device_type)
         with nullcontext() if device_type == CPU else self.device.active():
             try:
                 yield

@@ -8,8 +8,8 @@ from typing import Literal
 
 from auditbot.records.base import Kind
 
-# Either makes the outcome unknown.
-NoFinding = Literal["out of memory", "a fault of this machine"]
+# Each makes the outcome unknown.
+NoFinding = Literal["out of memory", "a fault of this machine", "needs a tensor on the CPU"]
 
 MAX_ERROR_CHARACTERS = 2000
 
@@ -32,6 +32,8 @@ _GPU_FAULT = re.compile(r"command buffer (exited with error|was aborted)|Submiss
 _RULES: tuple[tuple[Kind | NoFinding, tuple[str, ...]], ...] = (
     ("a fault of this machine", (_MACHINE,)),
     ("out of memory", (_MEMORY,)),
+    # Cases put every tensor on the device, also one that torch wants on the CPU.
+    ("needs a tensor on the CPU", (r"should be a \dD CPU|expected \S+ to be on cpu\b",)),
     (
         "missing-op",
         (r"operator '\S+' is not current|could not run '\w+::|missing kernel|fall(ing)? back to .*CPU",),

@@ -1,8 +1,11 @@
 """Runs a case on the CPU and on the device, and says what went wrong on the device alone."""
 
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
 from auditbot.measure import errors
@@ -28,6 +31,10 @@ class _Attempt:
 
 def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) -> Measurement:
     """With `watch_kernels`, a death of this process tells the parent which kernel was running."""
+    if not bench.sides_used and not watch_kernels:
+        # A fresh process starts as the reproducer does, without whatever a run on the CPU would cache.
+        with suppress(*CASE_ERRORS):
+            bench.run(case, bench.device.type)
     attempts, cpu_error = [], None
     for seed in range(seeds):
         attempt = _attempt(case, seed, bench, watch_kernels)
@@ -87,10 +94,16 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
     text = errors.describe(error)
     kind = "device-placement" if is_misplacement(error, bench) else errors.classify(text)
     frames = tuple(frame for _, frame in bench.source.raised_through(error))
-    if kind == "out of memory" or kind == "a fault of this machine":
+    if kind == "out of memory" or kind == "a fault of this machine" or kind == "needs a tensor on the CPU":
         return f"{kind}: {text}"
     if isinstance(error, Refused):
         return text
+    steps = traceback.extract_tb(error.__traceback__)
+    is_librarys_own = bench.source.file_of(steps[-1].filename) and (steps[-1].line or "").startswith("raise")
+    if kind == "missing-op" and is_librarys_own and not errors.named_kernel(text):
+        kind = "crash"  # The library refuses the device. No kernel is at stake.
+    if kind == "crash" and bench.device.predicted and _arose_in_torchs_python(steps[-1].filename):
+        return f"the emulator may be at fault: {text}"
     if kind == "crash" and not case.trusted:
         return f"a guessed call that may be invalid: {text}"
     fault = Fault(
@@ -98,13 +111,19 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
     )
     if kind == "missing-op":
         return replace(fault, aten_op=errors.named_kernel(text))
-    if kind == "unsupported-dtype" and not frames:
+    # Under `Module._apply`, it is a weight or a buffer that the module made.
+    if kind == "unsupported-dtype" and not frames and not any(step.name == "_apply" for step in steps):
         return f"the case's own inputs have a dtype that the device lacks: {text}"
     if kind != "device-placement":
         return fault
     if blamed := blame_placement(case, seed, bench):
         return replace(fault, culprit=blamed[0], tensors=blamed[1])
     return f"the case itself misplaced a tensor: {text}"
+
+
+def _arose_in_torchs_python(path: str) -> bool:
+    """Such code may check a tensor's exact type. Kernels raise through `_ops.py`."""
+    return Path(path).is_relative_to(Path(torch.__file__).parent) and Path(path).name != "_ops.py"
 
 
 def _fallback(frames: tuple[Frame, ...], warning: str, seed: int, bench: Bench) -> Fault:

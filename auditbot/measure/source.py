@@ -82,6 +82,8 @@ class LibrarySource:
         return self._blamable[frame]
 
     def innermost_culprit(self, frames: Sequence[Frame]) -> Frame | None:
+        if frames and not self.is_check(frames[-1].function):
+            return frames[-1]  # What it forwards to is not the library's, so a workaround would go here.
         return next(filter(self.can_be_blamed, reversed(frames)), None)
 
     def loop_around(self, frame: Frame) -> Frame | None:

@@ -37,7 +37,7 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
         survey = survey_with(worker)
         _announce(survey, was_chosen=config.device == "auto")
         config = worker.config
-        run, ops = _new_run(survey, request, config)
+        run, ops = _new_run(survey, request, config, worker.start().library_root)
         if earlier:
             check_resumable(earlier, run.environment, run.options, out)
             run = replace(run, id=earlier.id, started=earlier.started, launch_cost=earlier.launch_cost)
@@ -105,12 +105,14 @@ def _announce(survey: messages.Surveyed, *, was_chosen: bool) -> None:
         note("The device is emulated: its findings are predicted, and nothing is timed on it.")
 
 
-def _new_run(survey: messages.Surveyed, request: SweepRequest, config: Config) -> tuple[Run, list[Op]]:
+def _new_run(
+    survey: messages.Surveyed, request: SweepRequest, config: Config, library_root: str
+) -> tuple[Run, list[Op]]:
     options = Options(
         select=tuple(sorted(set(request.select))),
         shard=request.shard,
         timeout_s=config.sweep.timeout_s,
-        config_digest=config_digest(config),
+        config_digest=config_digest(config, library_root),
     )
     ops, left_out = choose(survey.ops, options, config.for_library(config.library).skip)
     notes = [f"{module} cannot be imported: {error}" for module, error in survey.broken_modules.items()]

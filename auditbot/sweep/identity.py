@@ -3,6 +3,7 @@
 import hashlib
 import os
 import uuid
+import zlib
 from datetime import datetime
 from pathlib import Path
 
@@ -19,11 +20,20 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
-def config_digest(config: Config) -> str:
-    """Return a digest of the settings that bear on what is measured."""
+def config_digest(config: Config, library_root: str = "") -> str:
+    """Return a digest of the settings that bear on what is measured, and of the library's source."""
     library = config.for_library(config.library)
     limits = (config.catalog, config.values, config.launch_bound, config.timing, config.explain)
-    return _digest((config.sweep.seeds, config.devices[config.device], limits, library))
+    return _digest(
+        (config.sweep.seeds, config.devices[config.device], limits, library, _sources(library_root))
+    )
+
+
+def _sources(library_root: str) -> list[int]:
+    """A version number does not show an edit, and a commit does not show one that is uncommitted."""
+    root = Path(library_root)
+    files = [root] if root.is_file() else sorted(root.rglob("*.py")) if library_root else []
+    return [zlib.crc32(file.read_bytes()) for file in files if file.is_file()]
 
 
 def sweep_id(environment: Environment, options: Options, started: datetime) -> str:
@@ -48,7 +58,9 @@ def check_resumable(earlier: Run, environment: Environment, options: Options, fo
     ]
     pairs += [(name, earlier.options, options) for name in Options.__struct_fields__]
     changes = [
-        f"{name} was {getattr(then, name)!r} and is now {getattr(now, name)!r}"
+        "the config or the library's source has changed"
+        if name == "config_digest"
+        else f"{name} was {getattr(then, name)!r} and is now {getattr(now, name)!r}"
         for name, then, now in pairs
         if getattr(then, name) != getattr(now, name)
     ]

@@ -18,6 +18,7 @@ from auditbot.sweep.figures import Shape, figures_of, measured_shapes, with_timi
 
 # Kernels within this share of the costliest one's time are a tie, which noise must not decide.
 _TIE = 0.7
+_GROWTH_LISTED = 7
 # Timing a call by itself adds tens of microseconds, so many short calls would seem to hold the time.
 _MIN_KERNEL_CALL_S = 2e-4
 
@@ -54,23 +55,23 @@ class _Judge:
         if grown:
             growth, large = max(grown, key=lambda pair: pair[0].large - pair[0].small)
             culprit = _holder_of_the_loop(small.counts, large.counts)
-            yield self._symptom("launch-bound", culprit, [large, small], "count", growth=growth)
-            return
-        busy = next((shape for shape in self.measured if self._is_busy(shape.counts)), None)
-        if not busy:
-            return
-        # A base class's method runs for many ops, and is the cause of none of them.
-        holders = [
-            f for f in busy.counts.functions if f.tiny / f.entries >= limits.tiny_calls and not f.inherited
-        ]
-        to_launches = [
-            s.timings for s in self.measured if self._loses(s.timings) and not self._slow_kernel(s)
-        ]
-        loses = len(to_launches) == len(self.measured) or any(
-            self._loses(t, limits.decisive_ratio) for t in to_launches
-        )
-        symptom = self._symptom("launch-bound", _deepest(holders), [busy], "count")
-        yield replace(symptom, tracker_only=not loses, rests_on_timing=loses)
+            symptom = self._symptom("launch-bound", culprit, [large, small], "count", growth=growth)
+            yield symptom if growth.large - growth.small >= limits.growth_min else self._if_it_loses(symptom)
+        elif busy := next((shape for shape in self.measured if self._is_busy(shape.counts)), None):
+            # A base class's method runs for many ops, and is the cause of none of them.
+            holders = [
+                f
+                for f in busy.counts.functions
+                if f.tiny / f.entries >= limits.tiny_calls and not f.inherited
+            ]
+            yield self._if_it_loses(self._symptom("launch-bound", _deepest(holders), [busy], "count"))
+
+    def _if_it_loses(self, symptom: Symptom) -> Symptom:
+        """Counts this low earn an issue only with times to back them."""
+        losses = [s.timings for s in self.measured if self._loses(s.timings) and not self._slow_kernel(s)]
+        is_decisive = any(self._loses(timings, self.config.launch_bound.decisive_ratio) for timings in losses)
+        loses = is_decisive or len(losses) == len(self.measured)
+        return replace(symptom, tracker_only=not loses, rests_on_timing=loses)
 
     def _is_busy(self, counts: Counts) -> bool:
         """Tiny calls on the host count too, but an op that mostly stays there is not bound by launches."""
@@ -136,7 +137,9 @@ class _Judge:
             return  # Other code ran, as when the small shape returns early. That is no loop.
         for what in ("launches", "syncs"):
             before, after = getattr(small.counts, what), getattr(large.counts, what)
-            if after >= limits.growth_factor * before and after - before >= limits.growth_min:
+            if after >= limits.growth_factor * before and after - before >= min(
+                limits.growth_min, _GROWTH_LISTED
+            ):
                 yield Growth(what, small.case.shape, before, large.case.shape, after)
 
     def _symptom(

@@ -146,6 +146,17 @@ def test_a_module_is_left_unmoved_only_where_the_library_documents_it(library):
     assert list(toy.calls("toy.Sampler")[0].builds) == ["to", "default-device", "inputs", "draw_on"]
 
 
+def test_a_module_whose_to_is_broken_is_still_called_unmoved(library):
+    text = """
+        class Sampler(nn.Module):
+            def forward(self, image): return image + 1
+            def draw_on(self, device): pass
+            def to(self, device): raise TypeError
+    """
+    toy = library(text, placement_methods={"draw_on": "device"})
+    assert toy.calls("toy.Sampler")[0].builds.keys() == {"inputs"}
+
+
 def test_a_recipe_reaches_a_method_and_one_that_does_not_fit_is_skipped(library):
     recipes = {"*.Clusters": ("op(gone=1).fit(image)", "op(2).renamed(image)", "op(2).fit(torch.rand(N, 7))")}
     text = """

@@ -46,3 +46,14 @@ def test_bad_input_is_exit_2(arguments, message):
     done = auditbot("check", *arguments, *EMULATED)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_an_unknown_outcome_is_no_pass(tmp_path):
+    (tmp_path / "greedy.py").write_text(
+        "def hoard(image):\n"
+        "    if not image.is_cpu: raise RuntimeError('MPS backend out of memory')\n"
+        "    return image\n"
+    )
+    done = auditbot("check", "greedy.hoard", *EMULATED, path=[tmp_path])
+    assert done.returncode == 3
+    assert "Unknown at base: `out of memory" in done.stdout

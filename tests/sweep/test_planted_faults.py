@@ -29,6 +29,8 @@ def test_exactly_the_planted_faults_are_found(audit):
         ("launch-bound", "brighten_each"): {"brighten_each"},
         ("wrong-result", "_halve"): {"wrong_on_device"},
         ("wrong-result", "drifts"): {"drifts"},
+        ("unsupported-dtype", "DoubleBuffer"): {"DoubleBuffer"},
+        ("launch-bound", "peaks"): {"peaks"},
         ("crash", "refuses"): {"refuses"},
         ("crash", "aborts"): {"aborts", "Aborting"},
         ("crash", "hangs"): {"hangs"},

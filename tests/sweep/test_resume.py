@@ -91,6 +91,16 @@ def test_resume_under_other_conditions_is_refused_and_keeps_the_run(copy, change
     assert {path.name: path.read_bytes() for path in copy.path.iterdir()} == before
 
 
+def test_resume_after_an_edit_of_the_library_is_refused(tmp_path):
+    options = ("--library", "edited", "--device", "emulated-mps")
+    (tmp_path / "edited.py").write_text("def shift(image): return image + 1\n")
+    sweep(tmp_path / "out", *options, path=[tmp_path])
+    (tmp_path / "edited.py").write_text("def shift(image): return image + 2\n")
+    done = auditbot("sweep", "--out", tmp_path / "out", *options, "--resume", path=[tmp_path])
+    assert done.returncode == 2
+    assert "the library's source has changed" in done.stderr
+
+
 def test_a_new_sweep_sets_the_old_one_aside_and_finds_the_same(copy, finished):
     (copy.path / "notes.txt").write_text("mine")
     sweep(copy.path, *FEW)

@@ -100,6 +100,8 @@ class Dispatcher:
             return self._run(op, traits, args, kwargs)
 
     def _run(self, op: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.name == facts.PACKS_SEQUENCES:
+            return _pack_sequences(op, *args)
         operands = _Operands(args, kwargs)
         targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
         _check_placement(traits, args, operands, targets)
@@ -134,6 +136,13 @@ class Dispatcher:
         if result.dtype in _DOUBLES and not self.allows_float64:
             raise TypeError(_FLOAT64)
         return DeviceTensor(result)
+
+
+def _pack_sequences(op: Any, padded: DeviceTensor, lengths: Tensor, batch_first: bool) -> Any:
+    if not lengths.is_cpu:
+        raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor, but got 1D mps:0 Long tensor")
+    packed, batch_sizes = op(padded.values_on_cpu, lengths, batch_first)
+    return DeviceTensor(packed), batch_sizes
 
 
 def _check_placement(traits: _Traits, args: Any, operands: _Operands, targets: list[Any]) -> None:

@@ -41,3 +41,6 @@ INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_imp
 
 # They move data between devices, or read nothing but shapes.
 CROSS_DEVICES = {"_to_copy", "copy_", "copy", "is_same_size", "_has_compatible_shallow_copy_type"}
+
+# Its second argument and its second result are lengths, which live on the CPU.
+PACKS_SEQUENCES = "_pack_padded_sequence"

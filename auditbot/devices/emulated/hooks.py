@@ -1,8 +1,10 @@
 """Leads every way of asking for "mps" to the emulator."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -42,7 +44,20 @@ def install() -> tuple[Dispatcher, torch.library.Library]:
     for op, replacement in dispatcher.replacements.items():
         library.impl(op, replacement, "AutogradLazy")
     torch.serialization.add_safe_globals([rebuild])
+    _spare_the_dtensor_import()
     return dispatcher, library
+
+
+def _spare_the_dtensor_import() -> None:
+    """At its first subclass, C++ imports DTensor to compare types. That is a quarter of a worker's start."""
+    name = "torch.distributed.tensor"
+    if name not in sys.modules:
+        stand_in = sys.modules[name] = ModuleType(name)
+        vars(stand_in)["DTensor"] = type("DTensor", (), {})
+        try:
+            DeviceTensor(torch.zeros(1)).neg()
+        finally:
+            del sys.modules[name]
 
 
 def _svd_on_cpu(matrix: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:

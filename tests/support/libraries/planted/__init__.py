@@ -1,60 +1,6 @@
 """A small library with one fault of each kind, and healthy look-alikes."""
 
-from planted.faulty import (
-    Aborting,
-    Tint,
-    aborts,
-    blend_with_ramp,
-    brighten_each,
-    drifts,
-    exact_mean,
-    hangs,
-    mirror,
-    refuses,
-    silent_check,
-    singular_vectors,
-    spectrum,
-    wrong_on_device,
-)
-from planted.healthy import (
-    Gain,
-    Jitter,
-    add_scalar,
-    always_fails,
-    blend,
-    brighten,
-    download,
-    early_return,
-    gather_rows,
-    ill_conditioned,
-    top_values,
-)
-
 __version__ = "1.0"
-__all__ = [
-    "Aborting",
-    "Gain",
-    "Jitter",
-    "Tint",
-    "aborts",
-    "add_scalar",
-    "always_fails",
-    "blend",
-    "blend_with_ramp",
-    "brighten",
-    "brighten_each",
-    "download",
-    "drifts",
-    "early_return",
-    "exact_mean",
-    "gather_rows",
-    "hangs",
-    "ill_conditioned",
-    "mirror",
-    "refuses",
-    "silent_check",
-    "singular_vectors",
-    "spectrum",
-    "top_values",
-    "wrong_on_device",
-]
+
+from planted.faulty import *  # noqa: F403
+from planted.healthy import *  # noqa: F403

@@ -71,7 +71,7 @@ def drifts(image: Tensor) -> Tensor:
 
 def refuses(image: Tensor) -> Tensor:
     if image.device.type != "cpu":
-        raise KeyError("no plan for this backend")
+        raise NotImplementedError("this op is not supported on mps")
     return image
 
 
@@ -90,3 +90,16 @@ def hangs(image: Tensor) -> Tensor:
     if image.device.type != "cpu":
         time.sleep(3600)
     return image
+
+
+class DoubleBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(1, dtype=torch.float64, device="cpu"))
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image * self.gain.float()
+
+
+def peaks(image: Tensor) -> Tensor:
+    return torch.tensor([sample.max().item() for sample in image])

@@ -77,3 +77,37 @@ class Jitter(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         chosen = torch.rand(len(image), 1, 1, 1, device=image.device) < self.p
         return torch.where(chosen, image + torch.randn_like(image), image)
+
+
+class OldStyleWeight(nn.Module):
+    """Its weight ignores the default device."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.Tensor(3, 1, 1).fill_(2))
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image * self.weight
+
+
+class Lazy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.LazyLinear(3)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.linear(image)
+
+
+def pack(image: Tensor) -> Tensor:
+    rows = image[:, 0]
+    return nn.utils.rnn.pack_padded_sequence(rows, [2] * len(rows), batch_first=True).data
+
+
+_RAMPS = {}
+
+
+def cached_ramp(image: Tensor) -> Tensor:
+    """It works on whichever device is used first, so no script of one call shows a fault."""
+    width = image.shape[-1]
+    return image * _RAMPS.setdefault(width, torch.linspace(0, 1, width, device=image.device))
