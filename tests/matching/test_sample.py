@@ -1,4 +1,4 @@
-"""The model-labelled sample of real issues."""
+"""The model-labelled sets of findings and issues."""
 
 import json
 import random
@@ -11,42 +11,46 @@ from auditbot.records.issue_files import read_issues
 from auditbot.records.reading import read_json
 from auditbot.triage.matching import Matcher
 
-SAMPLE = Path(__file__).parents[1] / "data/dedupe"
-ISSUES = read_issues(SAMPLE / "issues.json", None)
-FINDINGS = read_json(SAMPLE / "findings.json", FindingsFile, remedy="").findings
-EXPECTED = json.loads((SAMPLE / "expected.json").read_text(encoding="utf-8"))
+
+class Sample:
+    def __init__(self, folder):
+        self.issues = read_issues(folder / "issues.json", None)
+        self.findings = read_json(folder / "findings.json", FindingsFile, remedy="").findings
+        expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+        self.duplicates = {name: set(answer["duplicate_of"]) for name, answer in expected.items()}
+        self.matches = self.answers(self.issues)
+
+    def answers(self, issues):
+        matcher = Matcher(issues, torch_repository="pytorch/pytorch")
+        return {finding.id: matcher.match(finding) for finding in self.findings}
 
 
-def answers(issues):
-    matcher = Matcher(issues, torch_repository="pytorch/pytorch")
-    return {finding.id: matcher.match(finding) for finding in FINDINGS}
+@pytest.fixture(scope="module", params=["dedupe", "dedupe-second", "dedupe-terse"])
+def sample(request):
+    return Sample(Path(__file__).parents[1] / "data" / request.param)
 
 
-@pytest.fixture(scope="module")
-def matches():
-    return answers(ISSUES)
-
-
-def test_nine_in_ten_are_exact(matches):
+def test_nine_in_ten_are_exact(sample):
     inexact = [
         name
-        for name, match in matches.items()
-        if match.kind != ("duplicate" if EXPECTED[name]["duplicate_of"] else "new")
+        for name, match in sample.matches.items()
+        if match.kind != ("duplicate" if sample.duplicates[name] else "new")
     ]
-    assert len(inexact) <= 0.1 * len(FINDINGS), inexact
+    assert len(inexact) <= 0.1 * len(sample.findings), inexact
 
 
-def test_no_duplicate_is_called_new(matches):
+def test_no_duplicate_is_called_new(sample):
     assert not [
-        name for name, match in matches.items() if match.kind == "new" and EXPECTED[name]["duplicate_of"]
+        name for name, match in sample.matches.items() if match.kind == "new" and sample.duplicates[name]
     ]
 
 
-def test_no_link_is_wrong(matches):
-    for name, match in matches.items():
+def test_no_link_is_wrong(sample):
+    for name, match in sample.matches.items():
         if match.kind == "duplicate":
-            assert {issue.reference for issue in match.issues} <= set(EXPECTED[name]["duplicate_of"]), name
+            assert {issue.reference for issue in match.issues} <= sample.duplicates[name], name
 
 
-def test_the_order_of_issues_and_repeats_change_nothing(matches):
-    assert answers(random.Random(0).sample(ISSUES * 2, 2 * len(ISSUES))) == matches
+def test_the_order_of_issues_and_repeats_change_nothing(sample):
+    shuffled = random.Random(0).sample(sample.issues * 2, 2 * len(sample.issues))
+    assert sample.answers(shuffled) == sample.matches

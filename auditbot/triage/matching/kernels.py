@@ -4,7 +4,7 @@ import re
 
 # Parts of a kernel's name that its Python function lacks, in the order that they are dropped.
 _INTERNAL_PARTS = (
-    r"_(?:forward|generator|ex|with_indices|stable)$",
+    r"_(?:forward|generator|ex|with_indices|stable|impl|helper|legit\w{0,12})$",
     r"^(?:native|slow|cudnn|mps)_",
     r"^(?:linalg|special|fft)_",
 )
@@ -12,6 +12,7 @@ _DIMENSION = re.compile(r"_?([123])d(?=_|$)")
 # Kernels whose Python function has another name altogether.
 _PYTHON_NAMES = {
     r"convolution": ("conv2d", "conv1d", "conv3d"),
+    r"batch_norm": ("batch_norm2d", "batch_norm1d", "batch_norm3d"),
     r"inv": ("inverse",),
     r"b?mm|addb?mm|baddbmm": ("matmul",),
     r"[rc]2[rc]": ("fft", "rfft", "irfft", "fft2", "rfft2", "fftn"),
@@ -23,8 +24,11 @@ _PYTHON_NAMES = {
 _FAMILIES = {
     r"upsample_\w+": ("interpolate", "upsample"),
     r"\w+_pad(?:[123]d|_nd)": ("pad",),
+    r"conv[123]d": ("conv_transpose2d", "conv_transpose1d", "conv_transpose3d"),
     r"eq|ne|lt|le|gt|ge": ("comparison", "comparisons"),
 }
+_MODE = re.compile(r"upsample_([a-z]+)|([a-z]+)_pad(?:[123]d|_nd)")
+_MODE_LETTERS = 7  # what "reflect" and "reflection" share
 
 
 def kernel_name(aten_op: str) -> str:
@@ -59,6 +63,12 @@ def kernel_families(aten_op: str) -> list[str]:
         return names
     plain = names[-1]
     return [name for name in (*_looked_up(_FAMILIES, plain), _DIMENSION.sub("", plain)) if name != plain]
+
+
+def mode_of(aten_op: str) -> str | None:
+    """Return how the argument begins that picks this kernel from its family, as in `mode="reflect"`."""
+    found = _MODE.match(kernel_name(aten_op))
+    return (found[1] or found[2])[:_MODE_LETTERS] if found else None
 
 
 def dimension_of(aten_op: str) -> str | None:

@@ -73,6 +73,8 @@ class Matcher:
         best = ranked[0]
         if best.level is Level.YES:
             ranked = [candidate for candidate in ranked if candidate.tier == best.tier]
+            # A line in a list is thin evidence, so only the best list is linked.
+            ranked = [best] if best.pair.report.is_tracker else ranked
         issues = tuple(dict.fromkeys(candidate.issue for candidate in ranked))[:MAX_ISSUES]
         return Match("duplicate" if best.level is Level.YES else "possible", issues, best.reason)
 

@@ -25,7 +25,7 @@ _LONGER_AFTER = _pattern(r"[ -]3-?d\b|=(?!=)")
 _CODE_SHAPED = re.compile(r"[_\d.]|.[A-Z]")
 # Places in a title where an everyday word can only be a name.
 _NAME_BEFORE = _pattern(
-    r"(?:^|[:\]/] ?|\b(?:in|for|of|from|support|implement|add|fix|slow|vectori[sz]e|up) )$"
+    r"(?:^|[:\]/] ?|\b(?:in|for|of|from|support|implement|add|fix|native|slow|vectori[sz]e|up) )$"
 )
 _NAME_AFTER = _pattern(r"/| (?:is|are|fails|gives|returns|crashes|produces|does)\b")
 _CODE_BEFORE = _pattern(r"(?:`|\| |/\w{1,60}/)$")  # a code span, a table's cell, or a path

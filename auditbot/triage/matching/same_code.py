@@ -9,7 +9,33 @@ FEW_SUBJECTS = 4  # with more, a report of one of them may well have another cau
 
 
 def same_code(pair: Pair) -> Verdict:
-    return best(with_same_cause(by_name(pair), pair), by_culprit(pair), by_hint(pair), by_error(pair))
+    if _only_prepares(pair):
+        return NO
+    named = best(by_name(pair), _in_words(pair))
+    return best(with_same_cause(named, pair), by_culprit(pair), by_hint(pair), by_error(pair))
+
+
+def _only_prepares(pair: Pair) -> bool:
+    """Whether it is just a line of a script whose traceback goes through another of the script's calls."""
+    frames = {key_of(frame) for frame in pair.report.frames(pair.package)}
+    is_in_script = pair.mentions and all(mention.passage.is_code for mention in pair.mentions)
+    if not is_in_script or pair.has_file or pair.has_error or frames & pair.target.keys:
+        return False
+    return not frames.isdisjoint(map(key_of, pair.report.library_names))
+
+
+def _in_words(pair: Pair) -> Verdict:
+    """People say "box blur" for `RandomBoxBlur`. One such word would fit too many ops."""
+    if pair.rivals or pair.names_other_ops:
+        return NO
+    for hint in pair.hints:
+        if (
+            hint.passage.is_title
+            and " " in hint.written
+            and key_of(hint.written) in pair.target.short_names.keys
+        ):
+            return yes(f'has "{hint.written}" in its title')
+    return NO
 
 
 def with_same_cause(verdict: Verdict, pair: Pair) -> Verdict:

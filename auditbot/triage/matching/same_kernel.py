@@ -2,7 +2,7 @@
 
 import re
 
-from auditbot.triage.matching.kernels import dimension_of
+from auditbot.triage.matching.kernels import dimension_of, mode_of
 from auditbot.triage.matching.naming import by_error, by_hint, by_name
 from auditbot.triage.matching.pairs import TORCH_PREFIXES, Pair
 from auditbot.triage.matching.symptoms import any_of
@@ -10,13 +10,16 @@ from auditbot.triage.matching.verdicts import NO, Verdict, best, yes
 
 _VOLUMES = any_of(r"[35]-?d|volum\w{1,6}|trilinear")
 _DIMENSION = re.compile(r"(?<!\d)([123])-?d\b", re.IGNORECASE)
+_MODES = re.compile(r"\b(nearest|(?:bi|tri)?linear|bicubic|reflect|replicat|constant|circular)")
+_MODE_ARGUMENT = re.compile(rf"\bmode ?= ?['\"]{_MODES.pattern}")
 _BACKWARD = re.compile(r"backward|\bgrad(?:ient)?s?\b", re.IGNORECASE)
 
 
 def same_kernel(pair: Pair) -> Verdict:
     if _is_other_direction(pair):
         return NO
-    verdict = _in_dimension(best(by_name(pair), by_hint(pair), by_error(pair), _by_forward_name(pair)), pair)
+    named = best(by_name(pair), by_error(pair), _by_family(pair))
+    verdict = _in_dimension(named, pair)
     return verdict if pair.in_torch or pair.has_error else _in_library_issue(verdict, pair)
 
 
@@ -31,6 +34,18 @@ def _in_library_issue(verdict: Verdict, pair: Pair) -> Verdict:
     if is_speed and not pair.target.callers.pattern.search(pair.report.title):
         return NO
     return verdict.doubted("is about a caller")
+
+
+def _by_family(pair: Pair) -> Verdict:
+    """One Python function may pick its kernel by a mode."""
+    ours = mode_of(pair.target.aten_op)
+    modes = _MODES.findall(pair.report.title.lower()) or _MODE_ARGUMENT.findall(pair.report.text)
+    if not (ours and modes and pair.has_hint):
+        return best(by_hint(pair), _by_forward_name(pair))
+    if not any(mode.startswith(ours) for mode in modes):
+        return NO
+    named = yes(f"names `{pair.hints[0].written}` in its title")
+    return named if len(set(modes)) == 1 else named.doubted("with several modes")
 
 
 def _by_forward_name(pair: Pair) -> Verdict:

@@ -5,7 +5,16 @@ from collections.abc import Iterable
 
 from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.same_backend import on_same_backend
-from auditbot.triage.matching.symptoms import FAILS, HOST_LOOP, Cues, Symptom, cues_in, dtypes_in, words_for
+from auditbot.triage.matching.symptoms import (
+    FAILS,
+    HOST_LOOP,
+    MEMORY,
+    Cues,
+    Symptom,
+    cues_in,
+    dtypes_in,
+    words_for,
+)
 from auditbot.triage.matching.trackers import lists_problem
 from auditbot.triage.matching.verdicts import NO, Level, Verdict, maybe, says, yes
 
@@ -22,6 +31,16 @@ _OTHER_MODE = re.compile(
     r"multi-gpu|doc(?:s|strings?|umentation))\b",
     re.IGNORECASE,
 )
+_EAGER_IS_FINE = re.compile(
+    r"\beager(?: mode)?,? (?:it )?(?:is (?:fine|ok)|works|runs)|\b(?:fine|works|runs) (?:in eager|eagerly)"
+    r"|\bonly (?:under|with|when|after) (?:torch\.)?compil",
+    re.IGNORECASE,
+)
+_ON_CUDA = re.compile(r"\b(?:on|for) (?:the )?(?:cuda|gpu)\b", re.IGNORECASE)
+_GAIN = re.compile(r"\d ?[x×%] (?:faster|speed ?-?up)", re.IGNORECASE)
+_GPU = re.compile(r"\b(?:gpu|mps|cuda)\b", re.IGNORECASE)
+_CPU = re.compile(r"\bcpus?\b", re.IGNORECASE)
+_HARDWARE = re.compile(r"\b(?:cpu|device)", re.IGNORECASE)
 _NEW_FEATURE = re.compile(r"\W{0,3}(?:feat|add|new|implement)", re.IGNORECASE)
 _LOW_PRECISION = re.compile(r"\b(?:b?float16|[bf][fp]16|half(?! an?\b)|autocast|amp)\b", re.IGNORECASE)
 
@@ -42,6 +61,12 @@ def _in_report(pair: Pair) -> Verdict:
         return yes("asks for the unsupported argument in its title")
     if said := _said(report.symptoms, ours):
         return _in_detail(yes(said), pair)
+    # CUDA has every kernel, so to ask for an op there is to say that it mixes devices.
+    is_request = report.symptoms.keys() == {"missing"} and not report.messages
+    if ours == ("placement",) and is_request and _ON_CUDA.search(report.title):
+        return yes("asks for it on CUDA in its title")
+    if pair.target.finding.kind == "inefficient" and (memory := MEMORY.search(report.title)):
+        return yes(says(memory[0]))
     is_failure = not {"speed", "wrong"}.intersection(ours)
     # An error of another sort settles it. Prose does not: one issue may report two things.
     if is_failure and report.messages:
@@ -93,7 +118,8 @@ def _in_speed(verdict: Verdict, pair: Pair) -> Verdict:
     # New code is often praised for its speed, which is no complaint.
     if _NEW_FEATURE.match(report.title):
         return NO
-    return verdict if report.remarks["speed"] > 1 else verdict.doubted("in passing")
+    is_its_gain = report.issue.is_pull_request and pair.in_title and _GAIN.search(report.prose)
+    return verdict if report.remarks["speed"] > 1 or is_its_gain else verdict.doubted("in passing")
 
 
 def _is_about_kernel(error: str, pair: Pair) -> bool:
@@ -112,19 +138,42 @@ def _other_failure(pair: Pair) -> Verdict:
 def _unexplained(pair: Pair, is_failure: bool) -> Verdict:
     """Judge an issue in which no symptom was recognised."""
     report, kind = pair.report, pair.target.finding.kind
-    # Slowness has few names, so an issue that uses none of them is about something else.
-    if not report.backends - {"cpu"} or "speed" in pair.target.symptoms:
+    if not report.backends - {"cpu"}:
         return NO
+    if "speed" in pair.target.symptoms:
+        # Slowness has few names, so only a title with the op and the device may still mean it.
+        is_unclear = (
+            pair.in_title and _GPU.search(report.title) and not (report.failure or _CPU.search(report.prose))
+        )
+        return maybe("its problem is unclear") if is_unclear and not report.issue.is_pull_request else NO
     if not (report.failure and is_failure):
-        is_complaint = not report.issue.is_pull_request or "fix" in report.title.lower()
-        is_unclear = is_complaint and pair.in_title and not FAILS.search(report.title)
-        return maybe("its problem is unclear") if is_unclear else NO
+        return _without_failure(pair)
     said = f"{says(report.failure)} on the GPU"
     # CUDA has every kernel and dtype, so what fails only there has mixed its devices.
     if kind == "device-placement" and "mps" not in report.backends and not _LOW_PRECISION.search(report.text):
         return yes(said)
     is_crash = "abort" in pair.target.symptoms and "crash" in report.failure.lower()
     return yes(said) if is_crash else maybe(f"{said}, with no error")
+
+
+def _without_failure(pair: Pair) -> Verdict:
+    """Judge an issue that names a GPU, and neither a symptom nor a failure of the finding's sort."""
+    report = pair.report
+    if not pair.in_title or FAILS.search(report.title):
+        return NO
+    is_fix = "fix" in report.title.lower()
+    is_complaint = is_fix or not report.issue.is_pull_request
+    is_device_in_title = report.headline_backends or "gpu" in report.title.lower()
+    # Wrong values are described in endless ways, but nearly always beside the CPU's.
+    is_contrast = is_complaint and report.headline_backends and _CPU.search(report.prose)
+    if pair.target.symptoms == ("wrong",) and is_contrast and not report.failure:
+        return yes("sets the device's result against the CPU's")
+    # Many people say what they run on, whatever their issue is about.
+    is_about_device = (
+        is_device_in_title or is_fix or _HARDWARE.search(report.prose) or "bug" in report.text.lower()
+    )
+    is_unclear = is_about_device and (is_complaint or is_device_in_title)
+    return maybe("its problem is unclear") if is_unclear else NO
 
 
 def _in_mode(verdict: Verdict, pair: Pair) -> Verdict:
@@ -134,7 +183,11 @@ def _in_mode(verdict: Verdict, pair: Pair) -> Verdict:
         return verdict
     if mode := _OTHER_MODE.search(report.title):
         is_alike = verdict.level is Level.YES and bool(report.messages) and not pair.in_torch
-        return verdict.doubted(f'under "{mode[0]}"') if is_alike else NO
+        return (
+            verdict.doubted(f'under "{mode[0]}"')
+            if is_alike and not _EAGER_IS_FINE.search(report.prose)
+            else NO
+        )
     if target.finding.kind == "wrong-result" and not target.is_kernel and _LOW_PRECISION.search(report.title):
         return verdict.doubted("in half precision")
     return verdict

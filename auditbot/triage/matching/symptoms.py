@@ -27,8 +27,9 @@ def any_of(*patterns: str) -> re.Pattern[str]:
 HOST_LOOP = any_of(
     r"(?:(?:host|gpu|cuda|device) )?sync(?:s|ing|hroni[sz]\w{1,6})? (?:for|per|on) (?:each |every )?\w{1,20}",
     r"(?:host|gpu|cuda|device)[ -]sync\w{0,12}|syncs|synchroni[sz]ations|sync points?",
-    r"(?:python|for|nested|host)[ -]loops?|loop(?:s|ing)? (?:over|in python|through)",
+    r"(?:python|for|while|nested|host)[ -]loops?|loop(?:s|ing)? (?:over|in python|through)",
     r"(?:kernel )?launches|launch[ -](?:bound|overhead)|vectori[sz]\w{1,5}|item\(\)",
+    r"iterat\w{1,3} over|per-\w{1,12} (?:\w{1,12} )?loops?",
     r"(?:tiny|small) (?:ops|kernels|calls)|one (?:\w{1,12} )?at a time",
 )
 
@@ -43,6 +44,7 @@ _CUES: dict[Symptom, re.Pattern[str]] = {
         r"(?:is|are) (?:still |always )?on (?:the )?cpu|(?:output|result)s? to (?:the )?cpu|a cpu tensor",
         r"(?:not|never|\w{1,5}n't) (?:\w{1,5} )?(?:moved?|transferred)|leaves? the cpu|passed cpu tensor",
         rf"cpu (?:and|with|vs) {_GPU} tensors|transferred to {_GPU}|either on cpu",
+        r"(?:make|made|register\w{0,2}) (?:\w{1,20} ){1,3}(?:a |as )buffers?|plain (?:tensor )?attributes?",
         r"placeholder storage has not been allocated|device type (?:tensor to numpy|cpu)",
         r"input type \((?:torch\.cuda\.|mps)\w{1,12}\) and weight type \(torch\.[a-z]{1,8}tensor",
         r"input type \(torch\.[a-z]{1,8}tensor\) and weight type \((?:torch\.cuda|mps\w{1,12})",
@@ -59,12 +61,14 @@ _CUES: dict[Symptom, re.Pattern[str]] = {
         r"unimplemented|unsupported|notimplementederror|absent|(?:does not|doesn't) support|not run 'aten",
         r"missing(?! (?:values?|pixels?|import|doc))|(?:op|operator) coverage|lack(?:s|ing)?",
         rf"no (?:{_GPU} )?(?:kernel|implementation|support|aten)|needs aten|cpu fallback|falls? back",
+        r"(?:use|using) (?:the )?cpu for|cpu workaround",
     ),
     "speed": any_of(
         r"slow(?:er|ly|ness|est|down)?|sluggish|crawls?|fast(?:er)|quicker|speed(?:s? ?up|-up)?|perf",
         r"performance|latency|throughput|overhead|bottleneck|inefficient|wasteful|expensive|optimi[sz]e",
         r"(?:longer|more time) than|takes? (?:forever|ages|minutes|seconds|too long)|behind (?:the )?cpu",
         r"los(?:es?|ing) to|\d[\d.,]{0,8} ?(?:ms|µs|s|seconds)|\d[\d.,]{0,8}[x×](?! (?!on|at|in|vs)[a-z])",
+        r"utili[sz]ation|(?:cpu|gpu|wall)[ -]time|time-consuming",
         r"(?:huge|excessive|quadratic|too much|peak) (?:memory|intermediate|temporary)",
         HOST_LOOP.pattern,
     ),
@@ -73,6 +77,7 @@ _CUES: dict[Symptom, re.Pattern[str]] = {
         r"disagree\w{0,5}|discrepanc\w{1,3}|inconsistent (?:results?|outputs?|values?)|diverges?",
         r"differs? (?:from|between|on)|different (?:results?|outputs?|values?|answers?|from)|deviates?",
         r"(?:not|\w{1,5}n't) (?:match|agree)|(?:numerical?|values?|results?|outputs?) mismatch\w{0,2}",
+        rf"mismatch\w{{0,2}} (?:between|with|against) (?:the )?(?:cpu|{_GPU})(?! (?:and \w{{1,4}} )?tensors)",
         r"all[ -](?:zeros?|black)|(?:black|blank) (?:images?|outputs?)|(?:is|are) off|off[ -]by|artifacts",
         r"(?<!half )(?<!double )(?<!mixed )(?<!low )precision",
         r"(?:over|under)flows?|not (?:close|correct|right)",
@@ -100,7 +105,10 @@ REQUEST = any_of(
 FAILS = any_of(
     r"fail\w{0,4}|crash\w{0,3}|\w{0,20}errors?|exception|raises?d?|throws?|breaks?|broken|dies|reject\w{0,3}",
     r"(?:not|\w{1,5}n't|cannot|unable to) (?:be )?(?:work|run|use|handle|accept)\w{0,3}|unusable",
+    r"(?:only (?:works|runs)|(?:works|runs) only) (?:on|with) (?:the )?cpu",
 )
+# Waste that people meet as memory before they meet it as time.
+MEMORY = any_of(r"memory(?! (?:access|format|layout|leak))|oom|v?ram")
 _DENIED = re.compile(
     r"\b(?:no|not|never|nobody|nothing|without|isn't|aren't|wasn't) (?:\w{1,9} ){0,2}$", re.IGNORECASE
 )

@@ -22,7 +22,7 @@ _SYMPTOM_BY_KIND: dict[Kind, Symptom] = {
     "wrong-result": "wrong",
 }
 _CRASHES: tuple[Symptom, ...] = ("abort", "hang", "exception")
-_CLASS_AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)(?:Loss|Descriptor|Detector)$")
+_AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)(?:Loss|Descriptor|Detector|2d)$")
 _RANDOM_TRANSFORM = re.compile(r"Random([A-Z]\w{1,80}?)(3D)?")
 _ERROR_KERNEL = re.compile(r"aten::\w{1,80}")
 
@@ -42,6 +42,7 @@ class Target:
         self.has_shared_name = self.is_method and not self.is_private
         self.culprit = Spellings([self.function])
         self.callers = Spellings(public)
+        self.short_names = Spellings(_AFFIX.sub("", name) for name in public)
         in_error = _ERROR_KERNEL.search(finding.error or "")
         self.aten_op = finding.aten_op or (in_error[0] if in_error else "")
         self.kernel = Spellings(kernel_spellings(self.aten_op))
@@ -52,7 +53,7 @@ class Target:
             self.hints = Spellings(kernel_families(self.aten_op))
         else:
             self.names = Spellings([*public, *self.classes[:1], *_generators(public)])
-            self.hints = Spellings([*(_CLASS_AFFIX.sub("", name) for name in public), self.path.stem])
+            self.hints = Spellings([*self.short_names.names, self.path.stem])
 
     @cached_property
     def keys(self) -> set[str]:
