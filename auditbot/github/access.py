@@ -1,10 +1,13 @@
 """What must be true of the token and the repository before anything is measured or written."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from auditbot.errors import InputError
 from auditbot.github.client import Client, GitHubError, RateLimited
+from auditbot.records.issues import Issue
+from auditbot.triage import markers
 from auditbot.triage.board import is_listed
 
 
@@ -20,6 +23,28 @@ def check_login(client: Client, logins: Sequence[str]) -> None:
         raise InputError(
             f"The token belongs to {login}, so nothing was written. {how_to_list(login, logins)}"
         )
+
+
+def check_authors(issues: Iterable[Issue], logins: Sequence[str]) -> None:
+    """An unlisted App learns its name from a create, and would otherwise make another at every run."""
+    marked = [issue for issue in issues if not issue.is_pull_request and markers.key_of(issue.body)]
+    strays = Counter(
+        issue.author
+        for issue in marked
+        if issue.state == "open" and is_app(issue.author) and not is_listed(issue.author, logins)
+    )
+    # Beside the bot's own issues, a single one may be another App's copy of one of them.
+    allowed = 1 if any(is_listed(issue.author, logins) for issue in marked) else 0
+    for login, count in strays.items():
+        if count > allowed:
+            raise InputError(
+                f"{login} has filed auditbot's issues here, so nothing was written. "
+                f"If that is not this bot, close them. {how_to_list(login, logins)}"
+            )
+
+
+def is_app(login: str) -> bool:
+    return login.endswith("[bot]")
 
 
 def how_to_list(login: str, logins: Sequence[str]) -> str:

@@ -38,6 +38,11 @@ class Applier:
     problems: list[str] = field(default_factory=list)
 
     def apply(self, writes: Sequence[Write], trackers: Sequence[TrackerChange], renderer: Renderer) -> None:
+        # Reading takes minutes, and a person may have closed the tracker since, to pause the bot.
+        switch = next((tracker.issue for tracker in trackers if tracker.name == "tracker"), None)
+        if writes and switch and self._as_it_is_now(switch) is None:
+            self.skipped += writes
+            return
         for write in writes:
             if write.issue is None:
                 self._create(write)

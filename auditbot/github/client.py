@@ -20,6 +20,7 @@ from auditbot.github.credentials import Credentials
 PAGE_SIZE = 100
 GONE = (301, 404, 410)  # An issue was transferred or deleted.
 _ATTEMPTS = 3
+_MAX_MESSAGE_CHARACTERS = 200
 _UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
 _AGAIN = "What was written stays valid, and the next run finishes the job."
 
@@ -42,7 +43,7 @@ class Reply:
 
     @property
     def message(self) -> str:
-        return str(self.data.get("message", ""))[:200] if isinstance(self.data, dict) else ""
+        return str(self.data.get("message", "")) if isinstance(self.data, dict) else ""
 
     @property
     def next_page(self) -> str | None:
@@ -119,6 +120,8 @@ class Client:
             raise GitHubError(
                 f"{verb} {_path(url)} was sent on to another address. Check GITHUB_API_URL and --repo.", 301
             ) from None
+        except ValueError:  # It parses the limit headers and the next page's address.
+            raise _not_github(_path(url)) from None
         try:
             return Reply(status, headers, json.loads(text))
         except (ValueError, RecursionError):
@@ -130,7 +133,9 @@ class Client:
         return reply.data
 
     def _failure(self, verb: str, url: str, reply: Reply) -> GitHubError:
-        said = f" ({reply.message})".replace(self._credentials.token, "***") if reply.message else ""
+        # Hidden before it is cut, or the token's first part would be left.
+        message = reply.message.replace(self._credentials.token, "***")[:_MAX_MESSAGE_CHARACTERS]
+        said = f" ({message})" if message else ""
         what = f"GitHub answered {verb} {_path(url)} with {reply.status}{said}."
         if (wait_s := _limit_wait_s(reply)) is not None:
             minutes = max(1, round(wait_s / 60))

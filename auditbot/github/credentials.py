@@ -45,9 +45,15 @@ def _api_url() -> str:
 def _ask_gh() -> str:
     if (gh := shutil.which("gh")) is None:
         return ""
+    # Left to itself, gh gives its default host's token, whichever host is about to get it.
+    host = urlsplit(_api_url()).netloc.removeprefix("api.")
     try:
         done = subprocess.run(
-            [gh, "auth", "token"], capture_output=True, stdin=subprocess.DEVNULL, timeout=_GH_TIMEOUT_S
+            [gh, "auth", "token"],
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            timeout=_GH_TIMEOUT_S,
+            env=os.environ | {"GH_HOST": host},
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""

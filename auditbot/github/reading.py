@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from auditbot.config.schema import GitHubConfig
 from auditbot.errors import InputError
+from auditbot.github.access import check_authors, is_app
 from auditbot.github.client import GONE, PAGE_SIZE, Client, GitHubError, RateLimited
 from auditbot.records.findings import Finding
 from auditbot.records.issue_files import issue_from_json
@@ -32,6 +33,7 @@ def fetch_issues(
     known = Known()
     if home:  # A failure here ends the run: a bot that cannot see its own issues would file them again.
         known.add(_listing(client, home, direction="asc"))
+        check_authors(known.issues.values(), config.logins)
         _learn_who_acted(client, findings, known, config.logins)
     if upstream and findings and upstream.lower() != (home or "").lower():
         try:
@@ -74,18 +76,30 @@ def _learn_who_acted(
     for name, issue in known.issues.items():
         key = markers.key_of(issue.body) if is_listed(issue.author, logins) else None
         path = f"/repos/{issue.repository}/issues/{issue.number}"
+        may_close = key and key not in shown and key not in TRACKER_NAMES
         try:
             if key in shown and issue.state_reason == "completed" and issue.closed_by is None:
                 known.issues[name] = replace(
                     issue, closed_by=to_issue(client.get(path), issue.repository).closed_by
                 )
-            elif key and key not in shown and key not in TRACKER_NAMES and issue.state_reason == "reopened":
-                events = (event for page in client.pages(f"{path}/events") for event in page)
-                if any(e.get("event") == "reopened" and not is_by(e.get("actor"), logins) for e in events):
-                    known.reopened_by_people.add(issue.reference)
+            elif may_close and issue.state_reason == "reopened" and _a_person_reopened(client, path, logins):
+                known.reopened_by_people.add(issue.reference)
         except GitHubError as error:
             if error.status not in GONE:
                 raise
+
+
+def _a_person_reopened(client: Client, path: str, logins: Sequence[str]) -> bool:
+    events = (event for page in client.pages(f"{path}/events") for event in page)
+    actors = [event.get("actor") or {} for event in events if event.get("event") == "reopened"]
+    if not all(is_by(actor, logins) for actor in actors):
+        return True
+    if all(is_app(actor["login"]) for actor in actors):
+        return False
+    # With a personal token the bot shares a person's name, but only the bot leaves its comment.
+    comments = (comment for page in client.pages(f"{path}/comments") for comment in page)
+    ours = (comment.get("body") or "" for comment in comments if is_by(comment.get("user"), logins))
+    return len(actors) > sum(markers.has_comment_marker(text, "reopened") for text in ours)
 
 
 def _list_labels(client: Client, findings: Sequence[Finding], known: Known, config: GitHubConfig) -> None:

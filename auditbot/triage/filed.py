@@ -41,11 +41,20 @@ def when_absent(filed: Filed, now: Situation) -> Step | None:
         closed = replace(state, closed=audit.stamp, reopened=False)
         if history.subjects_are_removed(state.history, audit):
             return _write(filed, "close", "its ops were all removed", closed, Comment("removed", occasion))
-        if history.has_passed(state.history, audit, now.swept, now.filing):
+        if _has_passed(state, now):
             reason = f"it passed in {needed} sweeps in a row"
             return _write(filed, "close", reason, closed, Comment("closed", occasion))
     reason = _why_open(state, now)
     return _leave(filed, reason) if state == filed.state else _write(filed, "update", reason, state)
+
+
+def _has_passed(state: IssueState, now: Situation) -> bool:
+    # Only the tracker knows that a lane which fails as ever is still swept.
+    if not now.board.tracker("tracker").readable and any(
+        len(lane.passes) < now.filing.close_after for lane in state.history.values()
+    ):
+        return False
+    return history.has_passed(state.history, now.audit, now.swept, now.filing)
 
 
 def _why_open(state: IssueState, now: Situation) -> str:

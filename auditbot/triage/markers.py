@@ -62,6 +62,10 @@ def comment_marker(name: str, occasion: str) -> str:
     return f"<!-- auditbot:comment v{VERSION} {name} {token(occasion)} -->"
 
 
+def has_comment_marker(text: str, name: str) -> bool:
+    return bool(re.search(rf"<!-- auditbot:comment v\d+ {name} ", text))
+
+
 def ticks_in(text: str) -> set[str]:
     """Return the markers of the boxes that are ticked."""
     return set(_TICKED.findall(text))

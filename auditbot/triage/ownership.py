@@ -1,13 +1,15 @@
 """Which of the bot's issues a finding belongs to."""
 
+import re
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from auditbot.records.findings import Finding
-from auditbot.records.issues import Match
+from auditbot.records.issues import Issue, Match
+from auditbot.triage import markers
 from auditbot.triage.audit import Audit, error_gist
-from auditbot.triage.board import Board, Filed
+from auditbot.triage.board import TRACKER_NAMES, Board, Filed
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -
         # A finding that the tracker already lists was seen beside the issue, so it is another one.
         and (row is None or filed.issue.reference in row.issues or filed.status == "withdrawn")
     ]
+    if not issues and (alike := [filed.issue for filed in orphans if _may_be_renamed(filed, finding, audit)]):
+        reason = "its culprit may have been renamed, but that issue gives another error"
+        return Claim(finding, None, Match("possible", tuple(alike), reason))
+    if not issues and (unreadable := _unreadable_about(finding, audit, board)):
+        reason = "its culprit may have been renamed, but the marker of that issue cannot be read"
+        return Claim(finding, None, Match("possible", unreadable, reason))
     claim = _claim(finding, issues)
     filed, journal = claim.filed, audit.journal
     if filed and filed.status == "open" and journal and any(map(journal.left_out, filed.state.subjects)):
@@ -50,10 +58,33 @@ def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -
 
 
 def _is_renamed(filed: Filed, finding: Finding) -> bool:
-    state = filed.state
-    same_problem = (state.kind, state.error) == (finding.kind, error_gist(finding.error))
-    overlap = state.subjects & {*finding.subjects, *finding.aliases}
-    return finding.owner == "library" and same_problem and bool(overlap)
+    return _is_alike(filed, finding) and filed.state.error == error_gist(finding.error)
+
+
+def _may_be_renamed(filed: Filed, finding: Finding, audit: Audit) -> bool:
+    """Each device and each torch words an error in its own way, and an issue keeps only one wording."""
+    state, lane = filed.state, audit.lane_of(finding)
+    if not _is_alike(filed, finding) or _is_renamed(filed, finding):
+        return False
+    return filed.status == "withdrawn" or (lane in state.history and lane != state.shown.lane)
+
+
+def _unreadable_about(finding: Finding, audit: Audit, board: Board) -> tuple[Issue, ...]:
+    """Return the issues with no state and no finding of their own, whose title names one of its ops."""
+    taken = {*TRACKER_NAMES, *(markers.finding_key(other.id) for other in audit.findings)}
+    names = {op.rpartition(".")[2] for op in (*finding.subjects, *finding.aliases)}
+    return tuple(
+        issue
+        for key, issue in board.unreadable.items()
+        if finding.owner == "library"
+        and key not in taken
+        and names.intersection(re.findall(r"\w+", issue.title))
+    )
+
+
+def _is_alike(filed: Filed, finding: Finding) -> bool:
+    overlap = filed.state.subjects & {*finding.subjects, *finding.aliases}
+    return finding.owner == "library" and filed.state.kind == finding.kind and bool(overlap)
 
 
 def _claim(finding: Finding, issues: list[Filed]) -> Claim:

@@ -4,7 +4,7 @@ import pytest
 
 from auditbot.github import client
 from tests.support.github.routes import Reply, error, spent_limit
-from tests.support.github.sweeps import bug
+from tests.support.github.sweeps import bug, looping
 from tests.support.github.world import HOME, TOKEN
 
 SHEAR = bug("RandomShear")
@@ -128,3 +128,38 @@ def test_a_malformed_variable_is_named_but_not_shown(story, monkeypatch, name, v
     monkeypatch.setenv(name, value)
     result = file(story)
     assert (result.exit_code, name in result.output, TOKEN in result.output) == (2, True, False)
+
+
+@pytest.mark.parametrize(("has_filed_before", "strays"), [(False, 1), (True, 2)])
+def test_an_unlisted_app_does_not_file_again_at_every_run(story, has_filed_before, strays):
+    if has_filed_before:
+        story.sweep(SHEAR)
+    story.world.login = "other-app[bot]"
+    for finding in (
+        bug("RandomSnow"),
+        looping("RandomRain"),
+        bug("Fog", kind="wrong-result", error="Differs"),
+    ):
+        result = file(story, finding)
+        assert (result.exit_code, '"other-app[bot]"' in result.output) == (2, True)
+    assert [issue.author for issue in story.world.repository().issues].count("other-app[bot]") == strays
+
+
+def test_a_token_at_the_end_of_a_long_message_is_not_shown_in_part(story):
+    story.github.fail("", error(401, "x" * 180 + TOKEN))
+    assert TOKEN[:10] not in file(story).output
+
+
+def test_gh_is_asked_for_the_token_of_the_host_that_gets_it(story, monkeypatch):
+    monkeypatch.delenv("GH_TOKEN")
+    gh = story.folder / "bin" / "gh"
+    gh.parent.mkdir()
+    gh.write_text(f'#!/bin/sh\n[ "${{GH_HOST:-github.com}}" = github.com ] && echo {TOKEN}\n')
+    gh.chmod(0o755)
+    assert (file(story).exit_code, story.github.log) == (2, [])
+
+
+def test_a_proxys_malformed_header_is_no_traceback(story):
+    story.github.fail("", Reply(200, {}, {"x-ratelimit-remaining": "n/a", "x-ratelimit-limit": "n/a"}))
+    result = file(story)
+    assert (result.exit_code, "is not GitHub's" in result.output) == (3, True)

@@ -1,0 +1,71 @@
+"""Where the bot cannot tell, it neither files nor closes."""
+
+import pytest
+
+from tests.support.github.sweeps import bug
+from tests.support.github.world import PERSON
+
+SHEAR = bug("RandomShear")
+OTHER_WORDS = "RuntimeError: Passed CPU tensor to MPS op"
+
+
+def test_a_rename_that_another_lane_shows_first_is_not_filed_twice(story):
+    story.sweep(bug("RandomShear", error=OTHER_WORDS))
+    story.sweep(SHEAR, device="cuda")
+    assert story.sweep(bug("RandomShear", culprit="moved"), device="cuda").count("hold") == 1
+    assert story.sweep(bug("RandomShear", culprit="moved", error=OTHER_WORDS)) == ["update"]
+    story.sweep(bug("RandomShear", culprit="moved"), device="cuda")
+    assert (story.decision.match, len(story.issues)) == ("own", 1)
+
+
+def test_a_withdrawn_finding_is_held_when_its_culprit_and_its_error_both_change(story):
+    story.sweep(SHEAR)
+    story.issue.close("not_planned")
+    assert story.sweep(bug("RandomShear", culprit="moved", error=OTHER_WORDS)) == ["hold"]
+
+
+def test_a_rename_does_not_file_an_unreadable_issue_again(story):
+    story.sweep(SHEAR)
+    story.issue.body = story.issue.body.partition("<!-- auditbot:state")[0]
+    story.sweep(bug("RandomShear", culprit="moved"))
+    assert len(story.issues) == 1
+
+
+def test_no_lane_stops_counting_while_the_tracker_cannot_say_when_it_was_swept(story):
+    story.sweep(SHEAR)
+    story.sweep(SHEAR, device="cuda")
+    story.tracker.body = story.tracker.body.partition("<!-- auditbot:end")[0]
+    for _ in range(3):
+        story.sweep(SHEAR, days_later=30)
+        story.sweep(passing=[SHEAR], device="cuda", days_later=0)
+    assert story.issue.state == "open"
+
+
+def test_a_tick_files_once_even_if_that_issue_is_deleted(story):
+    story.configure(max_new=0)
+    story.sweep(SHEAR)
+    story.tracker.tick("RandomShear")
+    assert story.sweep(SHEAR) == ["create"]
+    story.issue.gone = "deleted"
+    assert story.sweeps(2, SHEAR) == ["hold", "hold"]
+
+
+@pytest.mark.parametrize(("person_too", "state"), [(True, "open"), (False, "closed")])
+def test_a_person_whose_token_the_bot_uses_can_still_keep_an_issue_open(story, person_too, state):
+    story.world.login = PERSON
+    story.configure("github", logins=[PERSON])
+    story.configure(close_after=1)
+    story.sweep(SHEAR)
+    story.sweep(passing=[SHEAR])
+    assert story.sweep(SHEAR) == ["reopen"]
+    if person_too:
+        story.issue.close().reopen()
+    story.sweep(passing=[SHEAR])
+    assert story.issue.state == state
+
+
+def test_closing_the_tracker_while_the_bot_reads_pauses_that_run(story):
+    story.sweep(SHEAR)
+    story.github.fail("GET kornia/kornia", action=story.tracker.close)
+    story.sweep(SHEAR, bug("RandomSnow"))
+    assert (story.github.writes, story.result.counts) == ([], {"none": 2})
