@@ -1,6 +1,6 @@
 """What recording and replaying a suite cost. Run it in the library's checkout, with pytest's arguments.
 
-Times are the sums of the tests' own, so that starting pytest does not flatter the ratio.
+Times are processor time from the first test to the last, so that starting pytest does not flatter the ratio.
 """
 
 import os
@@ -35,8 +35,15 @@ class Result:
 def run_suite(arguments, mode, repeats=1):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        report = folder / "report.xml"
-        shared = ["-p", "replay_plugin", f"--repeats={repeats}", f"--junitxml={report}", *arguments]
+        report, seconds = folder / "report.xml", folder / "seconds"
+        shared = [
+            "-p",
+            "replay_plugin",
+            f"--repeats={repeats}",
+            f"--junitxml={report}",
+            f"--seconds-to={seconds}",
+            *arguments,
+        ]
         command, variables = recording_command(shared, load_config(), folder)
         if mode != "recording":
             del variables[SETTINGS_VARIABLE]
@@ -44,13 +51,13 @@ def run_suite(arguments, mode, repeats=1):
             command.append("--count-calls")
         search_path = [str(Path(__file__).absolute().parent), variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
-        process = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
+        process = subprocess.Popen(
+            command, env=variables, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
         peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         tests = ElementTree.parse(report).findall(".//testcase")
         outcomes = {(test.get("classname"), test.get("name")): [part.tag for part in test] for test in tests}
-        return Result(
-            sum(float(test.get("time")) for test in tests), peak / MB, outcomes, len(read_calls(folder))
-        )
+        return Result(float(seconds.read_text()), peak / MB, outcomes, len(read_calls(folder)))
 
 
 @click.command(help=__doc__)

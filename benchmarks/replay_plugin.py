@@ -1,6 +1,8 @@
 """The pytest plugin of replay.py. It seeds and repeats tests, and has the mode that only counts calls."""
 
+import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ class Counter(Watcher):
 def pytest_addoption(parser):
     refuse_other_hosts()
     parser.addoption("--repeats", type=int, default=1)
+    parser.addoption("--seconds-to")
     parser.addoption("--count-calls", action="store_true")
 
 
@@ -31,6 +34,14 @@ def pytest_generate_tests(metafunc):
 def repeat(request):
     # So that outcomes can be compared. Each repeat draws other numbers, as a longer suite would.
     torch.manual_seed(getattr(request, "param", 0))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    started = time.process_time()
+    result = yield
+    Path(session.config.getoption("seconds_to")).write_text(str(time.process_time() - started))
+    return result
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,10 +22,17 @@ def replay(
 ) -> None:
     """Run a test suite on the CPU, and repeat each distinct aten call on a device."""
     from auditbot.config import load_config
+    from auditbot.render.rehearsal import rehearsed_templates
     from auditbot.render.summary import print_findings
     from auditbot.replay.command import run_replay
+    from auditbot.report.page import write_report
     from auditbot.terminal import say
+    from auditbot.triage.audit import Audit
 
     request = SweepRequest(device=device, library=library, resume=resume)
-    print_findings(run_replay(request, pytest_args, load_config(config_path), out))
+    config = load_config(config_path)
+    templates = rehearsed_templates(config.filing)
+    audit = Audit.from_sweep(run_replay(request, pytest_args, config, out))
+    print_findings(audit.findings)
+    say(f"The report is {write_report(audit, templates, out)}")
     say(f"The run is in {out}. For issue drafts: auditbot triage --dry-run --run {out}")

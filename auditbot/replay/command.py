@@ -15,7 +15,7 @@ from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
 from auditbot.records import folder
 from auditbot.records.calls import RecordedCall
-from auditbot.records.findings import Finding
+from auditbot.records.folder import Sweep
 from auditbot.records.replays import ReplayTotals
 from auditbot.records.runs import Environment, Options, OpTotals, Run
 from auditbot.replay.findings import as_finding
@@ -32,7 +32,7 @@ from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
 
 
-def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, out: Path) -> list[Finding]:
+def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, out: Path) -> Sweep:
     config = with_request(config, request)
     require_pytest()
     folder.prepare(out)
@@ -50,7 +50,8 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
             notes = tuple(dict.fromkeys((*run.notes, *found.hazards)))
             run = replace(run, launch_cost=run.launch_cost or found.launch_cost, notes=notes)
         folder.write_json(out / folder.RUN, run)
-        with closing(Pool(worker, Journal(out))) as pool:
+        journal = Journal(out)
+        with closing(Pool(worker, journal)) as pool:
             stages = Stages(calls, recording, pool, config)
             findings = [as_finding(*cause, survey.ops, on) for cause in stages.run(run.launch_cost)]
         assert run.replay
@@ -65,7 +66,7 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
         folder.write_findings(out, findings)
         folder.write_json(out / folder.RUN, run)
     _report(run, totals, out)
-    return findings
+    return Sweep(run, tuple(journal.measurements()), tuple(findings))
 
 
 def _new_run(environment: Environment, arguments: Sequence[str], config: Config) -> Run:

@@ -31,9 +31,8 @@ class Bystander(aten.Watcher):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Torch shields this method from the compiler only in the class that defines it.
-        return super().__torch_dispatch__(op, types, args, kwargs)
+    # Torch shields this method from the compiler only in a class that has it as its own.
+    __torch_dispatch__ = aten.Watcher.__torch_dispatch__
 
 
 def resolve(call: AtenCall) -> Any:

@@ -74,17 +74,16 @@ class Recorder(ops.Bystander):
         self.calls += 1
         if not aten.does_work(op):
             return
-        # As text, since Python hashes -1 like -2, and 1 like 1.0 and True.
         storages: list[int] = []
-        key = f"{op}{_key(args, storages)}{[*kwargs]}{_key(kwargs.values(), storages)}"
-        if hash(key) in self._seen:
+        key = (_key(args, storages), *kwargs, _key(kwargs.values(), storages))
+        if (digest := hash((id(op), key))) in self._seen:
             return
         if len(self._seen) >= self._limits.max_signatures:
             self.uncounted_calls += 1
             return
-        self._seen.add(hash(key))
+        self._seen.add(digest)
         try:
-            self._save(key, op, dict(zip(ops.argument_names(op), args, strict=False)) | kwargs)
+            self._save(f"{op}{key}", op, dict(zip(ops.argument_names(op), args, strict=False)) | kwargs)
         except _LeftOut as reason:
             self.left_out[str(reason)] += 1
         except Exception as error:  # Whatever went wrong here must not fail the test.
@@ -156,20 +155,20 @@ def _is_dense(tensor: Tensor) -> bool:
     return bool(storage.data_ptr() or not storage.nbytes())
 
 
-def _key(values: Any, storages: list[int]) -> list[Any]:
+def _key(values: Any, storages: list[int]) -> tuple[Any, ...]:
     """Return what tells two calls apart. It runs for every call, so it is written for speed."""
     parts: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _SCALARS:
-            parts.append(value)
+            parts.append(repr(value))  # Python hashes -1 like -2, and 1 like 1.0 and True.
         elif kind is list or kind is tuple:
             parts.append(_key(value, storages))
         elif kind in _PLAIN_TENSORS:
             parts.append(_tensor_key(value, storages))
         else:
             parts.append(value.type if kind is torch.device else kind)
-    return parts
+    return tuple(parts)
 
 
 def _tensor_key(tensor: Tensor, storages: list[int]) -> tuple[Any, ...]:
@@ -179,6 +178,6 @@ def _tensor_key(tensor: Tensor, storages: list[int]) -> tuple[Any, ...]:
         size = storage.nbytes() // tensor.element_size()
         size_class = (size > 2**15) + (size > 2**16)
         sharing = storages.index(storages[-1])
-        return tensor.dtype, *tensor.shape, tensor.stride(), tensor.storage_offset() > 0, size_class, sharing
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset() > 0, size_class, sharing
     except RuntimeError:  # It has no storage, or no strides.
         return ()
