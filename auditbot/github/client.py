@@ -157,7 +157,7 @@ def _remedy(verb: str, status: int) -> str:
         return "Issues are disabled there, or this one was deleted. Enable them in the repository's settings."
     if status < 400:
         return "The repository has moved. Give its new name to --repo."
-    return _AGAIN if status >= 500 else f"Check filing.labels and the templates. {_AGAIN}"
+    return _AGAIN if status >= 500 or verb == "GET" else f"Check filing.labels and the templates. {_AGAIN}"
 
 
 def _limit_wait_s(reply: Reply) -> float | None:

@@ -163,3 +163,9 @@ def test_a_proxys_malformed_header_is_no_traceback(story):
     story.github.fail("", Reply(200, {}, {"x-ratelimit-remaining": "n/a", "x-ratelimit-limit": "n/a"}))
     result = file(story)
     assert (result.exit_code, "is not GitHub's" in result.output) == (3, True)
+
+
+def test_a_refused_read_does_not_blame_the_templates(story):
+    fail_listing(error(422, "Validation Failed"))(story)
+    output = file(story).output
+    assert ("with 422" in output, "templates" in output) == (True, False)
