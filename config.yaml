@@ -7,6 +7,7 @@ device: auto # a name under `devices`, or auto: the first of them that is presen
 sweep:
   timeout_s: 60 # for one case
   seeds: 3 # runs of each case that draws random numbers, on each device
+  hang_ratio: 10 # a timeout is a hang once the device had this many times the CPU's time; tenfold at a large shape
   confirm_share: 0.2 # the part of --budget that is kept for confirming findings
 
 workers:
@@ -53,7 +54,8 @@ values:
 
 launch_bound:
   growth_factor: 3 # launches or syncs grow this many times from the smallest shape...
-  growth_min: 100 # ...and by at least this many
+  growth_listed: 7 # ...and by at least this many: a line in the tracker
+  growth_min: 100 # by this many: an issue
   tiny_elements: 64 # an aten call is tiny when none of its tensors is larger
   tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker,
   # if it also makes half as many launches and syncs;
@@ -73,7 +75,9 @@ explain:
   costliest: 5 # at each shape, this many of the slowest ops are attributed although they beat the CPU
   top_kernels: 3 # a loss is a slow path, and not launch-bound, when this many library lines...
   kernel_share: 0.5 # ...hold this share of the time
-  waste_factor: 16 # a tensor that is reduced is waste at this many times the op's inputs and outputs
+  min_kernel_ms: 0.2 # in calls this long; timing a call by itself adds tens of microseconds
+  waste_factor: 16 # a tensor that is reduced is waste at this many times the op's inputs and outputs...
+  min_waste_mb: 4 # ...and this size
   min_gain: 1.2 # a rewrite is shown if it is this much faster on some device
   issue_gain: 2 # waste gets an issue of its own if a rewrite is this much faster
   alternative_arguments: [engine, backend, algorithm, implementation, method, solver] # whose choices are tried

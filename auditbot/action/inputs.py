@@ -164,12 +164,11 @@ class _Given:
         return self.text("shard")
 
     def check_together(self, inputs: Inputs) -> None:
-        if (
-            inputs.mode in ("both", "file")
-            and self.text("dry-run").lower() == "false"
-            and not self.text("token")
-        ):
+        will_file = inputs.mode in ("both", "file") and self.text("dry-run").lower() == "false"
+        if will_file and not self.text("token"):
             self.refuse("token", "Check the name of its secret, or set dry-run to true.")
+        if will_file and not self.text("repository"):  # A mistyped expression is empty.
+            self.refuse("repository", "Write it as OWNER/NAME, or leave it out to file in this repository.")
         if inputs.replay and inputs.mode != "file" and not Path(inputs.kornia).is_absolute():
             self.refuse("replay", "A release has no tests. Set the input kornia to the folder of a checkout.")
         for name in ("torch", "baseline-torch"):

@@ -18,6 +18,7 @@ Repository = Annotated[str, Meta(pattern=r"^[\w.-]+/[\w.-]+$")]
 class SweepConfig(Record):
     timeout_s: Positive
     seeds: AtLeastOne
+    hang_ratio: Positive
     confirm_share: Share
 
 
@@ -50,6 +51,7 @@ class ValuesConfig(Record):
 
 class LaunchBoundConfig(Record):
     growth_factor: Positive
+    growth_listed: AtLeastOne
     growth_min: AtLeastOne
     tiny_elements: Count
     tiny_calls: AtLeastOne
@@ -71,7 +73,9 @@ class ExplainConfig(Record):
     costliest: Count
     top_kernels: AtLeastOne
     kernel_share: Share
+    min_kernel_ms: Amount
     waste_factor: Positive
+    min_waste_mb: Amount
     min_gain: Positive
     issue_gain: Positive
     alternative_arguments: tuple[str, ...]

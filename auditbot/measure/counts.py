@@ -19,7 +19,6 @@ from auditbot.records.cases import Case
 from auditbot.records.explanations import Waste
 from auditbot.records.measurements import Counts, FunctionCount
 
-_MIN_WASTE_BYTES = 2**22
 _TOP_KERNELS = 8
 _TOP_FUNCTIONS = 24
 
@@ -47,7 +46,7 @@ def _count_once(prepared: Prepared, bench: Bench) -> Counts:
     )
     needed_bytes = sum(stored_bytes(tensor) for _, tensor in held)
     waste = tally.largest_reduced
-    if waste and waste.size_bytes >= max(bench.config.explain.waste_factor * needed_bytes, _MIN_WASTE_BYTES):
+    if waste and waste.size_bytes >= bench.config.explain.waste_factor * needed_bytes:
         return replace(tally.counts(), waste=replace(waste, needed_bytes=needed_bytes))
     return tally.counts()
 
@@ -70,6 +69,7 @@ class _Tally:
         self.work = Work(bench.config.devices[bench.config.device].work_gb)
         self._sites: set[tuple[tuple[CodeType, int], ...]] = set()
         self._tiny_elements = bench.config.launch_bound.tiny_elements
+        self._min_waste_bytes = bench.config.explain.min_waste_mb * 2**20
         self._infers_syncs = not bench.device.reports_syncs
         self.aten_calls = 0
         self.largest_reduced: Waste | None = None
@@ -89,7 +89,7 @@ class _Tally:
         size = min(
             stored_bytes(tensor), tensor.untyped_storage().nbytes()
         )  # Overlapping windows cost nothing.
-        is_largest = size >= _MIN_WASTE_BYTES and size > (
+        is_largest = size >= self._min_waste_bytes and size > (
             self.largest_reduced.size_bytes if self.largest_reduced else 0
         )
         if is_largest and (frame := self._source.innermost_culprit(self._source.stack())):

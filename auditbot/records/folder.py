@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -24,7 +24,7 @@ PLAN = "plan.json"
 DRAFTS = "drafts"
 RECORDING = "recorded-calls"
 PREVIOUS = "previous"
-_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, DRAFTS, RECORDING, "compare.json", "report.html", RUN)
+_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, "compare.json", "report.html", RUN)
 
 _REMEDY = "Use a folder that auditbot wrote, or sweep again."
 
@@ -77,6 +77,7 @@ def set_aside(folder: Path) -> None:
     previous = folder / PREVIOUS
     with writing_to(previous):
         previous.mkdir(exist_ok=True)
+        _move_drafts(folder / DRAFTS, previous / DRAFTS)
         for name in _PARTS_OF_A_RUN:
             older = previous / name
             if older.is_dir() and not older.is_symlink():
@@ -84,6 +85,28 @@ def set_aside(folder: Path) -> None:
             older.unlink(missing_ok=True)
             if (folder / name).exists():
                 (folder / name).rename(older)
+
+
+def _move_drafts(source: Path, target: Path) -> None:
+    for draft in own_drafts(target):
+        draft.unlink()
+    for draft in own_drafts(source):
+        if target.is_symlink():
+            target.unlink()
+        target.mkdir(exist_ok=True)
+        draft.rename(target / draft.name)
+    with suppress(OSError):  # It stays if it holds a person's files.
+        source.rmdir()
+
+
+def draft_signature(name: str) -> str:
+    """It names the file, so that a person's copy under another name is not ours."""
+    return f"<!-- auditbot draft {name} -->"
+
+
+def own_drafts(drafts: Path) -> list[Path]:
+    files = [] if drafts.is_symlink() else [path for path in drafts.glob("*.md") if path.is_file()]
+    return [path for path in files if draft_signature(path.name).encode() in path.read_bytes()]
 
 
 def write_text(path: Path, text: str) -> None:

@@ -41,15 +41,11 @@ def save_drafts(drafts: Mapping[str, str], out: Path) -> None:
         if target.is_symlink():  # A downloaded run folder must not choose where files go.
             target.unlink()
         target.mkdir(exist_ok=True)
-        for path in target.glob("*.md"):
-            if (
-                path.name not in drafts
-                and path.is_file()
-                and _signature(path.name).encode() in path.read_bytes()
-            ):
+        for path in folder.own_drafts(target):
+            if path.name not in drafts:
                 path.unlink()
     for name, text in drafts.items():
-        folder.write_text(target / name, f"{text}\n\n{_signature(name)}\n")
+        folder.write_text(target / name, f"{text}\n\n{folder.draft_signature(name)}\n")
 
 
 def _as_if_new(renderer: Renderer, finding: Finding, matches: Mapping[str, Match]) -> str:
@@ -60,11 +56,6 @@ def _as_if_new(renderer: Renderer, finding: Finding, matches: Mapping[str, Match
             Change(action="create", issue=None, state=state, evidence=finding), matches
         ).block
     return f"# {title}\n\n{text}"
-
-
-def _signature(name: str) -> str:
-    """It names the file, so that a person's copy under another name is not ours."""
-    return f"<!-- auditbot draft {name} -->"
 
 
 def _file_name(finding: Finding) -> str:

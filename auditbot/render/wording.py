@@ -29,7 +29,7 @@ def function_name(finding: Finding) -> str | None:
 
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
-    if not (op := main_op(finding)):
+    if not (op := main_op(finding)) or (finding.evidence and finding.evidence.replay):
         return None
     assumed = "emulated-mps" if finding.predicted else finding.device
     return shlex.join(["auditbot", "check", op, "--device", environment.device if environment else assumed])

@@ -18,9 +18,6 @@ from auditbot.sweep.figures import Shape, figures_of, measured_shapes, with_timi
 
 # Kernels within this share of the costliest one's time are a tie, which noise must not decide.
 _TIE = 0.7
-_GROWTH_LISTED = 7
-# Timing a call by itself adds tens of microseconds, so many short calls would seem to hold the time.
-_MIN_KERNEL_CALL_S = 2e-4
 
 
 def speed_symptoms(
@@ -119,7 +116,7 @@ class _Judge:
         """Return the costliest kernel, if a few of them hold the call's time."""
         limits = self.config.explain
         kernels = shape.attribution.kernels[: limits.top_kernels] if shape.attribution else ()
-        top = [kernel for kernel in kernels if kernel.device_s >= kernel.calls * _MIN_KERNEL_CALL_S]
+        top = [kernel for kernel in kernels if kernel.device_s >= kernel.calls * limits.min_kernel_ms / 1000]
         total_s = median(shape.timings[0].device)
         if not top or total_s < self.config.timing.min_slow_ms / 1000:
             return None
@@ -138,7 +135,7 @@ class _Judge:
         for what in ("launches", "syncs"):
             before, after = getattr(small.counts, what), getattr(large.counts, what)
             if after >= limits.growth_factor * before and after - before >= min(
-                limits.growth_min, _GROWTH_LISTED
+                limits.growth_min, limits.growth_listed
             ):
                 yield Growth(what, small.case.shape, before, large.case.shape, after)
 

@@ -22,6 +22,7 @@ from auditbot.workers import messages
 from auditbot.workers.isolation import QUICK_ALLOCATION, worker_environment
 
 _POLL_S = 0.025
+_LEFTOVER_BYTES = 2**27
 _LOG_TAIL_BYTES = 16_000
 # Spawned, never forked: a fork of a process that has loaded Metal or CUDA hangs or aborts.
 _BOOT = (
@@ -38,6 +39,7 @@ class Death:
     running: messages.Running | None  # the last thing that it said it was doing
     seconds_on_cpu: float
     seconds_in_last: float  # on the device, or the CPU, that it was last using
+    had_leftovers: bool  # earlier requests had grown the process
 
 
 class Worker:
@@ -52,6 +54,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._requests = 0
         self._is_for_timing = False
+        self._size_bytes = self._size_when_ready = 0
 
     @property
     def last_words(self) -> str:
@@ -69,7 +72,7 @@ class Worker:
         self._spawn()
         reply = self._exchange(messages.Start(self.config), self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
-            self.ready = reply
+            self.ready, self._size_when_ready = reply, self._size_bytes
             return reply
         self.close()
         if isinstance(reply, messages.Unusable):
@@ -123,6 +126,7 @@ class Worker:
         self._watched = psutil.Process(self._process.pid)
 
     def _exchange(self, request: messages.Request, timeout_s: float) -> messages.Reply | Death:
+        had_leftovers = self._requests > 1 and self._size_bytes > self._size_when_ready + _LEFTOVER_BYTES
         self._output.truncate(0)
         self._send(request)
         started = switched = time.monotonic()
@@ -137,9 +141,10 @@ class Worker:
                 running = reply
             elif isinstance(reply, messages.Message):
                 self._read_log()
+                self._look_at_memory()
                 return reply
             if cause := ("exit" if reply == "closed" else self._limit_passed(now - started, timeout_s)):
-                return Death(cause, self._end(cause), running, seconds_on_cpu, now - switched)
+                return Death(cause, self._end(cause), running, seconds_on_cpu, now - switched, had_leftovers)
 
     def _send(self, request: messages.Request) -> None:
         self._channel.settimeout(self.config.workers.start_timeout_s)
@@ -162,13 +167,15 @@ class Worker:
         reply: messages.Reply = _DECODER.decode(line)
         return reply
 
-    def _limit_passed(self, seconds: float, timeout_s: float) -> Literal["timeout", "memory"] | None:
-        size = 0
+    def _look_at_memory(self) -> None:
         with suppress(psutil.Error):  # macOS refuses a useful RLIMIT_AS, so the parent looks instead.
-            size = self._watched.memory_info().rss
-        self.peak_bytes = max(self.peak_bytes, size)
+            self._size_bytes = self._watched.memory_info().rss
+        self.peak_bytes = max(self.peak_bytes, self._size_bytes)
+
+    def _limit_passed(self, seconds: float, timeout_s: float) -> Literal["timeout", "memory"] | None:
+        self._look_at_memory()
         device = self.config.devices.get(self.config.device)
-        if device and size > device.memory_gb * 2**30:
+        if device and self._size_bytes > device.memory_gb * 2**30:
             return "memory"
         return "timeout" if seconds > timeout_s else None
 

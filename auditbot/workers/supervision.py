@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from auditbot.measure.errors import MAX_ERROR_CHARACTERS, classify_death, silent_gpu_fault
 from auditbot.measure.source import LibrarySource
+from auditbot.records.cases import BASE_SHAPE
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.workers import messages
 from auditbot.workers.journal import OVER_BUDGET
 from auditbot.workers.process import Death, Worker
 
-# A device that has taken this many times the CPU's time is hanging, not slow.
-_HANG_RATIO = 50
+# At a large shape, launches alone can make a device a hundred times slower than the CPU.
+_PATIENCE_WHEN_SCALED = 10
 _LOG_LINES = 12
 
 
@@ -26,6 +27,8 @@ def run_job(
         return messages.unknown(job, OVER_BUDGET)
     reply = worker.ask(job, min(timeout_s, left_s))
     if isinstance(reply, Death):
+        if reply.cause == "memory" and reply.had_leftovers:
+            return run_job(worker, job, timeout_s, deadline)  # Or the outcome would hang on earlier cases.
         if reply.cause == "timeout" and left_s < timeout_s:
             return messages.unknown(job, OVER_BUDGET)
         return _after_death(reply, worker, job, timeout_s)
@@ -50,7 +53,7 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
     on_device = death.running is not None and death.running.device_type != "cpu"
     if death.cause == "exit":
         error = f"The process died: {_exit_text(death.status)}"
-    elif on_device and death.seconds_in_last > _HANG_RATIO * death.seconds_on_cpu:
+    elif on_device and death.seconds_in_last > _hang_ratio(job, worker) * death.seconds_on_cpu:
         error = "The call hangs"
     else:
         return messages.unknown(job, f"over budget: no result in {timeout_s:g} s")
@@ -70,6 +73,11 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
         log=f"No result in {timeout_s:g} s." if death.cause == "timeout" else _excerpt(worker.log),
     )
     return _failure(job, fault)
+
+
+def _hang_ratio(job: messages.Job, worker: Worker) -> float:
+    is_scaled = isinstance(job, messages.CaseJob) and job.case.shape != BASE_SHAPE
+    return worker.config.sweep.hang_ratio * (_PATIENCE_WHEN_SCALED if is_scaled else 1)
 
 
 def _failure(job: messages.Job, fault: Fault) -> Measurement:

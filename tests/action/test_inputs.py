@@ -51,6 +51,7 @@ def test_every_mistake_fails_the_first_step_by_name_and_stays_text(workflow):
         ({"dry_run": "yes"}, "input dry-run"),
         ({"dry_run": ""}, "input dry-run"),
         ({"dry_run": "false"}, "input token"),
+        ({"dry_run": "false", "repository": ""}, "input repository"),
         ({"replay": "tests"}, "the folder of a checkout"),
         ({"artifact": "../up"}, "input artifact"),
     ],

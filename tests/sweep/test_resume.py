@@ -102,12 +102,18 @@ def test_resume_after_an_edit_of_the_library_is_refused(tmp_path):
 
 
 def test_a_new_sweep_sets_the_old_one_aside_and_finds_the_same(copy, finished):
-    (copy.path / "notes.txt").write_text("mine")
+    assert auditbot("triage", "--dry-run", "--run", copy.path, "--out", copy.path).returncode == 0
+    mine = [copy.path / name for name in ("notes.txt", "drafts/notes.md", "previous/drafts/older.md")]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
     sweep(copy.path, *FEW)
     assert Folder(copy.path / "previous").run == finished.run
     assert copy.run["id"] != finished.run["id"]
     assert copy.findings == finished.findings
-    assert (copy.path / "notes.txt").read_text() == "mine"
+    assert {path.read_text() for path in mine} == {"mine"}
+    assert [path.name for path in (copy.path / "drafts").iterdir()] == ["notes.md"]
+    assert (copy.path / "previous" / "drafts" / "tracker.md").exists()
 
 
 def test_a_spent_budget_leaves_unknowns_that_resume_takes_up(tmp_path, finished):
