@@ -1,6 +1,8 @@
 """The terminal. Text from a library, an error or an issue stays text on it."""
 
+import io
 import re
+import sys
 
 from rich.console import Console
 
@@ -11,6 +13,9 @@ _RUNNER_COMMAND = re.compile(r"^([ \t]*:)(:)|(#)(#\[)", re.MULTILINE)
 
 
 def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):  # An ASCII log must not fail on × or µ.
+        stream.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

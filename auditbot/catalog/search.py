@@ -163,8 +163,9 @@ class _Search:
             return self._checked(call)
         except Exception:
             # A module whose `.to` is broken even for the CPU can still be used where it was built.
-            if unmoved := self._scripts.unmoved(call, self._target):
-                return self._checked(unmoved)
+            unmoved = self._scripts.unmoved(call, self._target)
+            if checked := unmoved and self._checked(unmoved):
+                return checked
             raise
 
     def _checked(self, call: Call) -> Call | None:

@@ -9,7 +9,7 @@ from auditbot.doctor.checks import Check, problem
 from auditbot.errors import AuditError, InputError
 from auditbot.github.access import check_repository, how_to_list
 from auditbot.github.client import Client, GitHubError, RateLimited
-from auditbot.github.command import TriageRequest, _repository
+from auditbot.github.command import TriageRequest, filing_repository
 from auditbot.github.credentials import NO_TOKEN, find_credentials
 from auditbot.triage.board import is_listed
 
@@ -54,7 +54,7 @@ def _listing(login: str | None, config: Config) -> Check:
 
 def _home(client: Client, login: str | None, config: Config) -> Check:
     try:
-        name = _repository(TriageRequest(dry_run=True), config)
+        name = filing_repository(TriageRequest(dry_run=True), config)
         if name is None:
             return Check("skipped", "repository", "to check one, set GITHUB_REPOSITORY to OWNER/NAME")
         check_repository(client, name)

@@ -59,7 +59,7 @@ class TriageResult:
 def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResult:
     """Whatever can be refused is refused first, since a sweep takes minutes."""
     _check_options(request)
-    repository = _repository(request, config)
+    repository = filing_repository(request, config)
     templates = Templates(config.filing.templates)
     if config.filing.templates:
         rehearse(templates, config.filing)
@@ -113,7 +113,7 @@ def _check_options(request: TriageRequest) -> None:
         raise InputError("--issues stands in for GitHub in a dry run. Add --dry-run, or leave it out.")
 
 
-def _repository(request: TriageRequest, config: Config) -> str | None:
+def filing_repository(request: TriageRequest, config: Config) -> str | None:
     given = request.repository is not None
     name = (request.repository if given else os.environ.get("GITHUB_REPOSITORY")) or ""
     if not name and not given:

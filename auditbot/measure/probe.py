@@ -102,8 +102,11 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
     is_librarys_own = bench.source.file_of(steps[-1].filename) and (steps[-1].line or "").startswith("raise")
     if kind == "missing-op" and is_librarys_own and not errors.named_kernel(text):
         kind = "crash"  # The library refuses the device. No kernel is at stake.
-    if kind == "crash" and bench.device.predicted and _arose_in_torchs_python(steps[-1].filename):
-        return f"the emulator may be at fault: {text}"
+    minds_subclasses = _arose_in_torchs_python(steps[-1].filename) or any(
+        map(bench.source.tests_exact_type, frames)
+    )
+    if kind == "crash" and bench.device.predicted and minds_subclasses:
+        return f"the emulator may be at fault, since its tensors are a subclass: {text}"
     if kind == "crash" and not case.trusted:
         return f"a guessed call that may be invalid: {text}"
     fault = Fault(

@@ -99,6 +99,13 @@ class LibrarySource:
         tests = [node.test for node in self._around(frame) if isinstance(node, ast.If | ast.Assert)]
         return bool(tests) and ast.unparse(tests[-1]).count(".device") > 1
 
+    def tests_exact_type(self, frame: Frame) -> bool:
+        """Tell whether a line's function asks `type(x) is Tensor`, which no subclass passes."""
+        functions = [ast.unparse(node) for node in self._around(frame) if isinstance(node, _Function)]
+        return any(
+            re.search(r"\btype\(.*\) (is|==|!=|in|not in) .*Tensor\b", text) for text in functions[-1:]
+        )
+
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
         return _statements_around(str(self._root.parent / frame.file), frame.line)
 

@@ -48,7 +48,10 @@ def _check(findings: Sequence[Finding], path: Path) -> None:
             raise InputError(f"{path}: {count} findings have the id {finding_id!r:.80}. Give each its own.")
     for finding in findings:
         timings = [t for at in figures_of(finding) for t in (at.timing, at.first_timing) if t]
-        if any(min(side, default=0) <= 0 for timing in timings for side in (timing.cpu, timing.device)):
+        gains = [gain for fix in (finding.evidence.fixes if finding.evidence else ()) for gain in fix.gains]
+        sides = [side for timing in timings for side in (timing.cpu, timing.device)]
+        sides += [side for gain in gains for side in (gain.before, gain.after)]
+        if any(min(side, default=0) <= 0 for side in sides):
             raise InputError(
                 f"{path}: finding {finding.id!r:.80} has a timing with no valid samples. Sweep again."
             )

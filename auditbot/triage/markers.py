@@ -116,7 +116,7 @@ def around_block(body: str) -> tuple[str, str]:
 def visible_text(body: str) -> str:
     """Return a block as people see it."""
     begin, end = _edges(body)
-    return re.sub(r"\s*<!-- auditbot:[^>]*-->", "", body[begin.end() : end.start()]).strip()
+    return re.sub(r"(?<!\s)\s*<!-- auditbot:[^>]*-->", "", body[begin.end() : end.start()]).strip()
 
 
 def with_block(body: str, block: str) -> str:

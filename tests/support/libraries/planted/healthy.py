@@ -111,3 +111,8 @@ def cached_ramp(image: Tensor) -> Tensor:
     """It works on whichever device is used first, so no script of one call shows a fault."""
     width = image.shape[-1]
     return image * _RAMPS.setdefault(width, torch.linspace(0, 1, width, device=image.device))
+
+
+def exact_type(image: Tensor) -> Tensor:
+    assert type(image) is torch.Tensor
+    return image + 1
