@@ -5,6 +5,7 @@ import functools
 import linecache
 import re
 import sys
+import textwrap
 import traceback
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -13,6 +14,7 @@ from types import CodeType, FrameType
 
 from auditbot.records.frames import Frame
 
+_MAX_STATEMENT = 400
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -60,10 +62,18 @@ class LibrarySource:
         """Return the library's frames in a traceback, outermost first."""
         steps = traceback.walk_tb(error.__traceback__)
         return [
-            (live, self.frame_of(live.f_code, line))
+            (live, self._with_whole_statement(self.frame_of(live.f_code, line)))
             for live, line in steps
             if self.file_of(live.f_code.co_filename)
         ]
+
+    def _with_whole_statement(self, frame: Frame) -> Frame:
+        """A line such as `x = torch.stack(` does not show what went wrong."""
+        for node in list(self._around(frame))[-1:]:
+            if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.end_lineno != node.lineno:
+                source = textwrap.shorten(ast.unparse(node), _MAX_STATEMENT, placeholder=" ...")
+                return Frame(frame.function, frame.file, frame.line, source)
+        return frame
 
     def dumped_frames(self, stderr: str) -> tuple[Frame, ...]:
         """Return the library's frames in what `faulthandler` printed, outermost first."""

@@ -67,6 +67,11 @@ class Gain(Record):
     def factor(self) -> float:
         return median(self.before) / median(self.after)
 
+    @property
+    def sure_factor(self) -> float:
+        """Return the gain over the fastest sample before, which stalls on a busy machine cannot inflate."""
+        return min(self.before) / median(self.after)
+
 
 class Fix(Record, kw_only=True):
     """A rewrite that gave the same values, and the same gradients, wherever it was checked."""

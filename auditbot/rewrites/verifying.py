@@ -28,7 +28,7 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
     """Return the fix, or raise Rejected. With no `timed_case` it only has to make the op run."""
     patch = Patch(rewrite)
     gains = tuple(_gains(patch, timed_case, bench)) if timed_case else ()
-    if timed_case and max(gain.factor for gain in gains) < bench.config.explain.min_gain:
+    if timed_case and max(gain.sure_factor for gain in gains) < bench.config.explain.min_gain:
         raise Rejected("it is no faster")
     check = _Check(patch, bench, is_librarys_own=rewrite.default is not None)
     for trial in trials(small_cases, bench.config.sweep.seeds):

@@ -56,7 +56,7 @@ def find_fixes(symptom: Symptom, calls: Sequence[Call], ask: Ask) -> list[Fix]:
 
 def with_fixes(symptom: Symptom, fixes: Sequence[Fix], config: Config) -> Symptom:
     def gain(fix: Fix) -> float:
-        return fix.gains[0].factor if fix.gains else 0
+        return fix.gains[0].sure_factor if fix.gains else 0
 
     if symptom.kind == "inefficient":  # The first gain decides, and waste is judged on the CPU.
         fixes = [replace(fix, gains=fix.gains[::-1]) for fix in fixes]

@@ -97,3 +97,7 @@ def test_the_pins_cover_every_dependency_but_those_for_measuring():
             assert needed.name not in pins
         else:
             assert pins.get(needed.name.lower(), "0") in needed.specifier, f"{needed}: run `make pins`"
+
+
+def test_the_readme_shows_the_manuals_workflow():
+    assert MANUAL.split("```yaml\n")[1].partition("```")[0] in (ROOT / "README.md").read_text()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.records.explanations import Edit
+from auditbot.records.explanations import Edit, Gain
 from auditbot.rewrites.patching import edited
 from tests.support.sweeping import config_with_device, old_kornia, selecting, sweep
 
@@ -41,6 +41,11 @@ def test_each_other_is_dropped_for_its_own_reason(audit):
     expected = ("SIGABRT", "hangs", "the gradients differ", "the values differ", "one dim fewer", "")
     for reason, words in zip(reasons, expected, strict=True):
         assert words in reason or (words == "hangs" and "no result in 8 s" in reason)
+
+
+def test_two_stalls_before_a_rewrite_are_no_gain():
+    stalled = Gain("cpu", before=(0.143, 0.333, 0.301), after=(0.146, 0.123, 0.148))
+    assert stalled.sure_factor < 1 < 2 < stalled.factor
 
 
 def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):

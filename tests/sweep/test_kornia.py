@@ -53,6 +53,11 @@ def test_the_policies_share_the_shear_samplers_finding(old):
     assert old.causes()["device-placement", "ShearGenerator.make_samplers"] >= POLICIES | {"RandomShear"}
 
 
+def test_a_statement_of_several_lines_is_shown_whole(old):
+    culprit = old.finding("device-placement", "ShearGenerator.make_samplers")["evidence"]["fault"]["culprit"]
+    assert culprit["source"].startswith("_shear = torch.stack([_range_bound(")
+
+
 def test_the_module_that_holds_a_tensor_is_blamed_and_not_the_function_that_was_handed_it(old):
     finding = old.finding("device-placement", "Rotate.forward")
     assert finding["location"] == "kornia/geometry/transform/affwarp.py:Rotate.forward"

@@ -52,7 +52,17 @@ def same_problem(pair: Pair) -> Verdict:
         verdict = lists_problem(pair) if pair.report.is_tracker else _in_report(pair)
     if verdict.level is Level.NO:
         return NO
+    if _blames_launches_for_a_kernel(pair):
+        verdict = verdict.doubted("but not of the kernel that holds the time")
     return on_same_backend(_in_mode(verdict, pair), pair)
+
+
+def _blames_launches_for_a_kernel(pair: Pair) -> bool:
+    """One op can be both launch-bound and slow in one kernel, and each needs its own fix."""
+    evidence, report = pair.target.finding.evidence, pair.report
+    if not (evidence and evidence.kernel) or pair.target.kernel.pattern.search(report.text):
+        return False
+    return HOST_LOOP.search(report.text) is not None
 
 
 def _in_report(pair: Pair) -> Verdict:
