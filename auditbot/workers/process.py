@@ -21,7 +21,7 @@ from auditbot.errors import AuditError, InputError
 from auditbot.workers import messages
 from auditbot.workers.isolation import QUICK_ALLOCATION, worker_environment
 
-_POLL_S = 0.025
+_POLL_S = 0.01  # A worker can grow by 100 MB in that time.
 _LEFTOVER_BYTES = 2**27
 _LOG_TAIL_BYTES = 16_000
 # Spawned, never forked: a fork of a process that has loaded Metal or CUDA hangs or aborts.
