@@ -19,7 +19,8 @@ import msgspec
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.github.command import TriageRequest, run_triage
+from auditbot.filing.command import run_triage
+from auditbot.filing.request import TriageRequest
 from auditbot.records import folder
 from auditbot.records.folder import Sweep
 from auditbot.render.templates import Templates

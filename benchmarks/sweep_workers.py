@@ -13,13 +13,14 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from auditbot.cli.options import SweepRequest
 from auditbot.config import load_config
-from auditbot.sweep.command import survey_with, with_request
+from auditbot.config.overrides import with_request
+from auditbot.request import SweepRequest
 from auditbot.sweep.stages import Stages
 from auditbot.workers.journal import Journal
 from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
+from auditbot.workers.survey import survey_with
 
 TARGET = 1 / 10
 

@@ -9,7 +9,8 @@ from auditbot.action.workspace import BASELINE, Workspace
 from auditbot.compare.command import compare_folders, read_merged
 from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
-from auditbot.github.command import TriageRequest, run_triage
+from auditbot.filing.command import run_triage
+from auditbot.filing.request import TriageRequest
 from auditbot.records.runs import Run
 from auditbot.render.templates import Templates
 

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from auditbot.action import runner
 from auditbot.compare.comparison import Comparison
 from auditbot.compare.text import render_within
-from auditbot.github.command import TriageResult
+from auditbot.filing.command import TriageResult
 from auditbot.records.folder import Sweep
 from auditbot.render.templates import Templates
 

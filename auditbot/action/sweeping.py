@@ -14,15 +14,13 @@ from auditbot.compare.command import compare_folders, read_merged
 from auditbot.config import load_config
 from auditbot.errors import AuditError
 from auditbot.records.folder import RECORDING
-from auditbot.render.rehearsal import rehearse
-from auditbot.render.templates import Templates
+from auditbot.rehearsal import rehearsed_templates
 
 
 def sweep(work: Workspace) -> None:
     inputs = work.inputs
     config = load_config(work.config)
-    if config.filing.templates:
-        rehearse(Templates(config.filing.templates), config.filing)
+    templates = rehearsed_templates(config.filing)
     torch_by_run = {work.run: inputs.torch}
     if inputs.baseline_torch:
         torch_by_run[work.run / BASELINE] = inputs.baseline_torch
@@ -41,10 +39,7 @@ def sweep(work: Workspace) -> None:
     if inputs.mode == "sweep":  # Otherwise the filing step tells all.
         baseline = work.run / BASELINE
         comparison = compare_folders([baseline], [work.run], work.run) if inputs.baseline_torch else None
-        publish(
-            Results(sweep=read_merged(with_replays([work.run])), comparison=comparison),
-            Templates(config.filing.templates),
-        )
+        publish(Results(sweep=read_merged(with_replays([work.run])), comparison=comparison), templates)
 
 
 def _sweep_with(python: Path, inputs: Inputs, out: Path, *, failure: str) -> None:

@@ -4,22 +4,21 @@ import ast
 
 from msgspec.structs import replace
 
-from auditbot.records.cases import BASE_SHAPE, Call, Case
+from auditbot.records.cases import BASE_SHAPE, SMALL_SIZE, Call, Case
 
-_SMALL, _LARGE, _BATCH = 256, 1024, 8
-SMALLEST_SHAPES = (f"{_SMALL}x{_SMALL}", f"N={_SMALL}", "batch 1")
+_LARGE, _BATCH = 1024, 8
 
 
 def shapes(call: Call) -> dict[str, dict[str, int]]:
     """Return the sizes of each shape that a call scales to. The first is the smallest."""
     axes = call.sizes.keys() - {"B"}
     found = {}
-    for size in (_SMALL, _LARGE) if axes else ():
+    for size in (SMALL_SIZE, _LARGE) if axes else ():
         label = f"{size}x{size}" if axes - {"N"} else f"N={size}"
         found[label] = {"B": 1} | dict.fromkeys(axes, size)
     if "B" in call.sizes:
         found = found or {"batch 1": {"B": 1}}
-        found[f"batch {_BATCH}"] = {"B": _BATCH} | dict.fromkeys(axes, _SMALL)
+        found[f"batch {_BATCH}"] = {"B": _BATCH} | dict.fromkeys(axes, SMALL_SIZE)
     return found
 
 

@@ -21,9 +21,10 @@ from auditbot.catalog.drafts import (
     parameters_of,
     written,
 )
-from auditbot.catalog.literals import Unwritable, dotted, random_like, source_of, tensor_source
 from auditbot.catalog.signatures import documented_shape, public_methods
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench
+from auditbot.measure.literals import Unwritable, dotted, random_like, source_of, tensor_source
+from auditbot.measure.source import watching_calls
 from auditbot.measure.tensors import flat_tensors, map_tensors
 from auditbot.measure.work import WorkLimit
 
@@ -33,7 +34,7 @@ _EXAMPLE = "<example>"
 
 def example_drafts(target: Any, bench: Bench) -> tuple[list[Draft], list[Arguments]]:
     """Return the calls that an op's examples make, and the arguments that they construct it with."""
-    recorder = _Recorder(target, bench)
+    recorder = _Recorder(target)
     methods = (
         [entry_point(target) or "", "__init__", *public_methods(target)] if inspect.isclass(target) else []
     )
@@ -58,20 +59,15 @@ def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench
     variables = usual | vars(sys.modules[target.__module__]) | {"__name__": "__main__"}
     torch.manual_seed(0)
     np.random.seed(0)
-    with bench.on(CPU), WorkLimit(bench.config.catalog.work_gb):
-        sys.setprofile(recorder.on_event)
-        try:
-            for statement in statements:
-                with suppress(*CASE_ERRORS):
-                    exec(compile(statement, _EXAMPLE, "exec"), variables)
-        finally:
-            sys.setprofile(None)
+    with bench.on(CPU), WorkLimit(bench.config.catalog.work_gb), watching_calls(recorder.on_event):
+        for statement in statements:
+            with suppress(*CASE_ERRORS):
+                exec(compile(statement, _EXAMPLE, "exec"), variables)
 
 
 class _Recorder:
-    def __init__(self, target: Any, bench: Bench) -> None:
+    def __init__(self, target: Any) -> None:
         self._target = target
-        self._source = bench.source
         self._method_by_code: dict[CodeType, str | None] = {}
         names = [*public_methods(target), entry_point(target)] if inspect.isclass(target) else [None]
         for name in names:

@@ -12,14 +12,15 @@ from auditbot.config import Config
 from auditbot.errors import AuditError
 from auditbot.records.cases import BASE_SHAPE, Case, Op
 from auditbot.records.findings import Finding
-from auditbot.records.measurements import NEVER_ON_DEVICE, Measurement
+from auditbot.records.measurements import Measurement
+from auditbot.records.reasons import Reason
 from auditbot.records.runs import Environment
-from auditbot.sweep.command import survey_with
 from auditbot.sweep.stages import Stages
 from auditbot.workers.journal import Journal
 from auditbot.workers.messages import Snapshot, SnapshotTaken
 from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
+from auditbot.workers.survey import survey_with
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,13 @@ class Checked:
         unknown = [
             m for m in self.measurements if m.outcome == "unknown" and m.step in ("probe", "count", "time")
         ]
-        return [m for m in unknown if m.reason != NEVER_ON_DEVICE]
+        return [m for m in unknown if not m.is_unknown_for(Reason.NEVER_ON_DEVICE)]
 
     @property
     def is_inconclusive(self) -> bool:
         """A shape that is too large is no obstacle. Trouble on the device, or at every shape, is."""
         base = [m for m in self.doubts if m.case and m.case.shape == BASE_SHAPE]
-        device_trouble = any(
-            not (m.reason or "").startswith(("fails on the CPU", "the case itself")) for m in base
-        )
+        device_trouble = not all(m.is_unknown_for(Reason.FAILS_ON_CPU, Reason.CASE_MISPLACED) for m in base)
         counted = [m.counts for m in self.measurements if m.step == "count"]
         return device_trouble or (bool(counted) and not any(counted))
 

@@ -73,7 +73,7 @@ def _figures(taken: SnapshotTaken, sides: list[str]) -> list[str]:
 def _top_lines(checked: Checked) -> Iterator[str]:
     counted = [(row.case.shape, row.here.counts) for row in checked.rows if row.here.counts]
     if counted:
-        shape, counts = max(counted, key=lambda pair: pair[1].launches + pair[1].syncs)
+        shape, counts = max(counted, key=lambda pair: pair[1].events)
         yield f"The busiest lines at {shape}:"
         for line in counts.lines[:_TOP_LINES]:
             place = code(f"{line.frame.file}:{line.frame.line}")

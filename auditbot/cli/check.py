@@ -2,8 +2,9 @@ from pathlib import Path
 
 import click
 
-from auditbot.cli.options import SweepRequest, config_option, device_option
+from auditbot.cli.options import config_option, device_option
 from auditbot.errors import AuditError
+from auditbot.request import SweepRequest
 
 
 @click.command()
@@ -19,7 +20,7 @@ def check(op: str, device: str | None, against: Path | None, config_path: Path |
     from auditbot.check.naming import library_of
     from auditbot.check.text import describe
     from auditbot.config import load_config
-    from auditbot.sweep.command import with_request
+    from auditbot.config.overrides import with_request
     from auditbot.terminal import say
 
     config = load_config(config_path)

@@ -3,11 +3,13 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
+
+from auditbot.request import SweepRequest
 
 Command = Callable[..., None]
 
@@ -28,19 +30,6 @@ out_option = click.option(
 )
 device_option = click.option("--device", metavar="D", help="mps, cuda, emulated-mps or auto (the default).")
 library_option = click.option("--library", metavar="NAME", help="The library to audit (kornia by default).")
-
-
-@dataclass(frozen=True)
-class SweepRequest:
-    """The sweep options as typed. What was left out comes from the config."""
-
-    device: str | None = None
-    library: str | None = None
-    select: tuple[str, ...] = ()
-    timeout_s: float | None = None
-    budget_s: float | None = None
-    shard: tuple[int, int] | None = None
-    resume: bool = False
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import click
 
-from auditbot.cli.options import SweepRequest, config_option, device_option, library_option, out_option
+from auditbot.cli.options import config_option, device_option, library_option, out_option
+from auditbot.request import SweepRequest
 
 
 @click.command()
@@ -22,7 +23,7 @@ def replay(
 ) -> None:
     """Run a test suite on the CPU, and repeat each distinct aten call on a device."""
     from auditbot.config import load_config
-    from auditbot.render.rehearsal import rehearsed_templates
+    from auditbot.rehearsal import rehearsed_templates
     from auditbot.render.summary import print_findings
     from auditbot.replay.command import run_replay
     from auditbot.report.page import write_report

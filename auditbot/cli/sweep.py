@@ -2,7 +2,8 @@ from pathlib import Path
 
 import click
 
-from auditbot.cli.options import SweepRequest, config_option, out_option, sweep_options
+from auditbot.cli.options import config_option, out_option, sweep_options
+from auditbot.request import SweepRequest
 
 
 @click.command()
@@ -12,7 +13,7 @@ from auditbot.cli.options import SweepRequest, config_option, out_option, sweep_
 def sweep(request: SweepRequest, config_path: Path | None, out: Path) -> None:
     """Measure the library's public ops on a device, and write a run folder."""
     from auditbot.config import load_config
-    from auditbot.render.rehearsal import rehearsed_templates
+    from auditbot.rehearsal import rehearsed_templates
     from auditbot.render.summary import print_findings
     from auditbot.report.page import write_report
     from auditbot.sweep.command import run_sweep

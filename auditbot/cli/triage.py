@@ -2,7 +2,8 @@ from pathlib import Path
 
 import click
 
-from auditbot.cli.options import SweepRequest, config_option, out_option, sweep_options
+from auditbot.cli.options import config_option, out_option, sweep_options
+from auditbot.request import SweepRequest
 
 _PATH = click.Path(path_type=Path)
 
@@ -30,7 +31,8 @@ def triage(
 ) -> None:
     """Turn findings into issues. Sweeps first, unless given --run or --findings."""
     from auditbot.config import load_config
-    from auditbot.github.command import TriageRequest, run_triage
+    from auditbot.filing.command import run_triage
+    from auditbot.filing.request import TriageRequest
 
     triage_request = TriageRequest(
         dry_run=dry_run, sweep=request, runs=runs, findings=findings, repository=repo, issues=issues

@@ -7,7 +7,6 @@ from auditbot.compare.comparison import Comparison, compare_sweeps
 from auditbot.compare.text import render_comparison
 from auditbot.config import Config
 from auditbot.records import folder
-from auditbot.records.comparison import COMPARISON
 from auditbot.records.folder import Sweep
 from auditbot.render.templates import Templates
 from auditbot.terminal import say
@@ -25,7 +24,7 @@ def compare_folders(old: Sequence[Path], new: Sequence[Path], out: Path) -> Comp
     """Each side is a run, or the shards of one. Write compare.json."""
     comparison = compare_sweeps(read_merged(old), read_merged(new))
     folder.prepare(out)
-    folder.write_json(out / COMPARISON, comparison.as_file())
+    folder.write_json(out / folder.COMPARISON, comparison.as_file())
     return comparison
 
 

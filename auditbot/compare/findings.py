@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from auditbot.records.comparison import TimeChange
+from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.folder import Sweep
 from auditbot.records.state import LaneHistory, Stamp
-from auditbot.triage.audit import error_gist
 from auditbot.triage.passing import Journal
 
 _MOVED = "its culprit moved, and the other run shows the same problem in these ops"

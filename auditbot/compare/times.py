@@ -43,10 +43,6 @@ class _Timed:
     cpu: list[float] = field(default_factory=list)
     device: list[float] = field(default_factory=list)
 
-    @property
-    def launches(self) -> int:
-        return self.counts.launches + self.counts.syncs
-
 
 def compare_times(old: Sweep, new: Sweep) -> Times:
     if obstacle := _obstacle(old.run.environment, new.run.environment):
@@ -85,14 +81,10 @@ def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
     # Every call of an op is counted before it is timed. What is only timed is one of its kernels.
     by_case = {case: _Timed(m.counts, cost) for case, m in measured if m.counts}
     for case, measurement in measured:
-        if measurement.timing and case in by_case:
+        if measurement.timing and measurement.timing.has_samples and case in by_case:
             by_case[case].cpu += measurement.timing.cpu
             by_case[case].device += measurement.timing.device
-    return {
-        case: timed
-        for case, timed in by_case.items()
-        if len(timed.device) >= _MIN_SAMPLES and min(timed.device) > 0 and min(timed.cpu, default=0) > 0
-    }
+    return {case: timed for case, timed in by_case.items() if len(timed.device) >= _MIN_SAMPLES}
 
 
 def _slower_cases(cases: list[Case], slow: dict[Case, _Timed], *, than: dict[Case, _Timed]) -> list[Case]:
@@ -113,7 +105,10 @@ def _slower_cases(cases: list[Case], slow: dict[Case, _Timed], *, than: dict[Cas
 
 
 def _does_more_work(slow: _Timed, fast: _Timed) -> bool:
-    amounts = ((slow.launches, fast.launches), (slow.counts.written_bytes, fast.counts.written_bytes))
+    amounts = (
+        (slow.counts.events, fast.counts.events),
+        (slow.counts.written_bytes, fast.counts.written_bytes),
+    )
     return any(more > _BAR_WITH_MORE_WORK * less for more, less in amounts)
 
 
@@ -130,8 +125,8 @@ def _change(case: Case, old: _Timed, new: _Timed) -> TimeChange:
         shape=case.shape,
         old_s=median(old.device),
         new_s=median(new.device),
-        old_launches=old.launches,
-        new_launches=new.launches,
+        old_launches=old.counts.events,
+        new_launches=new.counts.events,
     )
 
 

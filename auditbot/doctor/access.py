@@ -7,9 +7,9 @@ from contextlib import closing
 from auditbot.config import Config
 from auditbot.doctor.checks import Check, problem
 from auditbot.errors import AuditError, InputError
-from auditbot.github.access import check_repository, how_to_list
-from auditbot.github.client import Client, GitHubError, RateLimited
-from auditbot.github.command import TriageRequest, filing_repository
+from auditbot.filing.request import TriageRequest, filing_repository
+from auditbot.github.access import check_repository, how_to_list, login_of
+from auditbot.github.client import Client
 from auditbot.github.credentials import NO_TOKEN, find_credentials
 from auditbot.triage.board import is_listed
 
@@ -21,7 +21,7 @@ def check_access(config: Config) -> Iterator[Check]:
             yield Check("skipped", "GitHub", f"{NO_TOKEN}. Sweeps and dry runs need none")
             return
         with closing(Client(credentials, config.github)) as client:
-            login = _login(client)
+            login = login_of(client)
             yield _listing(login, config)
             yield _home(client, login, config)
             if upstream := config.for_library(config.library).repository:
@@ -29,16 +29,6 @@ def check_access(config: Config) -> Iterator[Check]:
                 yield Check("ok", "duplicates", f"the token can read {upstream}")
     except AuditError as error:
         yield problem("GitHub", error)
-
-
-def _login(client: Client) -> str | None:
-    """Return None for an App's or an Action's token, which may not ask."""
-    try:
-        return str(client.get("/user").get("login"))
-    except GitHubError as error:
-        if error.status == 403 and not isinstance(error, RateLimited):
-            return None
-        raise
 
 
 def _listing(login: str | None, config: Config) -> Check:

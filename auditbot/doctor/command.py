@@ -4,16 +4,15 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from auditbot.cli.options import SweepRequest
 from auditbot.config import Config, load_config
+from auditbot.config.overrides import with_request
 from auditbot.doctor.access import check_access
 from auditbot.doctor.checks import Check, problem
 from auditbot.doctor.machine import check_machine
 from auditbot.doctor.variables import check_variables
 from auditbot.errors import InputError
-from auditbot.render.rehearsal import rehearse
-from auditbot.render.templates import Templates
-from auditbot.sweep.command import with_request
+from auditbot.rehearsal import rehearsed_templates
+from auditbot.request import SweepRequest
 from auditbot.terminal import say
 from auditbot.workers.process import Worker
 
@@ -48,8 +47,7 @@ def _checks(device: str | None, config_path: Path | None) -> Iterator[Check]:
 def _config(path: Path | None) -> tuple[Config, Check]:
     try:
         config = load_config(path)
-        if config.filing.templates:
-            rehearse(Templates(config.filing.templates), config.filing)
+        rehearsed_templates(config.filing)
     except InputError as error:
         return load_config(), problem("config", InputError(f"{error}\nThe checks below use the defaults."))
     return config, Check("ok", "config", f"{path}, over the defaults" if path else "the defaults")

@@ -10,10 +10,10 @@ from auditbot.doctor.checks import Check, problem
 from auditbot.errors import AuditError
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import duration
-from auditbot.sweep.command import ask_for, survey_with
 from auditbot.triage.ordering import version
 from auditbot.workers import messages
 from auditbot.workers.process import Worker
+from auditbot.workers.survey import ask_for, survey_with
 
 _STATE = ("power_source", "thermal_pressure")
 

@@ -11,15 +11,19 @@ from auditbot.triage import markers
 from auditbot.triage.board import is_listed
 
 
-def check_login(client: Client, logins: Sequence[str]) -> None:
-    """The bot finds its issues by their author, so under another name it would file them all again."""
+def login_of(client: Client) -> str | None:
+    """Return None for an App's or an Action's token, which may not ask. Its first create shows its name."""
     try:
-        login = str(client.get("/user").get("login"))
+        return str(client.get("/user").get("login"))
     except GitHubError as error:
         if error.status == 403 and not isinstance(error, RateLimited):
-            return  # An App's or an Action's token. The first create shows its name.
+            return None
         raise
-    if not is_listed(login, logins):
+
+
+def check_login(client: Client, logins: Sequence[str]) -> None:
+    """The bot finds its issues by their author, so under another name it would file them all again."""
+    if (login := login_of(client)) and not is_listed(login, logins):
         raise InputError(
             f"The token belongs to {login}, so nothing was written. {how_to_list(login, logins)}"
         )

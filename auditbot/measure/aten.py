@@ -47,6 +47,15 @@ def short_name(op: Any) -> str:
     return kernel_name(op).partition("::")[2]
 
 
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
 def overload_path(op: Any) -> str:
     """Return "aten.sum.dim_IntList", as it stands under `torch.ops`."""
     return str(op)
@@ -77,18 +86,26 @@ def breaks_ties(op: Any) -> bool:
     return returns_indices or any(word in short_name(op) for word in _BREAK_TIES)
 
 
-def writes_a_place_twice(op: Any, args: Any) -> bool:
+def writes_a_place_twice(op: Any, arguments: dict[str, Any]) -> bool:
     """Tell whether a write by index has duplicate indices. Which value stays is then left open."""
     name = short_name(op).strip("_")
-    if name.startswith("index_put"):
-        places = [None if index is None else index.cpu() for index in args[1]]
-        hits = torch.ops.aten.index_put(torch.zeros(args[0].shape), places, torch.ones(()), True)
-    elif name == "scatter":
-        hits = torch.zeros(args[0].shape).scatter_add(
-            args[1], args[2].cpu().long(), torch.ones(args[2].shape)
-        )
+    if arguments.get("accumulate") or arguments.get("reduce"):
+        return False
+    if "index_put" in name:
+        places = [None if index is None else index.cpu() for index in arguments["indices"]]
+        hits = torch.ops.aten.index_put(_blank(arguments["self"]), places, torch.ones((), device="cpu"), True)
+    elif name == "scatter" and "src" in arguments:
+        index = arguments["index"].cpu().long()
+        hits = _blank(arguments["self"]).scatter_add(arguments["dim"], index, _blank(index) + 1)
     elif name in ("index_copy", "put"):
-        hits = args[2 if name == "index_copy" else 1].cpu().unique(return_counts=True)[1]
+        hits = arguments["index"].cpu().unique(return_counts=True)[1]
+    elif name in ("max_unpool2d", "max_unpool3d"):
+        planes = arguments["indices"].cpu().flatten(-len(arguments["output_size"]))
+        return bool((planes.sort().values.diff() == 0).any())
     else:
         return False
     return bool((hits > 1).any())
+
+
+def _blank(like: torch.Tensor) -> torch.Tensor:
+    return torch.zeros(like.shape, device="cpu")  # A case may have set another default device.

@@ -5,15 +5,13 @@ guessed: it is called again with its CPU arguments on the device.
 """
 
 import inspect
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from auditbot.measure.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.measure.errors import classify, describe
+from auditbot.measure.source import watching_calls
 from auditbot.measure.tensors import flat_tensors, map_tensors, named_tensors
 from auditbot.records.cases import Case
 from auditbot.records.frames import Frame
@@ -23,10 +21,15 @@ _MAX_TENSORS_SHOWN = 16
 
 def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[str, str]] | None:
     """Return the culprit and where its tensors are, or None if the case itself misplaced one."""
+    entered_with: dict[FrameType, dict[str, Any]] = {}  # A traceback has only the last values.
+
+    def note_arguments(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and bench.source.file_of(frame.f_code.co_filename):
+            entered_with[frame] = dict(frame.f_locals)
+
     with bench.on(bench.device.type):
-        entered_with: dict[FrameType, dict[str, Any]] = {}
         try:
-            with _recording_arguments(entered_with, bench):
+            with watching_calls(note_arguments):
                 Prepared(case, bench.device.type, seed).invoke()
         except CASE_ERRORS as error:
             steps = bench.source.raised_through(error)
@@ -36,21 +39,6 @@ def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[st
                 if is_candidate and not _was_handed_it(live, entered_with[live], bench):
                     return frame, _tensor_devices(live)
     return None
-
-
-@contextmanager
-def _recording_arguments(entered_with: dict[FrameType, dict[str, Any]], bench: Bench) -> Iterator[None]:
-    """A traceback has only the last values of a function's variables."""
-
-    def on_event(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and bench.source.file_of(frame.f_code.co_filename):
-            entered_with[frame] = dict(frame.f_locals)
-
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
 
 
 def _was_handed_it(frame: FrameType, entered_with: dict[str, Any], bench: Bench) -> bool:

@@ -15,6 +15,7 @@ from auditbot.measure.bench import Bench, Prepared
 from auditbot.measure.lines import LineTally
 from auditbot.measure.tensors import flat_tensors, named_tensors
 from auditbot.measure.work import Work, stored_bytes
+from auditbot.records.base import MB
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Waste
 from auditbot.records.measurements import Counts, FunctionCount
@@ -30,7 +31,7 @@ def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
         counts = _count_once(prepared, bench)
         limits = bench.config.launch_bound
         # A first call may fill caches. That matters only where the counts could make a finding.
-        could_matter = counts.launches + counts.syncs >= limits.growth_min or counts.tiny >= limits.tiny_calls
+        could_matter = counts.events >= limits.growth_min or counts.tiny >= limits.tiny_calls
         if warm and could_matter:
             counts = _count_once(prepared, bench)
     return counts
@@ -69,7 +70,7 @@ class _Tally:
         self.work = Work(bench.config.devices[bench.config.device].work_gb)
         self._sites: set[tuple[tuple[CodeType, int], ...]] = set()
         self._tiny_elements = bench.config.launch_bound.tiny_elements
-        self._min_waste_bytes = bench.config.explain.min_waste_mb * 2**20
+        self._min_waste_bytes = bench.config.explain.min_waste_mb * MB
         self._infers_syncs = not bench.device.reports_syncs
         self.aten_calls = 0
         self.largest_reduced: Waste | None = None

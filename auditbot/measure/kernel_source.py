@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from auditbot.catalog.literals import Unwritable, random_like, source_of
 from auditbot.measure import aten
+from auditbot.measure.literals import Unwritable, random_like, source_of
 from auditbot.measure.tensors import map_tensors
 from auditbot.records.cases import Case
 from auditbot.records.explanations import KERNEL_ALONE

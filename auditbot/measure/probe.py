@@ -16,7 +16,8 @@ from auditbot.measure.shadow import first_wrong_return, shadowed
 from auditbot.measure.values import NotComparable, outputs_of, wrong_values
 from auditbot.records.cases import Case
 from auditbot.records.frames import Frame
-from auditbot.records.measurements import NEVER_ON_DEVICE, Fault, Measurement
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.reasons import Reason
 
 
 @dataclass
@@ -49,7 +50,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
     doubts += [attempt.doubt for attempt in attempts if attempt.doubt]
     on_device = any(attempt.used_device or attempt.faults for attempt in attempts)
     if not on_device:
-        doubts.append(NEVER_ON_DEVICE if attempts else f"fails on the CPU too: {cpu_error}")
+        doubts.append(Reason.NEVER_ON_DEVICE if attempts else f"{Reason.FAILS_ON_CPU}: {cpu_error}")
     return Measurement(
         op=case.op,
         step="probe",
@@ -108,7 +109,7 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
     if kind == "crash" and bench.device.predicted and minds_subclasses:
         return f"the emulator may be at fault, since its tensors are a subclass: {text}"
     if kind == "crash" and not case.trusted:
-        return f"a guessed call that may be invalid: {text}"
+        return f"{Reason.UNTRUSTED_GUESS}: {text}"
     fault = Fault(
         kind=kind, error=text, frames=frames, culprit=bench.source.innermost_culprit(frames), seed=seed
     )
@@ -121,7 +122,7 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
         return fault
     if blamed := blame_placement(case, seed, bench):
         return replace(fault, culprit=blamed[0], tensors=blamed[1])
-    return f"the case itself misplaced a tensor: {text}"
+    return f"{Reason.CASE_MISPLACED}: {text}"
 
 
 def _arose_in_torchs_python(path: str) -> bool:

@@ -1,6 +1,5 @@
 """Finds where a crash or a wrong result begins: in one kernel, or else in one library function."""
 
-import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import Tensor
 from auditbot.measure import aten
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.measure.compare import difference, is_close
+from auditbot.measure.source import watching_calls
 from auditbot.measure.tensors import flat_tensors, map_tensors
 from auditbot.measure.values import widened
 from auditbot.records.cases import Case
@@ -60,7 +60,8 @@ class Shadow(aten.Watcher):
         return result
 
     def _is_wrong(self, op: Any, on_cpu: Any, results: list[Tensor], expected: list[Tensor]) -> bool:
-        if aten.is_random(op) or aten.is_decomposition(op) or aten.writes_a_place_twice(op, on_cpu[0]):
+        arguments = aten.named_arguments(op, *on_cpu)
+        if aten.is_random(op) or aten.is_decomposition(op) or aten.writes_a_place_twice(op, arguments):
             return False
         limits = self._bench.config.values
         for index, (result, cpu) in enumerate(zip(results, expected, strict=False)):
@@ -127,11 +128,8 @@ def _returns(case: Case, device_type: str, seed: int, bench: Bench) -> dict[tupl
 
     with suppress(*CASE_ERRORS), bench.on(device_type):
         prepared = Prepared(case, device_type, seed)
-        sys.setprofile(on_event)
-        try:
+        with watching_calls(on_event):
             prepared.invoke()
-        finally:
-            sys.setprofile(None)
     return returns
 
 

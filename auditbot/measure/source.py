@@ -7,10 +7,12 @@ import re
 import sys
 import textwrap
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
 from auditbot.records.frames import Frame
 
@@ -118,6 +120,21 @@ class LibrarySource:
 
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
         return _statements_around(str(self._root.parent / frame.file), frame.line)
+
+
+def root_of(package: ModuleType) -> str:
+    """Return a library's folder, or its only file."""
+    return str(next(iter(getattr(package, "__path__", ())), package.__file__ or ""))
+
+
+@contextmanager
+def watching_calls(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Tell `on_event` of each Python call and return."""
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def forwarded_call(function: _Function) -> ast.Call | None:

@@ -14,7 +14,7 @@ from auditbot.measure.tensors import flat_tensors, map_tensors, named_tensors
 from auditbot.records.cases import Case
 from auditbot.records.measurements import Difference
 
-_NOISY_RUNS = 3
+NOISY_RUNS = 3
 
 
 class NotComparable(Exception):
@@ -92,7 +92,7 @@ class _Ambiguities(aten.Watcher):
         self.open_choice = (
             self.open_choice
             or aten.is_decomposition(op)
-            or aten.writes_a_place_twice(op, args)
+            or aten.writes_a_place_twice(op, aten.named_arguments(op, args, kwargs))
             or (aten.breaks_ties(op) and _chose_another_of_equals(op, args, kwargs, result))
         )
         return result
@@ -120,7 +120,7 @@ def _reference_and_noisy_runs(case: Case, seed: int, cpu: Outputs, bench: Bench)
 
     try:
         runs = [_in_float64(case, seed, bench)]
-        runs += [outputs_of(case, CPU, seed, bench, add_noise) for _ in range(_NOISY_RUNS)]
+        runs += [outputs_of(case, CPU, seed, bench, add_noise) for _ in range(NOISY_RUNS)]
     except CASE_ERRORS:
         raise NotComparable from None
     if not all(run.drew_the_same_as(cpu) and run.tensors.keys() == cpu.tensors.keys() for run in runs):

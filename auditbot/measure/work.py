@@ -9,8 +9,9 @@ from torch import Tensor
 from auditbot.measure import aten
 from auditbot.measure.bench import Refused
 from auditbot.measure.tensors import flat_tensors
+from auditbot.records.base import GB
+from auditbot.records.reasons import Reason
 
-GB = 2**30
 # A CPU does about this many multiplications of a convolution in the time that it writes one byte.
 _MULTIPLICATIONS_A_BYTE = 16
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
@@ -45,7 +46,7 @@ class Work:
     def _add(self, work: int) -> None:
         self.total_bytes += work
         if self.total_bytes > self._limit_gb * GB:
-            raise Refused(f"over budget: more than {self._limit_gb:g} GB of work")
+            raise Refused(f"{Reason.OVER_BUDGET}: more than {self._limit_gb:g} GB of work")
 
 
 class WorkLimit(aten.Watcher):

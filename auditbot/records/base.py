@@ -6,6 +6,7 @@ import msgspec
 
 # The version of every JSON file in a run folder.
 FORMAT = 1
+MB, GB = 2**20, 2**30
 
 Kind = Literal[
     "device-placement",

@@ -9,6 +9,9 @@ Origin = Literal["recipe", "example", "guess"]
 
 # The shape of a case that has the sizes of its source, where errors and values are checked.
 BASE_SHAPE = "base"
+SMALL_SIZE = 256
+# Where a call starts to grow.
+SMALLEST_SHAPES = (f"{SMALL_SIZE}x{SMALL_SIZE}", f"N={SMALL_SIZE}", "batch 1")
 
 _TIMING_SCRIPT = """\
 import time

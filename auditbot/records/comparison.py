@@ -2,8 +2,6 @@
 
 from auditbot.records.base import FORMAT, Record
 
-COMPARISON = "compare.json"
-
 
 class TimeChange(Record, kw_only=True):
     """The case of one op whose time on the device changed most."""

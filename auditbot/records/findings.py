@@ -1,8 +1,7 @@
 """One cause, with the ops that it affects and the evidence for it."""
 
-import hashlib
-
 from auditbot.records.base import FORMAT, DeviceType, Kind, Owner, Record
+from auditbot.records.digests import short_hash
 from auditbot.records.explanations import Attribution, Fix, KernelTime, Waste
 from auditbot.records.measurements import Counts, Fault, Step, Timing
 from auditbot.records.replays import ReplayEvidence
@@ -83,4 +82,4 @@ def fingerprint(library: str, kind: Kind, owner: Owner, culprit: str) -> str:
 
     Filed issues store it. Change what goes in, and every one of them is filed again.
     """
-    return hashlib.sha256("\n".join((library, kind, owner, culprit)).encode()).hexdigest()[:16]
+    return short_hash("\n".join((library, kind, owner, culprit)))

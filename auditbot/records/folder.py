@@ -21,10 +21,12 @@ RUN = "run.json"
 JOURNAL = "results.jsonl"
 FINDINGS = "findings.json"
 PLAN = "plan.json"
+COMPARISON = "compare.json"
+REPORT = "report.html"
 DRAFTS = "drafts"
 RECORDING = "recorded-calls"
 PREVIOUS = "previous"
-_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, "compare.json", "report.html", RUN)
+_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)
 
 _REMEDY = "Use a folder that auditbot wrote, or sweep again."
 

@@ -1,9 +1,12 @@
 """Issues and pull requests that exist, and how a finding relates to them."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
 from auditbot.records.base import Record
+
+REFERENCE = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)#(\d+)", re.ASCII)  # "kornia/kornia#4415"
 
 MatchKind = Literal["own", "duplicate", "possible", "new", "unchecked"]
 

@@ -7,14 +7,12 @@ from auditbot.records.base import Kind, Outcome, Record
 from auditbot.records.cases import Call, Case
 from auditbot.records.explanations import Attribution, Fix, Rewrite, Waste
 from auditbot.records.frames import Frame
+from auditbot.records.reasons import Reason
 from auditbot.records.replays import Replayed
 
 # catalog: find calls that pass on the CPU. probe: errors and values. count: launches and syncs.
 # attribute: where the time goes. propose and verify: rewrites. replay: a recorded aten call.
 Step = Literal["catalog", "probe", "count", "time", "attribute", "propose", "verify", "replay"]
-
-# The reason of a case that puts nothing on the device. It can neither show a finding nor hide one.
-NEVER_ON_DEVICE = "no tensor reached the device"
 
 
 class Difference(Record):
@@ -78,6 +76,10 @@ class Counts(Record, kw_only=True):
     functions: tuple[FunctionCount, ...] = ()
     waste: Waste | None = None
 
+    @property
+    def events(self) -> int:
+        return self.launches + self.syncs
+
 
 class Timing(Record):
     """Seconds for one call, with a sync inside each device sample."""
@@ -91,6 +93,10 @@ class Timing(Record):
     def ratio(self) -> float:
         """Return how many times the CPU's time the device takes."""
         return median(self.device) / median(self.cpu)
+
+    @property
+    def has_samples(self) -> bool:
+        return min(self.cpu, default=0) > 0 and min(self.device, default=0) > 0
 
 
 class Measurement(Record, kw_only=True, omit_defaults=True):
@@ -114,3 +120,6 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     attribution: Attribution | None = None
     rewrites: tuple[Rewrite, ...] = ()
     fix: Fix | None = None  # A rewrite that was rejected is unknown, with the reason.
+
+    def is_unknown_for(self, *reasons: Reason) -> bool:
+        return (self.reason or "").startswith(reasons)

@@ -11,13 +11,14 @@ import msgspec
 import yaml
 
 from auditbot.errors import InputError
-from auditbot.records.base import FORMAT
+from auditbot.records.base import FORMAT, MB
 
-MB = 2**20
 MAX_JSON_BYTES = 512 * MB
 MAX_YAML_BYTES = 1 * MB
 MAX_YAML_DEPTH = 30
 MAX_YAML_VALUES = 100_000  # with every alias written out
+
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 T = TypeVar("T")
 
@@ -130,11 +131,10 @@ def _cause(rest: str, causes: tuple[tuple[str, str], ...]) -> str:
 def read_yaml(path: Path) -> Any:
     # Text that was copied from a web page has no-break spaces, which YAML takes for letters.
     text = read_text(path, MAX_YAML_BYTES).replace("\xa0", " ")
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        _check_yaml_size(path, yaml.parse(text, loader))
-        _check_nodes(path, yaml.compose(text, loader))
-        return yaml.load(text, loader)
+        _check_yaml_size(path, yaml.parse(text, YAML_LOADER))
+        _check_nodes(path, yaml.compose(text, YAML_LOADER))
+        return yaml.load(text, YAML_LOADER)
     except yaml.MarkedYAMLError as error:
         if "nest" in (error.problem or ""):  # libyaml reads ahead, and has a limit of its own.
             raise _too_deep(path) from None

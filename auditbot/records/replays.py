@@ -5,8 +5,6 @@ from auditbot.records.frames import Frame
 
 # Starts the subject of a kernel that no public op of the library was seen to call.
 KERNEL_SUBJECT = "torch.ops.aten."
-# Starts the reason of a call that can neither show a finding nor hide one.
-INVALID_CALL = "fails on the CPU too"
 
 
 class Tally(Record, kw_only=True):

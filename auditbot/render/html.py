@@ -6,8 +6,9 @@ import re
 
 from markupsafe import Markup, escape
 
+from auditbot.records.issues import REFERENCE
+
 _CODE_SPAN = re.compile(r"`([^`]+)`")
-_REFERENCE = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)#(\d+)", re.ASCII)
 
 
 def prose(value: object) -> Markup:
@@ -21,7 +22,7 @@ def dotted(name: str) -> Markup:
 
 
 def link(reference: str, server: str) -> Markup:
-    found = _REFERENCE.fullmatch(reference)
+    found = REFERENCE.fullmatch(reference)
     if found is None:
         return escape(reference)
     return Markup('<a href="{}/{}/issues/{}" rel="noreferrer">{}</a>').format(

@@ -4,13 +4,14 @@ import re
 
 from markupsafe import Markup
 
+from auditbot.records.issues import REFERENCE
+
 _MAX_CODE, _MAX_FENCE = 300, 6000
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CODE_OR_WORD = re.compile(r"(?<!`)`([^`]+)`(?!`)|[^\s`]+|`+")
 _HARMLESS = re.compile(r"""(?:[^\W_]|[,.;'"()%×²–/+?!-])*:?""")
 _AUTOLINKED = re.compile(r"www\.|gh-\d|\b[0-9a-f]{7,40}\b", re.IGNORECASE)
-_REFERENCE = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)#(\d+)", re.ASCII)
 
 
 def _clip(text: str, limit: int) -> str:
@@ -65,7 +66,7 @@ def prose(value: object) -> Markup:
 
 def link(reference: str, home: str | None) -> Markup:
     """Link to an issue. Outside the home repository, the redirect host leaves no backlink on it."""
-    found = _REFERENCE.fullmatch(reference)
+    found = REFERENCE.fullmatch(reference)
     if found is None:
         return code(reference)
     repository, number = found.groups()

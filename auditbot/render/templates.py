@@ -11,7 +11,8 @@ import jinja2
 from markupsafe import Markup
 
 from auditbot.errors import InputError, did_you_mean
-from auditbot.records.reading import MB, read_text
+from auditbot.records.base import MB
+from auditbot.records.reading import read_text
 from auditbot.render import html, markdown
 from auditbot.shipped import shipped
 

@@ -12,7 +12,7 @@ from auditbot.measure.timing import time_case
 from auditbot.measure.values import NotComparable
 from auditbot.records.cases import Case
 from auditbot.records.measurements import Fault, Measurement
-from auditbot.records.replays import INVALID_CALL
+from auditbot.records.reasons import Reason
 from auditbot.replay import ops
 from auditbot.replay.judging import Run, run_on_cpu, wrong_output
 from auditbot.replay.operands import Inputs
@@ -35,7 +35,7 @@ def _replay(job: Replay, bench: Bench) -> Measurement:
     try:
         cpu = run_on_cpu(inputs)
     except Exception as error:
-        return unknown(job, f"{INVALID_CALL}: {_first_line(error)}")
+        return unknown(job, f"{Reason.FAILS_ON_CPU}: {_first_line(error)}")
     ran = Measurement(
         op=job.call.kernel, step="replay", outcome="pass", replayed=job.replayed, on_device=True
     )

@@ -1,20 +1,19 @@
 """A whole replay, from the user's options to a run folder."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from auditbot.cli.options import SweepRequest
 from auditbot.config import Config
+from auditbot.config.overrides import with_request
 from auditbot.errors import AuditError, InputError
 from auditbot.records import folder
 from auditbot.records.calls import RecordedCall
+from auditbot.records.digests import unordered_digest
 from auditbot.records.folder import Sweep
 from auditbot.records.replays import ReplayTotals
 from auditbot.records.runs import Environment, Options, OpTotals, Run
@@ -23,13 +22,14 @@ from auditbot.replay.recording import read_calls, read_tally
 from auditbot.replay.stages import Stages
 from auditbot.replay.suite import LOG, log_ending, record_suite, require_pytest
 from auditbot.replay.variants import narrowed
-from auditbot.sweep.command import ask_for, survey_with, with_request
+from auditbot.request import SweepRequest
 from auditbot.sweep.identity import check_resumable, sweep_id
 from auditbot.terminal import note
 from auditbot.workers import messages
 from auditbot.workers.journal import Journal
 from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
+from auditbot.workers.survey import ask_for, survey_with
 
 
 def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, out: Path) -> Sweep:
@@ -71,7 +71,7 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
 
 def _new_run(environment: Environment, arguments: Sequence[str], config: Config) -> Run:
     settings = (config.replay, config.devices[config.device], config.values, config.timing)
-    digest = hashlib.sha256(msgspec.json.encode(settings, order="sorted")).hexdigest()[:16]
+    digest = unordered_digest(settings)
     options = Options(select=tuple(arguments), timeout_s=config.sweep.timeout_s, config_digest=digest)
     now = datetime.now(UTC)
     return Run(

@@ -13,7 +13,6 @@ from auditbot.replay import ops
 # They depend on how a solver pivots, or are for the backward pass alone.
 _WORKSPACES = {"LU", "pivots", "info", "reserve", "buffer"}
 _SOLVERS = ("linalg", "cholesky", "solve", "inverse", "lu")
-_OVERWRITE_BY_INDEX = ("put", "scatter", "index_copy", "unpool")
 # Into integers, they may round either way.
 _INTERPOLATE = ("linspace", "logspace", "upsample")
 _MAX_CONDITION = 1e4
@@ -103,7 +102,7 @@ def why_unspecified(op: Any, arguments: dict[str, Any], outputs: dict[str, Tenso
         return "integers may be rounded either way"
     if gives_integers and "pow" in name and any((tensor < 0).any() for tensor in tensors[1:]):
         return "an integer has a negative power"
-    if any(word in name for word in _OVERWRITE_BY_INDEX) and _writes_twice(op, arguments):
+    if aten.writes_a_place_twice(op, arguments):
         return "an index is written twice"
     is_solver = set(name.split("_")) & set(_SOLVERS) and ("lstsq" in name or not aten.is_decomposition(op))
     if is_solver and floats and _is_near_singular(floats[0]):
@@ -114,19 +113,6 @@ def why_unspecified(op: Any, arguments: dict[str, Any], outputs: dict[str, Tenso
 def _fits(tensor: Tensor, dtype: torch.dtype) -> bool:
     real, limits = tensor.real.double(), torch.iinfo(dtype)
     return bool(((real >= limits.min) & (real <= float(limits.max))).all())
-
-
-def _writes_twice(op: Any, arguments: dict[str, Any]) -> bool:
-    """Write distinct values into zeros, and see whether each of them arrives equally often."""
-    if arguments.get("accumulate") or arguments.get("reduce") or "add" in aten.short_name(op):
-        return False
-    source = next((name for name in ("values", "src", "source") if name in arguments), "self")
-    shape = arguments[source].shape
-    marks = torch.arange(1, shape.numel() + 1, dtype=torch.float64).reshape(shape)
-    blank = torch.zeros(arguments["self"].shape, dtype=torch.float64)
-    written = op(**arguments | {"self": blank} | {source: marks})
-    arrivals = written.long().flatten().bincount(minlength=shape.numel() + 1)[1:]
-    return len(arrivals.unique()) > 1
 
 
 def _is_near_singular(matrix: Tensor) -> bool:

@@ -11,12 +11,11 @@ from torch import Tensor
 from auditbot.config.schema import ValuesConfig
 from auditbot.measure.bench import CPU
 from auditbot.measure.compare import difference, is_close, largest_difference, scale_of
-from auditbot.measure.values import NotComparable, widened
+from auditbot.measure.values import NOISY_RUNS, NotComparable, widened
 from auditbot.records.measurements import Difference
 from auditbot.replay import exemptions, ops
 from auditbot.replay.operands import Inputs
 
-_NOISY_RUNS = 3
 _ROUNDINGS = 8  # of a half-precision type, which one kernel may be off by
 _FLUSHED = 1e-30  # GPUs may take less for zero
 
@@ -134,7 +133,7 @@ def _reference_runs(inputs: Inputs, cpu: Run, limits: ValuesConfig) -> list[Run]
     with suppress(RuntimeError):  # Some arguments tie a call to its dtype.
         reference = run_on_cpu(inputs, widened)
     try:
-        runs = [reference, *(run_on_cpu(inputs, shaken) for _ in range(_NOISY_RUNS))]
+        runs = [reference, *(run_on_cpu(inputs, shaken) for _ in range(NOISY_RUNS))]
     except RuntimeError:
         raise NotComparable("with noise on its inputs, it fails on the CPU") from None
     with suppress(RuntimeError):

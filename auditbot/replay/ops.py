@@ -43,11 +43,6 @@ def overload_name(op: Any) -> str:
     return str(op._overloadname)
 
 
-@functools.cache
-def argument_names(op: Any) -> tuple[str, ...]:
-    return tuple(argument.name for argument in op._schema.arguments)
-
-
 def output_names(op: Any) -> list[str]:
     return [output.name for output in op._schema.returns]
 
@@ -95,5 +90,4 @@ def _whole_on_the_device() -> Iterator[Any]:
     for overload in {*with_mps_kernel, *facts.FALLBACKS, *_PICK_THEIR_KERNEL}:
         has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{overload}")
         if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
-            name, _, variant = overload.partition(".")
-            yield getattr(getattr(torch.ops.aten, name), variant or "default")
+            yield kernels.op_of(overload)

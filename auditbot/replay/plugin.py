@@ -9,7 +9,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from auditbot.measure.source import LibrarySource
+from auditbot.measure.source import LibrarySource, root_of
 from auditbot.records.folder import write_json
 from auditbot.records.replays import Tally
 from auditbot.replay.recording import SETTINGS_VARIABLE, TALLY, Settings
@@ -55,8 +55,8 @@ class _Recording:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         self._recorder.test = item.nodeid
         if not self._root and (package := sys.modules.get(self._package)):
-            self._root = next(iter(getattr(package, "__path__", ())), package.__file__)
-            self._recorder.source = LibrarySource(str(self._root), ())
+            self._root = root_of(package)
+            self._recorder.source = LibrarySource(self._root, ())
         try:
             with self._recorder:
                 return (yield)

@@ -1,7 +1,6 @@
 """Saves the first example of each distinct aten call, before the call runs."""
 
 import ctypes
-import hashlib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +13,9 @@ from torch import Tensor
 from auditbot.config.schema import ReplayConfig
 from auditbot.measure import aten
 from auditbot.measure.source import LibrarySource
+from auditbot.records.base import MB
 from auditbot.records.calls import AtenCall, Constant, Layout, Number, Operand, RecordedCall, Stored
-from auditbot.records.reading import MB
+from auditbot.records.digests import short_hash
 from auditbot.replay import ops
 from auditbot.replay.recording import CALLS, VALUES
 
@@ -83,7 +83,7 @@ class Recorder(ops.Bystander):
             return
         self._seen.add(digest)
         try:
-            self._save(f"{op}{key}", op, dict(zip(ops.argument_names(op), args, strict=False)) | kwargs)
+            self._save(f"{op}{key}", op, aten.named_arguments(op, args, kwargs))
         except _LeftOut as reason:
             self.left_out[str(reason)] += 1
         except Exception as error:  # Whatever went wrong here must not fail the test.
@@ -107,7 +107,7 @@ class Recorder(ops.Bystander):
         live = self.source.live_frames() if self.source else []
         ends = dict.fromkeys((*live[:1], *live[-1:]))
         recorded = RecordedCall(
-            signature=hashlib.sha256(key.encode()).hexdigest()[:16],
+            signature=short_hash(key),
             call=AtenCall(aten.short_name(op), ops.overload_name(op), described),
             test=self.test,
             backward=ops.is_in_backward(),

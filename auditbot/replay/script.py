@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from auditbot.measure import aten
 from auditbot.records.calls import Argument, AtenCall, Constant, Number, Operand
 from auditbot.records.cases import Case
 from auditbot.records.explanations import KERNEL_ALONE
@@ -105,7 +106,7 @@ def _invocation(call: AtenCall) -> str:
                 return "device" if value.name == "device" else str(operands.constant(value.name))
         return repr(value)
 
-    first = ops.argument_names(ops.resolve(call))[:1]
+    first = aten.argument_names(ops.resolve(call))[:1]
     arguments = [
         source(value) if index == 0 and name in first else f"{name}={source(value)}"
         for index, (name, value) in enumerate(call.arguments.items())

@@ -9,11 +9,11 @@ from statistics import median
 from auditbot.config import Config
 from auditbot.records.calls import AS_RECORDED, AtenCall, RecordedCall
 from auditbot.records.cases import Case
+from auditbot.records.digests import error_gist
 from auditbot.records.measurements import Measurement, Timing
 from auditbot.records.runs import LaunchCost
 from auditbot.replay import shrinking, variants
 from auditbot.replay.suspects import Proof, Suspect, Trial, by_cause, cause_of
-from auditbot.triage.audit import error_gist
 from auditbot.workers.messages import Replay, TimeCall, WriteCall
 from auditbot.workers.pool import Ask, Pool
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
 
-from auditbot.catalog.cases import SMALLEST_SHAPES
+from auditbot.records.cases import SMALLEST_SHAPES
 from auditbot.report.ops import OpRow
 
 _MAX_TICKS = 6

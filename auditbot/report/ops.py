@@ -8,7 +8,8 @@ from typing import Literal, get_args
 from auditbot.records.explanations import KERNEL_ALONE
 from auditbot.records.findings import Finding
 from auditbot.records.folder import Sweep
-from auditbot.records.measurements import NEVER_ON_DEVICE, Counts, Measurement, Timing
+from auditbot.records.measurements import Counts, Measurement, Timing
+from auditbot.records.reasons import Reason
 from auditbot.triage.ranking import SPEED_KINDS
 
 # Worst first. An op is `noted` when its findings are too weak for an issue.
@@ -29,7 +30,7 @@ class Figures:
 
     @property
     def events(self) -> int:
-        return self.counts.launches + self.counts.syncs if self.counts else 0
+        return self.counts.events if self.counts else 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def _row(name: str, measured: list[Measurement], findings: list[Finding], skippe
     gaps = dict.fromkeys(
         f"{_shape(m)}: {m.reason}"
         for m in measured
-        if m.step in ("probe", "count", "time", "replay") and m.reason not in (None, reason, NEVER_ON_DEVICE)
+        if m.step in ("probe", "count", "time", "replay")
+        and m.reason not in (None, reason, Reason.NEVER_ON_DEVICE)
     )
     return OpRow(name, status, reason, findings, _figures(measured), list(gaps))
 
@@ -95,7 +97,7 @@ def _standing(
 def _figures(measured: list[Measurement]) -> list[Figures]:
     by_place: dict[tuple[int, str], Figures] = {}
     for m in sorted(measured, key=lambda m: m.confirms):  # The fresh process has the last word.
-        timing = m.timing if m.timing and _has_samples(m.timing) else None
+        timing = m.timing if m.timing and m.timing.has_samples else None
         if m.counts or timing:
             # Replayed calls have no case that would tell which of them are the same.
             place = (m.case.call if m.case else len(by_place), _shape(m))
@@ -106,7 +108,3 @@ def _figures(measured: list[Measurement]) -> list[Figures]:
 
 def _shape(measurement: Measurement) -> str:
     return measurement.case.shape if measurement.case else measurement.step
-
-
-def _has_samples(timing: Timing) -> bool:
-    return min(timing.cpu, default=0) > 0 and min(timing.device, default=0) > 0

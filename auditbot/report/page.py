@@ -16,8 +16,6 @@ from auditbot.report.ops import STATUSES, op_rows
 from auditbot.triage.audit import Audit
 from auditbot.triage.ranking import SPEED_KINDS, busiest
 
-REPORT = "report.html"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Triaged:
@@ -47,8 +45,8 @@ class Entry:
 
 
 def write_report(audit: Audit, templates: Templates, out: Path, triaged: Triaged | None = None) -> Path:
-    folder.write_text(out / REPORT, render_report(audit, templates, triaged))
-    return out / REPORT
+    folder.write_text(out / folder.REPORT, render_report(audit, templates, triaged))
+    return out / folder.REPORT
 
 
 def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = None) -> str:

@@ -51,10 +51,6 @@ def _difference(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None
     if not ours or not theirs or ours.keys() != theirs.keys():
         return "on one side only"
     largest = max(largest_difference(ours[name], theirs[name]) for name in ours)
-    return (
-        "another shape, or NaN elsewhere"
-        if largest == float("inf")
-        else f"{largest:.3g}"
-        if largest
-        else "equal"
-    )
+    if largest == float("inf"):
+        return "another shape, or NaN elsewhere"
+    return f"{largest:.3g}" if largest else "equal"

@@ -4,28 +4,28 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from auditbot.cli.options import SweepRequest
 from auditbot.config import Config
-from auditbot.errors import AuditError, InputError, did_you_mean
+from auditbot.config.overrides import with_request
+from auditbot.errors import AuditError
 from auditbot.records import folder
 from auditbot.records.cases import Op
 from auditbot.records.folder import Sweep
+from auditbot.records.reasons import Reason
 from auditbot.records.runs import Options, OpTotals, Run
+from auditbot.request import SweepRequest
 from auditbot.sweep.identity import check_resumable, config_digest, sweep_id
 from auditbot.sweep.selection import choose
 from auditbot.sweep.stages import Stages
 from auditbot.sweep.totals import with_totals
 from auditbot.terminal import note
 from auditbot.workers import messages
-from auditbot.workers.journal import OVER_BUDGET, Journal
+from auditbot.workers.journal import Journal
 from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
-
-R = TypeVar("R", bound=messages.Message)
+from auditbot.workers.survey import ask_for, survey_with
 
 
 def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
@@ -52,49 +52,11 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
             findings = stages.run(started, request.budget_s)
             if run.environment.timed and time.monotonic() < pool.deadline:
                 run = _with_conditions(run, worker, config)
-        run = finished(run, journal, pool)
+        run = _finished(run, journal, pool)
         folder.write_findings(out, findings)
         folder.write_json(out / folder.RUN, run)
     _report(run, ops, out)
     return Sweep(run, tuple(journal.measurements()), tuple(findings))
-
-
-def with_request(config: Config, request: SweepRequest) -> Config:
-    device = request.device or config.device
-    device = device if device in config.devices else device.lower()
-    names = ["auto", *config.devices]
-    if device not in names:
-        raise InputError(
-            f"There is no device {device!r}.{did_you_mean(device, names)} Use one of {', '.join(names)}."
-        )
-    library = request.library or config.library
-    if not all(part.isidentifier() for part in library.split(".")):
-        raise InputError(f"The library {library!r} is no import name. For a checkout, put it on PYTHONPATH.")
-    sweep = replace(config.sweep, timeout_s=request.timeout_s or config.sweep.timeout_s)
-    return replace(config, device=device, library=library, sweep=sweep)
-
-
-def survey_with(worker: Worker) -> messages.Surveyed:
-    """Settle the worker's device, then describe the environment and list the public ops."""
-    chosen = worker.start().device
-    if worker.config.device != chosen:
-        for line in worker.log.splitlines():
-            if line.startswith(messages.PASSED_OVER):
-                note(line)
-        worker.config = replace(worker.config, device=chosen)
-        if worker.config.devices[chosen].variables:
-            worker.close()  # It started without them.
-    return ask_for(messages.Surveyed, worker, messages.Survey())
-
-
-def ask_for(reply_type: type[R], worker: Worker, request: messages.Request) -> R:
-    reply = worker.ask(request, worker.config.workers.start_timeout_s)
-    if not isinstance(reply, reply_type):
-        raise AuditError(
-            f"A worker died while it examined {worker.config.library} and the device; it printed: "
-            f"{worker.last_words}. Check that each module of the library can be imported."
-        )
-    return reply
 
 
 def _announce(survey: messages.Surveyed, *, was_chosen: bool) -> None:
@@ -146,10 +108,10 @@ def _with_conditions(run: Run, worker: Worker, config: Config) -> Run:
     return replace(run, launch_cost=before, notes=tuple(dict.fromkeys(notes)))
 
 
-def finished(run: Run, journal: Journal, pool: Pool) -> Run:
+def _finished(run: Run, journal: Journal, pool: Pool) -> Run:
     measurements = journal.measurements()
     notes = run.notes
-    if unfinished := {m.op for m in measurements if m.reason == OVER_BUDGET}:
+    if unfinished := {m.op for m in measurements if m.is_unknown_for(Reason.OUT_OF_TIME)}:
         notes += (f"The budget ran out with {len(unfinished)} ops unfinished. --resume goes on with them.",)
     run = with_totals(run, measurements)
     peak = max(worker.peak_bytes for worker in pool.workers)

@@ -7,9 +7,9 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from auditbot.catalog.cases import SMALLEST_SHAPES, make_case, other_small_case
+from auditbot.catalog.cases import make_case, other_small_case
 from auditbot.config import Config
-from auditbot.records.cases import Call, Case
+from auditbot.records.cases import SMALLEST_SHAPES, Call, Case
 from auditbot.records.explanations import KERNEL_ALONE, Fix
 from auditbot.records.measurements import Measurement
 from auditbot.sweep.causes import Symptom

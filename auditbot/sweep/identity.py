@@ -1,30 +1,24 @@
 """What makes two runs the same sweep: for shards, and for --resume."""
 
-import hashlib
 import os
 import uuid
 import zlib
 from datetime import datetime
 from pathlib import Path
 
-import msgspec
-
 from auditbot.config import Config
 from auditbot.errors import InputError
+from auditbot.records.digests import unordered_digest
 from auditbot.records.runs import Environment, Options, Run
 
 _MUST_MATCH = ("library", "library_version", "commit", "torch_version", "device", "chip")
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
 def config_digest(config: Config, library_root: str = "") -> str:
     """Return a digest of the settings that bear on what is measured, and of the library's source."""
     library = config.for_library(config.library)
     limits = (config.catalog, config.values, config.launch_bound, config.timing, config.explain)
-    return _digest(
+    return unordered_digest(
         (config.sweep.seeds, config.devices[config.device], limits, library, _sources(library_root))
     )
 
@@ -47,7 +41,7 @@ def sweep_id(environment: Environment, options: Options, started: datetime) -> s
         environment.commit,
         environment.torch_version,
     )
-    return _digest(
+    return unordered_digest(
         (occasion, versions, environment.device, options.select, options.shard[1], options.config_digest)
     )
 

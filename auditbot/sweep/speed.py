@@ -73,7 +73,7 @@ class _Judge:
     def _is_busy(self, counts: Counts) -> bool:
         """Tiny calls on the host count too, but an op that mostly stays there is not bound by launches."""
         limit = self.config.launch_bound.tiny_calls
-        return counts.tiny >= limit and counts.launches + counts.syncs >= limit / 2
+        return counts.tiny >= limit and counts.events >= limit / 2
 
     def waste(self) -> Iterator[Symptom]:
         """It stays a line in the tracker until a rewrite proves the gain."""
@@ -173,7 +173,7 @@ def _deepest(functions: list[FunctionCount]) -> FunctionCount | None:
 
 def _holder_of_the_loop(small: Counts, large: Counts) -> FunctionCount | None:
     """Return the innermost function that holds most of the growth without being called more often."""
-    growth = large.launches + large.syncs - small.launches - small.syncs
+    growth = large.events - small.events
     before = {function.function: function for function in small.functions}
     return _deepest(
         [

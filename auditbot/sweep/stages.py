@@ -6,9 +6,11 @@ from contextlib import contextmanager
 
 from auditbot.catalog.cases import make_case, shapes, volume
 from auditbot.config import Config
+from auditbot.records.base import GB
 from auditbot.records.cases import BASE_SHAPE, Call, Case, Op
 from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement
+from auditbot.records.reasons import Reason
 from auditbot.records.runs import Environment
 from auditbot.sweep.causes import Symptom, as_finding, by_cause
 from auditbot.sweep.explaining import find_fixes, may_have_a_fix, with_fixes, worth_attributing
@@ -95,7 +97,9 @@ class Stages:
                     # What a cold count adds, confirmation takes away again.
                     self._count_one(case, ask, warm=False)
                 else:
-                    self._pool.leave_out(Count(case), "over budget: too much work or memory for one call")
+                    self._pool.leave_out(
+                        Count(case), f"{Reason.OVER_BUDGET}: too much work or memory for one call"
+                    )
 
     def _count_one(self, case: Case, ask: Ask, *, warm: bool) -> Measurement:
         counted = ask(Count(case, warm))
@@ -110,8 +114,8 @@ class Stages:
             return not _was_too_big(smallest)
         limits = self._config.devices[self._config.device]
         return (
-            smallest.counts.written_bytes * factor <= limits.work_gb * 2**30
-            and smallest.counts.peak_bytes * factor <= limits.memory_gb * 2**30 * _USABLE_MEMORY
+            smallest.counts.written_bytes * factor <= limits.work_gb * GB
+            and smallest.counts.peak_bytes * factor <= limits.memory_gb * GB * _USABLE_MEMORY
         )
 
     def _to_time(self) -> list[Case]:
@@ -120,9 +124,7 @@ class Stages:
             [(m.case, m.counts) for m in measured if m.case and m.counts and not m.confirms]
             for measured in self._measured.values()
         ]
-        counted.sort(
-            key=lambda pairs: -max((counts.launches + counts.syncs for _, counts in pairs), default=0)
-        )
+        counted.sort(key=lambda pairs: -max((counts.events for _, counts in pairs), default=0))
         return [case for pairs in counted for case, _ in pairs]
 
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
@@ -214,4 +216,4 @@ def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom]
 
 
 def _was_too_big(measurement: Measurement) -> bool:
-    return (measurement.reason or "").startswith(("over budget", "out of memory"))
+    return measurement.is_unknown_for(Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)

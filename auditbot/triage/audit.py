@@ -1,7 +1,5 @@
 """What triage works on: one sweep, or findings alone."""
 
-import hashlib
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +7,7 @@ from functools import cached_property
 import msgspec
 
 from auditbot.config.schema import FilingConfig
+from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.folder import Sweep
 from auditbot.records.runs import Run
@@ -16,8 +15,6 @@ from auditbot.records.state import Stamp
 from auditbot.triage.ordering import lane_name
 from auditbot.triage.passing import Journal
 from auditbot.triage.ranking import ranked
-
-_MAX_ERROR_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -63,16 +60,6 @@ class Audit:
     @cached_property
     def journal(self) -> Journal | None:
         return Journal(self.sweep) if self.sweep else None
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:16]
-
-
-def error_gist(error: str | None) -> str:
-    """Return an error without the sizes, addresses and times that differ from run to run."""
-    first_line = (error or "").strip().partition("\n")[0][: 2 * _MAX_ERROR_CHARACTERS]
-    return re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?", "N", first_line)[:_MAX_ERROR_CHARACTERS]
 
 
 def broken_runner(audit: Audit, filing: FilingConfig) -> str | None:

@@ -1,8 +1,9 @@
 """Tells new evidence from noise, so that an issue is edited only when it has something to say."""
 
+from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.state import History, IssueState, Shown
-from auditbot.triage.audit import Audit, digest, error_gist
+from auditbot.triage.audit import Audit
 from auditbot.triage.ranking import figures_of, rank
 
 
@@ -11,7 +12,7 @@ def shown(finding: Finding, audit: Audit) -> Shown:
     figures: dict[str, float] = {}
     for at in figures_of(finding):
         if at.counts:
-            figures[f"{op} {at.shape} events"] = float(at.counts.launches + at.counts.syncs)
+            figures[f"{op} {at.shape} events"] = float(at.counts.events)
         if at.timing:
             figures[f"{op} {at.shape} ratio"] = round(at.timing.ratio, 3)
     facts = (

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.plan import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Stamp
 from auditbot.triage import evidence, history
-from auditbot.triage.audit import digest, error_gist
 from auditbot.triage.board import Filed
 from auditbot.triage.ordering import has_older_versions, is_older, library_age, moment, version
 from auditbot.triage.ranking import rank

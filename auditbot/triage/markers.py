@@ -10,7 +10,6 @@ Every version keeps the first and the last line, so that any release can tell wh
 """
 
 import base64
-import hashlib
 import re
 import zlib
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from auditbot.records.base import Record
+from auditbot.records.digests import short_hash
 
 VERSION = 1
 DAMAGED = "has a damaged marker. Restore its body from the edit history"
@@ -46,7 +46,7 @@ def token(finding_id: str) -> str:
     """Return an id as it may stand in a marker or a file name. A findings file can hold any text."""
     if len(finding_id) <= 64 and re.fullmatch(r"[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", finding_id):
         return finding_id
-    return hashlib.sha256(finding_id.encode()).hexdigest()[:16]
+    return short_hash(finding_id)
 
 
 def finding_key(finding_id: str) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
 from auditbot.triage import markers
-from auditbot.triage.audit import Audit, error_gist
+from auditbot.triage.audit import Audit
 from auditbot.triage.board import TRACKER_NAMES, Board, Filed
 
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from auditbot.records.base import Kind
 from auditbot.records.findings import Sighting
 from auditbot.records.folder import Sweep
-from auditbot.records.measurements import NEVER_ON_DEVICE, Measurement, Step
-from auditbot.records.replays import INVALID_CALL, KERNEL_SUBJECT
+from auditbot.records.measurements import Measurement, Step
+from auditbot.records.reasons import Reason
+from auditbot.records.replays import KERNEL_SUBJECT
 from auditbot.records.state import LaneHistory
 from auditbot.triage.ranking import SPEED_KINDS
 
@@ -25,7 +26,7 @@ class Journal:
         for measurement in sweep.measurements:
             if call := measurement.replayed:
                 self._replayed[call.variant, call.shapes].append(measurement)
-            elif measurement.reason != NEVER_ON_DEVICE:
+            elif not measurement.is_unknown_for(Reason.NEVER_ON_DEVICE):
                 self._by_op[measurement.op].append(measurement)
         self._by_last_name: dict[str, list[str]] = defaultdict(list)
         for op in self._public:
@@ -63,9 +64,7 @@ class Journal:
             if kind in SPEED_KINDS:
                 timings = [m.timing for m in replayed if m.timing]
                 return bool(timings) and all(timing.verdict == "not slower" for timing in timings)
-            return self._are_clean(
-                kind, [m for m in replayed if not (m.reason or "").startswith(INVALID_CALL)]
-            )
+            return self._are_clean(kind, [m for m in replayed if not m.is_unknown_for(Reason.FAILS_ON_CPU)])
         wanted = (sighting.step, sighting.placement, sighting.shape)
         of_op = self._by_op[self._name_now(sighting.op)]
         return self._are_clean(

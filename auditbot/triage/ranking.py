@@ -41,7 +41,7 @@ def slowest(finding: Finding) -> tuple[str, float] | None:
 
 def busiest(finding: Finding) -> tuple[str, int] | None:
     """Return the shape with the most launches and syncs, and their number."""
-    counted = [(at.shape, at.counts.launches + at.counts.syncs) for at in figures_of(finding) if at.counts]
+    counted = [(at.shape, at.counts.events) for at in figures_of(finding) if at.counts]
     return max(counted, key=lambda count: count[1], default=None)
 
 

@@ -1,1 +1,1 @@
-"""Spawned processes that run cases, and the parent's watch over them. Only `child` imports torch."""
+"""The parent's watch over the processes that run cases. No torch: `auditbot.child` is the other end."""

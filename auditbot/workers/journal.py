@@ -1,20 +1,19 @@
 """The journal: each measurement is on disk before the next begins."""
 
-import hashlib
 import threading
 from pathlib import Path
 
 import msgspec
 
+from auditbot.records.digests import digest
 from auditbot.records.folder import JOURNAL, read_journal, write_text, writing_to
 from auditbot.records.measurements import Measurement
+from auditbot.records.reasons import Reason
 from auditbot.workers.messages import Job
-
-OVER_BUDGET = "over budget: the sweep's time ran out"
 
 
 def key_of(job: Job, *, confirms: bool) -> str:
-    return hashlib.sha256(msgspec.json.encode((job, confirms))).hexdigest()[:16]
+    return digest((job, confirms))
 
 
 class Journal:
@@ -23,7 +22,7 @@ class Journal:
         self._path = folder / JOURNAL
         self._lock = threading.Lock()
         earlier = read_journal(folder) if self._path.exists() else []
-        self._by_key = {entry.key: entry for entry in earlier if entry.reason != OVER_BUDGET}
+        self._by_key = {entry.key: entry for entry in earlier if not entry.is_unknown_for(Reason.OUT_OF_TIME)}
         # Rewritten, to lose a torn last line and the jobs that now get another chance.
         write_text(self._path, "".join(map(_line, self._by_key.values())))
 

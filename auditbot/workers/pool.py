@@ -12,6 +12,7 @@ import psutil
 from msgspec.structs import replace
 
 from auditbot.config import Config
+from auditbot.records.base import GB
 from auditbot.records.measurements import Measurement
 from auditbot.workers import messages
 from auditbot.workers.journal import Journal, key_of
@@ -29,7 +30,7 @@ class _Stopped(Exception):
 
 def worker_count(config: Config) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    fitting = int(psutil.virtual_memory().total / (config.devices[config.device].memory_gb * 2**30))
+    fitting = int(psutil.virtual_memory().total / (config.devices[config.device].memory_gb * GB))
     return config.workers.count or max(1, min(cores, fitting))
 
 

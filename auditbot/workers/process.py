@@ -18,6 +18,7 @@ import psutil
 import auditbot
 from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
+from auditbot.records.base import GB
 from auditbot.workers import messages
 from auditbot.workers.isolation import QUICK_ALLOCATION, worker_environment
 
@@ -26,7 +27,7 @@ _LEFTOVER_BYTES = 2**27
 _LOG_TAIL_BYTES = 16_000
 # Spawned, never forked: a fork of a process that has loaded Metal or CUDA hangs or aborts.
 _BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); from auditbot.workers.child import main; "
+    "import sys; sys.path.append(sys.argv[1]); from auditbot.child import main; "
     "main(int(sys.argv[2]), int(sys.argv[3]))"
 )
 _DECODER = msgspec.json.Decoder(messages.Reply)
@@ -110,6 +111,8 @@ class Worker:
         self._channel.settimeout(_POLL_S)
         arguments = (Path(auditbot.__file__).parent.parent, theirs.fileno(), os.getpid())
         variables = worker_environment(self.config, Path(self._scratch.name), self._first_on_path)
+        if sys.platform == "linux" and not self._is_for_timing:
+            variables |= QUICK_ALLOCATION
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
@@ -117,9 +120,7 @@ class Worker:
                 stdout=subprocess.DEVNULL,
                 stderr=self._output,
                 cwd=self._scratch.name,
-                env=variables
-                if self._is_for_timing or sys.platform != "linux"
-                else variables | QUICK_ALLOCATION,
+                env=variables,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the parent, or it would read as a crash.
             )
@@ -175,7 +176,7 @@ class Worker:
     def _limit_passed(self, seconds: float, timeout_s: float) -> Literal["timeout", "memory"] | None:
         self._look_at_memory()
         device = self.config.devices.get(self.config.device)
-        if device and self._size_bytes > device.memory_gb * 2**30:
+        if device and self._size_bytes > device.memory_gb * GB:
             return "memory"
         return "timeout" if seconds > timeout_s else None
 

@@ -9,8 +9,8 @@ from auditbot.measure.errors import MAX_ERROR_CHARACTERS, classify_death, silent
 from auditbot.measure.source import LibrarySource
 from auditbot.records.cases import BASE_SHAPE
 from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.reasons import Reason
 from auditbot.workers import messages
-from auditbot.workers.journal import OVER_BUDGET
 from auditbot.workers.process import Death, Worker
 
 # At a large shape, launches alone can make a device a hundred times slower than the CPU.
@@ -24,13 +24,13 @@ def run_job(
     """`deadline` is the end of the sweep's budget, on the monotonic clock."""
     left_s = deadline - time.monotonic()
     if left_s <= 0:
-        return messages.unknown(job, OVER_BUDGET)
+        return messages.unknown(job, Reason.OUT_OF_TIME)
     reply = worker.ask(job, min(timeout_s, left_s))
     if isinstance(reply, Death):
         if reply.cause == "memory" and reply.had_leftovers:
             return run_job(worker, job, timeout_s, deadline)  # Or the outcome would hang on earlier cases.
         if reply.cause == "timeout" and left_s < timeout_s:
-            return messages.unknown(job, OVER_BUDGET)
+            return messages.unknown(job, Reason.OUT_OF_TIME)
         return _after_death(reply, worker, job, timeout_s)
     assert isinstance(reply, messages.Measured)
     measurement = reply.measurement
@@ -49,16 +49,16 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
     assert worker.ready
     kind = classify_death(worker.log)
     if death.cause == "memory" or (death.cause == "exit" and death.status == -signal.SIGKILL):
-        return messages.unknown(job, "out of memory: the worker outgrew its limit, and was killed")
+        return messages.unknown(job, f"{Reason.OUT_OF_MEMORY}: the worker outgrew its limit, and was killed")
     on_device = death.running is not None and death.running.device_type != "cpu"
     if death.cause == "exit":
         error = f"The process died: {_exit_text(death.status)}"
     elif on_device and death.seconds_in_last > _hang_ratio(job, worker) * death.seconds_on_cpu:
         error = "The call hangs"
     else:
-        return messages.unknown(job, f"over budget: no result in {timeout_s:g} s")
+        return messages.unknown(job, f"{Reason.OVER_BUDGET}: no result in {timeout_s:g} s")
     if kind != "crash" or not on_device:
-        return messages.unknown(job, f"{kind if on_device else 'fails on the CPU too'}: {error}")
+        return messages.unknown(job, f"{kind if on_device else Reason.FAILS_ON_CPU}: {error}")
     source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
     frames = source.dumped_frames(worker.log)
     kernel = death.running.kernel if death.running else None
@@ -85,7 +85,7 @@ def _failure(job: messages.Job, fault: Fault) -> Measurement:
     if not isinstance(job, messages.Probe | messages.Replay):
         return messages.unknown(job, fault.error)
     if isinstance(job, messages.Probe) and not job.case.trusted:
-        return messages.unknown(job, f"a guessed call that may be invalid: {fault.error}")
+        return messages.unknown(job, f"{Reason.UNTRUSTED_GUESS}: {fault.error}")
     return replace(messages.unknown(job, ""), outcome="fail", reason=None, on_device=True, faults=(fault,))
 
 

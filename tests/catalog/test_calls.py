@@ -14,12 +14,12 @@ from auditbot.catalog.cases import make_case, shapes, with_sizes
 from auditbot.catalog.discovery import discover
 from auditbot.catalog.examples import statements_in
 from auditbot.catalog.knowledge import Knowledge
-from auditbot.catalog.literals import source_of
 from auditbot.catalog.scripts import Scripts
 from auditbot.catalog.search import find_calls
 from auditbot.config import load_config
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.measure.bench import Bench
+from auditbot.measure.literals import source_of
 from auditbot.measure.source import LibrarySource
 
 HEADER = "from __future__ import annotations\nimport torch\nfrom torch import Tensor, nn\n"

@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from auditbot.config import load_config
+from auditbot.filing.proposal import propose
 from auditbot.records.issues import Issue, Match
 from auditbot.records.state import IssueState, TrackerState
 from auditbot.render import markdown
 from auditbot.render.issues import Renderer
-from auditbot.render.proposal import propose
 from auditbot.render.summary import print_findings
 from auditbot.render.templates import Templates
 from auditbot.triage import markers

@@ -13,7 +13,7 @@ SYMMETRIC, HALF, LONG = MATRIX @ MATRIX.T, MATRIX.bfloat16(), MATRIX.flatten().r
 NEAR_SINGULAR = torch.tensor([[1, 1], [1, 1.000001]])
 TIED, DISTINCT = torch.tensor([2.0, 2.0, 1.0]), torch.tensor([2.0, 3.0, 1.0])
 TWICE, ONCE, SIGNS = torch.tensor([0, 0, 1]), torch.tensor([0, 2, 1]), torch.tensor([-1.0, 1, -1, 1])
-BELOW = torch.tensor([-1.5, 5.5])
+BELOW, SOME, PLANE = torch.tensor([-1.5, 5.5]), torch.tensor([2, 0]), DISTINCT.view(1, 1, 3)
 
 
 @pytest.fixture
@@ -56,6 +56,14 @@ def judge(record, tmp_path):
         (lambda: torch.linalg.inv_ex(MATRIX), lambda r: (r[0] * 2, r[1]), "fail"),
         (lambda: TIED.index_put((TWICE,), DISTINCT), lambda r: r + 1, "unknown"),
         (lambda: TIED.index_put((ONCE,), DISTINCT), lambda r: r + 1, "fail"),
+        (lambda: TIED.index_put((TWICE,), DISTINCT, accumulate=True), lambda r: r + 1, "fail"),
+        (lambda: TIED.scatter(0, TWICE, DISTINCT), lambda r: r + 1, "unknown"),
+        (lambda: TIED.scatter(0, SOME, DISTINCT), lambda r: r + 1, "fail"),
+        (lambda: TIED.scatter(0, TWICE, -1.0), lambda r: r + 1, "fail"),
+        (lambda: TIED.index_copy(0, TWICE, DISTINCT), lambda r: r + 1, "unknown"),
+        (lambda: TIED.put(TWICE, DISTINCT), lambda r: r + 1, "unknown"),
+        (lambda: torch.ops.aten.max_unpool2d(PLANE, TWICE.view(1, 1, 3), [2, 2]), lambda r: r + 1, "unknown"),
+        (lambda: torch.ops.aten.max_unpool2d(PLANE, ONCE.view(1, 1, 3), [2, 2]), lambda r: r + 1, "fail"),
         (lambda: BELOW.to(torch.uint8), lambda r: r * 0, "unknown"),
         (lambda: BELOW.to(torch.int8), lambda r: r * 0, "fail"),
     ],

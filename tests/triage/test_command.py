@@ -200,5 +200,5 @@ def test_triage_files_where_neither_torch_nor_kornia_can_be_imported(story):
 
 def test_planning_and_rendering_import_no_network():
     absent = "import sys; sys.modules.update(torch=None, github=None, requests=None)"
-    modules = "auditbot.render.proposal, auditbot.render.summary, auditbot.triage.inputs"
+    modules = "auditbot.filing.proposal, auditbot.render.summary, auditbot.triage.inputs"
     subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)

@@ -32,8 +32,7 @@ def install() -> tuple[Dispatcher, torch.library.Library]:
     # A factory has no device tensor to dispatch on. A literal "mps" gets through during backward.
     for overload in filter(kernels.takes_device, kernels.entries()):
         if kernels.support(overload)[0] != "implicit":
-            name, _, variant = overload.partition(".")
-            op = getattr(getattr(aten, name), variant or "default")
+            op = kernels.op_of(overload)
             for key in ("Lazy", "MPS"):
                 library.impl(op, lambda *args, _op=op, **kwargs: dispatcher(_op, args, kwargs), key)
     # C++ reads the scalars in a list with Python's dispatch switched off.

@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from auditbot.devices.emulated import facts
+from auditbot.records.reading import YAML_LOADER
 
 # explicit and implicit are torch's two kinds of composite: the answer lies with what they call.
 Support = Literal["native", "explicit", "implicit", "missing"]
@@ -47,7 +48,7 @@ def falls_back(name: str) -> bool:
 
 
 def _parsed(overload: str) -> dict[str, Any]:
-    [entry] = yaml.load(entries()[overload], getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    [entry] = yaml.load(entries()[overload], YAML_LOADER)
     return dict(entry)
 
 
@@ -61,6 +62,11 @@ def _is_registered_from_python(overload: str) -> bool:
         not takes_device(overload)
         and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", "MPS")
     )
+
+
+def op_of(overload: str) -> Any:
+    name, _, variant = overload.partition(".")
+    return getattr(getattr(torch.ops.aten, name), variant or "default")
 
 
 def takes_device(overload: str) -> bool:

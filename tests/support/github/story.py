@@ -9,7 +9,8 @@ from click.testing import CliRunner
 
 from auditbot.cli import main
 from auditbot.config import load_config
-from auditbot.github import command
+from auditbot.filing.command import run_triage
+from auditbot.filing.request import TriageRequest
 from auditbot.render.templates import Templates
 from tests.support.github import sweeps
 from tests.support.github.server import StandIn
@@ -44,8 +45,8 @@ class Story:
         """Run once. The log then holds only this run's requests."""
         self.github.log.clear()
         self.world.searches = 0  # A minute has passed.
-        request = command.TriageRequest(runs=runs, **{"repository": HOME} | request)
-        self.result = command.run_triage(request, load_config(self.config_path), self.out)
+        request = TriageRequest(runs=runs, **{"repository": HOME} | request)
+        self.result = run_triage(request, load_config(self.config_path), self.out)
         return self.result
 
     def sweep(self, *findings, **how):
@@ -107,7 +108,7 @@ def story(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))  # so that no `gh` is found
     # Compiling the shipped templates would be most of each run.
     monkeypatch.setattr(
-        command, "Templates", lambda folder: Templates(folder) if folder else _shipped_templates()
+        "auditbot.rehearsal.Templates", lambda folder: Templates(folder) if folder else _shipped_templates()
     )
     with StandIn() as github:
         monkeypatch.setenv("GITHUB_API_URL", github.url)

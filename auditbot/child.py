@@ -1,4 +1,4 @@
-"""A worker process: it loads torch and the library once, then answers the parent's requests."""
+"""A worker's program: it loads torch and the library once, then answers the parent's requests."""
 
 import faulthandler
 import importlib
@@ -32,7 +32,7 @@ from auditbot.measure.counts import count
 from auditbot.measure.environment import describe_environment
 from auditbot.measure.errors import describe
 from auditbot.measure.probe import probe
-from auditbot.measure.source import LibrarySource
+from auditbot.measure.source import LibrarySource, root_of
 from auditbot.measure.timing import launch_cost, time_case
 from auditbot.records.measurements import Measurement
 from auditbot.replay import checking
@@ -84,8 +84,7 @@ class _Session:
         name, device = open_device(config)
         config = replace(config, device=name)
         self.library = _import_library(config.library)
-        package = sys.modules[config.library.partition(".")[0]]
-        self.root = Path(next(iter(getattr(package, "__path__", ())), package.__file__ or ""))
+        self.root = Path(root_of(sys.modules[config.library.partition(".")[0]]))
         settings = config.for_library(config.library)
         self.bench = Bench(device, LibrarySource(str(self.root), settings.checks), config, announce)
         self.scripts = Scripts(config.library, settings)

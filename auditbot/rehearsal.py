@@ -36,11 +36,11 @@ _TIMING = Timing((1.0,), (2.0,), 3.0, "slower")
 def rehearsed_templates(filing: FilingConfig) -> Templates:
     templates = Templates(filing.templates)
     if filing.templates:
-        rehearse(templates, filing)
+        _rehearse(templates, filing)
     return templates
 
 
-def rehearse(templates: Templates, filing: FilingConfig) -> None:
+def _rehearse(templates: Templates, filing: FilingConfig) -> None:
     findings = [_finding(kind) for kind in get_args(Kind)]
     findings.append(replace(_finding("missing-op"), id="kernel", owner="torch"))
     audit = Audit.from_sweep(Sweep(_run(), _measurements(), tuple(findings)))

@@ -1,15 +1,14 @@
 """`auditbot triage` as a function: findings and issues in; a plan, drafts and writes out."""
 
-import os
-import re
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from auditbot.cli.options import SweepRequest
 from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
+from auditbot.filing.proposal import Proposal, propose
+from auditbot.filing.request import TriageRequest, check_options, filing_repository
 from auditbot.github.access import check_login, check_repository
 from auditbot.github.applier import Applier
 from auditbot.github.client import Client
@@ -19,29 +18,15 @@ from auditbot.records import folder
 from auditbot.records.findings import Finding
 from auditbot.records.issue_files import read_issues
 from auditbot.records.plan import Action, Plan, PlanFile
+from auditbot.rehearsal import rehearsed_templates
 from auditbot.render.drafts import save_drafts
-from auditbot.render.proposal import Proposal, propose
-from auditbot.render.rehearsal import rehearse
 from auditbot.render.summary import print_decisions, print_diffs, print_findings
-from auditbot.render.templates import Templates
-from auditbot.report.page import REPORT, Triaged, write_report
+from auditbot.report.page import Triaged, write_report
 from auditbot.terminal import note, say
 from auditbot.triage import inputs
 from auditbot.triage.audit import Audit
 from auditbot.triage.duplicates import Known
 from auditbot.triage.merging import merge_sweeps
-
-_NEVER_WRITTEN = "pytorch/pytorch"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TriageRequest:
-    dry_run: bool = False
-    sweep: SweepRequest = field(default_factory=SweepRequest)
-    runs: tuple[Path, ...] = ()
-    findings: Path | None = None
-    repository: str | None = None  # GITHUB_REPOSITORY by default
-    issues: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +43,9 @@ class TriageResult:
 
 def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResult:
     """Whatever can be refused is refused first, since a sweep takes minutes."""
-    _check_options(request)
+    check_options(request)
     repository = filing_repository(request, config)
-    templates = Templates(config.filing.templates)
-    if config.filing.templates:
-        rehearse(templates, config.filing)
+    templates = rehearsed_templates(config.filing)
     credentials = None if request.issues else find_credentials()
     if not request.dry_run and credentials is None:
         raise InputError(f"Cannot file: {NO_TOKEN}. Or add --dry-run for drafts only.")
@@ -99,35 +82,6 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
     result = _result(proposal, applier, web_url, out)
     _print_ending(result, dry_run=request.dry_run)
     return result
-
-
-def _check_options(request: TriageRequest) -> None:
-    if request.runs and request.findings:
-        raise InputError("--run and --findings are two sources of findings. Give one of them.")
-    if (request.runs or request.findings) and request.sweep != SweepRequest():
-        raise InputError(
-            "With --run or --findings nothing is swept, so --device, --library, --select, --timeout, "
-            "--budget, --shard and --resume do not apply. Leave them out."
-        )
-    if request.issues and not request.dry_run:
-        raise InputError("--issues stands in for GitHub in a dry run. Add --dry-run, or leave it out.")
-
-
-def filing_repository(request: TriageRequest, config: Config) -> str | None:
-    given = request.repository is not None
-    name = (request.repository if given else os.environ.get("GITHUB_REPOSITORY")) or ""
-    if not name and not given:
-        if request.dry_run:
-            return None
-        raise InputError(
-            "There is nowhere to file. Give --repo OWNER/NAME, or add --dry-run for drafts only."
-        )
-    if not re.fullmatch(r"[A-Za-z0-9][\w-]*/(?!\.\.?$)[\w.-]+", name, re.ASCII):
-        source = "--repo" if given else "GITHUB_REPOSITORY"
-        raise InputError(f"{source} is {name!r:.100}, which is no repository. Write it as OWNER/NAME.")
-    if name.lower() in (_NEVER_WRITTEN, config.github.torch_repository.lower()):
-        raise InputError(f"The bot never writes to {name}, which refuses that. Give --repo one of your own.")
-    return name
 
 
 def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
@@ -179,7 +133,7 @@ def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, ou
         writes=applier.writes if applier else 0,
         tracker_url=f"{web_url}/issues/{number}" if web_url and number else None,
         drafts=out / folder.DRAFTS,
-        report=out / REPORT,
+        report=out / folder.REPORT,
         warnings=(*proposal.warnings, *(applier.problems if applier else ())),
     )
 
