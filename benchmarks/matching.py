@@ -12,11 +12,14 @@ from pathlib import Path
 
 import msgspec
 
+from auditbot.config import load_config
 from auditbot.records.findings import Finding, FindingsFile
 from auditbot.records.issue_files import read_issues
 from auditbot.records.issues import Issue
 from auditbot.records.reading import read_json
 from auditbot.triage.matching import Matcher
+
+CONFIG = load_config()
 
 SAMPLE = Path(__file__).parents[1] / "tests/data/dedupe"
 FINDINGS = 50
@@ -31,7 +34,7 @@ def corpus(size: int) -> list[Issue]:
 def cpu_seconds(issues: list[Issue], findings: list[Finding]) -> tuple[float, float]:
     """Return the time to index the issues, and the time to match the findings."""
     start = time.process_time()
-    matcher = Matcher(issues, torch_repository="pytorch/pytorch")
+    matcher = Matcher(issues, CONFIG, "kornia")
     indexed = time.process_time()
     for finding in findings:
         matcher.match(finding)

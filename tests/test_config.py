@@ -38,6 +38,14 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, saved):
     assert load(tmp_path, saved) == load(tmp_path, CLEAN)
 
 
+def test_the_letter_case_of_a_library_or_a_device_makes_no_difference(tmp_path):
+    text = "libraries: {Kornia: {skip: {a: b}}, RoMa: {skip: {c: d}}}\ndevices: {MPS: {memory_gb: 3}}"
+    config, clean = load(tmp_path, text), load(tmp_path, text.lower())
+    assert config.devices == clean.devices
+    assert config.for_library("kornia") == clean.for_library("kornia")
+    assert config.for_library("roma").skip == {"c": "d"}
+
+
 def test_an_empty_file_is_the_defaults(tmp_path):
     assert load(tmp_path, "# nothing yet\n") == load_config()
 

@@ -33,6 +33,8 @@ def recipe(expression):
     return json.dumps({"libraries": {"k": {"recipes": {"k.f": [expression]}}}})
 
 
+COUNTS = {"aten_calls": 1, "launches": 10**400, "syncs": 0, "tiny": 0, "written_bytes": 0, "kernels": {}}
+HUGE_COUNT = json.dumps({"op": "k.f", "step": "count", "outcome": "pass", "counts": COUNTS | {"lines": []}})
 BRACKETS = "[" * 50_000
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
 # The file, its text or its size, and the message.
@@ -54,6 +56,7 @@ PAST_THE_LIMIT = {
     "run size": ("run/run.json", 512 * MB + 1, "over the limit of 512 MB"),
     "run brackets": ("run/run.json", BRACKETS, "nested too deeply"),
     "journal size": ("run/results.jsonl", 512 * MB + 1, "over the limit of 512 MB"),
+    "journal number": ("run/results.jsonl", f"{HUGE_COUNT}\n{HUGE_COUNT}", "more than 64 bits"),
     "journal brackets": ("run/results.jsonl", '{"a":' + BRACKETS + "\n{}", "line 1 is damaged"),
 }
 if sys.platform == "linux":

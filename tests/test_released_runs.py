@@ -9,9 +9,14 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
+from auditbot.config import load_config
 from auditbot.records import folder
 from auditbot.records.findings import fingerprint
+from auditbot.sweep.identity import config_digest
+from auditbot.workers.journal import key_of
+from auditbot.workers.messages import Probe
 from tests.support.github.story import story
 
 __all__ = ["story"]
@@ -64,3 +69,13 @@ def test_triage_plans_drafts_and_reports_it(story, run):
     findings = folder.read_sweep(run).findings
     assert all(finding.repro.strip() in drafts for finding in findings)
     assert report.count('id="finding-') == len(findings)
+
+
+def test_an_interrupted_run_can_still_be_resumed():
+    """--resume needs the digest of the config, and the keys of finished jobs, to be what they were."""
+    assert config_digest(replace(load_config(), device="emulated-mps")) == "47116f0e37640289"
+    probes = [
+        m for m in folder.read_journal(RELEASED / "v1-emulated") if m.step == "probe" and not m.confirms
+    ]
+    assert probes
+    assert all(m.key == key_of(Probe(m.case, 3 if m.case.random else 1), confirms=False) for m in probes)

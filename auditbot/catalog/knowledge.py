@@ -22,10 +22,14 @@ class Knowledge:
         tables = [{"arguments": config.arguments, "recipes": config.recipes}, *files]
         self._arguments = [pair for table in tables for pair in table.get("arguments", {}).items()]
         self._recipes = [pair for table in tables for pair in table.get("recipes", {}).items()]
+        self.users_recipes = {text for texts in config.recipes.values() for text in texts}
 
     def values_for(self, name: str) -> list[str]:
         """Return the expressions to try for a parameter or a class, the most specific table's first."""
-        found = (value for key, values in self._arguments if _matches(key, [name]) for value in values)
+        fitting = (
+            values for key, values in self._arguments if any(fnmatchcase(name, p) for p in patterns_in(key))
+        )
+        found = (value for values in fitting for value in values)
         return list(dict.fromkeys(self._expanded(str(value)) for value in found))
 
     def _expanded(self, expression: str, nesting: int = 0) -> str:
@@ -39,17 +43,18 @@ class Knowledge:
 
         return substituted(expression, first_value)
 
-    def recipes_for(self, op: Op, target: Any) -> list[Draft]:
-        """Return the recipes that fit the op's signature in the installed version."""
-        texts = (
-            text for key, texts in self._recipes if _matches(key, [op.name, *op.aliases]) for text in texts
-        )
-        drafts = (_draft(ast.parse(self._expanded(text), mode="eval").body, op, target) for text in texts)
-        return [draft for draft in drafts if draft]
+    def recipes_for(self, op: Op, target: Any) -> dict[str, Draft | None]:
+        """Return each recipe's text with its call, or None if it does not fit the installed version."""
+        fitting = (texts for key, texts in self._recipes if any(map(op.matches, patterns_in(key))))
+        return {
+            text: _draft(ast.parse(self._expanded(text), mode="eval").body, op, target)
+            for texts in fitting
+            for text in texts
+        }
 
 
-def _matches(key: str, names: list[str]) -> bool:
-    return any(fnmatchcase(name, pattern.strip()) for pattern in key.split(",") for name in names)
+def patterns_in(key: str) -> list[str]:
+    return [pattern.strip() for pattern in key.split(",")]
 
 
 def _draft(node: ast.expr, op: Op, target: Any) -> Draft | None:

@@ -27,7 +27,7 @@ from auditbot.catalog.knowledge import Knowledge
 from auditbot.catalog.scripts import Scripts
 from auditbot.catalog.signatures import public_methods
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
-from auditbot.measure.errors import describe
+from auditbot.measure.errors import first_line
 from auditbot.measure.work import WorkLimit
 from auditbot.records.cases import Call, Op
 from auditbot.records.measurements import Measurement
@@ -35,14 +35,21 @@ from auditbot.records.measurements import Measurement
 _MAX_EXAMPLES = 3
 _MAX_METHODS = 6
 _MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
+_MISFIT = "write op(...) for a function, op(...)(...) for a class, and only methods that the class has"
+_ADDS_NOTHING = "it repeats another, or has no tensor"
 
 
 def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> Measurement:
     search = _Search(op, resolve(op.name), knowledge, scripts, bench)
     calls = search.run()
-    if not calls:
-        return Measurement(op=op.name, step="catalog", outcome="unknown", reason=search.obstacle)
-    return Measurement(op=op.name, step="catalog", outcome="pass", calls=calls)
+    return Measurement(
+        op=op.name,
+        step="catalog",
+        outcome="pass" if calls else "unknown",
+        reason=None if calls else search.obstacle,
+        calls=calls,
+        unused_recipes=search.unused_recipes,
+    )
 
 
 class _Search:
@@ -56,20 +63,21 @@ class _Search:
         self._chances = [name for name in chance_names if _is_chance(defaults.get(name))]
         self._found: list[tuple[Draft, Call]] = []
         self._tried: set[str] = set()
-        self._first_error: str | None = None
+        self._errors: list[str] = []
         self._refusal: str | None = None
+        self.unused_recipes: dict[str, str] = {}
 
     @property
     def obstacle(self) -> str:
         if self._refusal:
             return self._refusal
-        if self._first_error:
-            return f"no call passed on the CPU; the first gave {self._first_error:.200}"
+        if self._errors:
+            return f"no call passed on the CPU; the first gave {self._errors[0]}"
         return "no example, recipe or guess gives it a tensor or a device"
 
     def run(self) -> tuple[Call, ...]:
         """Return the calls. Only the recipes, or else the first call, keep their size symbols."""
-        self._add_some(self._knowledge.recipes_for(self._op, self._target), None)
+        self._add_recipes()
         growing = {index: self._scalable(call) for index, (_, call) in enumerate(self._found)}
         examples, constructors = example_drafts(self._target, self._bench)
         # Examples favour toy settings, so the defaults are what gets scaled.
@@ -80,6 +88,18 @@ class _Search:
             self._add_variants(self._found[min(growing)][0])
         others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
         return (*growing.values(), *(_frozen(call, call.sizes) for call in others))
+
+    def _add_recipes(self) -> None:
+        """A shipped recipe may be for another version. One of the user's is expected to work."""
+        recipes = self._knowledge.recipes_for(self._op, self._target)
+        unused = {} if any(recipes.values()) else dict.fromkeys(recipes, _MISFIT)
+        for text, draft in recipes.items():
+            known = len(self._errors)
+            if draft and not self._add(draft):
+                unused[text] = self._errors[-1] if len(self._errors) > known else _ADDS_NOTHING
+        self.unused_recipes = {
+            text: why for text, why in unused.items() if text in self._knowledge.users_recipes
+        }
 
     def _with_defaults(self, draft: Draft) -> Draft:
         if draft.constructor is None:
@@ -123,7 +143,7 @@ class _Search:
             if found == _MAX_METHODS:
                 return
 
-    def _add_some(self, drafts: Iterable[Draft], limit: int | None) -> int:
+    def _add_some(self, drafts: Iterable[Draft], limit: int) -> int:
         return len(list(islice(filter(self._add, drafts), limit)))
 
     def _add(self, draft: Draft, chance: float = 1.0) -> bool:
@@ -136,9 +156,10 @@ class _Search:
                 call = self._checked_either_way(self._with_device(draft))
         except Refused as refusal:
             self._refusal = str(refusal)
+            self._errors.append(self._refusal)
             return False
         except CASE_ERRORS as error:
-            self._first_error = self._first_error or describe(error).partition("\n")[0]
+            self._errors.append(first_line(error))
             return False
         if call:
             self._found.append((draft, call))

@@ -16,6 +16,8 @@ from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason
 from auditbot.records.runs import Environment
 from auditbot.sweep.stages import Stages
+from auditbot.sweep.unused import failed_recipes, unmatched_names
+from auditbot.terminal import note
 from auditbot.workers.journal import Journal
 from auditbot.workers.messages import Snapshot, SnapshotTaken
 from auditbot.workers.pool import Pool
@@ -71,6 +73,8 @@ def check_op(wanted: str, config: Config, against: Path | None) -> Checked:
         pool = stack.enter_context(closing(Pool(worker, journal)))
         findings = Stages([op], survey.environment, pool, journal, worker.config).run(time.monotonic(), None)
         measurements = journal.measurements()
+        for text in (*unmatched_names(config, survey.ops), *failed_recipes(measurements)):
+            note(f"Note: {text}")
         if not any(measurement.on_device for measurement in measurements):
             reason = next((m.reason for m in measurements if m.reason), "no call of it is known")
             raise AuditError(

@@ -23,7 +23,9 @@ class _Commands(click.Group):
             note(f"Error: {error}")
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
-            click.echo("Interrupted. To go on, run the same command with --resume.", err=True)
+            can_resume = ctx.invoked_subcommand in ("sweep", "triage", "replay")
+            advice = " To go on measuring, run the same command with --resume." if can_resume else ""
+            click.echo(f"Interrupted.{advice}", err=True)
             ctx.exit(130)
 
 

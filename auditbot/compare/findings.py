@@ -56,7 +56,8 @@ def doubts_about_new(
             return _MOVED
         if finding.subjects and all(map(journal.is_removed, finding.subjects)):
             return None  # The old version did not have these ops.
-        if not _ran_before(finding, ran):
+        replayed = (journal.ran_clean(finding.kind, s) for s in finding.sightings if s.step == "replay")
+        if not _ran_before(finding, ran) and not any(replayed):
             return "the old run did not run the cases that show it"
         return _WITHIN_NOISE if _may_be_noise(finding, slower) else None
 

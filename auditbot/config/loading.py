@@ -44,7 +44,12 @@ def _convert(settings: dict[str, Any]) -> Config:
 def _merge(defaults: Any, own: Any) -> Any:
     if not (isinstance(defaults, dict) and isinstance(own, dict)):
         return own
-    return defaults | {key: _merge(defaults.get(key), value) for key, value in own.items()}
+    spellings = {str(key).lower(): key for key in defaults}
+    merged = dict(defaults)
+    for written, value in own.items():
+        key = spellings.get(str(written).lower(), written)
+        merged[key] = _merge(merged.get(key), value)
+    return merged
 
 
 def _checked(value: Any, expected: Any, where: str) -> Any:

@@ -124,6 +124,7 @@ class LibraryConfig(Record):
     placement_methods: dict[str, str]
     arguments: dict[str, tuple[str, ...]]
     recipes: dict[str, tuple[str, ...]]
+    helper_names: dict[Annotated[str, Meta(pattern=r"^\w*\*\w*$")], str]
 
 
 class Config(Record):
@@ -143,4 +144,6 @@ class Config(Record):
     libraries: dict[str, LibraryConfig]
 
     def for_library(self, name: str) -> LibraryConfig:
-        return self.libraries.get(name.partition(".")[0], self.libraries["default"])
+        by_folded = {key.lower(): library for key, library in self.libraries.items()}
+        package = name.partition(".")[0]
+        return self.libraries.get(package) or by_folded.get(package.lower(), self.libraries["default"])

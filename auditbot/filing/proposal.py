@@ -14,6 +14,7 @@ from auditbot.render.wording import short_name
 from auditbot.triage.audit import Audit
 from auditbot.triage.board import TRACKER_NAMES, read_board
 from auditbot.triage.duplicates import Known, match_findings
+from auditbot.triage.matching import Matcher
 from auditbot.triage.planner import plan
 from auditbot.triage.situation import Situation
 
@@ -40,7 +41,7 @@ def propose(
         logins=config.github.logins,
         tracker_titles={renderer.tracker_title(name): name for name in TRACKER_NAMES},
     )
-    matches = match_findings(audit.findings, board.others, known, config.github.torch_repository)
+    matches = match_findings(audit.findings, Matcher(board.others, config, audit.library), known)
     decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
 
     names = {filed.state.id: _name(filed.state) for filed in board.filed}

@@ -87,3 +87,7 @@ def named_kernel(text: str) -> str | None:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip()[:MAX_ERROR_CHARACTERS]
+
+
+def first_line(error: BaseException) -> str:
+    return describe(error).partition("\n")[0][:200]

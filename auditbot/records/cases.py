@@ -1,6 +1,7 @@
 """What to call: public ops, calls of them, and cases that are ready to run."""
 
 import textwrap
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from auditbot.records.base import Record
@@ -41,6 +42,9 @@ class Op(Record):
     definition: str  # "kornia.image.draw:draw_line"
     location: str  # "kornia/image/draw.py:draw_line"
     aliases: tuple[str, ...] = ()  # "kornia.utils.draw_line"
+
+    def matches(self, pattern: str) -> bool:
+        return any(fnmatchcase(name, pattern) for name in (self.name, *self.aliases))
 
 
 class Call(Record, kw_only=True, omit_defaults=True):

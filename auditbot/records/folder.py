@@ -14,7 +14,7 @@ from auditbot.errors import InputError
 from auditbot.records.base import Record
 from auditbot.records.findings import Finding, FindingsFile
 from auditbot.records.measurements import Measurement
-from auditbot.records.reading import MAX_JSON_BYTES, read_json, read_text
+from auditbot.records.reading import MAX_JSON_BYTES, read_json, read_text, refuse_huge_numbers
 from auditbot.records.runs import Run
 
 RUN = "run.json"
@@ -148,8 +148,9 @@ def read_journal(folder: Path) -> list[Measurement]:
         try:
             if line.strip():
                 measurement = decoder.decode(line)
+                refuse_huge_numbers(measurement)
                 by_key[measurement.key or number] = measurement
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, OverflowError, RecursionError) as error:
             if number < len(lines):
                 raise InputError(f"{path}, line {number} is damaged: {error}. {_REMEDY}") from None
     return list(by_key.values())

@@ -112,6 +112,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     case: Case | None = None
     replayed: Replayed | None = None  # from the replay step, whose `op` is a kernel
     calls: tuple[Call, ...] = ()  # from the catalog step
+    unused_recipes: dict[str, str] = {}  # the config's, each with why
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()
     values_checked: bool = False

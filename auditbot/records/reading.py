@@ -99,14 +99,22 @@ def read_json(path: Path, record_type: type[T], *, remedy: str) -> T:
         version = data.get("format") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise InputError(f"{path} has format {version}; this auditbot reads {FORMAT}. Upgrade auditbot.")
-        msgspec.msgpack.encode(data)  # It refuses whole numbers past 64 bits, which JSON allows.
+        refuse_huge_numbers(data)
         return msgspec.convert(data, record_type)
-    except OverflowError:
-        raise InputError(f"{path} holds a whole number of more than 64 bits. {remedy}") from None
+    except OverflowError as error:
+        raise InputError(f"{path} is damaged: {error}. {remedy}") from None
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged: {_json_problem(text, str(error))} {remedy}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be one of auditbot's files. {remedy}") from None
+
+
+def refuse_huge_numbers(data: object) -> None:
+    """Raise OverflowError for a whole number that JSON allows, but that no float can hold."""
+    try:
+        msgspec.msgpack.encode(data)
+    except OverflowError:
+        raise OverflowError("it holds a whole number of more than 64 bits") from None
 
 
 def _json_problem(text: str, problem: str) -> str:

@@ -35,7 +35,7 @@ def _replay(job: Replay, bench: Bench) -> Measurement:
     try:
         cpu = run_on_cpu(inputs)
     except Exception as error:
-        return unknown(job, f"{Reason.FAILS_ON_CPU}: {_first_line(error)}")
+        return unknown(job, f"{Reason.FAILS_ON_CPU}: {errors.first_line(error)}")
     ran = Measurement(
         op=job.call.kernel, step="replay", outcome="pass", replayed=job.replayed, on_device=True
     )
@@ -47,7 +47,7 @@ def _replay(job: Replay, bench: Bench) -> Measurement:
             kind = errors.classify(text)
             # The suite ran on the CPU, so the library may place or cast this call otherwise on a device.
             if kind != "missing-op" and kind != "crash":
-                return unknown(job, f"{kind}: {_first_line(error)}")
+                return unknown(job, f"{kind}: {errors.first_line(error)}")
             named = errors.named_kernel(text) if kind == "missing-op" else None
             return replace(ran, outcome="fail", faults=(Fault(kind=kind, error=text, aten_op=named),))
     faults = [
@@ -77,7 +77,3 @@ def _run_on_device(inputs: Inputs, script: Case | None, bench: Bench) -> Run:
         bench.device.synchronize()
         run: Run = map_tensors((result, tensors), lambda tensor: tensor.cpu())
         return run
-
-
-def _first_line(error: Exception) -> str:
-    return errors.describe(error).partition("\n")[0][:200]

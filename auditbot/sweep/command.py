@@ -20,6 +20,7 @@ from auditbot.sweep.identity import check_resumable, config_digest, sweep_id
 from auditbot.sweep.selection import choose
 from auditbot.sweep.stages import Stages
 from auditbot.sweep.totals import with_totals
+from auditbot.sweep.unused import failed_recipes, unmatched_names
 from auditbot.terminal import note
 from auditbot.workers import messages
 from auditbot.workers.journal import Journal
@@ -78,6 +79,7 @@ def _new_run(
     )
     ops, left_out = choose(survey.ops, options, config.for_library(config.library).skip)
     notes = [f"{module} cannot be imported: {error}" for module, error in survey.broken_modules.items()]
+    notes += unmatched_names(config, survey.ops)
     if survey.environment.virtual:
         notes.append("The GPU is virtual, so nothing was timed and nothing is filed.")
     now = datetime.now(UTC)
@@ -110,7 +112,7 @@ def _with_conditions(run: Run, worker: Worker, config: Config) -> Run:
 
 def _finished(run: Run, journal: Journal, pool: Pool) -> Run:
     measurements = journal.measurements()
-    notes = run.notes
+    notes = (*run.notes, *failed_recipes(measurements))
     if unfinished := {m.op for m in measurements if m.is_unknown_for(Reason.OUT_OF_TIME)}:
         notes += (f"The budget ran out with {len(unfinished)} ops unfinished. --resume goes on with them.",)
     run = with_totals(run, measurements)

@@ -6,6 +6,8 @@ import zlib
 from datetime import datetime
 from pathlib import Path
 
+import msgspec
+
 from auditbot.config import Config
 from auditbot.errors import InputError
 from auditbot.records.digests import unordered_digest
@@ -16,7 +18,8 @@ _MUST_MATCH = ("library", "library_version", "commit", "torch_version", "device"
 
 def config_digest(config: Config, library_root: str = "") -> str:
     """Return a digest of the settings that bear on what is measured, and of the library's source."""
-    library = config.for_library(config.library)
+    library = msgspec.structs.asdict(config.for_library(config.library))
+    del library["helper_names"]  # Only triage reads it.
     limits = (config.catalog, config.values, config.launch_bound, config.timing, config.explain)
     return unordered_digest(
         (config.sweep.seeds, config.devices[config.device], limits, library, _sources(library_root))

@@ -26,10 +26,7 @@ class Known:
             self.warnings.append(warning)
 
 
-def match_findings(
-    findings: Sequence[Finding], others: Sequence[Issue], known: Known, torch_repository: str
-) -> dict[str, Match]:
-    matcher = Matcher(others, torch_repository=torch_repository)
+def match_findings(findings: Sequence[Finding], matcher: Matcher, known: Known) -> dict[str, Match]:
     matches = {}
     for finding in findings:
         match = matcher.match(finding)

@@ -1,7 +1,10 @@
+from auditbot.config import load_config
 from auditbot.records.explanations import KernelTime
 from auditbot.records.findings import Evidence, Finding
 from auditbot.records.issues import Issue
 from auditbot.triage.matching import Matcher
+
+CONFIG = load_config()
 
 OP = "kornia.losses.edge_loss"
 KERNEL = KernelTime(kernel="aten::cummax", frame=None, order=0, calls=1, device_s=1.0, cpu_s=0.1)
@@ -18,7 +21,7 @@ SLOW_KERNEL = Finding(
 
 def match(body):
     issue = Issue(repository="kornia/kornia", number=1, title="edge_loss is slow on MPS", body=body)
-    return Matcher([issue], torch_repository="pytorch/pytorch").match(SLOW_KERNEL).kind
+    return Matcher([issue], CONFIG, "kornia").match(SLOW_KERNEL).kind
 
 
 def test_a_report_of_launches_may_not_cover_a_slow_kernel():

@@ -9,10 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from auditbot.config import load_config
 from auditbot.records.base import Kind
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
 from auditbot.triage.matching import Matcher, search_terms
+
+CONFIG = load_config()
+CONFIG = replace(CONFIG, github=replace(CONFIG.github, torch_repository="PyTorch/PyTorch"))
 
 LOOP = Finding(
     id="loop",
@@ -32,7 +36,7 @@ def issue(number, title, body="", repository="kornia/kornia", **more):
 
 
 def match(finding, *issues):
-    return Matcher(issues, torch_repository="PyTorch/PyTorch").match(finding)
+    return Matcher(issues, CONFIG, "kornia").match(finding)
 
 
 def numbers(found):
@@ -52,6 +56,27 @@ def test_the_reason_for_new_says_what_was_ruled_out():
     assert match(LOOP, issue(1, "fill_holes gives wrong values")).reason.startswith(
         "1 issue names `fill_holes`"
     )
+
+
+@pytest.mark.parametrize("library", ["kornia", "roma"])
+def test_another_op_is_known_by_the_name_of_whichever_library_is_audited(library):
+    finding = replace(LOOP, subjects=(f"{library}.fill_holes",), location=f"{library}/holes.py:fill_holes")
+    rival = issue(1, "thin is slow", f"```\nmask = {library}.fill_holes(mask)\n{library}.thin(mask)\n```")
+    assert Matcher([rival], CONFIG, library).match(finding).kind == "new"
+
+
+@pytest.mark.parametrize(
+    ("library", "op", "helper", "kind"),
+    [
+        ("kornia", "RandomTilt", "TiltGenerator", "duplicate"),
+        ("kornia", "RandomTilt3D", "TiltGenerator3D", "duplicate"),
+        ("kornia", "RandomTilt3D", "TiltGenerator", "new"),
+        ("roma", "RandomTilt", "TiltGenerator", "new"),
+    ],
+)
+def test_a_helper_stands_for_its_op_where_the_config_says_so(library, op, helper, kind):
+    finding = replace(LOOP, subjects=(f"{library}.{op}",), location=f"{library}/base.py:Base.forward")
+    assert Matcher([issue(1, f"{helper} is slow")], CONFIG, library).match(finding).kind == kind
 
 
 def test_a_tracker_counts_only_where_nothing_specific_does():

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from auditbot.config import load_config
 from auditbot.records.findings import FindingsFile
 from auditbot.records.issue_files import read_issues
 from auditbot.records.reading import read_json
 from auditbot.triage.matching import Matcher
+
+CONFIG = load_config()
 
 
 class Sample:
@@ -21,7 +24,7 @@ class Sample:
         self.matches = self.answers(self.issues)
 
     def answers(self, issues):
-        matcher = Matcher(issues, torch_repository="pytorch/pytorch")
+        matcher = Matcher(issues, CONFIG, "kornia")
         return {finding.id: matcher.match(finding) for finding in self.findings}
 
 

@@ -6,9 +6,12 @@ import msgspec
 import pytest
 import yaml
 
+from auditbot.config import load_config
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
 from auditbot.triage.matching import Matcher
+
+CONFIG = load_config()
 
 DATA = yaml.safe_load((Path(__file__).parents[1] / "data/dedupe/wordings.yaml").read_text(encoding="utf-8"))
 EXPECTED = {True: "duplicate", False: "new", "held": "possible"}
@@ -26,5 +29,5 @@ def test_wording(case, line_end):
         labels=tuple(case.get("labels", ())),
         is_pull_request=case.get("pull", False),
     )
-    match = Matcher([issue], torch_repository="pytorch/pytorch").match(finding)
+    match = Matcher([issue], CONFIG, "kornia").match(finding)
     assert match.kind == EXPECTED[case["same"]], match.reason

@@ -3,16 +3,21 @@
 import pytest
 from msgspec.structs import replace
 
+from auditbot.compare.comparison import compare_sweeps
 from auditbot.errors import InputError
 from auditbot.records.findings import Sighting
 from auditbot.records.folder import Sweep
 from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.replays import Replayed, ReplayTotals, Tally
 from auditbot.records.runs import OpTotals
-from auditbot.records.state import LaneHistory, Stamp
+from auditbot.records.state import LaneHistory, Stamp, TrackerState
+from auditbot.triage import markers
 from auditbot.triage.merging import merge_sweeps
 from auditbot.triage.passing import Journal
-from tests.support.github.sweeps import bug, missing_kernel, sweep
+from tests.support.github.story import story
+from tests.support.github.sweeps import bug, missing_kernel, save, sweep
+
+__all__ = ["story"]
 
 SWEPT, SHEAR = missing_kernel(), bug("RandomShear")
 KERNEL, SHAPES = "torch.ops.aten.linalg_eig", "linalg_eig.default([3, 3])"
@@ -43,6 +48,14 @@ def test_a_sweep_and_a_replay_of_one_kernel_are_one_finding_of_that_sweep():
     assert [set(f.subjects) for f in merged.findings] == [{*SHEAR.subjects}, {KERNEL, *SWEPT.subjects}]
 
 
+def test_a_replay_alone_keeps_the_trackers_count_of_ops(story):
+    story.sweep(SHEAR)
+    before = markers.read_block(story.tracker.body, TrackerState).state.lanes
+    story.triage(save(replay(REPLAYED, day=30), story.folder / "replay"))
+    assert [lane.ops.exercised for lane in before.values()] == [2]
+    assert markers.read_block(story.tracker.body, TrackerState).state.lanes == before
+
+
 def test_a_replay_under_another_torch_is_refused():
     with pytest.raises(InputError, match="their torch is"):
         merge_sweeps({"replay": replay(torch="2.14.0"), "sweep": sweep()})
@@ -69,6 +82,13 @@ def test_a_replays_finding_passes_when_that_call_runs_clean(lines, expected):
 def test_a_slow_kernel_passes_only_by_a_clear_timing(verdict, expected):
     timing = verdict and Timing((1,), (1,), 1, verdict)
     assert passes(REPLAYED, replay(measurements=[line(), line(timing=timing)]), "slow-path") == expected
+
+
+@pytest.mark.parametrize(("before", "is_new"), [([line()], True), ([line("as recorded")], False)])
+def test_between_two_replays_a_finding_is_new_if_that_call_passed_before(before, is_new):
+    old, new = replay(measurements=before), replay(REPLAYED, torch="2.14.0")
+    assert bool(compare_sweeps(old, new).new) == is_new
+    assert bool(compare_sweeps(new, old).fixed) == is_new
 
 
 def test_neither_kind_of_run_says_anything_about_the_others_findings():

@@ -1,5 +1,6 @@
 """Each mistake gets one message and its exit status, and an earlier run stays where it is."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -75,6 +76,23 @@ def test_workers_get_no_token_and_leave_no_files(tmp_path):
     assert audit.run["skipped"]["nosy.tell"].endswith("ValueError: ['WANTED']")
     assert audit.run["exercised"] == ["nosy.litter"]
     assert not [*tmp_path.rglob("litter.txt"), *Path.cwd().glob("litter.txt")]
+
+
+def test_what_a_config_says_in_vain_is_noted(tmp_path):
+    (tmp_path / "shades.py").write_text("def darken(image):\n    return image[:, 2] / 2\n")
+    recipes = {
+        "*.darken": ["op(torch.rand(2, 3))", "op(torch.rand(2, 1))", "op()(image)"],
+        "*.darkne": ["op(image)"],
+    }
+    config = tmp_path / "config.yaml"
+    libraries = {"shades": {"recipes": recipes}, "shdaes": {}}
+    config.write_text(json.dumps({"device": "emulated-mps", "libraries": libraries}))
+    audit = sweep(tmp_path / "out", "--library", "shades", "--config", config, path=[tmp_path])
+    library, name, recipe = audit.run["notes"]
+    assert library.endswith("libraries.shdaes is not used. Did you mean shades?")
+    assert name.endswith("'*.darkne' matches no public op. Did you mean '*.darken'?")
+    assert recipe.startswith("The recipe 'op(torch.rand(2, 1))' is not used for shades.darken: IndexError")
+    assert recipe in auditbot("check", "shades.darken", "--config", config, path=[tmp_path]).stderr
 
 
 def test_help_and_the_parent_of_a_sweep_import_no_torch():

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.records import folder
+from auditbot.records.explanations import Fix, Gain, Rewrite
 from tests.support.github import shapes
 from tests.support.github.sweeps import bug, looping, missing_kernel, slow, sweep
 from tests.support.github.world import HOME
@@ -202,3 +203,15 @@ def test_planning_and_rendering_import_no_network():
     absent = "import sys; sys.modules.update(torch=None, github=None, requests=None)"
     modules = "auditbot.filing.proposal, auditbot.render.summary, auditbot.triage.inputs"
     subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)
+
+
+@pytest.mark.parametrize("after", [(), (0.0,)])
+def test_a_gain_with_no_valid_samples_is_refused(story, after):
+    rewrite = Rewrite(summary="", function="k:f", file="k.py", edits=(), diff="")
+    differences = {"value_difference": 0, "gradient_difference": 0}
+    gains = (Gain("cpu", (1.0,), after),)
+    fix = Fix(rewrite=rewrite, shape="base", gains=gains, checked=(), unchecked=(), **differences)
+    finding = replace(SHEAR, evidence=replace(SHEAR.evidence, fixes=(fix,)))
+    result = story.cli("--dry-run", "--findings", findings_file(story, finding))
+    assert result.exit_code == 2
+    assert "no valid samples" in result.output

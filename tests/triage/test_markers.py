@@ -51,3 +51,10 @@ def test_keys_that_a_later_release_adds_are_ignored():
 def test_a_state_that_is_not_ours_is_unreadable(data):
     with pytest.raises(markers.UnreadableMarker):
         markers.read_block(body_with(data), TrackerState)
+
+
+def test_what_people_see_is_found_in_linear_time():
+    """With a pattern that starts anew at each space, this would take hours."""
+    spaces = " " * 2_000_000
+    block = markers.write_block("tracker", markers.Block(f"a{spaces}b", STATE, "Status"))
+    assert markers.visible_text(block) == f"a{spaces}b\n\nStatus"

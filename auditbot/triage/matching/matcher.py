@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from auditbot.config import Config
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
 from auditbot.triage.matching.index import Index
@@ -56,14 +57,15 @@ class _Candidate:
 class Matcher:
     """Tells whether any of some issues reports a finding. The order of the issues does not matter."""
 
-    def __init__(self, issues: Iterable[Issue], *, torch_repository: str) -> None:
+    def __init__(self, issues: Iterable[Issue], config: Config, library: str) -> None:
         self._issues = {issue.reference.lower(): issue for issue in issues}
-        self._torch_repository = torch_repository.lower()
+        self._torch_repository = config.github.torch_repository.lower()
+        self._library, self._helper_names = library, config.for_library(library).helper_names
         self._index = Index(self._issues)
         self._reports: dict[str, Report] = {}
 
     def match(self, finding: Finding) -> Match:
-        target = Target(finding)
+        target = Target(finding, self._helper_names)
         pairs = self._pairs(target, self._index.candidates(target))
         candidates = [candidate for pair in pairs if (candidate := _judge(pair))]
         if not candidates:
@@ -87,7 +89,7 @@ class Matcher:
             if in_torch and target.finding.owner != "torch":
                 continue
             if reference not in self._reports:
-                self._reports[reference] = Report(issue)
+                self._reports[reference] = Report(issue, self._library)
             pairs.append(Pair(target, self._reports[reference], in_torch=in_torch))
         return pairs
 

@@ -39,9 +39,10 @@ _NOT_AN_OP = re.compile(
     r"(?:Error|Exception|Warning|Tensor|\.py)$|^(?:PyTorch|Mac|MPS|NaN|GitHub|OpenCV|NumPy|ComfyUI)|^[A-Z_]+$"
     r"|(?:^|\.)(?:b?float\d{0,2}|u?int\d{0,2}|cuda|mps|device|to|nn|channels_last|no_grad|inference_mode)$"
 )
-_CALLED = re.compile(r"\b(?:kornia|torch|nn|aten|[A-Z]{1,3})(?:\.|::)([\w.]{1,200})")
-_LIBRARY_NAME = re.compile(
-    r"(?<![\w./])(?:(?:kornia|[A-EG-Z][A-Z]?)\.[A-Za-z][\w.]{2,200}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})"
+# LIBRARY stands for the audited package. People also import it under a few capitals.
+_CALLED = r"\b(?:LIBRARY|torch|nn|aten|[A-Z]{1,3})(?:\.|::)([\w.]{1,200})"
+_LIBRARY_NAME = (
+    r"(?<![\w./])(?:(?:LIBRARY|[A-EG-Z][A-Z]?)\.[A-Za-z][\w.]{2,200}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})"
 )
 _PRIVATE_NAME = re.compile(r"(?<![\w/])_[a-z]{1,30}_\w{1,60}")
 _METHOD = re.compile(r"\b[A-Z][a-z]{1,30}[A-Z]\w{1,60}\.(?!to\b|cuda\b)[a-z_]{2,60}")
@@ -49,8 +50,9 @@ _KEYWORD = re.compile(r"\b(\w{1,60})=")
 
 
 class Report:
-    def __init__(self, issue: Issue) -> None:
+    def __init__(self, issue: Issue, library: str) -> None:
         self.issue = issue
+        self._package = re.escape(library.partition(".")[0])
         self.passages = passages_of(issue)
         self.title = self.passages[0].text
         self.text = "\n".join(passage.text for passage in self.passages)
@@ -147,13 +149,18 @@ class Report:
     @cached_property
     def called(self) -> set[str]:
         """The last part of each name that is reached through a module, as in `K.Resize`."""
-        return {name.strip(".").rpartition(".")[2].lower() for name in _CALLED.findall(self.text)}
+        return {name.lower() for name in self._names_like(_CALLED)}
 
     @cached_property
     def library_names(self) -> set[str]:
         """The classes, and what is reached through a module, that are not torch's."""
-        names = (name.strip(".").rpartition(".")[2] for name in _LIBRARY_NAME.findall(self.text))
+        names = self._names_like(_LIBRARY_NAME)
         return {name for name in names if name != "py" and not _NOT_AN_OP.search(name)}
+
+    def _names_like(self, pattern: str) -> list[str]:
+        """Return the last part of each dotted name that the pattern finds."""
+        found = re.findall(pattern.replace("LIBRARY", self._package), self.text)
+        return [name.strip(".").rpartition(".")[2] for name in found]
 
     @cached_property
     def title_ops(self) -> list[str]:

@@ -20,7 +20,7 @@ def search_terms(finding: Finding) -> tuple[str, ...]:
     """
     if finding.owner != "torch":
         return ()
-    target = Target(finding)
+    target = Target(finding, {})
     terms = [*(target.names.names + target.hints.names)[:MAX_SPELLINGS], _error_phrase(target.message)]
     quotable = (re.sub(r"[^\w ]", "", term)[:MAX_TERM].strip() for term in terms)
     return tuple(dict.fromkeys(filter(None, quotable)))

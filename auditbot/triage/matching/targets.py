@@ -1,6 +1,7 @@
 """A finding, prepared for comparing with many issues."""
 
 import re
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
 
@@ -22,13 +23,13 @@ _SYMPTOM_BY_KIND: dict[Kind, Symptom] = {
     "wrong-result": "wrong",
 }
 _CRASHES: tuple[Symptom, ...] = ("abort", "hang", "exception")
+# What people leave out of a name, in any library that follows torch's habits.
 _AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)(?:Loss|Descriptor|Detector|2d)$")
-_RANDOM_TRANSFORM = re.compile(r"Random([A-Z]\w{1,80}?)(3D)?")
 _ERROR_KERNEL = re.compile(r"aten::\w{1,80}")
 
 
 class Target:
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: Finding, helper_names: Mapping[str, str]) -> None:
         self.finding = finding
         self.message = read_message(finding.error) if finding.error else None
         path, _, qualified = (finding.location or "").replace("\\", "/").partition(":")
@@ -52,7 +53,7 @@ class Target:
             self.names = self.kernel
             self.hints = Spellings(kernel_families(self.aten_op))
         else:
-            self.names = Spellings([*public, *self.classes[:1], *_generators(public)])
+            self.names = Spellings([*public, *self.classes[:1], *_helpers(public, helper_names)])
             self.hints = Spellings([*self.short_names.names, self.path.stem])
 
     @cached_property
@@ -80,7 +81,11 @@ def _public_name(dotted: str) -> str:
     return next((part for part in parts if part[:1].isupper()), parts[-1])
 
 
-def _generators(names: list[str]) -> list[str]:
-    """Return the class that draws the parameters of each random transform, by the usual convention."""
-    found = (_RANDOM_TRANSFORM.fullmatch(name) for name in names)
-    return [f"{name[1]}Generator{name[2] or ''}" for name in found if name]
+def _helpers(names: list[str], helper_names: Mapping[str, str]) -> Iterator[str]:
+    """Yield the class that does each op's work, by the first pattern that fits the op."""
+    for name in names:
+        for pattern, helper in helper_names.items():
+            before, _, after = pattern.partition("*")
+            if found := re.fullmatch(f"{re.escape(before)}([A-Z].*){re.escape(after)}", name):
+                yield helper.replace("*", found[1])
+                break
