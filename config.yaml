@@ -69,7 +69,9 @@ timing:
   max_s: 0.5 # sampling one case stops after this, once it has min_samples
   min_slow_ms: 1 # a shorter call is never a slow path
   drift_ratio: 1.5 # the run gets a note if the launch cost changes this much while it is timing
-  cpu_threads: 0 # for the CPU's side; 0 is torch's default, which is what users get
+  # For the CPU's side. 0 is torch's default, which is what users get. With another number, builds
+  # of torch that use MKL can hang in a batch of large solves, and that case is then unknown.
+  cpu_threads: 0
 
 explain:
   costliest: 5 # at each shape, this many of the slowest ops are attributed although they beat the CPU

@@ -53,6 +53,8 @@ def main(channel_fd: int, parent_pid: int) -> None:
     requests = map(msgspec.json.Decoder(messages.Request).decode, channel.makefile("rb"))
     start = next(requests)
     assert isinstance(start, messages.Start)
+    if not start.for_timing:
+        torch.set_num_threads(1)  # There is a worker for each core.
     try:
         session = _Session(start.config, lambda *what: send(messages.Running(*what)))
     except AuditError as error:
@@ -76,7 +78,6 @@ def _prepare_process(parent_pid: int) -> None:
     refuse_network(Refused)
     warnings.simplefilter("ignore")
     torch.set_warn_always(True)  # Or only the process's first CPU fallback would warn.
-    torch.set_num_threads(1)  # There is a worker for each core.
 
 
 class _Session:

@@ -32,7 +32,7 @@ def split_finished(runs: Iterable[Path]) -> tuple[list[Path], list[Path]]:
     finished: list[Path] = []
     cut_short: list[Path] = []
     for path in runs:
-        # The journal is the first file that a sweep writes.
-        never_began = [child.name for child in path.glob("*")] in ([], [folder.JOURNAL])
+        # These are the first things that a sweep and a replay write.
+        never_began = {child.name for child in path.glob("*")} <= {folder.JOURNAL, folder.PARTIAL_RECORDING}
         (cut_short if never_began or folder.read_run(path).finished is None else finished).append(path)
     return finished, cut_short

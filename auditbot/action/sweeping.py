@@ -13,7 +13,7 @@ from auditbot.action.workspace import BASELINE, REPLAY, Workspace
 from auditbot.compare.command import compare_folders, read_merged
 from auditbot.config import load_config
 from auditbot.errors import AuditError
-from auditbot.records.folder import RECORDING
+from auditbot.records.folder import PARTIAL_RECORDING, RECORDING
 from auditbot.rehearsal import rehearsed_templates
 
 
@@ -58,7 +58,8 @@ def _replay_with(python: Path, inputs: Inputs, out: Path) -> None:
     except AuditError as error:
         runner.report_failure("The replay did not finish", str(error))
     finally:
-        shutil.rmtree(out / RECORDING, ignore_errors=True)  # Gigabytes that filing does not read.
+        for name in (RECORDING, PARTIAL_RECORDING):  # Gigabytes that filing does not read.
+            shutil.rmtree(out / name, ignore_errors=True)
 
 
 def _auditbot(python: Path, arguments: list[str], *, failure: str, folder: str | None = None) -> None:

@@ -22,7 +22,7 @@ from auditbot.workers.journal import Journal
 from auditbot.workers.messages import Snapshot, SnapshotTaken
 from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
-from auditbot.workers.survey import survey_with
+from auditbot.workers.survey import doubts_about_the_copy, survey_with
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,9 @@ def check_op(wanted: str, config: Config, against: Path | None) -> Checked:
         worker = stack.enter_context(closing(Worker(config)))
         survey = survey_with(worker)
         op = find_op(wanted, survey.ops, config.library)
+        note(f"Checking {op.name} in {worker.start().library_root}")
+        for doubt in (*doubts_about_the_copy(worker), *unmatched_names(config, survey.ops)):
+            note(f"Note: {doubt}")
         other = stack.enter_context(closing(Worker(worker.config, other_folder))) if other_folder else None
         if other:
             other.use_for_timing()
@@ -73,7 +76,7 @@ def check_op(wanted: str, config: Config, against: Path | None) -> Checked:
         pool = stack.enter_context(closing(Pool(worker, journal)))
         findings = Stages([op], survey.environment, pool, journal, worker.config).run(time.monotonic(), None)
         measurements = journal.measurements()
-        for text in (*unmatched_names(config, survey.ops), *failed_recipes(measurements)):
+        for text in failed_recipes(measurements):
             note(f"Note: {text}")
         if not any(measurement.on_device for measurement in measurements):
             reason = next((m.reason for m in measurements if m.reason), "no call of it is known")

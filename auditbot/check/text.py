@@ -9,6 +9,7 @@ from auditbot.render.wording import headline
 from auditbot.workers.messages import SnapshotTaken
 
 _TOP_LINES = 3
+_MAX_CALL = 600  # characters
 
 
 def describe(checked: Checked) -> str:
@@ -29,7 +30,8 @@ def _outcome(checked: Checked) -> Iterator[str]:
     yield f"{code(checked.op.name)} in {seen.library} {code(_version(seen))} on {device}: {verdict}."
     for finding in checked.findings:
         owner = ", in torch" if finding.owner == "torch" else ""
-        yield f"- {finding.kind}{owner}, at {code(finding.location)}: {code(headline(finding))}"
+        where = f"at {code(finding.location)}: {code(headline(finding))} (finding {code(finding.id)})"
+        yield f"- {finding.kind}{owner}, {where}"
     doubts = (f"- Unknown at {m.case.shape}: {code(m.reason)}" for m in checked.doubts if m.case)
     yield from dict.fromkeys(doubts)
 
@@ -38,8 +40,16 @@ def _table(checked: Checked) -> Iterator[str]:
     seen, other = checked.environment, checked.other_environment
     sides = ["cpu", seen.device_type] if seen.timed else ["cpu"]
     headings = ["Shape", "aten calls", "Launches", "Syncs", *(f"{side.upper()} time" for side in sides)]
+    call = checked.rows[0].case
+    source = f"{call.setup}\nresult = {call.invocation}"
+    others = len({m.case.call for m in checked.measurements if m.case}) - 1
+    yield f"The table is for this call{f'; a finding may come from {others} more' if others else ''}:\n"
+    yield f"{fence(source, 'python', _MAX_CALL)}\n"
     if other:
-        yield f"Each cell goes from the other checkout, {code(_version(other))}, to this one.\n"
+        yield (
+            f"Each arrow goes from the other checkout, {code(_version(other))}, to {code(_version(seen))}. "
+            "The last two columns are the largest absolute differences between the two.\n"
+        )
         headings += ["Outputs", "Gradients"]
     yield f"| {' | '.join(headings)} |"
     yield "|---" + "|--:" * (len(headings) - 1) + "|"
@@ -74,10 +84,13 @@ def _top_lines(checked: Checked) -> Iterator[str]:
     counted = [(row.case.shape, row.here.counts) for row in checked.rows if row.here.counts]
     if counted:
         shape, counts = max(counted, key=lambda pair: pair[1].events)
-        yield f"The busiest lines at {shape}:"
-        for line in counts.lines[:_TOP_LINES]:
-            place = code(f"{line.frame.file}:{line.frame.line}")
-            yield f"- {place}, {line.launches:,} launches and {line.syncs:,} syncs: {code(line.frame.source)}"
+        lines = (
+            f"{at.frame.file}:{at.frame.line}, {at.launches:,} launches and {at.syncs:,} syncs\n"
+            f"    {at.frame.source}"
+            for at in counts.lines[:_TOP_LINES]
+        )
+        yield f"The busiest lines at {shape}:\n"
+        yield fence("\n".join(lines))
     attributed = [(m.case.shape, m.attribution) for m in checked.measurements if m.case and m.attribution]
     if attributed:
         shape, found = max(attributed, key=lambda pair: sum(kernel.device_s for kernel in pair[1].kernels))

@@ -10,10 +10,11 @@ from auditbot.doctor.checks import Check, problem
 from auditbot.errors import AuditError
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import duration
+from auditbot.sweep.unused import unmatched_names
 from auditbot.triage.ordering import version
 from auditbot.workers import messages
 from auditbot.workers.process import Worker
-from auditbot.workers.survey import ask_for, survey_with
+from auditbot.workers.survey import ask_for, doubts_about_the_copy, survey_with
 
 _STATE = ("power_source", "thermal_pressure")
 
@@ -65,6 +66,8 @@ def _library(survey: messages.Surveyed, worker: Worker) -> Iterator[Check]:
         yield Check("ok", "library", f"{len(survey.ops)} public ops in {root}")
     else:
         yield Check("problem", "library", f"{root} has no public ops. Check `library` in your config.")
+    yield from (Check("warning", "library", doubt) for doubt in doubts_about_the_copy(worker))
+    yield from (Check("warning", "config", text) for text in unmatched_names(worker.config, survey.ops))
     for module, error in survey.broken_modules.items():
         remedy = "Install what it needs, or its ops are left out."
         yield Check("warning", "library", f"{module} cannot be imported: {error}. {remedy}")

@@ -20,7 +20,7 @@ from auditbot.records.issue_files import read_issues
 from auditbot.records.plan import Action, Plan, PlanFile
 from auditbot.rehearsal import rehearsed_templates
 from auditbot.render.drafts import save_drafts
-from auditbot.render.summary import print_decisions, print_diffs, print_findings
+from auditbot.render.summary import describe_actions, print_decisions, print_diffs, print_findings
 from auditbot.report.page import Triaged, write_report
 from auditbot.terminal import note, say
 from auditbot.triage import inputs
@@ -94,7 +94,8 @@ def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Co
     if audit:
         sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
         with folder.locked(out):
-            inputs.save_findings(audit, sources, out)
+            if inputs.save_findings(audit, sources, out):
+                note(f"The run that was in {out} has moved to {out / folder.PREVIOUS}.")
         return audit
     from auditbot.sweep.command import run_sweep  # Only a sweep needs the measuring half.
 
@@ -143,16 +144,13 @@ def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
         note(warning)
     say(f"\nThe full report is {result.report}")
     print_findings(result.findings)
-    if result.plan.halted:
+    actions = describe_actions(result.counts)
+    if result.plan.halted and (actions or not dry_run):
         say(result.plan.halted)
-    actions = (
-        ", ".join(f"{count} {action}" for action, count in result.counts.most_common()) or "nothing to do"
-    )
-    say(
-        f"Dry run, so nothing was sent: {actions}."
-        if dry_run
-        else f"Writes to GitHub: {result.writes} ({actions})."
-    )
+    if dry_run:
+        say(f"Dry run, so nothing was sent.{f' The plan: {actions}.' if actions else ''}")
+    else:
+        say(f"Writes to GitHub: {result.writes} ({actions or 'nothing to do'}).")
     if result.tracker_url:
         say(f"The tracker is {result.tracker_url}")
     say(f"The drafts are in {result.drafts}")

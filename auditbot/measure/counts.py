@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from auditbot.measure import aten
 from auditbot.measure.bench import Bench, Prepared
 from auditbot.measure.lines import LineTally
+from auditbot.measure.source import name_in_source
 from auditbot.measure.tensors import flat_tensors, named_tensors
 from auditbot.measure.work import Work, stored_bytes
 from auditbot.records.base import MB
@@ -163,7 +164,7 @@ class _Tally:
 
 
 def _is_inherited(frame: FrameType) -> bool:
-    owner = frame.f_code.co_qualname.rpartition(".")[0]
+    owner = name_in_source(frame.f_code).rpartition(".")[0]
     return "self" in frame.f_locals and type(frame.f_locals["self"]).__qualname__ != owner
 
 

@@ -12,7 +12,8 @@ from auditbot.measure import errors
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.measure.blame import blame_placement, is_misplacement
 from auditbot.measure.compare import explain
-from auditbot.measure.shadow import first_wrong_return, shadowed
+from auditbot.measure.locating import located
+from auditbot.measure.shadow import shadowed
 from auditbot.measure.values import NotComparable, outputs_of, wrong_values
 from auditbot.records.cases import Case
 from auditbot.records.frames import Frame
@@ -58,7 +59,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         reason=doubts[0] if doubts and not faults else None,
         case=case,
         on_device=on_device,
-        faults=tuple(_located(fault, case, bench) for fault in faults),
+        faults=tuple(located(fault, case, bench) for fault in faults),
         values_checked=any(attempt.values_checked for attempt in attempts),
     )
 
@@ -158,17 +159,3 @@ def _steady_faults(attempts: list[_Attempt], seeds: int) -> tuple[list[Fault], l
         else:
             faults.append(replace(fault, failures=len(by_seed), runs=len(attempts)))
     return faults, doubts
-
-
-def _located(fault: Fault, case: Case, bench: Bench) -> Fault:
-    """Add the kernel, or else the function, in which a fault begins."""
-    if fault.kind == "missing-op" and (fault.aten_op or fault.fallback):
-        return replace(fault, in_kernel=fault.aten_op is not None)
-    if fault.kind not in ("missing-op", "crash", "wrong-result") or not bench.device.is_healthy():
-        return fault
-    shadow = shadowed(case, fault.seed, bench)
-    kernel = shadow.wrong if fault.kind == "wrong-result" else shadow.raised
-    if fault.kind == "wrong-result":
-        frames = kernel.frames if kernel else first_wrong_return(case, fault.seed, bench)
-        fault = replace(fault, frames=frames, culprit=bench.source.innermost_culprit(frames))
-    return replace(fault, aten_op=kernel.name, in_kernel=True) if kernel else fault

@@ -45,7 +45,7 @@ class LibrarySource:
         return Frame(f"{module}:{name}", file, line, linecache.getline(path, line).strip())
 
     def frame_of(self, code: CodeType, line: int) -> Frame:
-        return self.frame(code.co_filename, code.co_qualname, line)
+        return self.frame(code.co_filename, name_in_source(code), line)
 
     def live_frames(self) -> list[FrameType]:
         """Return the library's frames on the stack, outermost first."""
@@ -120,6 +120,13 @@ class LibrarySource:
 
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
         return _statements_around(str(self._root.parent / frame.file), frame.line)
+
+
+def name_in_source(code: CodeType) -> str:
+    """Return a function's qualified name. A library may copy a method into each subclass, renamed."""
+    if "." not in code.co_name:
+        return code.co_qualname
+    return _qualified_name(code.co_filename, max(line or 0 for _, _, line in code.co_lines()))
 
 
 def root_of(package: ModuleType) -> str:

@@ -85,13 +85,11 @@ def verdict(
 
 @contextmanager
 def timing_conditions(limits: TimingConfig) -> Iterator[None]:
-    threads_before = torch.get_num_threads()
-    torch.set_num_threads(cpu_threads(limits))
+    # Only if need be: once the number is set, even to what it was, MKL hangs in a batch of large solves.
+    if torch.get_num_threads() != cpu_threads(limits):
+        torch.set_num_threads(cpu_threads(limits))
     offset = time.time() - time.perf_counter()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads_before)
+    yield
     # On macOS only the wall clock goes on during sleep.
     if abs(time.time() - time.perf_counter() - offset) > _SLEEP_S:
         raise Refused("the machine slept, or its clock was set, while this was timed")

@@ -25,6 +25,7 @@ COMPARISON = "compare.json"
 REPORT = "report.html"
 DRAFTS = "drafts"
 RECORDING = "recorded-calls"
+PARTIAL_RECORDING = f"{RECORDING}.partial"
 PREVIOUS = "previous"
 _PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)
 

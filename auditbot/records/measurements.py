@@ -32,6 +32,7 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     error: str  # "RuntimeError: ...", a warning, how the process died, or how values differ
     aten_op: str | None = None  # "aten::linalg_eig"
     in_kernel: bool = False  # that aten call alone shows it, so torch owns it
+    alone: Case | None = None  # that call on random values, if they show it too
     fallback: bool = False  # the call went on, through the CPU
     fatal: bool = False  # the process died or hung
     frames: tuple[Frame, ...] = ()  # the library's, outermost first

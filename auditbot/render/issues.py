@@ -54,6 +54,7 @@ class Renderer:
             function=wording.function_name(finding),
             area=op.split(".")[1] if op and op.count(".") > 1 else None,
             check_command=wording.check_command(finding, run.environment if run else None),
+            needs_default_device=wording.needs_default_device(finding),
             slowest=slowest(finding),
             busiest=busiest(finding),
             related=[issue.reference for issue in match.issues] if match else [],

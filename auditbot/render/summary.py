@@ -1,19 +1,31 @@
 """What the terminal shows: the ranked findings, and a plan."""
 
 import difflib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.table import Table
 from rich.text import Text
 
 from auditbot.records.findings import Finding
-from auditbot.records.plan import Plan, Write
+from auditbot.records.plan import Action, Plan, Write
 from auditbot.render.wording import headline, short_name
 from auditbot.terminal import console, plain, say
 from auditbot.triage import markers
 from auditbot.triage.ranking import ranked
 
 _TABLE_ROWS = 15
+_NAMED = 3  # of the findings that share a line
+_DONE: dict[Action, str] = {
+    "create": "filed",
+    "update": "updated",
+    "reopen": "reopened",
+    "close": "closed",
+    "link": "linked",
+    "hold": "held",
+    "list": "listed in a tracker",
+    "none": "left alone",
+}
 _LOG_WIDTH = 130  # A log has no width of its own.
 
 
@@ -41,10 +53,22 @@ def print_findings(findings: Iterable[Finding]) -> None:
 
 
 def print_decisions(plan: Plan, titles: Mapping[str, str]) -> None:
+    """Findings that are only listed, for the same reason, share a line."""
+    listed: dict[str, list[str]] = defaultdict(list)
     for decision in plan.decisions:
         issues = f" [{', '.join(decision.issues)}]" if decision.issues else ""
         name = titles.get(decision.finding, decision.finding)
-        say(_one_line(f"{decision.action:<6} {name}{issues}: {decision.reason}"))
+        if decision.action == "list" and not issues:
+            listed[decision.reason].append(name)
+        else:
+            say(_one_line(f"{decision.action:<6} {name}{issues}: {decision.reason}"))
+    for reason, names in listed.items():
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        say(_one_line(f"list   {', '.join(names[:_NAMED])}{more}: {reason}"))
+
+
+def describe_actions(counts: Counter[Action]) -> str:
+    return ", ".join(f"{count} {_DONE[action]}" for action, count in counts.most_common())
 
 
 def print_diffs(writes: Sequence[Write]) -> None:

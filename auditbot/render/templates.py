@@ -89,6 +89,8 @@ class Templates:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
             where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else self._paths[name]
             problem = error.message if isinstance(error, jinja2.TemplateError) else error
+            if isinstance(error, RecursionError):
+                problem = "it is nested too deeply, or extends or includes its own name"
             raise InputError(
                 f"{where}: the template is broken ({type(error).__name__}: {problem}). "
                 "Correct it, or remove it to get the shipped one."

@@ -28,6 +28,11 @@ def function_name(finding: Finding) -> str | None:
     return finding.location.rpartition(":")[2] if finding.location else None
 
 
+def needs_default_device(finding: Finding) -> bool:
+    """Tell whether it shows only after `torch.set_default_device`."""
+    return {sighting.placement for sighting in finding.sightings} == {"default-device"}
+
+
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
     if not (op := main_op(finding)) or (finding.evidence and finding.evidence.replay):
         return None
@@ -45,7 +50,21 @@ def headline(finding: Finding) -> str:
     if loss := slowest(finding):
         return f"{figure(round(loss[1], 1))}× the CPU's time at {loss[0]}"
     if growth := finding.evidence and finding.evidence.growth:
-        return f"{growth.small:,} to {growth.large:,} {growth.what} at {growth.large_shape}"
+        start = f"{growth.small:,} at {growth.small_shape}"
+        return f"{growth.large:,} {growth.what} at {growth.large_shape}, up from {start}"
     if count := busiest(finding):
         return f"{count[1]:,} launches and syncs at {count[0]}"
+    condition = "with a default device: " if needs_default_device(finding) else ""
+    return condition + _error_in_short(finding)
+
+
+def _error_in_short(finding: Finding) -> str:
+    """torch's own words for these say what matters last, where a narrow column cuts it off."""
+    fault = finding.evidence.fault if finding.evidence else None
+    if fault and fault.fallback and finding.aten_op:
+        return f"{finding.aten_op} falls back to the CPU"
+    if finding.kind == "missing-op" and f"operator '{finding.aten_op}'" in (finding.error or ""):
+        return f"{finding.aten_op} has no kernel"
+    if finding.kind == "device-placement" and "all tensors to be on the same device" in (finding.error or ""):
+        return f"tensors on two devices in {function_name(finding) or short_name(finding)}"
     return (finding.error or finding.aten_op or "").strip().partition("\n")[0]

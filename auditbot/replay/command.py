@@ -1,5 +1,6 @@
 """A whole replay, from the user's options to a run folder."""
 
+import shutil
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -43,8 +44,18 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
         note(f"Replaying {on.library} {on.library_version} with torch {on.torch_version} on {on.device}.")
         if on.predicted:
             note("The device is emulated: its findings are predicted.")
-        run = _opened(_new_run(on, arguments, config), out, resume=request.resume)
-        run, calls = _resumed(run, recording) if run.replay else _recorded(run, recording, worker)
+        run = _new_run(on, arguments, config)
+        earlier = _to_resume(run, out) if request.resume else None
+        if earlier and earlier.replay:
+            run, calls = _resumed(replace(earlier, finished=None), recording)
+        else:
+            # Only a recording that worked takes the place of the folder's run.
+            run, calls = _recorded(run, out / folder.PARTIAL_RECORDING, worker)
+            folder.set_aside(out)
+            with folder.writing_to(out):
+                shutil.rmtree(recording, ignore_errors=True)
+                (out / folder.PARTIAL_RECORDING).rename(recording)
+            folder.write_json(out / folder.RUN, run)
         if on.timed:
             found = ask_for(messages.ConditionsFound, worker, messages.Conditions())
             notes = tuple(dict.fromkeys((*run.notes, *found.hazards)))
@@ -83,14 +94,12 @@ def _new_run(environment: Environment, arguments: Sequence[str], config: Config)
     )
 
 
-def _opened(new: Run, out: Path, *, resume: bool) -> Run:
-    if resume and (out / folder.RUN).exists():
-        earlier = folder.read_run(out)
-        check_resumable(earlier, new.environment, new.options, out)
-        return replace(earlier, finished=None)
-    folder.set_aside(out)
-    folder.write_json(out / folder.RUN, new)
-    return new
+def _to_resume(new: Run, out: Path) -> Run | None:
+    earlier = folder.read_run(out) if (out / folder.RUN).exists() else None
+    if not earlier or (earlier.finished and (out / folder.PARTIAL_RECORDING).exists()):
+        return None  # What was interrupted is a recording, which starts over.
+    check_resumable(earlier, new.environment, new.options, out)
+    return earlier
 
 
 def _resumed(run: Run, recording: Path) -> tuple[Run, list[RecordedCall]]:

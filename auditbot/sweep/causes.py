@@ -74,6 +74,7 @@ def as_finding(symptoms: list[Symptom], ops: Mapping[str, Op], environment: Envi
 
 def _reproducer(symptom: Symptom, device: str) -> str:
     if fault := symptom.evidence.fault:
-        return symptom.case.script(device, fault.seed)
+        case = fault.alone if fault.alone and symptom.owner == "torch" else symptom.case
+        return case.script(device, fault.seed)
     is_timed = any(figures.timing for figures in symptom.evidence.figures)
     return symptom.case.timing_script(device) if is_timed else symptom.case.script(device)

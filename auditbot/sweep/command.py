@@ -26,7 +26,7 @@ from auditbot.workers import messages
 from auditbot.workers.journal import Journal
 from auditbot.workers.pool import Pool
 from auditbot.workers.process import Worker
-from auditbot.workers.survey import ask_for, survey_with
+from auditbot.workers.survey import ask_for, doubts_about_the_copy, survey_with
 
 
 def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
@@ -37,6 +37,10 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
         earlier = folder.read_run(out) if request.resume and (out / folder.RUN).exists() else None
         survey = survey_with(worker)
         _announce(survey, was_chosen=config.device == "auto")
+        for doubt in doubts_about_the_copy(worker):
+            note(f"Note: {doubt}")
+        if request.resume and not earlier:
+            note(f"{out} holds no run to resume, so this is a new sweep.")
         config = worker.config
         run, ops = _new_run(survey, request, config, worker.start().library_root)
         if earlier:

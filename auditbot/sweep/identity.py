@@ -1,6 +1,7 @@
 """What makes two runs the same sweep: for shards, and for --resume."""
 
 import os
+import shlex
 import uuid
 import zlib
 from datetime import datetime
@@ -50,19 +51,23 @@ def sweep_id(environment: Environment, options: Options, started: datetime) -> s
 
 
 def check_resumable(earlier: Run, environment: Environment, options: Options, folder: Path) -> None:
-    pairs: list[tuple[str, object, object]] = [
-        (name, earlier.environment, environment) for name in _MUST_MATCH
-    ]
-    pairs += [(name, earlier.options, options) for name in Options.__struct_fields__]
-    changes = [
-        "the config or the library's source has changed"
-        if name == "config_digest"
-        else f"{name} was {getattr(then, name)!r} and is now {getattr(now, name)!r}"
-        for name, then, now in pairs
-        if getattr(then, name) != getattr(now, name)
-    ]
+    pairs = ((name, getattr(earlier.environment, name), getattr(environment, name)) for name in _MUST_MATCH)
+    changes = [f"{name} was {then!r} and is now {now!r}" for name, then, now in pairs if then != now]
+    for then, now in zip(_as_typed(earlier.options), _as_typed(options), strict=True):
+        if then != now:
+            changes.append(f"it had {then}, and this has {now}")
+    if earlier.options.config_digest != options.config_digest:
+        changes.append("the config or the library's source has changed")
     if changes:
         raise InputError(
             f"Cannot resume the run in {folder}: {'; '.join(changes)}. That run is untouched. "
             "Resume it as it was started, or leave out --resume to start anew."
         )
+
+
+def _as_typed(options: Options) -> tuple[str, str, str]:
+    return (
+        f"the selection {shlex.join(options.select)}" if options.select else "no selection",
+        f"--shard {options.shard[0]}/{options.shard[1]}" if options.shard else "no --shard",
+        f"--timeout {options.timeout_s:g}",
+    )

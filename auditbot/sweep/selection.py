@@ -29,6 +29,8 @@ def _reason_to_leave(op: Op, options: Options, skip: dict[str, str]) -> str | No
 
 def nearest_patterns(pattern: str, ops: Sequence[Op]) -> str:
     """Return a sentence, led by a space, for someone whose pattern matched nothing."""
+    if any(op.matches(f"{pattern}.*") for op in ops):
+        return f" Did you mean '{pattern}.*'?"
     patterns = [f"'*.{op.name.rpartition('.')[2]}'" for op in ops]
     hint = did_you_mean(f"'*.{pattern.rpartition('.')[2].strip('*')}'", patterns, cutoff=0.75)
     return hint or (f" It is matched against whole dotted names, such as {ops[0].name}." if ops else "")

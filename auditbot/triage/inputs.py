@@ -25,13 +25,14 @@ def read_findings_file(path: Path, library: str) -> Audit:
     return Audit.from_findings(findings, library)
 
 
-def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> None:
-    """Write findings.json, unless it is the one source. `sources` are the findings files that were read."""
+def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> bool:
+    """Write findings.json, unless it is the one source. Return whether another run had to make room."""
     target = out.resolve() / folder.FINDINGS
     given = {source.parent.resolve() / source.name for source in sources}
     if given == {target}:
-        return
-    if target not in given and (out / folder.RUN).exists():
+        return False
+    holds_another_run = target not in given and (out / folder.RUN).exists()
+    if holds_another_run:
         # Beside another run's journal, these findings would make that run say what it never saw.
         previous = out / folder.PREVIOUS
         if previous.is_symlink() or any(source.is_relative_to(previous.resolve()) for source in given):
@@ -40,6 +41,7 @@ def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> None:
             )
         folder.set_aside(out)
     folder.write_findings(out, audit.findings)
+    return holds_another_run
 
 
 def _check(findings: Sequence[Finding], path: Path) -> None:

@@ -63,7 +63,9 @@ def _rows(name: TrackerName, steps: Sequence[Step], now: Situation) -> tuple[Row
         if row.id in present or row.id in has_issue:
             continue
         lanes = history.after_absence(row.history, row.kind, now.audit, now.filing)
-        passed = history.has_passed(lanes, now.audit, now.swept, now.filing)
+        if _has_moved(row, name, now):
+            lanes = {lane: seen for lane, seen in lanes.items() if lane != now.audit.lane}
+        passed = not lanes or history.has_passed(lanes, now.audit, now.swept, now.filing)
         if not passed and not history.subjects_are_removed(lanes, now.audit):
             rows.append(replace(row, history=lanes))
     rows.sort(key=lambda row: (row.rank, row.id))
@@ -73,6 +75,15 @@ def _rows(name: TrackerName, steps: Sequence[Step], now: Situation) -> tuple[Row
         if place < now.filing.tracker_rows
         or markers.box_marker(row.id, files=row.status == "held") in tracker.ticks
     )
+
+
+def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
+    """Tell whether other findings of its kind now hold all of a row's ops. It could then never pass."""
+    lane = row.history.get(now.audit.lane or "")
+    if not lane or markers.box_marker(row.id, files=True) in now.board.tracker(name).ticks:
+        return False
+    alike = (f for f in now.audit.findings if f.kind == row.kind and tracker_of(f) == name)
+    return bool(lane.subjects) and {op for finding in alike for op in finding.subjects} >= {*lane.subjects}
 
 
 def _filed(steps: Sequence[Step], now: Situation) -> tuple[FiledRow, ...]:

@@ -23,6 +23,7 @@ class Message(Record, tag=True):
 
 class Start(Message):
     config: Config
+    for_timing: bool
 
 
 class Survey(Message):

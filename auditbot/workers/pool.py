@@ -57,7 +57,7 @@ class Pool:
                 if confirms:
                     worker.close()
                 task(item, lambda job: self._ask(worker, job, confirms))
-                progress.advance()
+                self._count_as_done(progress)
             finally:
                 idle.put(worker)
 
@@ -90,7 +90,11 @@ class Pool:
                 task(item, ask)
                 if confirms and ready:
                     ready.pop(0).close()
-                progress.advance()
+                self._count_as_done(progress)
+
+    def _count_as_done(self, progress: Progress) -> None:
+        if time.monotonic() < self.deadline:  # Later, its jobs were cut short or never ran.
+            progress.advance()
 
     @contextmanager
     def _stage(self, title: str, total: int) -> Iterator[Progress]:

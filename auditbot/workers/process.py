@@ -71,7 +71,8 @@ class Worker:
             return self.ready
         self.close()
         self._spawn()
-        reply = self._exchange(messages.Start(self.config), self.config.workers.start_timeout_s)
+        start = messages.Start(self.config, self._is_for_timing)
+        reply = self._exchange(start, self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
             self.ready, self._size_when_ready = reply, self._size_bytes
             return reply

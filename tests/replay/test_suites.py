@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from auditbot.config import load_config
 from auditbot.errors import InputError
 from auditbot.replay.suite import record_suite, require_pytest
+from tests.support.github.sweeps import bug, save, sweep
 from tests.support.sweeping import Folder, auditbot
 
 TROUBLED = """
@@ -67,6 +68,16 @@ def test_a_suite_that_fails_and_then_crashes_is_replayed_as_far_as_it_got(tmp_pa
 def test_a_suite_that_cannot_run_is_bad_input(tmp_path, argument, message):
     with pytest.raises(InputError, match=message):
         record_suite([str(tmp_path), argument], load_config(), tmp_path / "calls")
+
+
+def test_a_mistyped_replay_leaves_the_folders_runs_where_they_are(tmp_path):
+    for place in (tmp_path, tmp_path / "previous"):
+        save(sweep(bug(place.name)), place)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.json*")}
+    options = ["--device=emulated-mps", "--library=ordinary_layers", "--out", tmp_path]
+    done = auditbot("replay", *options, "--", tmp_path / "testz")
+    assert (done.returncode, "testz" in done.stderr) == (2, True)
+    assert {path: path.read_bytes() for path in before} == before
 
 
 def test_a_suite_that_hangs_is_stopped(tmp_path):

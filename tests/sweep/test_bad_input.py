@@ -21,6 +21,7 @@ EMULATED = ("--device", "emulated-mps")
         (("--library", "../kornia"), "no import name"),
         (("--library", "planted", "--select", "*.brigthen"), "Did you mean '*.brighten'"),
         (("--library", "planted", "--select", "*.blend", "--select", "zzz"), "'zzz' matches none"),
+        (("--library", "planted", "--select", "planted"), "Did you mean 'planted.*'"),
         (("--device", "emulated"), "Did you mean emulated-mps"),
         (("--budget", "soon"), "like 90s, 30m"),
         (("--timeout", "0"), "no length of time"),

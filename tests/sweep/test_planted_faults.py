@@ -101,3 +101,26 @@ def test_a_reproducer_fails_as_a_script_and_passes_on_the_cpu(audit, tmp_path):
     )
     script.write_text(repro.replace('device = "mps"', 'device = "cpu"'))
     assert subprocess.run([sys.executable, script], env=environment()).returncode == 0
+
+
+COPIED_METHODS = """
+import types, torch
+
+class _Base(torch.nn.Module):
+    def __init_subclass__(cls):
+        name = f"{cls.__name__}.forward"
+        code = _Base.forward.__code__.replace(co_name=name, co_qualname=name)
+        cls.forward = types.FunctionType(code, globals())
+
+    def forward(self, image):
+        return image.double().float()
+
+class Left(_Base): pass
+class Right(_Base): pass
+"""
+
+
+def test_a_method_that_is_copied_into_each_subclass_is_one_cause(tmp_path):
+    (tmp_path / "copied.py").write_text(COPIED_METHODS)
+    audit = sweep(tmp_path / "out", "--library", "copied", path=[tmp_path])
+    assert audit.causes() == {("unsupported-dtype", "_Base.forward"): {"Left", "Right"}}

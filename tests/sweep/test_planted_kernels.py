@@ -44,6 +44,22 @@ def test_a_limit_past_a_size_is_found_at_that_size(audit):
     assert audit.finding("missing-op", "uses_log1p")["evidence"]["shape"] != "base"
 
 
+def test_timing_leaves_torchs_threads_alone(tmp_path):
+    """After `set_num_threads`, MKL hangs or fails in this call."""
+    (tmp_path / "solving.py").write_text("def invert(image): return image[..., :160, :160].inverse()")
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", sweep={"timeout_s": 20})
+    audit = sweep(tmp_path / "out", "--library", "solving", "--config", config, path=[tmp_path])
+    assert {line["outcome"] for line in audit.journal if line["step"] == "time"} == {"pass"}
+
+
+def test_torchs_findings_have_a_reproducer_that_needs_only_torch(audit):
+    for kind, kernel in (("missing-op", "log1p"), ("wrong-result", "cosh"), ("crash", "tan")):
+        script = audit.finding(kind, kernel)["repro"]
+        assert f"result = torch.ops.aten.{kernel}.default(x0)" in script
+        assert "kernel_users" not in script
+    assert "kernel_users.uses_log1p(" in audit.finding("missing-op", "uses_log1p")["repro"]
+
+
 def test_a_slow_kernel_is_a_slow_path(tmp_path):
     config = config_with_device(tmp_path, "planted_devices:FakeClock")
     ops = selecting("uses_expm1", "uses_nothing_odd", "many_short_calls")

@@ -85,7 +85,7 @@ def test_resume_under_other_conditions_is_refused_and_keeps_the_run(copy, change
         "sweep", "--out", copy.path, *FEW, "--resume", *(["--timeout", "7"] if change == "options" else [])
     )
     assert done.returncode == 2
-    assert {"options": "timeout_s was 60.0 and is now 7.0", "version": "torch_version was '1.0'"}[
+    assert {"options": "it had --timeout 60, and this has --timeout 7", "version": "torch_version was '1.0'"}[
         change
     ] in done.stderr
     assert {path.name: path.read_bytes() for path in copy.path.iterdir()} == before
@@ -121,6 +121,7 @@ def test_a_spent_budget_leaves_unknowns_that_resume_takes_up(tmp_path, finished)
     audit = Folder(tmp_path)
     assert done.returncode == 3
     assert "No op ran" in done.stderr
+    assert "Calling: 0/" in done.stderr
     assert {(line["outcome"], line["reason"].partition(":")[0]) for line in audit.journal} == {
         ("unknown", "over budget")
     }

@@ -69,3 +69,11 @@ def test_closing_the_tracker_while_the_bot_reads_pauses_that_run(story):
     story.github.fail("GET kornia/kornia", action=story.tracker.close)
     story.sweep(SHEAR, bug("RandomSnow"))
     assert (story.github.writes, story.result.counts) == ([], {"none": 2})
+
+
+def test_a_trackers_line_follows_a_culprit_that_moved(story):
+    story.configure(max_new=0)
+    story.sweep(bug("Tilt", culprit="old"), bug("Other"))
+    story.sweep(bug("Tilt", culprit="new"), unrun=[bug("Other")])
+    held = story.section("Held")
+    assert ("in `old`" in held, "in `new`" in held, "Other" in held) == (False, True, True)
