@@ -15,19 +15,21 @@ LINTERS := .venv/linters
 triage: .venv/installed
 	$(BIN)/auditbot triage --dry-run $(ARGS)
 
-test: .venv/installed | $(OLD_KORNIA)
+# Tests start hundreds of processes, and where Python may not cache bytecode each would compile it all.
+test: .venv/dev | $(OLD_KORNIA)
+	$(BIN)/python -m compileall -q auditbot
 	AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)" $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-lint: .venv/installed
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-lint-actions: .venv/installed | $(LINTERS)
+lint-actions: .venv/dev | $(LINTERS)
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(LINTERS)/bin:$$PATH" .github/lint.sh
 
 # The versions that the Action installs. Run it after changing a dependency.
-pins: .venv/installed
+pins: .venv/dev
 	printf 'torch\nkornia\nnumpy\n' > .venv/not-for-filing.txt
 	$(BIN)/uv pip compile --quiet pyproject.toml --excludes .venv/not-for-filing.txt --universal \
 		--python-version 3.11 --no-annotate --custom-compile-command 'make pins' \
@@ -36,6 +38,10 @@ pins: .venv/installed
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "auditbot needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+.venv/dev: .venv/installed
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
 

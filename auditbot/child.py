@@ -1,6 +1,7 @@
 """A worker's program: it loads torch and the library once, then answers the parent's requests."""
 
 import faulthandler
+import gc
 import importlib
 import os
 import pkgutil
@@ -60,6 +61,8 @@ def main(channel_fd: int, parent_pid: int) -> None:
     except AuditError as error:
         send(messages.Unusable(str(error), isinstance(error, InputError)))
         return
+    gc.freeze()
+    gc.enable()
     send(messages.Ready(session.bench.config.device, session.bench.device.type, str(session.root)))
     for request in requests:
         send(session.answer(request))

@@ -23,6 +23,7 @@ class Draft:
     arguments: Arguments
     sizes: dict[str, int] = field(default_factory=BASE_SIZES.copy)
     trusted: bool = True
+    in_eval_mode: bool = False
 
 
 def parameters_of(target: Any, method: str | None = None) -> list[inspect.Parameter]:

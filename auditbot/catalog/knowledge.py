@@ -63,13 +63,17 @@ def _draft(node: ast.expr, op: Op, target: Any) -> Draft | None:
         return None
     method = node.func.attr if isinstance(node.func, ast.Attribute) else None
     callee = node.func.value if isinstance(node.func, ast.Attribute) else node.func
-    is_built = isinstance(callee, ast.Call)
-    if (is_built or method is not None) != inspect.isclass(target) or (
-        method and not hasattr(target, method)
-    ):
+    match callee:
+        case ast.Call(func=ast.Attribute(value=ast.Call() as built, attr="eval")):
+            callee, in_eval_mode = built, True
+        case _:
+            in_eval_mode = False
+    is_for_a_class = isinstance(callee, ast.Call) or method is not None
+    if is_for_a_class != inspect.isclass(target) or (method and not hasattr(target, method)):
         return None
     constructor = _bound(callee, parameters_of(target), op) if isinstance(callee, ast.Call) else None
-    return Draft("recipe", constructor, method, _bound(node, called_parameters(target, method), op))
+    arguments = _bound(node, called_parameters(target, method), op)
+    return Draft("recipe", constructor, method, arguments, in_eval_mode=in_eval_mode)
 
 
 def _bound(call: ast.Call, parameters: list[inspect.Parameter], op: Op) -> Arguments:

@@ -6,6 +6,7 @@ import importlib.util
 import keyword
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -81,12 +82,13 @@ class Scripts:
 
     def _builds(self, name: str, target: Any, draft: Draft) -> dict[str, str]:
         """Return each documented way for a module to reach the device. The first is the usual one."""
-        given, parameters = draft.constructor or {}, parameters_of(target)
-        with_device_tensors = {key: self._moved(source, draft.sizes) for key, source in given.items()}
-        plain = (
-            f"module = {name}({written({key: _normal(source) for key, source in given.items()}, parameters)})"
-        )
-        placed = f"module = {name}({written(with_device_tensors, parameters)})"
+
+        def built(write: Callable[[str], str]) -> str:
+            arguments = {key: write(source) for key, source in (draft.constructor or {}).items()}
+            mode = ".eval()" if draft.in_eval_mode else ""
+            return f"module = {name}({written(arguments, parameters_of(target))}){mode}"
+
+        plain, placed = built(_normal), built(lambda source: self._moved(source, draft.sizes))
         if not issubclass(target, nn.Module):
             return {"function" if placed == plain else "arguments": placed}
         builds = {"to": _MOVE.format(plain)}

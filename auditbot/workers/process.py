@@ -26,8 +26,9 @@ _POLL_S = 0.01  # A worker can grow by 100 MB in that time.
 _LEFTOVER_BYTES = 2**27
 _LOG_TAIL_BYTES = 16_000
 # Spawned, never forked: a fork of a process that has loaded Metal or CUDA hangs or aborts.
+# Collecting garbage would be a fifth of its start, so `main` turns that on once all is loaded.
 _BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); from auditbot.child import main; "
+    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from auditbot.child import main; "
     "main(int(sys.argv[2]), int(sys.argv[3]))"
 )
 _DECODER = msgspec.json.Decoder(messages.Reply)

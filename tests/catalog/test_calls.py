@@ -157,6 +157,17 @@ def test_a_module_whose_to_is_broken_is_still_called_unmoved(library):
     assert toy.calls("toy.Sampler")[0].builds.keys() == {"inputs"}
 
 
+def test_a_recipe_can_put_its_module_in_eval_mode(library):
+    text = """
+        class Matcher(nn.Module):
+            def forward(self, image):
+                assert not self.training
+                return image + 1
+    """
+    script = library(text, recipes={"*.Matcher": ("op().eval()(image)",)}).script("toy.Matcher")
+    assert "module = toy.Matcher().eval().to(device)" in script
+
+
 def test_a_recipe_reaches_a_method_and_one_that_does_not_fit_is_skipped(library):
     recipes = {"*.Clusters": ("op(gone=1).fit(image)", "op(2).renamed(image)", "op(2).fit(torch.rand(N, 7))")}
     text = """

@@ -25,6 +25,7 @@ arguments:
   "cfa": ["kornia.color.CFA.BG"]
   "jpeg_quality": ["torch.full((B,), 50.0)"]
   "bits": ["3"]
+  "view": ["{'keypoints': torch.rand(1, N, 2) * 32, 'descriptors': torch.rand(1, N, 256), 'image_size': torch.tensor([[32, 32]])}"]
   "PinholeCamera": ["kornia.geometry.PinholeCamera(pose, pose, torch.full((B,), H), torch.full((B,), W))"]
   "Quaternion": ["kornia.geometry.quaternion.Quaternion(quaternion)"]
   "So2": ["kornia.geometry.liegroup.So2(torch.randn(B, dtype=torch.complex64))"]
@@ -60,6 +61,19 @@ recipes:
   "*.LAFDescriptor": ["op(kornia.feature.SIFTDescriptor(32))(gray, laf)"]
   "*.SIFTFeatureScaleSpace": ["op(64)(torch.rand(1, 1, 2 * H, 2 * W))"]
   "*.match_adalam": ["op(desc1, desc1, (laf)[:1], (laf)[:1])"]
+  "*.LoFTR": ["op(None).eval()({'image0': torch.rand(1, 1, 32, 32), 'image1': torch.rand(1, 1, 32, 32)})"]
+  "*.KeyNet": ["op(False)(gray)"]
+  "*.KeyNetDetector": ["op(False, 64)(torch.rand(1, 1, 2 * H, 2 * W))"]
+  "*.LAFAffNetShapeEstimator": ["op(False)(laf, gray)"]
+  "*.HardNet8": ["op(False)(torch.rand(2, 1, 32, 32))"]
+  "*.LightGlue":
+    - "op(None, n_layers=1)({'image0': view, 'image1': view})"
+  "*.LocalFeatureMatcher":
+    - "op(kornia.feature.SIFTFeature(16), kornia.feature.DescriptorMatcher('nn'))({'image0': torch.rand(1, 1, 64, 64), 'image1': torch.rand(1, 1, 64, 64)})"
+  "*.deform_conv2d": ["op(image, torch.rand(B, 18, H, W), torch.rand(4, 3, 3, 3), padding=(1, 1))"]
+  "*.VisionTransformer": ["op(32, 8, embed_dim=32, depth=1, num_heads=2)(torch.rand(B, 3, 32, 32))"]
+  "*.TinyViT": ["op(64, embed_dims=(8, 16, 32, 64), depths=(1, 1, 1, 1), num_heads=(1, 1, 2, 2))(torch.rand(B, 3, 64, 64))"]
+  "*.YuNet": ["op('test', False)(torch.rand(B, 3, 2 * H, 2 * W))"]
   "*.ScaleSpaceDetector": ["op(64)(gray)"]
 
   # Geometry
@@ -73,6 +87,9 @@ recipes:
   "*.find_homography_dlt": ["op(points, points)", "op(points, points, solver='svd')"]
   "*.fit_plane": ["op(kornia.geometry.vector.Vector3(torch.rand(N, 3)))"]
   "*.ImageRegistrator": ["op('similarity', pyramid_levels=2, num_iterations=3).register(torch.rand(1, 1, H, W), torch.rand(1, 1, H, W))"]
+  "*.rotate3d": ["op(torch.rand(B, 1, 4, H, W), torch.rand(B) * 30, torch.rand(B) * 30, torch.rand(B) * 30)"]
+  "*.StereoCamera":
+    - op(torch.eye(3, 4).repeat(B, 1, 1), (torch.eye(3, 4) - torch.eye(3, 4).roll(3, 1) * torch.tensor([[1.0], [0.0], [0.0]])).repeat(B, 1, 1)).reproject_disparity_to_3D(torch.rand(B, H, W, 1) + 1)
   "*.pixel2cam": ["op(depth, pose, torch.rand(B, H, W, 3))"]
   "*.cam2pixel": ["op(torch.rand(B, H, W, 3) + 1, pose)"]
   "*.crop_by_transform_mat3d": ["op(torch.rand(B, 1, 4, H, W), pose, (2, 8, 8))"]
