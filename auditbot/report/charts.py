@@ -33,15 +33,17 @@ class Scatter:
     points: Sequence[Point]
     low: int
     high: int
+    floor: float | None  # No device could match a CPU time below it.
 
     @classmethod
-    def of(cls, points: Iterable[Point], *marks: float) -> "Scatter | None":
+    def of(cls, points: Iterable[Point], floor: float | None = None) -> "Scatter | None":
         # The flagged points are drawn last, on top.
         in_order = sorted(points, key=lambda point: point.flagged)
         if not in_order:
             return None
-        powers = [math.log10(value) for value in (*marks, *(v for p in in_order for v in (p.x, p.y)))]
-        return cls(in_order, math.floor(min(powers)), math.floor(max(powers)) + 1)
+        values = [value for point in in_order for value in (point.x, point.y)]
+        powers = [math.log10(value) for value in filter(None, (floor, *values))]
+        return cls(in_order, math.floor(min(powers)), math.floor(max(powers)) + 1, floor)
 
     def percent(self, value: float) -> float:
         return round(100 * (math.log10(value) - self.low) / (self.high - self.low), 1)
@@ -55,7 +57,8 @@ class Scatter:
     def leaders(self) -> list[Point]:
         """Return the flagged points that lie furthest above the diagonal, one for each op."""
         by_op: dict[str, Point] = {}
-        for point in sorted((p for p in self.points if p.flagged), key=lambda p: -p.ratio):
+        telling = (point for point in self.points if point.flagged and point.x >= (self.floor or 0))
+        for point in sorted(telling, key=lambda p: -p.ratio):
             by_op.setdefault(point.op, point)
         return list(by_op.values())[:_LEADERS]
 
@@ -68,7 +71,7 @@ def time_chart(rows: Sequence[OpRow], launch_floor_s: float | None) -> Scatter |
         for at in row.figures
         if (t := at.timing)
     )
-    return Scatter.of(points, *([launch_floor_s] if launch_floor_s else []))
+    return Scatter.of(points, launch_floor_s)
 
 
 def growth_chart(rows: Sequence[OpRow]) -> Scatter | None:

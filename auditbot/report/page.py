@@ -39,6 +39,7 @@ class Entry:
     name: str
     function: str | None
     headline: str
+    needs_default_device: bool
     busiest: tuple[str, int] | None
     check_command: str | None
     decision: Decision | None
@@ -88,6 +89,7 @@ def _groups(audit: Audit, decisions: Sequence[Decision]) -> dict[str, list[Entry
             name=wording.short_name(finding),
             function=wording.function_name(finding),
             headline=wording.headline(finding),
+            needs_default_device=wording.needs_default_device(finding),
             busiest=busiest(finding),
             check_command=wording.check_command(finding, audit.run.environment if audit.run else None),
             decision=by_finding.get(finding.id),

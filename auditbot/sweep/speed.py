@@ -13,11 +13,14 @@ from auditbot.records.explanations import KernelTime
 from auditbot.records.findings import Evidence, Growth, ShapeFigures, Sighting
 from auditbot.records.frames import Frame
 from auditbot.records.measurements import Counts, FunctionCount, Measurement, Step, Timing
+from auditbot.records.reasons import Reason
 from auditbot.sweep.causes import Symptom
 from auditbot.sweep.figures import Shape, figures_of, measured_shapes, with_timings
 
 # Kernels within this share of the costliest one's time are a tie, which noise must not decide.
 _TIE = 0.7
+# Of an op's tiny calls. Wrappers that each add a few to those of one function share its finding.
+_NEARLY_ALL = 0.9
 
 
 def speed_symptoms(
@@ -35,7 +38,7 @@ def speed_symptoms(
             for symptom in (*judge.launch_bound(), *judge.waste()):
                 if not confirmed or all(sighting.shape in recounted for sighting in symptom.sightings):
                     yield symptom
-            yield from judge.slow_path()
+            yield from judge.slow_path(is_heavy=any(map(_was_too_much_work, of_call)))
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,8 @@ class _Judge:
             yield symptom if growth.large - growth.small >= limits.growth_min else self._if_it_loses(symptom)
         elif busy := next((shape for shape in self.measured if self._is_busy(shape.counts)), None):
             # A base class's method runs for many ops, and is the cause of none of them.
-            holders = [
-                f
-                for f in busy.counts.functions
-                if f.tiny / f.entries >= limits.tiny_calls and not f.inherited
-            ]
+            enough = min(limits.tiny_calls, _NEARLY_ALL * busy.counts.tiny)
+            holders = [f for f in busy.counts.functions if f.tiny / f.entries >= enough and not f.inherited]
             yield self._if_it_loses(self._symptom("launch-bound", _deepest(holders), [busy], "count"))
 
     def _if_it_loses(self, symptom: Symptom) -> Symptom:
@@ -82,11 +82,13 @@ class _Judge:
             symptom = self._symptom("inefficient", waste.frame, [shape], "count", waste=waste)
             yield replace(symptom, aten_op=waste.kernel, tracker_only=True)
 
-    def slow_path(self) -> Iterator[Symptom]:
+    def slow_path(self, *, is_heavy: bool) -> Iterator[Symptom]:
+        """For a call so heavy that a larger shape was left out, the smallest one is large too."""
         # A batch of eight small matrices is no large shape.
-        large = [] if self.measured[0].case.shape.startswith("batch") else self.measured[1:]
+        if self.measured[0].case.shape.startswith("batch"):
+            return
         # The first, not the worst: noise must not choose the shape, since that chooses the culprit.
-        for shape in large:
+        for shape in [*self.measured[1:], *(self.measured[:1] if is_heavy else ())]:
             if self._loses(shape.timings) and (kernel := self._slow_kernel(shape)):
                 symptom = self._symptom("slow-path", kernel.frame, [shape], "time", kernel=kernel)
                 symptom = replace(symptom, aten_op=kernel.kernel, rests_on_timing=True)
@@ -165,6 +167,11 @@ class _Judge:
             ),
             sightings=tuple(Sighting(case.op, step, case.placement, shape.case.shape) for shape in shown_by),
         )
+
+
+def _was_too_much_work(measurement: Measurement) -> bool:
+    is_over = measurement.step == "count" and measurement.is_unknown_for(Reason.OVER_BUDGET)
+    return is_over and not measurement.is_unknown_for(Reason.OUT_OF_TIME)
 
 
 def _deepest(functions: list[FunctionCount]) -> FunctionCount | None:

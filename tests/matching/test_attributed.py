@@ -21,12 +21,14 @@ SLOW_KERNEL = Finding(
 
 def match(body):
     issue = Issue(repository="kornia/kornia", number=1, title="edge_loss is slow on MPS", body=body)
-    return Matcher([issue], CONFIG, "kornia").match(SLOW_KERNEL).kind
+    return Matcher([issue], CONFIG, "kornia").match(SLOW_KERNEL)
 
 
 def test_a_report_of_launches_may_not_cover_a_slow_kernel():
-    assert match("It is launch-bound: a Python loop makes many tiny calls.") == "possible"
+    found = match("It is launch-bound: a Python loop makes many tiny calls.")
+    assert found.kind == "possible"
+    assert found.reason.endswith("(but not of the kernel that holds the time)")
 
 
 def test_a_report_that_names_the_kernel_does():
-    assert match("A Python loop calls torch.cummax, which takes all the time.") == "duplicate"
+    assert match("A Python loop calls torch.cummax, which takes all the time.").kind == "duplicate"

@@ -137,3 +137,13 @@ def test_a_long_tracker_drops_prose_then_the_lowest_rows_and_never_a_tick(story)
     ]
     assert "## Tooling" not in story.tracker.body
     assert story.triage(story.last_run).writes == 0
+
+
+def test_a_finding_that_needs_a_default_device_says_so_wherever_it_is_named(story):
+    found = bug("Blur", kind="unsupported-dtype", error="TypeError: no float64")
+    found = replace(found, sightings=(replace(found.sightings[0], placement="default-device"),))
+    result = story.cli("--dry-run", "--run", story.measure(found))
+    [draft] = (story.out / "drafts").glob("unsupported-dtype-*")
+    assert "fails on MPS as the default device" in draft.read_text().partition("\n")[0]
+    assert "with a default device" in result.output
+    assert "with a default device" in (story.out / "report.html").read_text()

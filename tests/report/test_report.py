@@ -115,6 +115,7 @@ def test_the_charts_hold_each_op_and_shape():
         (sweeps.op("Loop"), 9),
         (sweeps.op("Pool"), 5),
     ]
+    assert time_chart(rows, launch_floor_s=10).leaders == []
     assert (times.percent(1e-5), times.percent(1e-2), times.percent(10)) == (0, 50, 100)
     assert [(p.x, p.y, p.flagged) for p in growth_chart(rows).points] == [(11, 11, False), (100, 800, True)]
 

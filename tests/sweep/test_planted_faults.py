@@ -103,7 +103,7 @@ def test_a_reproducer_fails_as_a_script_and_passes_on_the_cpu(audit, tmp_path):
     assert subprocess.run([sys.executable, script], env=environment()).returncode == 0
 
 
-COPIED_METHODS = """
+SHARED_CAUSES = """
 import types, torch
 
 class _Base(torch.nn.Module):
@@ -117,10 +117,21 @@ class _Base(torch.nn.Module):
 
 class Left(_Base): pass
 class Right(_Base): pass
+
+def _polish(corner):
+    for _ in range(149):
+        corner = corner.neg()
+    return corner
+
+def shine(image): return _polish(image[0, 0, 0, :4].abs())
+def buff(image): return _polish(image[0, 0, 0, :4].sign())
 """
 
 
-def test_a_method_that_is_copied_into_each_subclass_is_one_cause(tmp_path):
-    (tmp_path / "copied.py").write_text(COPIED_METHODS)
+def test_a_method_copied_into_subclasses_is_one_cause_and_so_is_a_helper_just_under_the_limit(tmp_path):
+    (tmp_path / "copied.py").write_text(SHARED_CAUSES)
     audit = sweep(tmp_path / "out", "--library", "copied", path=[tmp_path])
-    assert audit.causes() == {("unsupported-dtype", "_Base.forward"): {"Left", "Right"}}
+    assert audit.causes() == {
+        ("unsupported-dtype", "_Base.forward"): {"Left", "Right"},
+        ("launch-bound", "_polish"): {"shine", "buff"},
+    }

@@ -44,6 +44,13 @@ def test_a_limit_past_a_size_is_found_at_that_size(audit):
     assert audit.finding("missing-op", "uses_log1p")["evidence"]["shape"] != "base"
 
 
+def test_an_op_that_is_too_heavy_for_the_large_shapes_is_judged_at_the_small_one(tmp_path):
+    (tmp_path / "heavy.py").write_text("def lift(image): return image.repeat(1, 16, 1, 1).expm1()")
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", work_gb=0.1)
+    audit = sweep(tmp_path / "out", "--library", "heavy", "--config", config, path=[tmp_path])
+    assert audit.finding("slow-path", "lift")["evidence"]["shape"] == "256x256"
+
+
 def test_timing_leaves_torchs_threads_alone(tmp_path):
     """After `set_num_threads`, MKL hangs or fails in this call."""
     (tmp_path / "solving.py").write_text("def invert(image): return image[..., :160, :160].inverse()")

@@ -163,16 +163,20 @@ class Report:
         return [name.strip(".").rpartition(".")[2] for name in found]
 
     @cached_property
+    def keywords(self) -> set[str]:
+        """The names of the arguments that it passes."""
+        return set(_KEYWORD.findall(self.text))
+
+    @cached_property
     def title_ops(self) -> list[str]:
         """The words of the title that look like the name of an op."""
-        keywords = set(_KEYWORD.findall(self.text))
         words = (word.rstrip(".") for word in _IDENTIFIER.findall(self.title))
         return [
             word
             for word in words
             if (_CODE_SHAPED.search(word) or f"`{word}`" in self.title or word.lower() in self.called)
             and not _NOT_AN_OP.search(word)
-            and word not in keywords
+            and word not in self.keywords
         ]
 
 

@@ -1,6 +1,6 @@
 """Is an issue about the code of a finding that the library owns?"""
 
-from auditbot.triage.matching.names import key_of
+from auditbot.triage.matching.names import key_of, words_in
 from auditbot.triage.matching.naming import by_error, by_hint, by_name
 from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.verdicts import NO, Level, Verdict, best, maybe, yes
@@ -12,7 +12,22 @@ def same_code(pair: Pair) -> Verdict:
     if _only_prepares(pair):
         return NO
     named = best(by_name(pair), _in_words(pair))
-    return best(with_same_cause(named, pair), by_culprit(pair), by_hint(pair), by_error(pair))
+    verdict = best(with_same_cause(named, pair), by_culprit(pair), by_hint(pair), by_error(pair))
+    if not (namesake := _longer_namesake(pair)):
+        return verdict
+    is_argument = any(mention.written in pair.report.keywords for mention in pair.mentions)
+    return NO if is_argument else verdict.doubted(f"may mean `{namesake}`")
+
+
+def _longer_namesake(pair: Pair) -> str | None:
+    """Return another op whose name holds this one's, if that is here only a word or an argument."""
+    report, written = pair.report, {key_of(mention.written) for mention in pair.mentions}
+    if pair.has_file or pair.has_error:
+        return None
+    if not all(mention.is_plain or mention.written in report.keywords for mention in pair.mentions):
+        return None
+    others = (name for name in sorted(report.library_names) if key_of(name) not in pair.target.keys)
+    return next((name for name in others if any(word in key_of(name) for word in written)), None)
 
 
 def _only_prepares(pair: Pair) -> bool:
@@ -73,6 +88,10 @@ def _culprit_named(pair: Pair) -> Verdict:
     if is_beside_file and (pair.has_file or not target.has_shared_name):
         return yes(f"points at `{target.function}` in {target.path.name}")
     if not found or target.has_shared_name:
+        return NO
+    # Without its underscore, a private name of one word is just that word.
+    is_telling = len(words_in(target.function)) > 1 or any(m.written.startswith("_") for m in found)
+    if target.is_private and not is_telling:
         return NO
     if target.is_private or any(mention.passage.is_title and not mention.is_plain for mention in found):
         return yes(f"names the culprit `{target.function}`")

@@ -53,7 +53,7 @@ def same_problem(pair: Pair) -> Verdict:
     if verdict.level is Level.NO:
         return NO
     if _blames_launches_for_a_kernel(pair):
-        verdict = verdict.doubted("but not of the kernel that holds the time")
+        verdict = verdict.doubted("not of the kernel that holds the time")
     return on_same_backend(_in_mode(verdict, pair), pair)
 
 

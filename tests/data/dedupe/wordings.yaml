@@ -24,6 +24,12 @@ findings:
     subjects: [kornia.geometry.axis_angle_to_rotation_matrix]
     aliases: [kornia.geometry.conversions.angle_axis_to_rotation_matrix]
     location: kornia/geometry/conversions.py:axis_angle_to_rotation_matrix
+  bins-loop:
+    kind: launch-bound
+    owner: library
+    device: cuda
+    subjects: [kornia.filters.split_levels]
+    location: kornia/filters/levels.py:_bins
   shared-device:
     <<: *placement
     subjects: [kornia.color.Sepia, kornia.color.RgbToXyz, kornia.color.XyzToRgb, kornia.color.RgbToLab,
@@ -462,3 +468,20 @@ cases:
       File ~/env/kornia/color/utils.py:20, in Colour._apply_matrix(self, image)
       File ~/env/kornia/color/balance.py:9, in white_balance(image)
       RuntimeError: Expected all tensors to be on the same device, but found at least two devices
+  - finding: rotate-device
+    same: false
+    title: "A scalar `rotate` keeps `RandomRotateBox(rotate=...)` on the CPU"
+    body: Its range is made on the CPU, so CUDA batches fail.
+  - finding: rotate-device
+    same: held
+    pull: true
+    title: "fix: rotate ranges stay on the right device"
+    body: "`RandomRotateBox` made them on the CPU."
+  - finding: bins-loop
+    same: false
+    title: "perf: batched bins for `tone_map`"
+    body: It made a sync for each channel.
+  - finding: bins-loop
+    same: true
+    title: "`_bins` syncs for each channel"
+    body: That is slow on a GPU.
