@@ -137,7 +137,7 @@ libraries:
     arguments: {} # parameter name: expressions to try for it; see docs/catalog.md
     recipes: {} # dotted name: calls of it; see docs/catalog.md
     # An op's name: the class that does its work. An issue that names the class is about the op.
-    # * is the part that they share, and the first pattern that fits counts.
+    # * is the part that they share, and the longest pattern that fits counts.
     helper_names: {}
   kornia:
     repository: kornia/kornia
@@ -150,4 +150,4 @@ libraries:
     checks: ["kornia.core.check:*", "*[:._]check", "*[:._]check_*", "*[:._]validate_*"]
     placement_methods:
       set_rng_device_and_dtype: torch.device(device), torch.float32
-    helper_names: { "Random*3D": "*Generator3D", "Random*": "*Generator" }
+    helper_names: { "Random*": "*Generator", "Random*3D": "*Generator3D" }

@@ -46,6 +46,11 @@ def test_the_letter_case_of_a_library_or_a_device_makes_no_difference(tmp_path):
     assert config.for_library("roma").skip == {"c": "d"}
 
 
+def test_a_device_with_a_backend_of_its_own_is_another_device(tmp_path):
+    config = load(tmp_path, "devices: {MPS: {backend: 'a:B', memory_gb: 1, work_gb: 1, variables: {}}}")
+    assert (config.devices["MPS"].backend, config.devices["mps"]) == ("a:B", load_config().devices["mps"])
+
+
 def test_an_empty_file_is_the_defaults(tmp_path):
     assert load(tmp_path, "# nothing yet\n") == load_config()
 

@@ -81,7 +81,9 @@ def _figures(taken: SnapshotTaken, sides: list[str]) -> list[str]:
 
 
 def _top_lines(checked: Checked) -> Iterator[str]:
-    counted = [(row.case.shape, row.here.counts) for row in checked.rows if row.here.counts]
+    counted = [
+        (row.case.shape, row.here.counts) for row in checked.rows if row.here.counts and row.here.counts.lines
+    ]
     if counted:
         shape, counts = max(counted, key=lambda pair: pair[1].events)
         lines = (

@@ -47,7 +47,8 @@ def _merge(defaults: Any, own: Any) -> Any:
     spellings = {str(key).lower(): key for key in defaults}
     merged = dict(defaults)
     for written, value in own.items():
-        key = spellings.get(str(written).lower(), written)
+        is_another_device = isinstance(value, dict) and "backend" in value
+        key = written if is_another_device else spellings.get(str(written).lower(), written)
         merged[key] = _merge(merged.get(key), value)
     return merged
 

@@ -1,6 +1,7 @@
 """Watching aten calls. Outside the emulator, this is the one user of torch's private dispatch API."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -89,16 +90,22 @@ def breaks_ties(op: Any) -> bool:
 def writes_a_place_twice(op: Any, arguments: dict[str, Any]) -> bool:
     """Tell whether a write by index has duplicate indices. Which value stays is then left open."""
     name = short_name(op).strip("_")
-    if arguments.get("accumulate") or arguments.get("reduce"):
+    if arguments.get("accumulate") or arguments.get("reduce") or "accumulate" in name:
         return False
-    if "index_put" in name:
-        places = [None if index is None else index.cpu() for index in arguments["indices"]]
-        hits = torch.ops.aten.index_put(_blank(arguments["self"]), places, torch.ones((), device="cpu"), True)
+    if "index_put" in name and arguments["values"].numel() > 1:
+        indices = [None if index is None else index.cpu() for index in arguments["indices"]]
+        hits = torch.ops.aten.index_put(
+            _blank(arguments["self"]), indices, torch.ones((), device="cpu"), True
+        )
     elif name == "scatter" and "src" in arguments:
         index = arguments["index"].cpu().long()
         hits = _blank(arguments["self"]).scatter_add(arguments["dim"], index, _blank(index) + 1)
-    elif name in ("index_copy", "put"):
-        hits = arguments["index"].cpu().unique(return_counts=True)[1]
+    elif name in ("index_copy", "put"):  # `put` counts from the end too.
+        hits = (arguments["index"].cpu() % max(arguments["self"].numel(), 1)).unique(return_counts=True)[1]
+    elif name == "as_strided_scatter":
+        size, stride = arguments["size"], arguments["stride"]
+        places = torch.arange(sum(map(operator.mul, size, stride)) + 1, device="cpu")
+        hits = places.as_strided(size, stride).unique(return_counts=True)[1]
     elif name in ("max_unpool2d", "max_unpool3d"):
         planes = arguments["indices"].cpu().flatten(-len(arguments["output_size"]))
         return bool((planes.sort().values.diff() == 0).any())

@@ -42,7 +42,7 @@ def _shows_it_alone(kernel: BadKernel, fault: Fault, bench: Bench) -> bool:
     if not kernel.alone or not bench.device.is_healthy():
         return False
     again = shadowed(kernel.alone, fault.seed, bench).kernel_showing(fault.kind)
-    return again is not None and again.name == kernel.name
+    return again is not None and (again.name, again.error) == (kernel.name, kernel.error)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,13 @@ from torch import Tensor
 from auditbot.measure import aten
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.measure.compare import difference, is_close
+from auditbot.measure.errors import describe
 from auditbot.measure.kernel_source import kernel_case
 from auditbot.measure.tensors import flat_tensors, map_tensors
 from auditbot.measure.values import widened
 from auditbot.records.base import Kind
 from auditbot.records.cases import Case
+from auditbot.records.digests import error_gist
 from auditbot.records.frames import Frame
 
 
@@ -23,6 +25,7 @@ class BadKernel:
     name: str
     frames: tuple[Frame, ...]
     alone: Case | None
+    error: str  # without its numbers; empty for wrong values
 
 
 class Shadow(aten.Watcher):
@@ -48,23 +51,23 @@ class Shadow(aten.Watcher):
         try:
             result = op(*args, **kwargs)
             device.synchronize()
-        except Exception:
-            self.raised = self._bad(op, args, kwargs)
+        except Exception as error:
+            self.raised = self._bad(op, args, kwargs, error_gist(describe(error)))
             raise
         finally:
             self._bench.announce(device.type, None)
         if not self.wrong and self._is_wrong(op, on_cpu, flat_tensors(result), expected):
-            self.wrong = self._bad(op, args, kwargs)
+            self.wrong = self._bad(op, args, kwargs, "")
         return result
 
     def kernel_showing(self, kind: Kind) -> BadKernel | None:
         return self.wrong if kind == "wrong-result" else self.raised
 
-    def _bad(self, op: Any, args: Any, kwargs: dict[str, Any]) -> BadKernel:
+    def _bad(self, op: Any, args: Any, kwargs: dict[str, Any], error: str) -> BadKernel:
         alone = None
         with suppress(RuntimeError):  # After a fault, the device may not give its values back.
             alone = kernel_case(self._case, op, args, kwargs)
-        return BadKernel(aten.kernel_name(op), self._bench.source.stack(), alone)
+        return BadKernel(aten.kernel_name(op), self._bench.source.stack(), alone, error)
 
     def _is_wrong(self, op: Any, on_cpu: Any, results: list[Tensor], expected: list[Tensor]) -> bool:
         arguments = aten.named_arguments(op, *on_cpu)

@@ -21,7 +21,7 @@ from auditbot.records.runs import Environment, Options, OpTotals, Run
 from auditbot.replay.findings import as_finding
 from auditbot.replay.recording import read_calls, read_tally
 from auditbot.replay.stages import Stages
-from auditbot.replay.suite import LOG, log_ending, record_suite, require_pytest
+from auditbot.replay.suite import LOG, log_ending, record_suite, require_pytest, was_cut_off
 from auditbot.replay.variants import narrowed
 from auditbot.request import SweepRequest
 from auditbot.sweep.identity import check_resumable, sweep_id
@@ -49,9 +49,9 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
         if earlier and earlier.replay:
             run, calls = _resumed(replace(earlier, finished=None), recording)
         else:
-            # Only a recording that worked takes the place of the folder's run.
-            run, calls = _recorded(run, out / folder.PARTIAL_RECORDING, worker)
-            folder.set_aside(out)
+            run, calls = _recorded(earlier or run, out / folder.PARTIAL_RECORDING, worker)
+            if not earlier:  # Only a recording that worked takes the place of the folder's run.
+                folder.set_aside(out)
             with folder.writing_to(out):
                 shutil.rmtree(recording, ignore_errors=True)
                 (out / folder.PARTIAL_RECORDING).rename(recording)
@@ -95,9 +95,10 @@ def _new_run(environment: Environment, arguments: Sequence[str], config: Config)
 
 
 def _to_resume(new: Run, out: Path) -> Run | None:
-    earlier = folder.read_run(out) if (out / folder.RUN).exists() else None
-    if not earlier or (earlier.finished and (out / folder.PARTIAL_RECORDING).exists()):
-        return None  # What was interrupted is a recording, which starts over.
+    """A recording that was cut off starts over, and the folder's run is then another one."""
+    if was_cut_off(new.options.select, out / folder.PARTIAL_RECORDING) or not (out / folder.RUN).exists():
+        return None
+    earlier = folder.read_run(out)
     check_resumable(earlier, new.environment, new.options, out)
     return earlier
 

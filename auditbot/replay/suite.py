@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from auditbot.workers.isolation import suite_environment
 from auditbot.workers.progress import Progress
 
 LOG = "pytest.log"
+_RUNNING = "running"  # holds pytest's arguments for as long as it runs
 _RAN_TO_ITS_END = (0, 1)  # pytest's statuses with and without failed tests
 _USAGE_ERROR = 4
 _POLL_S = 0.5
@@ -51,6 +53,7 @@ def record_suite(arguments: Sequence[str], config: Config, folder: Path) -> str 
     with writing_to(folder):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
+        (folder / _RUNNING).write_bytes(_spelled(arguments))
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, start_new_session=True
@@ -61,6 +64,7 @@ def record_suite(arguments: Sequence[str], config: Config, folder: Path) -> str 
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+    (folder / _RUNNING).unlink()
     tally = read_tally(folder)
     if status is None:
         return f"no test ended in {config.replay.stall_s:g} s (replay.stall_s)"
@@ -74,6 +78,15 @@ def record_suite(arguments: Sequence[str], config: Config, folder: Path) -> str 
     if status not in _RAN_TO_ITS_END or tally.tests < tally.collected:
         return f"pytest stopped with status {status}"
     return None
+
+
+def was_cut_off(arguments: Sequence[str], folder: Path) -> bool:
+    """Tell whether auditbot was stopped while it recorded this suite into the folder."""
+    return (folder / _RUNNING).is_file() and (folder / _RUNNING).read_bytes() == _spelled(arguments)
+
+
+def _spelled(arguments: Sequence[str]) -> bytes:
+    return os.fsencode(shlex.join(arguments))
 
 
 def _follow(process: subprocess.Popen[bytes], folder: Path, stall_s: float) -> int | None:

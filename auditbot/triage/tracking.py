@@ -78,12 +78,15 @@ def _rows(name: TrackerName, steps: Sequence[Step], now: Situation) -> tuple[Row
 
 
 def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
-    """Tell whether other findings of its kind now hold all of a row's ops. It could then never pass."""
-    lane = row.history.get(now.audit.lane or "")
-    if not lane or markers.box_marker(row.id, files=True) in now.board.tracker(name).ticks:
+    """Tell whether new findings of its kind hold the very cases that showed a row. It could never pass."""
+    tracker, lane = now.board.tracker(name), row.history.get(now.audit.lane or "")
+    is_ticked = any(markers.box_marker(row.id, files=files) in tracker.ticks for files in (True, False))
+    # A kernel does not move, and noise can change the culprit of a loss in time.
+    if name == "torch-tracker" or not lane or not lane.sightings or lane.timed or is_ticked:
         return False
-    alike = (f for f in now.audit.findings if f.kind == row.kind and tracker_of(f) == name)
-    return bool(lane.subjects) and {op for finding in alike for op in finding.subjects} >= {*lane.subjects}
+    known = {other.id for other in tracker.state.rows} | {other.id for other in tracker.state.filed}
+    new = (f for f in now.audit.findings if f.kind == row.kind and f.owner == "library" and f.id not in known)
+    return {sighting for finding in new for sighting in finding.sightings} >= set(lane.sightings)
 
 
 def _filed(steps: Sequence[Step], now: Situation) -> tuple[FiledRow, ...]:

@@ -62,9 +62,10 @@ def test_an_unknown_outcome_is_no_pass(tmp_path):
 def test_a_checkout_that_is_not_the_copy_in_use_is_pointed_out(tmp_path, monkeypatch):
     for name in ("installed", "checkout"):
         (tmp_path / name / "shades").mkdir(parents=True)
-        (tmp_path / name / "shades" / "__init__.py").write_text("def darken(image): return image / 2")
+        (tmp_path / name / "shades" / "__init__.py").write_text("def darken(image): return image")
     monkeypatch.chdir(tmp_path / "checkout")
     done = auditbot("check", "shades.darken", *EMULATED, path=[tmp_path / "typo", tmp_path / "installed"])
     assert f"in use is {tmp_path / 'installed' / 'shades'}, not the checkout here" in done.stderr
     assert "typo is on PYTHONPATH, but does not exist" in done.stderr
     assert "result = shades.darken(image)" in done.stdout
+    assert "busiest" not in done.stdout  # It launches nothing.

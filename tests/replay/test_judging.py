@@ -14,6 +14,7 @@ NEAR_SINGULAR = torch.tensor([[1, 1], [1, 1.000001]])
 TIED, DISTINCT = torch.tensor([2.0, 2.0, 1.0]), torch.tensor([2.0, 3.0, 1.0])
 TWICE, ONCE, SIGNS = torch.tensor([0, 0, 1]), torch.tensor([0, 2, 1]), torch.tensor([-1.0, 1, -1, 1])
 BELOW, SOME, PLANE = torch.tensor([-1.5, 5.5]), torch.tensor([2, 0]), DISTINCT.view(1, 1, 3)
+ONE, BOTH_ENDS, SQUARE = torch.tensor(1.0), torch.tensor([-1, 2]), MATRIX[:2, :2].clone()
 
 
 @pytest.fixture
@@ -61,6 +62,10 @@ def judge(record, tmp_path):
         (lambda: TIED.scatter(0, SOME, DISTINCT), lambda r: r + 1, "fail"),
         (lambda: TIED.scatter(0, TWICE, -1.0), lambda r: r + 1, "fail"),
         (lambda: TIED.index_copy(0, TWICE, DISTINCT), lambda r: r + 1, "unknown"),
+        (lambda: TIED.index_put((TWICE,), ONE), lambda r: r + 1, "fail"),
+        (lambda: TIED.put(BOTH_ENDS, BELOW), lambda r: r + 1, "unknown"),
+        (lambda: TIED.as_strided_scatter(SQUARE, (2, 2), (1, 1)), lambda r: r + 1, "unknown"),
+        (lambda: SIGNS.as_strided_scatter(SQUARE, (2, 2), (2, 1)), lambda r: r + 1, "fail"),
         (lambda: TIED.put(TWICE, DISTINCT), lambda r: r + 1, "unknown"),
         (lambda: torch.ops.aten.max_unpool2d(PLANE, TWICE.view(1, 1, 3), [2, 2]), lambda r: r + 1, "unknown"),
         (lambda: torch.ops.aten.max_unpool2d(PLANE, ONCE.view(1, 1, 3), [2, 2]), lambda r: r + 1, "fail"),

@@ -1,5 +1,6 @@
 """Suites that fail, crash, hang, download or hold nothing."""
 
+import json
 import sys
 
 import pytest
@@ -7,7 +8,7 @@ from msgspec.structs import replace
 
 from auditbot.config import load_config
 from auditbot.errors import InputError
-from auditbot.replay.suite import record_suite, require_pytest
+from auditbot.replay.suite import record_suite, require_pytest, was_cut_off
 from tests.support.github.sweeps import bug, save, sweep
 from tests.support.sweeping import Folder, auditbot
 
@@ -68,6 +69,7 @@ def test_a_suite_that_fails_and_then_crashes_is_replayed_as_far_as_it_got(tmp_pa
 def test_a_suite_that_cannot_run_is_bad_input(tmp_path, argument, message):
     with pytest.raises(InputError, match=message):
         record_suite([str(tmp_path), argument], load_config(), tmp_path / "calls")
+    assert not was_cut_off([str(tmp_path), argument], tmp_path / "calls")
 
 
 def test_a_mistyped_replay_leaves_the_folders_runs_where_they_are(tmp_path):
@@ -78,6 +80,36 @@ def test_a_mistyped_replay_leaves_the_folders_runs_where_they_are(tmp_path):
     done = auditbot("replay", *options, "--", tmp_path / "testz")
     assert (done.returncode, "testz" in done.stderr) == (2, True)
     assert {path: path.read_bytes() for path in before} == before
+
+
+INTERRUPTS_ONCE = """
+import os, pathlib, signal, time, torch
+def test_it():
+    if not (seen := pathlib.Path(__file__).with_name("seen")).exists():
+        seen.touch()
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(60)
+    torch.ones(2).neg()
+"""
+
+
+def test_resume_after_a_recording_was_interrupted_keeps_the_earlier_run(tmp_path):
+    (tmp_path / "test_it.py").write_text(INTERRUPTS_ONCE)
+    earlier = sweep()
+    out = save(replace(earlier, run=replace(earlier.run, finished=None)), tmp_path / "out")
+    (tmp_path / "config.yaml").write_text("{replay: {varied_calls: 0}, device: emulated-mps}")
+    command = ["replay", "--library=ordinary_layers", "--config", tmp_path / "config.yaml", "--out", out]
+
+    def replay(*options):
+        return auditbot(*command, *options, "--", tmp_path / "test_it.py").returncode
+
+    assert (replay(), Folder(out).run["id"]) == (130, earlier.run.id)
+    assert (replay("--resume"), Folder(out / "previous").run["id"]) == (0, earlier.run.id)
+    # An older release moved the earlier run first, and left a run with no recording.
+    stub = Folder(out).run | {"replay": None, "finished": None}
+    (out / "run.json").write_text(json.dumps(stub))
+    assert (replay("--resume"), Folder(out).run["id"]) == (0, stub["id"])
+    assert Folder(out / "previous").run["id"] == earlier.run.id
 
 
 def test_a_suite_that_hangs_is_stopped(tmp_path):

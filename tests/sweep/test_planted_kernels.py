@@ -18,6 +18,7 @@ def test_each_broken_kernel_is_one_finding(audit):
         ("crash", "sinh"): {"uses_sinh"},
         ("wrong-result", "cosh"): {"uses_cosh"},
         ("crash", "tan"): {"uses_tan"},
+        ("crash", "erfinv"): {"uses_erfinv"},
         ("crash", "uses_atan"): {"uses_atan"},
         ("missing-op", "log1p"): {"uses_log1p"},
         ("missing-op", "uses_log1p"): {"uses_log1p"},
@@ -65,6 +66,10 @@ def test_torchs_findings_have_a_reproducer_that_needs_only_torch(audit):
         assert f"result = torch.ops.aten.{kernel}.default(x0)" in script
         assert "kernel_users" not in script
     assert "kernel_users.uses_log1p(" in audit.finding("missing-op", "uses_log1p")["repro"]
+
+
+def test_a_kernel_that_fails_otherwise_on_random_values_keeps_the_librarys_reproducer(audit):
+    assert "kernel_users.uses_erfinv(" in audit.finding("crash", "erfinv")["repro"]
 
 
 def test_a_slow_kernel_is_a_slow_path(tmp_path):

@@ -1,8 +1,9 @@
 """Where the bot cannot tell, it neither files nor closes."""
 
 import pytest
+from msgspec.structs import replace
 
-from tests.support.github.sweeps import bug
+from tests.support.github.sweeps import bug, missing_kernel
 from tests.support.github.world import PERSON
 
 SHEAR = bug("RandomShear")
@@ -77,3 +78,28 @@ def test_a_trackers_line_follows_a_culprit_that_moved(story):
     story.sweep(bug("Tilt", culprit="new"), unrun=[bug("Other")])
     held = story.section("Held")
     assert ("in `old`" in held, "in `new`" in held, "Other" in held) == (False, True, True)
+
+
+OLD, NEW = bug("Tilt", culprit="old"), bug("Tilt", culprit="new")
+ELSEWHERE = replace(NEW, sightings=(replace(NEW.sightings[0], placement="inputs"),))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ticks"),
+    [
+        ([OLD, NEW], [NEW], False),
+        ([OLD], [ELSEWHERE], False),
+        ([replace(OLD, tracker_only=True)], [NEW], True),
+        ([replace(OLD, rests_on_timing=True)], [NEW], False),
+        ([missing_kernel("linalg_eig")], [missing_kernel("linalg_qr")], False),
+    ],
+    ids=["seen beside it", "another case", "ticked", "timed", "a kernel"],
+)
+def test_a_line_stays_when_another_finding_only_shares_its_op(story, first, second, ticks):
+    story.configure(max_new=0)
+    story.sweep(*first)
+    tracker = story.torch_tracker if first[0].owner == "torch" else story.tracker
+    if ticks:
+        tracker.body = tracker.body.replace("- [ ]", "- [x]")
+    story.sweep(*second)
+    assert first[0].id in tracker.body

@@ -82,9 +82,9 @@ def _public_name(dotted: str) -> str:
 
 
 def _helpers(names: list[str], helper_names: Mapping[str, str]) -> Iterator[str]:
-    """Yield the class that does each op's work, by the first pattern that fits the op."""
+    """Yield the class that does each op's work, by the longest pattern that fits the op."""
     for name in names:
-        for pattern, helper in helper_names.items():
+        for pattern, helper in sorted(helper_names.items(), key=lambda pair: -len(pair[0])):
             before, _, after = pattern.partition("*")
             if found := re.fullmatch(f"{re.escape(before)}([A-Z].*){re.escape(after)}", name):
                 yield helper.replace("*", found[1])

@@ -36,6 +36,10 @@ def uses_log1p(image: Tensor) -> Tensor:
     return image.log1p()
 
 
+def uses_erfinv(image: Tensor) -> Tensor:
+    return (image * 0).erfinv()
+
+
 def uses_expm1(image: Tensor) -> Tensor:
     return image.expm1()
 

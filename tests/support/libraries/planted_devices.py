@@ -37,9 +37,14 @@ class BrokenKernels(EmulatedMps):
             hoard = [torch.ones(2**24) for _ in range(24)]
             time.sleep(60)
             return hoard[0]
-        if op is aten.log1p.default and result.numel() > 2**16:
-            raise RuntimeError("Output channels > 65536 not supported at the MPS device.")
+        self.refuse_some_inputs(op, args)
         return result
+
+    def refuse_some_inputs(self, op, args):
+        if op is aten.erfinv.default:
+            raise RuntimeError("it trapped" if args[0].any() else "it trapped on zeros")
+        if op is aten.log1p.default and args[0].numel() > 2**16:
+            raise RuntimeError("Output channels > 65536 not supported at the MPS device.")
 
     def synchronize(self):
         error, self.deferred = self.deferred, None
