@@ -61,6 +61,11 @@ def test_a_config_that_was_copied_from_a_web_page_reads_like_the_clean_one(tmp_p
     assert read(tmp_path, name, CLEAN[name].replace(" ", "\xa0")) == read(tmp_path, name, CLEAN[name])
 
 
+def test_the_letter_case_of_a_findings_keywords_makes_no_difference(tmp_path):
+    typed = json.dumps({"findings": [FINDING | {"kind": "Crash", "owner": "Library ", "device": "MPS"}]})
+    assert read(tmp_path, "findings.json", typed) == read(tmp_path, "findings.json", CLEAN["findings.json"])
+
+
 def test_a_time_in_another_zone_is_the_same_moment(tmp_path):
     (issue,) = read(
         tmp_path, "issues.json", '[{"number":1,"title":"","closed_at":"2026-01-02T05:30:00+05:30"}]'

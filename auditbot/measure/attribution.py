@@ -72,8 +72,9 @@ def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> 
             with _Stopwatch(device_type, bench) as stopwatch:
                 prepared.invoke()
             rounds.append(stopwatch.calls)
-            if sum(call.seconds for call in stopwatch.calls) > bench.config.timing.max_s:
-                break  # A cold start is small beside that.
+            # Beside that, the CPU's cold start is small. A device's can be all of it.
+            if device_type == CPU and sum(call.seconds for call in rounds[0]) > bench.config.timing.max_s:
+                break
     sites = [call.site for call in rounds[-1]]
     alike = [calls for calls in rounds if [call.site for call in calls] == sites]
     fastest = (min(call.seconds for call in tries) for tries in zip(*alike, strict=True))

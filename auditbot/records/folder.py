@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -130,7 +131,17 @@ def write_findings(folder: Path, findings: Iterable[Finding]) -> None:
 
 
 def read_findings(path: Path) -> tuple[Finding, ...]:
-    return read_json(path, FindingsFile, remedy="docs/formats.md describes findings.json.").findings
+    remedy = "docs/formats.md describes findings.json."
+    return read_json(path, FindingsFile, remedy=remedy, tidy=_fold_keywords).findings
+
+
+def _fold_keywords(data: Any) -> None:
+    """People who write this file by hand spell the device MPS."""
+    findings = data.get("findings") if isinstance(data, dict) else None
+    for finding in findings if isinstance(findings, list) else ():
+        for key in ("kind", "owner", "device"):
+            if isinstance(finding, dict) and isinstance(finding.get(key), str):
+                finding[key] = finding[key].strip().lower()
 
 
 def read_run(folder: Path) -> Run:

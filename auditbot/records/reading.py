@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -88,7 +88,9 @@ def _decoded(path: Path, data: bytearray, errors: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path, record_type: type[T], *, remedy: str) -> T:
+def read_json(
+    path: Path, record_type: type[T], *, remedy: str, tidy: Callable[[Any], None] | None = None
+) -> T:
     """Return one of auditbot's own JSON files, refusing a format that is newer than this release."""
     text = read_text(path, MAX_JSON_BYTES)
     if not text.strip():
@@ -100,6 +102,8 @@ def read_json(path: Path, record_type: type[T], *, remedy: str) -> T:
         if isinstance(version, int) and version > FORMAT:
             raise InputError(f"{path} has format {version}; this auditbot reads {FORMAT}. Upgrade auditbot.")
         refuse_huge_numbers(data)
+        if tidy:
+            tidy(data)
         return msgspec.convert(data, record_type)
     except OverflowError as error:
         raise InputError(f"{path} is damaged: {error}. {remedy}") from None
