@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import nn
 
-from auditbot.catalog.cases import make_case, other_small_case, with_sizes
+from auditbot.catalog.cases import make_case
 from auditbot.catalog.discovery import resolve
 from auditbot.catalog.drafts import (
     BASE_SIZES,
@@ -24,6 +24,7 @@ from auditbot.catalog.drafts import (
 from auditbot.catalog.examples import example_drafts
 from auditbot.catalog.guesses import Guesser
 from auditbot.catalog.knowledge import Knowledge
+from auditbot.catalog.scaling import frozen, scalable
 from auditbot.catalog.scripts import Scripts
 from auditbot.catalog.signatures import public_methods
 from auditbot.measure.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
@@ -78,7 +79,9 @@ class _Search:
     def run(self) -> tuple[Call, ...]:
         """Return the calls. Only the recipes, or else the first call, keep their size symbols."""
         self._add_recipes()
-        growing = {index: self._scalable(call) for index, (_, call) in enumerate(self._found)}
+        growing = {
+            index: scalable(self._op.name, call, self._bench) for index, (_, call) in enumerate(self._found)
+        }
         examples, constructors = example_drafts(self._target, self._bench)
         # Examples favour toy settings, so the defaults are what gets scaled.
         self._add_some(map(self._with_defaults, examples[:1]), 1)
@@ -87,7 +90,7 @@ class _Search:
         if growing:
             self._add_variants(self._found[min(growing)][0])
         others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
-        return (*growing.values(), *(_frozen(call, call.sizes) for call in others))
+        return (*growing.values(), *(frozen(call, call.sizes) for call in others))
 
     def _add_recipes(self) -> None:
         """A shipped recipe may be for another version. One of the user's is expected to work."""
@@ -112,13 +115,15 @@ class _Search:
         """Pick the call that grows along the most axes, guessing one if the examples do not."""
         candidates: list[Call] = []
         for _, call in self._found:
-            candidates.append(self._scalable(call))
+            candidates.append(scalable(self._op.name, call, self._bench))
             if candidates[-1].sizes.keys() >= {"B", "H"}:
                 break
         else:
             with WorkLimit(self._limits.work_gb):
                 self._guess(constructors)
-            candidates += [self._scalable(call) for _, call in self._found[len(candidates) :]]
+            candidates += [
+                scalable(self._op.name, call, self._bench) for _, call in self._found[len(candidates) :]
+            ]
         ranked = sorted(enumerate(candidates), key=lambda pair: (not pair[1].trusted, -len(pair[1].sizes)))
         return dict(ranked[:1])
 
@@ -205,37 +210,6 @@ class _Search:
             call, builds=builds, random=not torch.equal(before, torch.get_rng_state())
         )
 
-    def _scalable(self, call: Call) -> Call:
-        """Return the call with only those size symbols left that it accepts other values for."""
-        for free in _subsets(call.sizes):
-            candidate = _frozen(
-                call, {symbol: size for symbol, size in call.sizes.items() if symbol not in free}
-            )
-            try:
-                with WorkLimit(self._limits.work_gb):
-                    self._bench.run(other_small_case(self._op.name, candidate, next(iter(call.builds))), CPU)
-            except CASE_ERRORS:
-                continue
-            return candidate
-        return _frozen(call, call.sizes)
-
 
 def _is_chance(default: Any) -> bool:
     return type(default) is float and 0 <= default <= 1
-
-
-def _subsets(sizes: dict[str, int]) -> Iterator[frozenset[str]]:
-    symbols = frozenset(sizes)
-    choices = (symbols, symbols - {"N"}, symbols - {"B"}, symbols - {"H", "W"}, symbols & {"B"})
-    return filter(None, dict.fromkeys(choices))
-
-
-def _frozen(call: Call, sizes: dict[str, int]) -> Call:
-    """Return the call with numbers in the place of these symbols."""
-    return msgspec.structs.replace(
-        call,
-        sizes={symbol: size for symbol, size in call.sizes.items() if symbol not in sizes},
-        inputs={variable: with_sizes(source, sizes) for variable, source in call.inputs.items()},
-        builds={placement: with_sizes(lines, sizes) for placement, lines in call.builds.items()},
-        invocation=with_sizes(call.invocation, sizes),
-    )

@@ -41,6 +41,10 @@ def located(fault: Fault, case: Case, bench: Bench) -> Fault:
 def _shows_it_alone(kernel: BadKernel, fault: Fault, bench: Bench) -> bool:
     if not kernel.alone or not bench.device.is_healthy():
         return False
+    try:
+        bench.run(kernel.alone, CPU, fault.seed)  # Random values may be invalid, and upset the device.
+    except CASE_ERRORS:
+        return False
     again = shadowed(kernel.alone, fault.seed, bench).kernel_showing(fault.kind)
     return again is not None and (again.name, again.error) == (kernel.name, kernel.error)
 
