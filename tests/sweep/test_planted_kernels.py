@@ -19,6 +19,7 @@ def test_each_broken_kernel_is_one_finding(audit):
         ("wrong-result", "cosh"): {"uses_cosh"},
         ("crash", "tan"): {"uses_tan"},
         ("crash", "erfinv"): {"uses_erfinv"},
+        ("crash", "repeat_interleave"): {"uses_repeat_interleave"},
         ("crash", "uses_atan"): {"uses_atan"},
         ("missing-op", "log1p"): {"uses_log1p"},
         ("missing-op", "uses_log1p"): {"uses_log1p"},
@@ -70,6 +71,12 @@ def test_torchs_findings_have_a_reproducer_that_needs_only_torch(audit):
 
 def test_a_kernel_that_fails_otherwise_on_random_values_keeps_the_librarys_reproducer(audit):
     assert "kernel_users.uses_erfinv(" in audit.finding("crash", "erfinv")["repro"]
+
+
+def test_random_values_that_a_kernel_must_refuse_never_reach_the_device(audit):
+    finding = audit.finding("crash", "repeat_interleave")
+    assert finding["error"] == "RuntimeError: it trapped"
+    assert "kernel_users.uses_repeat_interleave(" in finding["repro"]
 
 
 def test_a_slow_kernel_is_a_slow_path(tmp_path):

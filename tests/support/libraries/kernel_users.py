@@ -40,6 +40,11 @@ def uses_erfinv(image: Tensor) -> Tensor:
     return (image * 0).erfinv()
 
 
+def uses_repeat_interleave(image: Tensor) -> Tensor:
+    repeats = torch.tensor([9, *[0] * 30], device=image.device)
+    return image.flatten()[torch.repeat_interleave(repeats, output_size=9)]
+
+
 def uses_expm1(image: Tensor) -> Tensor:
     return image.expm1()
 

@@ -16,6 +16,7 @@ class BrokenKernels(EmulatedMps):
     deferred = None
 
     def kernel(self, op, args, kwargs):
+        self.refuse_some_inputs(op, args, kwargs)
         result = op(*args, **kwargs)
         if op is aten.erf.default:
             print("failed assertion `buffer is not large enough'", file=sys.stderr, flush=True)
@@ -37,10 +38,13 @@ class BrokenKernels(EmulatedMps):
             hoard = [torch.ones(2**24) for _ in range(24)]
             time.sleep(60)
             return hoard[0]
-        self.refuse_some_inputs(op, args)
         return result
 
-    def refuse_some_inputs(self, op, args):
+    def refuse_some_inputs(self, op, args, kwargs):
+        if op is aten.repeat_interleave.Tensor:
+            if args[0].sum() != kwargs["output_size"]:
+                os.abort()  # A GPU asserts where the CPU raises.
+            raise RuntimeError("it trapped")
         if op is aten.erfinv.default:
             raise RuntimeError("it trapped" if args[0].any() else "it trapped on zeros")
         if op is aten.log1p.default and args[0].numel() > 2**16:
