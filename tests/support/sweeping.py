@@ -37,6 +37,7 @@ def auditbot(*arguments, path=(), **variables):
 
 def config_with_device(folder, backend, memory_gb=1.75, work_gb=1.5, **settings):
     device = {"backend": backend, "memory_gb": memory_gb, "work_gb": work_gb, "variables": {}}
+    settings.setdefault("workers", {"count": 1})  # Each imports torch, and other tests need the cores.
     path = folder / "config.yaml"
     path.write_text(yaml.safe_dump({"device": "planted", "devices": {"planted": device}, **settings}))
     return path

@@ -8,7 +8,7 @@ from tests.support.sweeping import config_with_device, selecting, sweep
 @pytest.fixture(scope="module")
 def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
-    config = config_with_device(folder, "planted_devices:BrokenKernels", memory_gb=1)
+    config = config_with_device(folder, "planted_devices:BrokenKernels", memory_gb=1, workers={"count": 2})
     return sweep(folder / "out", "--library", "kernel_users", "--config", config)
 
 
@@ -80,7 +80,7 @@ def test_random_values_that_a_kernel_must_refuse_never_reach_the_device(audit):
 
 
 def test_a_slow_kernel_is_a_slow_path(tmp_path):
-    config = config_with_device(tmp_path, "planted_devices:FakeClock")
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", workers={"count": 2})
     ops = selecting("uses_expm1", "uses_nothing_odd", "many_short_calls")
     audit = sweep(tmp_path / "out", "--library", "kernel_users", "--config", config, *ops)
     finding = audit.finding("slow-path", "uses_expm1")
