@@ -82,11 +82,11 @@ class Scripts:
 
     def _builds(self, name: str, target: Any, draft: Draft) -> dict[str, str]:
         """Return each documented way for a module to reach the device. The first is the usual one."""
+        parameters, mode = parameters_of(target), ".eval()" if draft.in_eval_mode else ""
 
         def built(write: Callable[[str], str]) -> str:
             arguments = {key: write(source) for key, source in (draft.constructor or {}).items()}
-            mode = ".eval()" if draft.in_eval_mode else ""
-            return f"module = {name}({written(arguments, parameters_of(target))}){mode}"
+            return f"module = {name}({written(arguments, parameters)}){mode}"
 
         plain, placed = built(_normal), built(lambda source: self._moved(source, draft.sizes))
         if not issubclass(target, nn.Module):
