@@ -24,6 +24,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 lint-actions: .venv/dev | $(LINTERS)
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/$(LINTERS)/bin:$$PATH" .github/lint.sh

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from auditbot.records.folder import read_run
+from auditbot.runs.folder import read_run
 
 TARGET = 0.5
 EXPLAINING = ("Confirming waste", "Attributing", "Attributing others", "Timing kernels", "Trying rewrites")

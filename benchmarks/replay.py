@@ -13,12 +13,12 @@ from xml.etree import ElementTree
 
 import click
 
+from auditbot.commands.replay import run_replay
 from auditbot.config import load_config
-from auditbot.records.folder import read_run
-from auditbot.replay.command import run_replay
-from auditbot.replay.recording import SETTINGS_VARIABLE, read_calls
-from auditbot.replay.suite import recording_command
-from auditbot.request import SweepRequest
+from auditbot.config.overrides import SweepRequest
+from auditbot.engine.replay.suite import recording_command
+from auditbot.protocol.recording import SETTINGS_VARIABLE, read_calls
+from auditbot.runs.folder import read_run
 
 MAX_TIME_RATIO, MAX_MEMORY_RATIO = 2, 1.1
 MB = 2**20

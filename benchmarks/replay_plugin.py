@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from auditbot.measure.aten import Watcher
-from auditbot.workers.isolation import refuse_other_hosts
+from auditbot.protocol.isolation import refuse_other_hosts
+from auditbot.worker.core.aten import Watcher
 
 
 class Counter(Watcher):

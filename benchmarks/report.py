@@ -18,14 +18,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from auditbot.commands.triage.command import run_triage
+from auditbot.commands.triage.request import TriageRequest
 from auditbot.config import load_config
-from auditbot.filing.command import run_triage
-from auditbot.filing.request import TriageRequest
-from auditbot.records import folder
-from auditbot.records.folder import Sweep
+from auditbot.records.runs import Sweep
+from auditbot.render.report.page import render_report
 from auditbot.render.templates import Templates
-from auditbot.report.page import render_report
-from auditbot.triage.inputs import read_runs
+from auditbot.runs import folder
+from auditbot.runs.loading import read_runs
 
 ISSUES = Path(__file__).parents[1] / "tests/data/dedupe/issues.json"
 COPIES = 10

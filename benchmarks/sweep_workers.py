@@ -14,13 +14,12 @@ import click
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.config.overrides import with_request
-from auditbot.request import SweepRequest
-from auditbot.sweep.stages import Stages
-from auditbot.workers.journal import Journal
-from auditbot.workers.pool import Pool
-from auditbot.workers.process import Worker
-from auditbot.workers.survey import survey_with
+from auditbot.config.overrides import SweepRequest, with_request
+from auditbot.engine.pool.journal import Journal
+from auditbot.engine.pool.pool import Pool
+from auditbot.engine.pool.process import Worker
+from auditbot.engine.pool.survey import survey_with
+from auditbot.engine.sweep.stages import SweepStages
 
 TARGET = 1 / 10
 
@@ -30,7 +29,7 @@ def seconds_to_measure(ops, environment, config):
     with tempfile.TemporaryDirectory() as folder:
         journal = Journal(Path(folder))
         with closing(Pool(Worker(config), journal)) as pool:
-            Stages(ops, environment, pool, journal, config).measure()
+            SweepStages(ops, environment, pool, journal, config).measure()
     return time.perf_counter() - started
 
 

@@ -11,12 +11,12 @@ import click
 from msgspec.structs import replace
 from torch.utils.benchmark import Timer
 
-from auditbot.child import open_device
 from auditbot.config import load_config
-from auditbot.measure.bench import CPU, Bench, Prepared
-from auditbot.measure.source import LibrarySource
-from auditbot.measure.timing import time_case
-from auditbot.records.folder import read_journal, read_run
+from auditbot.protocol.library_source import LibrarySource
+from auditbot.runs.folder import read_journal, read_run
+from auditbot.worker.core.bench import CPU, Bench, Prepared
+from auditbot.worker.main import open_device
+from auditbot.worker.measure.timing import time_case
 
 TARGET = 1 / 5
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from auditbot.config import load_config
 from auditbot.errors import InputError
-from auditbot.records import folder
-from auditbot.records.issue_files import read_issues
+from auditbot.github.issue_files import read_issues
 from auditbot.render.templates import Templates
+from auditbot.runs import folder
 from tests.support.github import sweeps
 
 FINDING = {"id": "a", "kind": "crash", "owner": "library", "device": "mps", "subjects": ["k.é"]}

@@ -1,8 +1,12 @@
-"""Which packages may import torch and the network. The two halves meet only in the run folder."""
+"""What `import-linter` cannot see: the standard library's network, imports at run time, and declarations."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
+from collections import Counter
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -11,77 +15,58 @@ import auditbot
 
 ROOT = Path(auditbot.__file__).parent
 TORCH = {"torch", "kornia", "numpy"}
-NETWORK = {"github", "requests", "urllib", "urllib3", "http", "httpx", "ssl", "socket"}
-
-# A package imports only those before it, and none of the other half.
-SHARED = ("errors", "request", "shipped", "terminal", "records", "config")
-MEASURING = ("devices", "emulate", "measure", "catalog", "workers", "rewrites", "sweep", "replay", "child")
-TRIAGE = ("triage", "render", "report", "rehearsal", "compare", "github")
-COMMANDS = ("filing", "check", "doctor", "action", "cli", "__main__")
-LAYERS = (*SHARED, *MEASURING, *TRIAGE, *COMMANDS)
-PURE = {*SHARED, *TRIAGE} - {"github"}
+TREES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
+    for path in ROOT.rglob("*.py")
+}
 
 
 def package_of(module):
     return module.split(".")[1]
 
 
-def imports_of(path):
-    """Return what a file imports, inside its functions too."""
-    names = set()
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import, which this test cannot follow"
-            names |= {f"{node.module}.{alias.name}" for alias in node.names}
-    return names
+def libraries_of(tree):
+    names = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    names |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    return {name.partition(".")[0] for name in names}
 
 
-IMPORTS = {
-    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): imports_of(path)
-    for path in ROOT.rglob("*.py")
-}
-
-
-def packages_importing(libraries):
-    return {
-        package_of(module)
-        for module, names in IMPORTS.items()
-        if libraries & {name.partition(".")[0] for name in names}
-    }
-
-
-def test_only_the_measuring_half_imports_torch():
-    assert {"measure"} <= packages_importing(TORCH) <= set(MEASURING)
+def packages_importing(*libraries):
+    return {package_of(module) for module, tree in TREES.items() if libraries_of(tree) & set(libraries)}
 
 
 def test_only_github_imports_the_network():
-    assert packages_importing(NETWORK - {"socket"}) == {"github"}
-    # A worker talks over a socket pair, and turns off all other sockets.
-    assert packages_importing({"socket"}) <= {"child", "github", "workers"}
+    assert packages_importing("requests", "urllib", "urllib3", "http", "httpx", "ssl") == {"github"}
+    # A worker talks to the parent over a socket pair, and turns off all other sockets.
+    assert packages_importing("socket") <= {"worker", "engine", "github"}
 
 
-def test_every_package_has_a_layer():
-    assert {package_of(module) for module in IMPORTS} - {"__init__"} == set(LAYERS)
+def test_all_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT.parent / "pyproject.toml").read_text())["project"]
+    # The plugin is loaded by the user's own pytest.
+    declared = {re.match(r"[\w-]+", line)[0].lower() for line in project["dependencies"]} | {"pytest"}
+    imported = set().union(*map(libraries_of, TREES.values())) - sys.stdlib_module_names - {"auditbot"}
+    distributions = packages_distributions()
+    assert {distributions[name][0].lower() for name in imported} <= declared
 
 
-@pytest.mark.parametrize("package", LAYERS)
-def test_data_flows_one_way(package):
-    below = LAYERS[: LAYERS.index(package) + 1]
-    other_half = TRIAGE if package in MEASURING else MEASURING if package in TRIAGE else ()
-    names = (name for module, names in IMPORTS.items() if package_of(module) == package for name in names)
-    imported = {package_of(name) for name in names if name.startswith("auditbot.")}
-    assert imported <= set(below) - set(other_half)
+def test_a_public_class_name_has_one_meaning():
+    names = Counter(
+        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 @pytest.mark.parametrize(
     ("packages", "absent"),
-    [(PURE | {"cli"}, TORCH | {"github", "requests"}), ({*COMMANDS, "github", "sweep", "workers"}, TORCH)],
-    ids=["pure", "filing and supervising"],
+    [
+        ({"cli", "runs", "triage", "render", "engine"}, TORCH | {"github", "requests"}),
+        ({"commands", "action", "github"}, TORCH),
+    ],
+    ids=["offline", "filing"],
 )
-def test_nothing_brings_them_in_by_way_of_another_module(packages, absent):
-    modules = [module for module in IMPORTS if package_of(module) in packages and "__" not in module]
+def test_nothing_brings_them_in_by_way_of_another_library(packages, absent):
+    modules = [module for module in TREES if package_of(module) in packages and "__" not in module]
     check = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     done = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from auditbot.config import load_config
-from auditbot.records import folder
+from auditbot.github.issue_files import read_issues
 from auditbot.records.base import MB
-from auditbot.records.issue_files import read_issues
 from auditbot.records.issues import Issue
 from auditbot.render.templates import Templates
+from auditbot.runs import folder
 from auditbot.triage.matching.passages import passages_of
 from tests.support.github import sweeps
 

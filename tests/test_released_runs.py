@@ -12,11 +12,11 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.records import folder
+from auditbot.engine.identity import config_digest
+from auditbot.engine.pool.journal import key_of
+from auditbot.protocol.messages import Probe
 from auditbot.records.findings import fingerprint
-from auditbot.sweep.identity import config_digest
-from auditbot.workers.journal import key_of
-from auditbot.workers.messages import Probe
+from auditbot.runs import folder
 from tests.support.github.story import story
 
 __all__ = ["story"]

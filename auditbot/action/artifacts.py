@@ -5,7 +5,7 @@ from pathlib import Path
 
 from auditbot.action.workspace import REPLAY
 from auditbot.errors import InputError
-from auditbot.records import folder
+from auditbot.runs import folder
 
 
 def downloaded_runs(downloads: Path, pattern: str) -> list[Path]:

@@ -4,15 +4,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from auditbot.action.artifacts import downloaded_runs, split_finished, with_replays
-from auditbot.action.results import Results, publish
+from auditbot.action.results import JobResults, publish
 from auditbot.action.workspace import BASELINE, Workspace
-from auditbot.compare.command import compare_folders, read_merged
+from auditbot.commands.compare import compare_folders
+from auditbot.commands.triage.command import run_triage
+from auditbot.commands.triage.request import TriageRequest
 from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
-from auditbot.filing.command import run_triage
-from auditbot.filing.request import TriageRequest
 from auditbot.records.runs import Run
 from auditbot.render.templates import Templates
+from auditbot.runs.loading import read_merged
 
 
 def file(work: Workspace) -> None:
@@ -35,7 +36,7 @@ def file(work: Workspace) -> None:
         publish(results, templates)
 
 
-def _measured(runs: list[Path], cut_short: list[Path], out: Path) -> Results:
+def _measured(runs: list[Path], cut_short: list[Path], out: Path) -> JobResults:
     sweep = read_merged(with_replays(runs))
     baselines, short_baselines = split_finished(run / BASELINE for run in runs if (run / BASELINE).is_dir())
     notes = [f"The sweep in {path.name} was cut short, and is left out." for path in cut_short]
@@ -43,7 +44,7 @@ def _measured(runs: list[Path], cut_short: list[Path], out: Path) -> Results:
         f"The baseline in {path.parent.name} was cut short, and is left out." for path in short_baselines
     ]
     comparison = compare_folders(baselines, runs, out) if baselines else None
-    return Results(sweep=sweep, comparison=comparison, notes=tuple(notes))
+    return JobResults(sweep=sweep, comparison=comparison, notes=tuple(notes))
 
 
 def _check_run(run: Run, config: Config) -> None:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from markupsafe import Markup
 
 from auditbot.action import runner
-from auditbot.compare.comparison import Comparison
-from auditbot.compare.text import render_within
-from auditbot.filing.command import TriageResult
-from auditbot.records.folder import Sweep
+from auditbot.commands.triage.command import TriageResult
+from auditbot.records.runs import Sweep
+from auditbot.render.comparison import render_within
 from auditbot.render.templates import Templates
+from auditbot.runs.comparison import Comparison
 
 _PLAIN_URL = re.compile(r"https?://[\w.:/%-]+", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results:
+class JobResults:
     sweep: Sweep
     comparison: Comparison | None = None
     triage: TriageResult | None = None
@@ -24,12 +24,12 @@ class Results:
     notes: tuple[str, ...] = ()
 
 
-def publish(results: Results, templates: Templates) -> None:
+def publish(results: JobResults, templates: Templates) -> None:
     runner.set_outputs(_outputs(results))
     runner.add_summary(render_summary(results, templates))
 
 
-def _outputs(results: Results) -> dict[str, object]:
+def _outputs(results: JobResults) -> dict[str, object]:
     outputs: dict[str, object] = {"findings": len(results.sweep.findings)}
     if comparison := results.comparison:
         outputs |= {"new": len(comparison.new), "fixed": len(comparison.fixed)}
@@ -42,7 +42,7 @@ def _outputs(results: Results) -> dict[str, object]:
     return outputs
 
 
-def render_summary(results: Results, templates: Templates) -> str:
+def render_summary(results: JobResults, templates: Templates) -> str:
     triage = results.triage
     url = triage.tracker_url if triage else None
     return render_within(

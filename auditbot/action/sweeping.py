@@ -8,13 +8,14 @@ from auditbot.action import commands, runner
 from auditbot.action.artifacts import with_replays
 from auditbot.action.environments import ACTION_ROOT, make_environment
 from auditbot.action.inputs import Inputs
-from auditbot.action.results import Results, publish
+from auditbot.action.results import JobResults, publish
 from auditbot.action.workspace import BASELINE, REPLAY, Workspace
-from auditbot.compare.command import compare_folders, read_merged
+from auditbot.commands.compare import compare_folders
 from auditbot.config import load_config
 from auditbot.errors import AuditError
-from auditbot.records.folder import PARTIAL_RECORDING, RECORDING
-from auditbot.rehearsal import rehearsed_templates
+from auditbot.render.selftest import rehearsed_templates
+from auditbot.runs.folder import PARTIAL_RECORDING, RECORDING
+from auditbot.runs.loading import read_merged
 
 
 def sweep(work: Workspace) -> None:
@@ -39,7 +40,7 @@ def sweep(work: Workspace) -> None:
     if inputs.mode == "sweep":  # Otherwise the filing step tells all.
         baseline = work.run / BASELINE
         comparison = compare_folders([baseline], [work.run], work.run) if inputs.baseline_torch else None
-        publish(Results(sweep=read_merged(with_replays([work.run])), comparison=comparison), templates)
+        publish(JobResults(sweep=read_merged(with_replays([work.run])), comparison=comparison), templates)
 
 
 def _sweep_with(python: Path, inputs: Inputs, out: Path, *, failure: str) -> None:

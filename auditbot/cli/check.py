@@ -3,8 +3,8 @@ from pathlib import Path
 import click
 
 from auditbot.cli.options import config_option, device_option
+from auditbot.config.overrides import SweepRequest
 from auditbot.errors import AuditError
-from auditbot.request import SweepRequest
 
 
 @click.command()
@@ -16,9 +16,9 @@ from auditbot.request import SweepRequest
 @config_option
 def check(op: str, device: str | None, against: Path | None, config_path: Path | None) -> None:
     """Measure one op, given by its short or dotted name. Exit 1 while a finding remains."""
-    from auditbot.check.command import check_op
-    from auditbot.check.naming import library_of
-    from auditbot.check.text import describe
+    from auditbot.commands.check.command import check_op
+    from auditbot.commands.check.naming import library_of
+    from auditbot.commands.check.text import describe
     from auditbot.config import load_config
     from auditbot.config.overrides import with_request
     from auditbot.terminal import say

@@ -15,7 +15,7 @@ def compare(old: Path, new: Path, config_path: Path | None, out: Path) -> None:
 
     The exit status is 1 if a finding is new or an op is slower.
     """
-    from auditbot.compare.command import run_compare
+    from auditbot.commands.compare import run_compare
     from auditbot.config import load_config
 
     if run_compare(old, new, load_config(config_path), out).is_worse:

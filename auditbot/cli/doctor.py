@@ -10,6 +10,6 @@ from auditbot.cli.options import config_option, device_option
 @config_option
 def doctor(device: str | None, config_path: Path | None) -> None:
     """Check that this machine can sweep and file, and say how to mend what it cannot."""
-    from auditbot.doctor.command import run_doctor
+    from auditbot.commands.doctor.command import run_doctor
 
     raise SystemExit(run_doctor(device, config_path))

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from auditbot.request import SweepRequest
+from auditbot.config.overrides import SweepRequest
 
 Command = Callable[..., None]
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from auditbot.cli.options import config_option, device_option, library_option, out_option
-from auditbot.request import SweepRequest
+from auditbot.config.overrides import SweepRequest
 
 
 @click.command()
@@ -22,13 +22,13 @@ def replay(
     pytest_args: tuple[str, ...],
 ) -> None:
     """Run a test suite on the CPU, and repeat each distinct aten call on a device."""
+    from auditbot.commands.replay import run_replay
     from auditbot.config import load_config
-    from auditbot.rehearsal import rehearsed_templates
+    from auditbot.render.report.page import write_report
+    from auditbot.render.selftest import rehearsed_templates
     from auditbot.render.summary import print_findings
-    from auditbot.replay.command import run_replay
-    from auditbot.report.page import write_report
+    from auditbot.runs.audit import Audit
     from auditbot.terminal import say
-    from auditbot.triage.audit import Audit
 
     request = SweepRequest(device=device, library=library, resume=resume)
     config = load_config(config_path)

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from auditbot.cli.options import config_option, out_option, sweep_options
-from auditbot.request import SweepRequest
+from auditbot.config.overrides import SweepRequest
 
 
 @click.command()
@@ -12,13 +12,13 @@ from auditbot.request import SweepRequest
 @out_option
 def sweep(request: SweepRequest, config_path: Path | None, out: Path) -> None:
     """Measure the library's public ops on a device, and write a run folder."""
+    from auditbot.commands.sweep import run_sweep
     from auditbot.config import load_config
-    from auditbot.rehearsal import rehearsed_templates
+    from auditbot.render.report.page import write_report
+    from auditbot.render.selftest import rehearsed_templates
     from auditbot.render.summary import print_findings
-    from auditbot.report.page import write_report
-    from auditbot.sweep.command import run_sweep
+    from auditbot.runs.audit import Audit
     from auditbot.terminal import say
-    from auditbot.triage.audit import Audit
 
     config = load_config(config_path)
     templates = rehearsed_templates(config.filing)

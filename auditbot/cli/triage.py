@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from auditbot.cli.options import config_option, out_option, sweep_options
-from auditbot.request import SweepRequest
+from auditbot.config.overrides import SweepRequest
 
 _PATH = click.Path(path_type=Path)
 
@@ -30,9 +30,9 @@ def triage(
     out: Path,
 ) -> None:
     """Turn findings into issues. Sweeps first, unless given --run or --findings."""
+    from auditbot.commands.triage.command import run_triage
+    from auditbot.commands.triage.request import TriageRequest
     from auditbot.config import load_config
-    from auditbot.filing.command import run_triage
-    from auditbot.filing.request import TriageRequest
 
     triage_request = TriageRequest(
         dry_run=dry_run, sweep=request, runs=runs, findings=findings, repository=repo, issues=issues

@@ -7,9 +7,9 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from auditbot.config.schema import Config
+from auditbot.config.shipped import shipped
 from auditbot.errors import InputError, did_you_mean
-from auditbot.records.reading import read_yaml
-from auditbot.shipped import shipped
+from auditbot.reading import read_yaml
 
 MAX_EXPRESSION_CHARACTERS = 10_000
 MAX_EXPRESSION_DEPTH = 50

@@ -1,10 +1,24 @@
-"""Puts the command line's options over the config."""
+"""The options of a run as they were typed, and how they override the config."""
+
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from auditbot.config.schema import Config
 from auditbot.errors import InputError, did_you_mean
-from auditbot.request import SweepRequest
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    """What was left out comes from the config."""
+
+    device: str | None = None
+    library: str | None = None
+    select: tuple[str, ...] = ()
+    timeout_s: float | None = None
+    budget_s: float | None = None
+    shard: tuple[int, int] | None = None
+    resume: bool = False
 
 
 def with_request(config: Config, request: SweepRequest) -> Config:

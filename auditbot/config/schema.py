@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from auditbot.records.base import Record
 
-Count = Annotated[int, Meta(ge=0)]
+AtLeastZero = Annotated[int, Meta(ge=0)]
 AtLeastOne = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
@@ -23,7 +23,7 @@ class SweepConfig(Record):
 
 
 class WorkersConfig(Record):
-    count: Count
+    count: AtLeastZero
     recycle_after: AtLeastOne
     start_timeout_s: Positive
     pass_variables: tuple[str, ...]
@@ -37,9 +37,9 @@ class DeviceConfig(Record):
 
 
 class CatalogConfig(Record):
-    max_guesses: Count
+    max_guesses: AtLeastZero
     work_gb: Positive
-    max_variants: Count
+    max_variants: AtLeastZero
 
 
 class ValuesConfig(Record):
@@ -53,7 +53,7 @@ class LaunchBoundConfig(Record):
     growth_factor: Positive
     growth_listed: AtLeastOne
     growth_min: AtLeastOne
-    tiny_elements: Count
+    tiny_elements: AtLeastZero
     tiny_calls: AtLeastOne
     decisive_ratio: Positive
 
@@ -66,11 +66,11 @@ class TimingConfig(Record):
     max_s: Positive
     min_slow_ms: Amount
     drift_ratio: Positive
-    cpu_threads: Count
+    cpu_threads: AtLeastZero
 
 
 class ExplainConfig(Record):
-    costliest: Count
+    costliest: AtLeastZero
     top_kernels: AtLeastOne
     kernel_share: Share
     min_kernel_ms: Amount
@@ -87,18 +87,18 @@ class ReplayConfig(Record):
     max_call_mb: Positive
     max_disk_mb: Positive
     stall_s: Positive
-    varied_calls: Count
+    varied_calls: AtLeastZero
     slow_ratio: Positive
 
 
 class FilingConfig(Record):
     predicted: bool
-    max_new: Count
-    max_open: Count
-    max_writes: Count
+    max_new: AtLeastZero
+    max_open: AtLeastZero
+    max_writes: AtLeastZero
     close_after: AtLeastOne
     lane_days: AtLeastOne
-    tracker_rows: Count
+    tracker_rows: AtLeastZero
     noise_ratio: Positive
     broken_min_ops: AtLeastOne
     broken_share: Share
@@ -111,7 +111,7 @@ class GitHubConfig(Record):
     timeout_s: Positive
     write_pause_s: Amount
     max_wait_s: Amount
-    max_searches: Count
+    max_searches: AtLeastZero
     torch_repository: Repository
     torch_labels: dict[str, str]
 
@@ -147,3 +147,7 @@ class Config(Record):
         by_folded = {key.lower(): library for key, library in self.libraries.items()}
         package = name.partition(".")[0]
         return self.libraries.get(package) or by_folded.get(package.lower(), self.libraries["default"])
+
+
+def patterns_in(key: str) -> list[str]:
+    return [pattern.strip() for pattern in key.split(",")]

@@ -36,7 +36,7 @@ class RateLimited(GitHubError):
 
 
 @dataclass(frozen=True)
-class Reply:
+class Answer:
     status: int
     headers: Mapping[str, str]
     data: Any  # None if it was no JSON
@@ -91,7 +91,7 @@ class Client:
             visited.add(url)
             url, query = reply.next_page, {}
 
-    def _request(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Reply:
+    def _request(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Answer:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 reply = self._once(verb, url, query, body)
@@ -111,7 +111,7 @@ class Client:
             time.sleep(wait_s)
         raise failure
 
-    def _once(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Reply:
+    def _once(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Answer:
         try:
             status, headers, text = self._github.requester.requestJson(
                 verb, url, dict(query) or None, input=body
@@ -123,16 +123,16 @@ class Client:
         except ValueError:  # It parses the limit headers and the next page's address.
             raise _not_github(_path(url)) from None
         try:
-            return Reply(status, headers, json.loads(text))
+            return Answer(status, headers, json.loads(text))
         except (ValueError, RecursionError):
-            return Reply(status, headers, None)
+            return Answer(status, headers, None)
 
-    def _object(self, reply: Reply, path: str) -> dict[str, Any]:
+    def _object(self, reply: Answer, path: str) -> dict[str, Any]:
         if not isinstance(reply.data, dict):
             raise _not_github(path)
         return reply.data
 
-    def _failure(self, verb: str, url: str, reply: Reply) -> GitHubError:
+    def _failure(self, verb: str, url: str, reply: Answer) -> GitHubError:
         # Hidden before it is cut, or the token's first part would be left.
         message = reply.message.replace(self._credentials.token, "***")[:_MAX_MESSAGE_CHARACTERS]
         said = f" ({message})" if message else ""
@@ -160,7 +160,7 @@ def _remedy(verb: str, status: int) -> str:
     return _AGAIN if status >= 500 or verb == "GET" else f"Check filing.labels and the templates. {_AGAIN}"
 
 
-def _limit_wait_s(reply: Reply) -> float | None:
+def _limit_wait_s(reply: Answer) -> float | None:
     """Return how long a rate limit lasts, or None if the reply is about something else."""
     if reply.status not in (403, 429):
         return None

@@ -10,8 +10,8 @@ from auditbot.config.schema import GitHubConfig
 from auditbot.errors import InputError
 from auditbot.github.access import check_authors, is_app
 from auditbot.github.client import GONE, PAGE_SIZE, Client, GitHubError, RateLimited
+from auditbot.github.issue_files import issue_from_json
 from auditbot.records.findings import Finding
-from auditbot.records.issue_files import issue_from_json
 from auditbot.records.issues import Issue
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, is_listed

@@ -1,1 +1,1 @@
-"""Typed, frozen records, and the files that hold them. Nothing here imports torch."""
+"""Typed, frozen records: what run folders, issues and messages hold."""

@@ -27,3 +27,14 @@ Outcome = Literal["pass", "fail", "unknown"]
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Record(msgspec.Struct, frozen=True):
     """Unknown keys are ignored when one is read, so a file may hold more than a release knows."""
+
+
+class Frame(Record):
+    function: str  # "kornia.image.draw:draw_line"
+    file: str  # "kornia/image/draw.py"
+    line: int
+    source: str
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.function.partition(':')[2]}"

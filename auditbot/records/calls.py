@@ -7,8 +7,7 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
-from auditbot.records.base import Record
-from auditbot.records.frames import Frame
+from auditbot.records.base import Frame, Record
 
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z_]\w*\Z")]
 Size = Annotated[int, Meta(ge=0)]

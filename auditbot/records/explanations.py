@@ -2,9 +2,8 @@
 
 from statistics import median
 
-from auditbot.records.base import Record
+from auditbot.records.base import Frame, Record
 from auditbot.records.cases import Case
-from auditbot.records.frames import Frame
 
 # The placement of a case that makes one aten call, and imports nothing but torch.
 KERNEL_ALONE = "kernel"

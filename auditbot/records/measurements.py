@@ -3,10 +3,9 @@
 from statistics import median
 from typing import Literal
 
-from auditbot.records.base import Kind, Outcome, Record
+from auditbot.records.base import Frame, Kind, Outcome, Record
 from auditbot.records.cases import Call, Case
 from auditbot.records.explanations import Attribution, Fix, Rewrite, Waste
-from auditbot.records.frames import Frame
 from auditbot.records.reasons import Reason
 from auditbot.records.replays import Replayed
 

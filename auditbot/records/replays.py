@@ -1,7 +1,6 @@
 """What a replay adds to a run, to its journal and to a finding."""
 
-from auditbot.records.base import Record
-from auditbot.records.frames import Frame
+from auditbot.records.base import Frame, Record
 
 # Starts the subject of a kernel that no public op of the library was seen to call.
 KERNEL_SUBJECT = "torch.ops.aten."

@@ -3,6 +3,8 @@
 from datetime import datetime
 
 from auditbot.records.base import FORMAT, DeviceType, Record
+from auditbot.records.findings import Finding
+from auditbot.records.measurements import Measurement
 from auditbot.records.replays import ReplayTotals
 
 
@@ -68,3 +70,11 @@ class Run(Record, kw_only=True):
     @property
     def public_ops(self) -> set[str]:
         return {*self.exercised, *self.skipped}
+
+
+class Sweep(Record):
+    """A finished run, as read from its folder."""
+
+    run: Run
+    measurements: tuple[Measurement, ...]
+    findings: tuple[Finding, ...]

@@ -1,1 +1,1 @@
-"""Records → text. Nothing here imports torch, or uses the network or the clock."""
+"""Findings and plans as text and HTML, from `templates/`."""

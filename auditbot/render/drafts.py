@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from auditbot.records import folder
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Match
 from auditbot.records.plan import Change, Plan
 from auditbot.render.issues import NoRoom, Renderer
 from auditbot.render.wording import short_name
+from auditbot.runs import folder
 from auditbot.triage import markers
 from auditbot.triage.evidence import first_state
 from auditbot.triage.history import after_sighting

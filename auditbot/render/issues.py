@@ -15,9 +15,9 @@ from auditbot.records.plan import Change, TrackerName, Write
 from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
 from auditbot.render import wording
 from auditbot.render.templates import Templates
+from auditbot.runs.audit import Audit
+from auditbot.runs.ranking import busiest, slowest
 from auditbot.triage import markers
-from auditbot.triage.audit import Audit
-from auditbot.triage.ranking import busiest, slowest
 
 MAX_BODY = 65_536
 # What is left is for people's own text, and for the CRLF that an edit in a browser adds.

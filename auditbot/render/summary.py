@@ -10,9 +10,9 @@ from rich.text import Text
 from auditbot.records.findings import Finding
 from auditbot.records.plan import Action, Plan, Write
 from auditbot.render.wording import headline, short_name
+from auditbot.runs.ranking import ranked
 from auditbot.terminal import console, plain, say
 from auditbot.triage import markers
-from auditbot.triage.ranking import ranked
 
 _TABLE_ROWS = 15
 _NAMED = 3  # of the findings that share a line

@@ -10,11 +10,11 @@ from statistics import median
 import jinja2
 from markupsafe import Markup
 
+from auditbot.config.shipped import shipped
 from auditbot.errors import InputError, did_you_mean
+from auditbot.reading import read_text
 from auditbot.records.base import MB
-from auditbot.records.reading import read_text
 from auditbot.render import html, markdown
-from auditbot.shipped import shipped
 
 SUFFIX = ".md.j2"
 _PAGE_SUFFIX = ".html.j2"

@@ -5,7 +5,7 @@ import shlex
 from auditbot.records.findings import Finding
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import figure
-from auditbot.triage.ranking import busiest, figures_of, slowest
+from auditbot.runs.ranking import busiest, figures_of, slowest
 
 
 def main_op(finding: Finding) -> str | None:

@@ -1,1 +1,1 @@
-"""Finds rewrites of library source that may be faster, and checks them on the real call."""
+"""The rewrite patterns that the config names, and what a pattern is given."""

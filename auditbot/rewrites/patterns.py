@@ -9,7 +9,7 @@ from string import ascii_lowercase
 
 from torch import Tensor
 
-from auditbot.measure.errors import classify, describe
+from auditbot.protocol.error_kinds import classify, describe
 from auditbot.rewrites.sites import Site, atom
 
 Proposals = Iterator[tuple[str, str]]

@@ -1,1 +1,1 @@
-"""Run → findings → matches → plan. Pure: no torch, no network, no clock."""
+"""The filer's decisions: findings and existing issues in, a plan out. No I/O and no clock."""

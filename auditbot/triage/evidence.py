@@ -3,8 +3,8 @@
 from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.state import History, IssueState, Shown
-from auditbot.triage.audit import Audit
-from auditbot.triage.ranking import figures_of, rank
+from auditbot.runs.audit import Audit
+from auditbot.runs.ranking import figures_of, rank
 
 
 def shown(finding: Finding, audit: Audit) -> Shown:

@@ -6,14 +6,14 @@ from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.plan import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Stamp
+from auditbot.runs.ordering import has_older_versions, is_older, library_age, moment, version
+from auditbot.runs.ranking import rank
 from auditbot.triage import evidence, history
 from auditbot.triage.board import Filed
-from auditbot.triage.ordering import has_older_versions, is_older, library_age, moment, version
-from auditbot.triage.ranking import rank
-from auditbot.triage.situation import Situation, Step
+from auditbot.triage.situation import PlanStep, Situation
 
 
-def when_seen(filed: Filed, finding: Finding, now: Situation) -> Step:
+def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     if filed.status == "withdrawn":
         step = _leave(filed, "a person closed it as not planned or as a duplicate")
     elif finding.predicted and not now.filing.predicted:
@@ -26,10 +26,10 @@ def when_seen(filed: Filed, finding: Finding, now: Situation) -> Step:
         step = _came_back(filed, finding, now)
     else:
         step = _outlived_its_fix(filed, now)
-    return Step(replace(step.decision, finding=finding.id), step.rank, step.change)
+    return PlanStep(replace(step.decision, finding=finding.id), step.rank, step.change)
 
 
-def when_absent(filed: Filed, now: Situation) -> Step | None:
+def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
     """Return what happens to an issue whose finding this sweep does not show, if it is open."""
     if filed.status != "open":
         return None
@@ -61,15 +61,15 @@ def _why_open(state: IssueState, now: Situation) -> str:
     lane = state.history.get(now.audit.lane or "")
     if state.keep_open:
         return "a person reopened it, so it stays open"
-    if lane is None or now.audit.journal is None:
+    if lane is None or now.audit.coverage is None:
         return "only a sweep in a lane that saw it can show that it passes"
-    if ops := now.audit.journal.in_doubt(state.kind, lane):
+    if ops := now.audit.coverage.in_doubt(state.kind, lane):
         others = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
         return f"no pass, since {ops[0]}{others} did not run clean where it was seen"
     return f"it has passed {len(lane.passes)} of {now.filing.close_after} sweeps in this lane"
 
 
-def _still_there(filed: Filed, finding: Finding, now: Situation) -> Step:
+def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     lane = filed.state.history.get(now.audit.lane_of(finding))
     if lane and is_older(now.audit.stamp, lane.latest):
         return _leave(filed, "a newer sweep has already reported on it")
@@ -83,7 +83,7 @@ def _still_there(filed: Filed, finding: Finding, now: Situation) -> Step:
     return _leave(filed, "still there, with the same evidence")
 
 
-def _came_back(filed: Filed, finding: Finding, now: Situation) -> Step:
+def _came_back(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     stamp, closed = now.audit.stamp, filed.state.closed
     assert closed is not None
     good = _last_good(filed, now.audit.lane_of(finding), now) or closed
@@ -96,7 +96,7 @@ def _came_back(filed: Filed, finding: Finding, now: Situation) -> Step:
     return _write(filed, "reopen", "it came back", state, Comment("reopened", closed.id, good), shows=whole)
 
 
-def _outlived_its_fix(filed: Filed, now: Situation) -> Step:
+def _outlived_its_fix(filed: Filed, now: Situation) -> PlanStep:
     if filed.state.told:
         return _leave(filed, "a person closed it as fixed, and has been told that it still fails")
     if not _should_have_the_fix(filed, now.audit.stamp):
@@ -174,8 +174,10 @@ def _gist(state: IssueState) -> object:
     return {state.id, *state.former_ids}, state.keep_open, lanes
 
 
-def _leave(filed: Filed, reason: str) -> Step:
-    return Step(Decision(filed.state.id, "own", (filed.issue.reference,), "none", reason), filed.state.rank)
+def _leave(filed: Filed, reason: str) -> PlanStep:
+    return PlanStep(
+        Decision(filed.state.id, "own", (filed.issue.reference,), "none", reason), filed.state.rank
+    )
 
 
 def _write(
@@ -186,7 +188,7 @@ def _write(
     comment: Comment | None = None,
     *,
     shows: Finding | None = None,
-) -> Step:
+) -> PlanStep:
     comment = None if filed.issue.locked else comment
     change = Change(action=action, issue=filed.issue, state=state, evidence=shows, comment=comment)
-    return Step(Decision(state.id, "own", (filed.issue.reference,), action, reason), state.rank, change)
+    return PlanStep(Decision(state.id, "own", (filed.issue.reference,), action, reason), state.rank, change)

@@ -8,8 +8,8 @@ from auditbot.config.schema import FilingConfig
 from auditbot.records.base import Kind
 from auditbot.records.findings import Finding
 from auditbot.records.state import History, LaneHistory, LaneSummary
-from auditbot.triage.audit import Audit
-from auditbot.triage.ordering import days_between, is_older, library_age
+from auditbot.runs.audit import Audit
+from auditbot.runs.ordering import days_between, is_older, library_age
 
 
 def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
@@ -18,10 +18,10 @@ def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
     if is_older(audit.stamp, old.latest):
         return history
     subjects, sightings = set(old.subjects), set(old.sightings)
-    if journal := audit.journal:
+    if coverage := audit.coverage:
         # What this sweep did not run stays as it was.
-        subjects = set(journal.in_doubt(finding.kind, old))
-        sightings = {s for s in sightings if s.op in subjects and not journal.ran_clean(finding.kind, s)}
+        subjects = set(coverage.in_doubt(finding.kind, old))
+        sightings = {s for s in sightings if s.op in subjects and not coverage.ran_clean(finding.kind, s)}
     timed = (*old.timed, audit.stamp.id) if finding.rests_on_timing else old.timed
     lane = LaneHistory(
         seen=old.seen if old.seen.id == audit.stamp.id else audit.stamp,
@@ -34,11 +34,11 @@ def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
 
 def after_absence(history: History, kind: Kind, audit: Audit, filing: FilingConfig) -> History:
     """Count a pass if the sweep is new to this lane, and proves one."""
-    if audit.journal is None or audit.lane is None or audit.lane not in history:
+    if audit.coverage is None or audit.lane is None or audit.lane not in history:
         return history
     old = history[audit.lane]
     counted = audit.stamp.id in (old.seen.id, *old.passes) or len(old.passes) >= filing.close_after
-    if counted or is_older(audit.stamp, old.latest) or not audit.journal.passes(kind, old):
+    if counted or is_older(audit.stamp, old.latest) or not audit.coverage.passes(kind, old):
         return history
     lane = replace(old, timed=(), passes=(*old.passes, audit.stamp.id), passed=audit.stamp)
     return history | {audit.lane: lane}
@@ -67,7 +67,7 @@ def has_passed(
 
 def subjects_are_removed(history: History, audit: Audit) -> bool:
     subjects = {op for lane in history.values() for op in lane.subjects}
-    if audit.journal is None or not subjects:
+    if audit.coverage is None or not subjects:
         return False
     # Only a sweep of the same library, no older than one that saw them, can tell that they are gone.
     can_tell = all(
@@ -76,7 +76,7 @@ def subjects_are_removed(history: History, audit: Audit) -> bool:
         and library_age(audit.stamp) >= library_age(lane.seen)
         for name, lane in history.items()
     )
-    return can_tell and all(map(audit.journal.is_removed, subjects))
+    return can_tell and all(map(audit.coverage.is_removed, subjects))
 
 
 def is_timed_twice(history: History) -> bool:

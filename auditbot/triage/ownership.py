@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
+from auditbot.runs.audit import Audit
 from auditbot.triage import markers
-from auditbot.triage.audit import Audit
 from auditbot.triage.board import TRACKER_NAMES, Board, Filed
 
 
@@ -51,8 +51,8 @@ def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -
         reason = "its culprit may have been renamed, but the marker of that issue cannot be read"
         return Claim(finding, None, Match("possible", unreadable, reason))
     claim = _claim(finding, issues)
-    filed, journal = claim.filed, audit.journal
-    if filed and filed.status == "open" and journal and any(map(journal.left_out, filed.state.subjects)):
+    filed, coverage = claim.filed, audit.coverage
+    if filed and filed.status == "open" and coverage and any(map(coverage.left_out, filed.state.subjects)):
         reason = "its culprit may have been renamed, but not all ops of that issue ran"
         return Claim(claim.finding, None, Match("possible", (filed.issue,), reason))
     return claim

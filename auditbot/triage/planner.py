@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from auditbot.records.plan import Decision, Plan, TrackerChange
+from auditbot.runs.audit import broken_runner
+from auditbot.runs.ordering import days_between, is_older
+from auditbot.runs.ranking import rank
 from auditbot.triage import markers
-from auditbot.triage.audit import broken_runner
 from auditbot.triage.board import TRACKER_NAMES
 from auditbot.triage.filed import when_absent, when_seen
-from auditbot.triage.ordering import days_between, is_older
 from auditbot.triage.ownership import claim_issues
-from auditbot.triage.ranking import rank
-from auditbot.triage.situation import Situation, Step
+from auditbot.triage.situation import PlanStep, Situation
 from auditbot.triage.tracking import tracker_state
 from auditbot.triage.unfiled import when_unfiled
 
@@ -56,13 +56,13 @@ def _halt(now: Situation) -> str | None:
     return None
 
 
-def _steps(now: Situation) -> Iterator[Step]:
+def _steps(now: Situation) -> Iterator[PlanStep]:
     claims = claim_issues(now.audit, now.board)
     for claim in claims:
         finding = claim.finding
         if issue := now.board.unreadable.get(markers.finding_key(finding.id)):
             reason = "the marker of its issue cannot be read, so it is left alone"
-            yield Step(Decision(finding.id, "own", (issue.reference,), "none", reason), rank(finding))
+            yield PlanStep(Decision(finding.id, "own", (issue.reference,), "none", reason), rank(finding))
         elif claim.filed:
             yield when_seen(claim.filed, finding, now)
         else:
@@ -73,7 +73,7 @@ def _steps(now: Situation) -> Iterator[Step]:
             yield step
 
 
-def _trackers_to_send(steps: list[Step], now: Situation) -> list[str]:
+def _trackers_to_send(steps: list[PlanStep], now: Situation) -> list[str]:
     names = ["tracker"] if now.board.tracker("tracker").readable else []
     torch = now.board.tracker("torch-tracker")
     if torch.readable and not torch.is_closed:
@@ -83,7 +83,7 @@ def _trackers_to_send(steps: list[Step], now: Situation) -> list[str]:
     return names[: now.filing.max_writes]
 
 
-def _within_issue_caps(steps: list[Step], now: Situation) -> list[Step]:
+def _within_issue_caps(steps: list[PlanStep], now: Situation) -> list[PlanStep]:
     """Hold what is over max_new or max_open. A tick overrides both."""
     filing, changes = now.filing, [step.change for step in steps if step.change]
     # What an earlier run of the same sweep created counts, or each retry would file more.
@@ -108,7 +108,7 @@ def _within_issue_caps(steps: list[Step], now: Situation) -> list[Step]:
     return kept
 
 
-def _within_write_cap(steps: list[Step], writes_left: int) -> list[Step]:
+def _within_write_cap(steps: list[PlanStep], writes_left: int) -> list[PlanStep]:
     kept = []
     for step in steps:
         writes_left -= step.change.writes if step.change else 0
@@ -118,8 +118,8 @@ def _within_write_cap(steps: list[Step], writes_left: int) -> list[Step]:
     return kept
 
 
-def _put_off(step: Step, reason: str, *, hold: bool = True) -> Step:
+def _put_off(step: PlanStep, reason: str, *, hold: bool = True) -> PlanStep:
     if step.change is None:
         return step
     decision = replace(step.decision, action="hold" if step.row and hold else "none", reason=reason)
-    return Step(decision, step.rank, row=step.row and replace(step.row, status="held", reason=reason))
+    return PlanStep(decision, step.rank, row=step.row and replace(step.row, status="held", reason=reason))

@@ -8,7 +8,7 @@ from auditbot.records.findings import Finding
 from auditbot.records.issues import Match
 from auditbot.records.plan import Change, Decision
 from auditbot.records.state import LaneSummary, Rank, Row
-from auditbot.triage.audit import Audit
+from auditbot.runs.audit import Audit
 from auditbot.triage.board import Board
 
 
@@ -26,7 +26,7 @@ class Situation:
 
 
 @dataclass(frozen=True)
-class Step:
+class PlanStep:
     decision: Decision
     rank: Rank
     change: Change | None = None

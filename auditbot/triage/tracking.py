@@ -10,17 +10,17 @@ from msgspec.structs import replace
 
 from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, Stamp, TrackerState
+from auditbot.runs.ordering import days_between, is_older
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed
-from auditbot.triage.ordering import days_between, is_older
-from auditbot.triage.situation import Situation, Step
+from auditbot.triage.situation import PlanStep, Situation
 from auditbot.triage.unfiled import tracker_of
 
 _STATUS_AFTER: dict[str, FiledStatus] = {"close": "fixed", "reopen": "open"}
 _MAX_NOTES, _MAX_NOTE_CHARACTERS = 10, 300
 
 
-def tracker_state(name: TrackerName, steps: Sequence[Step], now: Situation) -> TrackerState:
+def tracker_state(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> TrackerState:
     state = TrackerState(lanes=_lanes(name, now), rows=_rows(name, steps, now))
     if name == "torch-tracker":
         return state
@@ -54,7 +54,7 @@ def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
     return dict(sorted((live | {audit.lane: summary}).items()))
 
 
-def _rows(name: TrackerName, steps: Sequence[Step], now: Situation) -> tuple[Row, ...]:
+def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple[Row, ...]:
     tracker = now.board.tracker(name)
     present = {finding.id: tracker_of(finding) for finding in now.audit.findings}
     rows = [step.row for step in steps if step.row and not step.change and present[step.row.id] == name]
@@ -89,7 +89,7 @@ def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
     return {sighting for finding in new for sighting in finding.sightings} >= set(lane.sightings)
 
 
-def _filed(steps: Sequence[Step], now: Situation) -> tuple[FiledRow, ...]:
+def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
     changes = [step.change for step in steps if step.change]
     by_number = {change.issue.number: change for change in changes if change.issue}
     old = {row.number: row for row in now.board.tracker("tracker").state.filed}
@@ -120,10 +120,10 @@ def _row(state: IssueState, number: int | None, status: FiledStatus) -> FiledRow
 
 def _last_good(filed: Filed, known: dict[str, Stamp], now: Situation) -> dict[str, Stamp]:
     audit, state = now.audit, filed.state
-    if audit.journal is None or audit.lane is None or audit.lane not in state.history:
+    if audit.coverage is None or audit.lane is None or audit.lane not in state.history:
         return known
     lane = state.history[audit.lane]
     newest = known.get(audit.lane, lane.latest)
     if audit.stamp.id in (newest.id, state.closed and state.closed.id) or is_older(audit.stamp, newest):
         return known
-    return known | {audit.lane: audit.stamp} if audit.journal.passes(state.kind, lane) else known
+    return known | {audit.lane: audit.stamp} if audit.coverage.passes(state.kind, lane) else known

@@ -8,13 +8,13 @@ from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
 from auditbot.records.plan import Action, Change, Decision, TrackerName
 from auditbot.records.state import History, Row, RowStatus, Stamp
+from auditbot.runs.ordering import moment, nightly_date
+from auditbot.runs.ranking import rank
 from auditbot.triage import markers
 from auditbot.triage.evidence import first_state
 from auditbot.triage.history import after_sighting, is_timed_twice
-from auditbot.triage.ordering import moment, nightly_date
 from auditbot.triage.ownership import Claim
-from auditbot.triage.ranking import rank
-from auditbot.triage.situation import Situation, Step
+from auditbot.triage.situation import PlanStep, Situation
 
 _ACTIONS: dict[RowStatus, Action] = {"held": "hold", "linked": "link", "listed": "list", "withdrawn": "list"}
 _MAX_LINKS = 3
@@ -25,7 +25,7 @@ def tracker_of(finding: Finding) -> TrackerName:
     return "torch-tracker" if finding.owner == "torch" else "tracker"
 
 
-def when_unfiled(claim: Claim, now: Situation) -> Step:
+def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     finding, audit = claim.finding, now.audit
     tracker = now.board.tracker(tracker_of(finding))
     old = next((row for row in tracker.state.rows if row.id == finding.id), None)
@@ -56,13 +56,15 @@ def when_unfiled(claim: Claim, now: Situation) -> Step:
 
     ticked = markers.box_marker(finding.id, files=True) in tracker.ticks
     if status and not (status == "held" and ticked):
-        return Step(Decision(finding.id, match.kind, references, _ACTIONS[status], reason), row.rank, row=row)
+        return PlanStep(
+            Decision(finding.id, match.kind, references, _ACTIONS[status], reason), row.rank, row=row
+        )
     whole = replace(finding, subjects=history[audit.lane_of(finding)].subjects)
     state = first_state(whole, now.title(whole), history, audit)
     if ticked:
         state, reason = replace(state, filed_by=None), "a person ticked its box in the tracker"
     change = Change(action="create", issue=None, state=state, evidence=whole)
-    return Step(Decision(finding.id, match.kind, references, "create", reason), row.rank, change, row)
+    return PlanStep(Decision(finding.id, match.kind, references, "create", reason), row.rank, change, row)
 
 
 def _match(claim: Claim, now: Situation) -> Match:

@@ -5,9 +5,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from auditbot.action.results import Results, render_summary
-from auditbot.compare.comparison import compare_sweeps
+from auditbot.action.results import JobResults, render_summary
 from auditbot.render.templates import Templates
+from auditbot.runs.comparison import compare_sweeps
 from tests.support.github.sweeps import bug, save, sweep
 from tests.support.github.world import HOME
 
@@ -129,6 +129,6 @@ def test_the_summary_stays_under_githubs_limit():
     findings = [bug(f"Op{number}", error="é" * 500) for number in range(300)]
     new = with_run(sweep(*findings), notes=tuple(f"{number} " + "語 " * 900 for number in range(1000)))
     comparison = compare_sweeps(sweep(passing=findings[:200]), new)
-    summary = render_summary(Results(sweep=new, comparison=comparison), Templates())
+    summary = render_summary(JobResults(sweep=new, comparison=comparison), Templates())
     assert len(summary.encode()) < 2**20
     assert "more are in `findings.json`" in summary

@@ -10,17 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from auditbot.catalog.cases import make_case, shapes, with_sizes
-from auditbot.catalog.discovery import discover
-from auditbot.catalog.examples import statements_in
-from auditbot.catalog.knowledge import Knowledge
-from auditbot.catalog.scripts import Scripts
-from auditbot.catalog.search import find_calls
 from auditbot.config import load_config
 from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.measure.bench import Bench
-from auditbot.measure.literals import source_of
-from auditbot.measure.source import LibrarySource
+from auditbot.protocol.cases import make_case, shapes, with_sizes
+from auditbot.protocol.library_source import LibrarySource
+from auditbot.worker.catalog.discovery import discover
+from auditbot.worker.catalog.examples import statements_in
+from auditbot.worker.catalog.knowledge import Knowledge
+from auditbot.worker.catalog.scripts import Scripts
+from auditbot.worker.catalog.search import find_calls
+from auditbot.worker.core.bench import Bench
+from auditbot.worker.core.literals import source_of
 
 HEADER = "from __future__ import annotations\nimport torch\nfrom torch import Tensor, nn\n"
 

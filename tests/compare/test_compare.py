@@ -10,12 +10,12 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from auditbot.cli import main
-from auditbot.compare.comparison import compare_sweeps
-from auditbot.compare.text import MAX_COMMENT_BYTES, render_comparison
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Counts, Timing
 from auditbot.records.runs import LaunchCost
+from auditbot.render.comparison import MAX_COMMENT_BYTES, render_comparison
 from auditbot.render.templates import Templates
+from auditbot.runs.comparison import compare_sweeps
 from tests.support.github.sweeps import bug, looping, measurement, op, save, slow, sweep
 
 SHEAR, BLUR = bug("RandomShear"), bug("RandomBlur")
@@ -31,7 +31,7 @@ class Compared:
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    monkeypatch.setattr("auditbot.compare.command.Templates", compiled_once)
+    monkeypatch.setattr("auditbot.commands.compare.Templates", compiled_once)
 
     def compare(old, new):
         folders = [

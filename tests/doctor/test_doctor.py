@@ -5,10 +5,10 @@ import os
 import pytest
 from msgspec.structs import replace
 
+from auditbot.commands.doctor.access import check_access
+from auditbot.commands.doctor.machine import check_device, check_power, check_versions
+from auditbot.commands.doctor.variables import check_variables
 from auditbot.config import load_config
-from auditbot.doctor.access import check_access
-from auditbot.doctor.machine import check_device, check_power, check_versions
-from auditbot.doctor.variables import check_variables
 from tests.support.github.story import story
 from tests.support.github.sweeps import sweep
 from tests.support.github.world import HOME, TOKEN

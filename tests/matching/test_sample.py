@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from auditbot.config import load_config
+from auditbot.github.issue_files import read_issues
+from auditbot.reading import read_json
 from auditbot.records.findings import FindingsFile
-from auditbot.records.issue_files import read_issues
-from auditbot.records.reading import read_json
 from auditbot.triage.matching import Matcher
 
 CONFIG = load_config()

@@ -5,10 +5,10 @@ import torch
 
 from auditbot.config import load_config
 from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.measure.attribution import attribute
-from auditbot.measure.bench import Bench
-from auditbot.measure.source import LibrarySource
+from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.cases import Case
+from auditbot.worker.core.bench import Bench
+from auditbot.worker.measure.attribution import attribute
 
 
 class CompilesOnce(EmulatedMps):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.measure import errors
+from auditbot.protocol import error_kinds
 
 SAMPLES = json.loads((Path(__file__).parent.parent / "data" / "device-errors.json").read_text())
 OUR_KIND = {
@@ -27,26 +27,26 @@ TOLD_ONLY_FROM_CONTEXT = (
 def test_real_texts_get_their_labelled_kinds(sample):
     text = sample["text"]
     if sample.get("signal"):
-        kind = errors.classify_death(text)
+        kind = error_kinds.classify_death(text)
     elif sample["exception"] is None:
-        kind = errors.silent_gpu_fault(text) and "crash"
+        kind = error_kinds.silent_gpu_fault(text) and "crash"
     else:
-        kind = errors.classify(f"{sample['exception']}: {text}")
+        kind = error_kinds.classify(f"{sample['exception']}: {text}")
     labelled = OUR_KIND.get(sample["kind"], sample["kind"])
     assert kind == ("crash" if text.startswith(TOLD_ONLY_FROM_CONTEXT) else labelled)
     if "'aten::" in text:
-        assert errors.named_kernel(text) == sample["aten_op"]
+        assert error_kinds.named_kernel(text) == sample["aten_op"]
 
 
 def test_only_a_fallback_warning_is_a_fallback():
-    assert errors.is_fallback(
+    assert error_kinds.is_fallback(
         "linalg_qr: MPS implementation is limited to min(m,n) <= 512, falling back to CPU."
     )
-    assert [s["exception"] for s in SAMPLES if errors.is_fallback(s["text"])] == ["UserWarning"]
+    assert [s["exception"] for s in SAMPLES if error_kinds.is_fallback(s["text"])] == ["UserWarning"]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.sampled_from([s for s in SAMPLES if s.get("exception")]), st.sampled_from(["\n", "\r\n", " "]))
 def test_the_kind_does_not_hang_on_a_trailing_hint(sample, separator):
     hint = "For debugging consider passing CUDA_LAUNCH_BLOCKING=1"
-    assert errors.classify(sample["text"] + separator + hint) == errors.classify(sample["text"])
+    assert error_kinds.classify(sample["text"] + separator + hint) == error_kinds.classify(sample["text"])

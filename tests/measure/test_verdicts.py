@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from auditbot.config import load_config
-from auditbot.measure.compare import difference
-from auditbot.measure.timing import verdict
+from auditbot.worker.judge.compare import difference
+from auditbot.worker.measure.timing import verdict
 
 CONFIG = load_config()
 REFERENCE = torch.linspace(0, 1, 1000, dtype=torch.float64)

@@ -7,11 +7,11 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records import folder
 from auditbot.records.base import Kind
 from auditbot.records.findings import Finding
 from auditbot.records.measurements import Difference
 from auditbot.records.state import TrackerState
+from auditbot.runs import folder
 from auditbot.triage import markers
 from tests.support.github.sweeps import MIXED_DEVICES, bug, looping, missing_kernel, op, slow
 

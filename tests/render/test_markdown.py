@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from auditbot.commands.triage.proposal import propose
 from auditbot.config import load_config
-from auditbot.filing.proposal import propose
 from auditbot.records.issues import Issue, Match
 from auditbot.records.state import IssueState, TrackerState
 from auditbot.render import markdown
 from auditbot.render.issues import Renderer
 from auditbot.render.summary import print_findings
 from auditbot.render.templates import Templates
+from auditbot.runs.audit import Audit
 from auditbot.triage import markers
-from auditbot.triage.audit import Audit
 from auditbot.triage.duplicates import Known
 from tests.support.github.sweeps import bug, looping, sweep
 

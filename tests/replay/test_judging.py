@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from auditbot.config import load_config
-from auditbot.measure.values import NotComparable
-from auditbot.replay.judging import run_on_cpu, wrong_output
-from auditbot.replay.operands import Inputs
+from auditbot.worker.judge.judging import run_on_cpu, wrong_output
+from auditbot.worker.judge.values import NotComparable
+from auditbot.worker.kernels.operands import Operands
 
 MATRIX = torch.rand(4, 4, generator=torch.Generator().manual_seed(0)) + torch.eye(4)
 SYMMETRIC, HALF, LONG = MATRIX @ MATRIX.T, MATRIX.bfloat16(), MATRIX.flatten().repeat(4096)
@@ -20,7 +20,7 @@ ONE, BOTH_ENDS, SQUARE = torch.tensor(1.0), torch.tensor([-1, 2]), MATRIX[:2, :2
 @pytest.fixture
 def judge(record, tmp_path):
     def judge(work, change):
-        inputs = Inputs(record(work)[0][0], tmp_path)
+        inputs = Operands(record(work)[0][0], tmp_path)
         result, operands = run_on_cpu(inputs)
         try:
             wrong = wrong_output(inputs, run_on_cpu(inputs), (change(result), operands), load_config().values)
@@ -78,6 +78,6 @@ def test_verdict(judge, work, change, expected):
 
 
 def test_a_kernel_that_damages_its_input_is_wrong(record, tmp_path):
-    inputs = Inputs(record(MATRIX.neg)[0][0], tmp_path)
+    inputs = Operands(record(MATRIX.neg)[0][0], tmp_path)
     result, [operand] = cpu = run_on_cpu(inputs)
     assert wrong_output(inputs, cpu, (result, [operand + 1]), load_config().values).output == "x0"

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from auditbot.engine.replay.variants import narrowed, variants
 from auditbot.errors import InputError
-from auditbot.measure.bench import Prepared
-from auditbot.replay.operands import Inputs
-from auditbot.replay.recording import CALLS, read_calls
-from auditbot.replay.script import as_case
-from auditbot.replay.variants import narrowed, variants
+from auditbot.protocol.recording import CALLS, read_calls
+from auditbot.worker.core.bench import Prepared
+from auditbot.worker.kernels.operands import Operands
+from auditbot.worker.kernels.script import as_case
 
 BASE = torch.arange(48.0).reshape(2, 3, 2, 4)
 SQUARE, OTHER, LARGE = torch.rand(4, 4), torch.rand(4, 4), torch.rand(2**14, 4)
@@ -35,7 +35,7 @@ def test_a_view_comes_back_with_its_layout_its_storage_and_its_values_from_befor
     base = BASE.clone()
     left, right = base[1:, 1:, :, ::2], base[:1, :2, :, 1::2]
     [call], _ = record(lambda: left.add_(right))
-    first, second = Inputs(call, tmp_path).tensors("cpu")
+    first, second = Operands(call, tmp_path).tensors("cpu")
     assert (first.stride(), first.storage_offset()) == (left.stride(), left.storage_offset())
     assert torch.equal(first, BASE[1:, 1:, :, ::2])
     assert first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
@@ -49,7 +49,7 @@ def test_a_script_builds_what_the_data_does_for_a_call_and_each_variant(record, 
     assert len(made) >= 8
     for name, variant in {"recorded": call, **made}.items():
         variables = Prepared(as_case(variant, (), tmp_path), "cpu", 0).variables
-        for index, tensor in enumerate(Inputs(variant, tmp_path).tensors("cpu")):
+        for index, tensor in enumerate(Operands(variant, tmp_path).tensors("cpu")):
             written = variables[f"x{index}"]
             assert torch.equal(written, tensor), name
             assert (written.stride(), written.storage_offset()) == (tensor.stride(), tensor.storage_offset())

@@ -3,17 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from auditbot.compare.comparison import compare_sweeps
 from auditbot.errors import InputError
 from auditbot.records.findings import Sighting
-from auditbot.records.folder import Sweep
 from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.replays import Replayed, ReplayTotals, Tally
-from auditbot.records.runs import OpTotals
+from auditbot.records.runs import OpTotals, Sweep
 from auditbot.records.state import LaneHistory, Stamp, TrackerState
+from auditbot.runs.comparison import compare_sweeps
+from auditbot.runs.coverage import Coverage
+from auditbot.runs.merging import merge_sweeps
 from auditbot.triage import markers
-from auditbot.triage.merging import merge_sweeps
-from auditbot.triage.passing import Journal
 from tests.support.github.story import story
 from tests.support.github.sweeps import bug, missing_kernel, save, sweep
 
@@ -37,7 +36,7 @@ def line(variant="transposed", outcome="pass", **more):
 
 def passes(finding, run, kind=None):
     lane = LaneHistory(seen=Stamp("old"), subjects=finding.subjects, sightings=finding.sightings)
-    return Journal(run).passes(kind or finding.kind, lane)
+    return Coverage(run).passes(kind or finding.kind, lane)
 
 
 def test_a_sweep_and_a_replay_of_one_kernel_are_one_finding_of_that_sweep():
@@ -94,4 +93,4 @@ def test_between_two_replays_a_finding_is_new_if_that_call_passed_before(before,
 def test_neither_kind_of_run_says_anything_about_the_others_findings():
     for finding, run in ((SWEPT, replay(measurements=[line()])), (REPLAYED, sweep(passing=[SWEPT]))):
         assert not passes(finding, run)
-        assert not Journal(run).is_removed(finding.subjects[0])
+        assert not Coverage(run).is_removed(finding.subjects[0])

@@ -2,9 +2,9 @@
 
 import pytest
 
+from auditbot.render.report.page import write_report
 from auditbot.render.templates import Templates
-from auditbot.report.page import write_report
-from auditbot.triage.audit import Audit
+from auditbot.runs.audit import Audit
 from tests.report import samples
 
 TEMPLATES = Templates()

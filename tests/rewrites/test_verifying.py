@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from auditbot.records.explanations import Edit, Gain
-from auditbot.rewrites.patching import edited
+from auditbot.worker.fixes.patching import edited
 from tests.support.sweeping import config_with_device, old_kornia, selecting, sweep
 
 PATTERNS = ("aborting", "hanging", "wrong_gradients", "wrong_values", "wrong_for_one_rank", "sound")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from auditbot.records import folder
+from auditbot.runs import folder
 from tests.support.sweeping import auditbot, sweep
 
 EMULATED = ("--device", "emulated-mps")
@@ -97,5 +97,5 @@ def test_what_a_config_says_in_vain_is_noted(tmp_path):
 
 
 def test_help_and_the_parent_of_a_sweep_import_no_torch():
-    check = "import sys, auditbot.cli, auditbot.sweep.command; sys.exit('torch' in sys.modules)"
+    check = "import sys, auditbot.cli, auditbot.commands.sweep; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records import folder
 from auditbot.records.explanations import Fix, Gain, Rewrite
+from auditbot.runs import folder
 from tests.support.github import shapes
 from tests.support.github.sweeps import bug, looping, missing_kernel, slow, sweep
 from tests.support.github.world import HOME
@@ -25,7 +25,7 @@ def sweeps_asked_for(monkeypatch):
         asked.append(request)
         return sweep(SHEAR)
 
-    monkeypatch.setitem(sys.modules, "auditbot.sweep.command", SimpleNamespace(run_sweep=run_sweep))
+    monkeypatch.setitem(sys.modules, "auditbot.commands.sweep", SimpleNamespace(run_sweep=run_sweep))
     return asked
 
 
@@ -201,7 +201,7 @@ def test_triage_files_where_neither_torch_nor_kornia_can_be_imported(story):
 
 def test_planning_and_rendering_import_no_network():
     absent = "import sys; sys.modules.update(torch=None, github=None, requests=None)"
-    modules = "auditbot.filing.proposal, auditbot.render.summary, auditbot.triage.inputs"
+    modules = "auditbot.commands.triage.proposal, auditbot.render.summary, auditbot.runs.loading"
     subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)
 
 

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from auditbot.records.measurements import Fault, Timing
 from auditbot.records.state import LaneHistory, Stamp
-from auditbot.triage.ordering import is_older, lane_name
-from auditbot.triage.passing import Journal
+from auditbot.runs.coverage import Coverage
+from auditbot.runs.ordering import is_older, lane_name
 from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sweep
 
 SHEAR, RAIN, WRONG = bug("RandomShear"), looping("Rain"), bug("Warp", kind="wrong-result")
@@ -17,7 +17,7 @@ OFF_DEVICE = measurement(SEEN, "unknown", reason="no tensor reached the device",
 def passes(finding, *measurements, found=()):
     lane = LaneHistory(seen=Stamp("old"), subjects=finding.subjects, sightings=finding.sightings)
     made = replace(sweep(measurements=measurements, unrun=[finding]), findings=tuple(found))
-    return Journal(made).passes(finding.kind, lane)
+    return Coverage(made).passes(finding.kind, lane)
 
 
 def failing(kind, **more):
@@ -69,7 +69,7 @@ def test_a_subject_without_sightings_needs_all_its_cases_clean():
 
 
 def test_an_op_that_moved_is_not_removed():
-    journal = Journal(sweep(measurements=[measurement(replace(SEEN, op="kornia.moved.RandomShear"))]))
+    journal = Coverage(sweep(measurements=[measurement(replace(SEEN, op="kornia.moved.RandomShear"))]))
     assert not journal.is_removed(SEEN.op)
     assert journal.is_removed("kornia.augmentation.Gone")
 
@@ -77,7 +77,7 @@ def test_an_op_that_moved_is_not_removed():
 def test_an_op_whose_module_cannot_be_imported_is_not_removed():
     made = sweep()
     broken = {"kornia.feature.lightglue": "No module named 'x'"}
-    journal = Journal(replace(made, run=replace(made.run, broken_modules=broken)))
+    journal = Coverage(replace(made, run=replace(made.run, broken_modules=broken)))
     assert not journal.is_removed("kornia.feature.LightGlue")
     assert journal.is_removed("kornia.color.gone")
 

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from auditbot.devices.emulated import facts
-from auditbot.records.reading import YAML_LOADER
+from auditbot.reading import YAML_LOADER
 
 # explicit and implicit are torch's two kinds of composite: the answer lies with what they call.
 Support = Literal["native", "explicit", "implicit", "missing"]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from auditbot.triage.matching.symptoms import Symptom, cues_in
+from auditbot.triage.matching.symptoms import Complaint, cues_in
 
 SAME_SHARE = 0.8  # of a message's words; people trim and reword what they quote
 FIRST_WORDS = 5
@@ -20,13 +20,13 @@ _BARE_DEATH = re.compile(
 _WORD = re.compile(r"[a-z]{3,}")
 _FILLER = frozenset({"the", "for", "and", "but", "with", "mps", "cuda", "cpu", "torch", "device", "backend"})
 _REFUSAL = frozenset({"unsupported", "not", "supported", "implemented", "currently", "yet"})
-_BY_PRECEDENCE: tuple[Symptom, ...] = ("abort", "placement", "dtype", "missing", "hang")
+_BY_PRECEDENCE: tuple[Complaint, ...] = ("abort", "placement", "dtype", "missing", "hang")
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class QuotedError:
     text: str
-    symptom: Symptom
+    symptom: Complaint
     words: tuple[str, ...]
     # Any op could raise it, or it only names the op, so quoting it proves nothing more.
     is_stock: bool
@@ -44,25 +44,25 @@ class Message:
         topic = tuple(word for word in self.words if word not in _REFUSAL)
         return not self.is_stock and len(topic) >= 2 and _share(topic, title) >= SAME_SHARE
 
-    def is_same(self, other: "Message") -> bool:
+    def is_same(self, other: "QuotedError") -> bool:
         is_its_start = len(other.words) >= 4 and other.is_told_by(self.text)
         return not self.is_stock and (is_its_start or self.is_told_by(other.text))
 
 
-def read_message(text: str) -> Message:
+def read_message(text: str) -> QuotedError:
     text = " ".join(text[:2000].split())
     cues = cues_in(text)
-    symptom: Symptom = next((symptom for symptom in _BY_PRECEDENCE if symptom in cues), "exception")
+    symptom: Complaint = next((symptom for symptom in _BY_PRECEDENCE if symptom in cues), "exception")
     words = tuple(dict.fromkeys(words_of(text)))[:MAX_WORDS]
     is_stock = (
         symptom in ("placement", "dtype", "hang")
         or len(words) < 2
         or bool(_NO_KERNEL.search(text) or _BARE_DEATH.search(text))
     )
-    return Message(text, symptom, words, is_stock)
+    return QuotedError(text, symptom, words, is_stock)
 
 
-def quoted_message(text: str) -> Message | None:
+def quoted_message(text: str) -> QuotedError | None:
     """Return the error that a passage quotes."""
     start = _START.search(text)
     return read_message(text[start.start() :]) if start else None

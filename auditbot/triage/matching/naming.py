@@ -5,7 +5,7 @@ from auditbot.triage.matching.names import words_in
 from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.reports import Report
 from auditbot.triage.matching.symptoms import FAILS, any_of, cues_in
-from auditbot.triage.matching.verdicts import NO, Verdict, best, maybe, yes
+from auditbot.triage.matching.verdicts import NO, Likeness, best, maybe, yes
 
 _LIKEWISE = any_of(
     r"too|also|as well|likewise|alike|affect(?:s|ed)|siblings?",
@@ -13,11 +13,11 @@ _LIKEWISE = any_of(
 )
 
 
-def by_name(pair: Pair) -> Verdict:
+def by_name(pair: Pair) -> Likeness:
     return best(_in_title(pair), _in_body(pair))
 
 
-def by_hint(pair: Pair) -> Verdict:
+def by_hint(pair: Pair) -> Likeness:
     """Judge by a part of the name, and by the file. Neither counts where the issue names other ops."""
     if pair.rivals or pair.names_other_ops:
         return NO
@@ -28,7 +28,7 @@ def by_hint(pair: Pair) -> Verdict:
     return yes(f"{hinted}, {in_file}") if in_file else maybe(hinted)
 
 
-def by_error(pair: Pair) -> Verdict:
+def by_error(pair: Pair) -> Likeness:
     """Judge an issue that gives the error and not the op."""
     target = pair.target
     if not pair.has_error:
@@ -42,7 +42,7 @@ def by_error(pair: Pair) -> Verdict:
     return (yes if is_telling else maybe)("names no op in its title")
 
 
-def _in_title(pair: Pair) -> Verdict:
+def _in_title(pair: Pair) -> Likeness:
     # An everyday word loses to a real name beside it, except in torch, whose names are such words.
     is_outshone = bool(pair.rivals) and not pair.in_torch
     for mention in pair.in_title:
@@ -53,7 +53,7 @@ def _in_title(pair: Pair) -> Verdict:
     return NO
 
 
-def _in_body(pair: Pair) -> Verdict:
+def _in_body(pair: Pair) -> Likeness:
     if not pair.in_body:
         return NO if pair.rivals else _in_passing(pair)
     blamed = [mention for mention in pair.in_body if _is_blamed(mention, pair.report)]
@@ -65,7 +65,7 @@ def _in_body(pair: Pair) -> Verdict:
     return yes(named) if _is_backed(pair, blamed) else maybe(f"{named} in its body")
 
 
-def _in_passing(pair: Pair) -> Verdict:
+def _in_passing(pair: Pair) -> Likeness:
     if pair.asides:
         return maybe(f"names `{pair.asides[0].written}` in an aside")
     if pair.target.is_kernel or pair.names_other_ops:

@@ -5,9 +5,9 @@ from collections import Counter
 from functools import cached_property
 
 from auditbot.records.issues import Issue
-from auditbot.triage.matching.messages import Message, quoted_message
+from auditbot.triage.matching.messages import QuotedError, quoted_message
 from auditbot.triage.matching.passages import Passage, passages_of
-from auditbot.triage.matching.symptoms import FAILS, REQUEST, Cues, Symptom, cues_in
+from auditbot.triage.matching.symptoms import FAILS, REQUEST, Complaint, Cues, cues_in
 
 MANY_KERNELS = 8  # an issue that asks for this many is a wish list
 MANY_SYMPTOMS = 3  # in one title
@@ -71,7 +71,7 @@ class Report:
         return self._cues[passage]
 
     @cached_property
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[QuotedError]:
         return [message for passage in self.passages if (message := quoted_message(passage.text))]
 
     @cached_property
@@ -86,7 +86,7 @@ class Report:
         return self.headline or next(filter(None, map(self.cues, self.passages)), {})
 
     @cached_property
-    def remarks(self) -> Counter[Symptom]:
+    def remarks(self) -> Counter[Complaint]:
         """How many passages speak of each symptom."""
         return Counter(symptom for passage in self.passages for symptom in self.cues(passage))
 

@@ -2,7 +2,7 @@
 
 from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.symptoms import HOST_LOOP, any_of
-from auditbot.triage.matching.verdicts import NO, Verdict
+from auditbot.triage.matching.verdicts import NO, Likeness
 
 _DEVICE = any_of(r"cpus?|devices?")
 _EVERYWHERE = any_of(
@@ -11,7 +11,7 @@ _EVERYWHERE = any_of(
 )
 
 
-def on_same_backend(verdict: Verdict, pair: Pair) -> Verdict:
+def on_same_backend(verdict: Likeness, pair: Pair) -> Likeness:
     """Return the verdict on a problem, lowered by what the backend takes from it."""
     finding, report = pair.target.finding, pair.report
     # Those who write only "GPU" nearly always mean CUDA.
@@ -26,7 +26,7 @@ def on_same_backend(verdict: Verdict, pair: Pair) -> Verdict:
     return verdict if pair.has_error else verdict.doubted("names no backend")
 
 
-def _unlike_cpu(verdict: Verdict, pair: Pair) -> Verdict:
+def _unlike_cpu(verdict: Likeness, pair: Pair) -> Likeness:
     """A wrong result is a difference from the CPU. A mistake in the logic, seen on a GPU, is not."""
     report = pair.report
     if _EVERYWHERE.search(report.title):
@@ -35,7 +35,7 @@ def _unlike_cpu(verdict: Verdict, pair: Pair) -> Verdict:
     return verdict if is_about_device else verdict.doubted("not that the CPU differs")
 
 
-def _in_library(verdict: Verdict, pair: Pair, *, is_elsewhere: bool) -> Verdict:
+def _in_library(verdict: Likeness, pair: Pair, *, is_elsewhere: bool) -> Likeness:
     """The library's code is the same on every backend, and so are some of its faults."""
     kind, text = pair.target.finding.kind, pair.report.text
     if kind in ("launch-bound", "inefficient") or pair.has_error:

@@ -3,12 +3,12 @@
 from auditbot.triage.matching.names import key_of, words_in
 from auditbot.triage.matching.naming import by_error, by_hint, by_name
 from auditbot.triage.matching.pairs import Pair
-from auditbot.triage.matching.verdicts import NO, Level, Verdict, best, maybe, yes
+from auditbot.triage.matching.verdicts import NO, Level, Likeness, best, maybe, yes
 
 FEW_SUBJECTS = 4  # with more, a report of one of them may well have another cause
 
 
-def same_code(pair: Pair) -> Verdict:
+def same_code(pair: Pair) -> Likeness:
     if _only_prepares(pair):
         return NO
     named = best(by_name(pair), _in_words(pair))
@@ -39,7 +39,7 @@ def _only_prepares(pair: Pair) -> bool:
     return not frames.isdisjoint(map(key_of, pair.report.library_names))
 
 
-def _in_words(pair: Pair) -> Verdict:
+def _in_words(pair: Pair) -> Likeness:
     """People say "box blur" for `RandomBoxBlur`. One such word would fit too many ops."""
     if pair.rivals or pair.names_other_ops:
         return NO
@@ -53,7 +53,7 @@ def _in_words(pair: Pair) -> Verdict:
     return NO
 
 
-def with_same_cause(verdict: Verdict, pair: Pair) -> Verdict:
+def with_same_cause(verdict: Likeness, pair: Pair) -> Likeness:
     """Doubt an issue that names one of the subjects where it may have another cause than the finding."""
     target, report = pair.target, pair.report
     if verdict.level is not Level.YES or not target.function or pair.culprit_mentions or _file_lines(pair):
@@ -71,7 +71,7 @@ def with_same_cause(verdict: Verdict, pair: Pair) -> Verdict:
     return elsewhere if has_code and not report.is_tracker else verdict
 
 
-def by_culprit(pair: Pair) -> Verdict:
+def by_culprit(pair: Pair) -> Likeness:
     verdict = _culprit_named(pair)
     if verdict.level is not Level.YES or not pair.rivals or pair.in_title or pair.has_hint:
         return verdict
@@ -81,7 +81,7 @@ def by_culprit(pair: Pair) -> Verdict:
     return verdict.doubted(f"is about `{pair.rivals[0]}`") if passes_through or is_ambiguous else verdict
 
 
-def _culprit_named(pair: Pair) -> Verdict:
+def _culprit_named(pair: Pair) -> Likeness:
     target, found = pair.target, pair.culprit_mentions
     is_beside_file = not _file_lines(pair).isdisjoint(mention.passage.line for mention in found)
     # Files move between folders, so beside a rare function the file's own name is enough.

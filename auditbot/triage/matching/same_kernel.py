@@ -6,7 +6,7 @@ from auditbot.triage.matching.kernels import dimension_of, mode_of
 from auditbot.triage.matching.naming import by_error, by_hint, by_name
 from auditbot.triage.matching.pairs import TORCH_PREFIXES, Pair
 from auditbot.triage.matching.symptoms import any_of
-from auditbot.triage.matching.verdicts import NO, Verdict, best, yes
+from auditbot.triage.matching.verdicts import NO, Likeness, best, yes
 
 _VOLUMES = any_of(r"[35]-?d|volum\w{1,6}|trilinear")
 _DIMENSION = re.compile(r"(?<!\d)([123])-?d\b", re.IGNORECASE)
@@ -15,7 +15,7 @@ _MODE_ARGUMENT = re.compile(rf"\bmode ?= ?['\"]{_MODES.pattern}")
 _BACKWARD = re.compile(r"backward|\bgrad(?:ient)?s?\b", re.IGNORECASE)
 
 
-def same_kernel(pair: Pair) -> Verdict:
+def same_kernel(pair: Pair) -> Likeness:
     if _is_other_direction(pair):
         return NO
     named = best(by_name(pair), by_error(pair), _by_family(pair))
@@ -23,7 +23,7 @@ def same_kernel(pair: Pair) -> Verdict:
     return verdict if pair.in_torch or pair.has_error else _in_library_issue(verdict, pair)
 
 
-def _in_library_issue(verdict: Verdict, pair: Pair) -> Verdict:
+def _in_library_issue(verdict: Likeness, pair: Pair) -> Likeness:
     """An issue of the library's is mostly about a caller of the kernel, which is another finding."""
     is_speed = "speed" in pair.target.symptoms
     # A slow function says little of the kernels that it calls.
@@ -36,7 +36,7 @@ def _in_library_issue(verdict: Verdict, pair: Pair) -> Verdict:
     return verdict.doubted("is about a caller")
 
 
-def _by_family(pair: Pair) -> Verdict:
+def _by_family(pair: Pair) -> Likeness:
     """One Python function may pick its kernel by a mode."""
     ours = mode_of(pair.target.aten_op)
     modes = _MODES.findall(pair.report.title.lower()) or _MODE_ARGUMENT.findall(pair.report.text)
@@ -48,7 +48,7 @@ def _by_family(pair: Pair) -> Verdict:
     return named if len(set(modes)) == 1 else named.doubted("with several modes")
 
 
-def _by_forward_name(pair: Pair) -> Verdict:
+def _by_forward_name(pair: Pair) -> Likeness:
     """People know a backward kernel only as the gradient of its op."""
     if pair.has_hint and "backward" in pair.target.aten_op:
         return yes(f"names the gradient of `{pair.hints[0].written}` in its title")
@@ -63,7 +63,7 @@ def _is_other_direction(pair: Pair) -> bool:
     return bool(_BACKWARD.search(title)) and "forward" not in title.lower() and not pair.has_error
 
 
-def _in_dimension(verdict: Verdict, pair: Pair) -> Verdict:
+def _in_dimension(verdict: Likeness, pair: Pair) -> Likeness:
     """One Python name may also cover a kernel for images and one for volumes."""
     ours = dimension_of(pair.target.aten_op)
     if not ours or any(_DIMENSION.search(mention.written) for mention in pair.mentions):

@@ -9,17 +9,17 @@ from auditbot.triage.matching.symptoms import (
     FAILS,
     HOST_LOOP,
     MEMORY,
+    Complaint,
     Cues,
-    Symptom,
     cues_in,
     dtypes_in,
     words_for,
 )
 from auditbot.triage.matching.trackers import lists_problem
-from auditbot.triage.matching.verdicts import NO, Level, Verdict, maybe, says, yes
+from auditbot.triage.matching.verdicts import NO, Level, Likeness, maybe, says, yes
 
 # What one person calls the first, another may call the second.
-_LOOKS_LIKE: dict[Symptom, Symptom] = {
+_LOOKS_LIKE: dict[Complaint, Complaint] = {
     "hang": "speed",
     "speed": "hang",
     "abort": "exception",
@@ -45,7 +45,7 @@ _NEW_FEATURE = re.compile(r"\W{0,3}(?:feat|add|new|implement)", re.IGNORECASE)
 _LOW_PRECISION = re.compile(r"\b(?:b?float16|[bf][fp]16|half(?! an?\b)|autocast|amp)\b", re.IGNORECASE)
 
 
-def same_problem(pair: Pair) -> Verdict:
+def same_problem(pair: Pair) -> Likeness:
     if pair.has_error:
         verdict = yes("gives the same error")
     else:
@@ -65,7 +65,7 @@ def _blames_launches_for_a_kernel(pair: Pair) -> bool:
     return HOST_LOOP.search(report.text) is not None
 
 
-def _in_report(pair: Pair) -> Verdict:
+def _in_report(pair: Pair) -> Likeness:
     report, ours = pair.report, pair.target.symptoms
     if _asks_for_argument(pair):
         return yes("asks for the unsupported argument in its title")
@@ -99,7 +99,7 @@ def _asks_for_argument(pair: Pair) -> bool:
     return report.headline.keys() <= {"missing"} and message.is_topic_of(report.title)
 
 
-def _in_detail(verdict: Verdict, pair: Pair) -> Verdict:
+def _in_detail(verdict: Likeness, pair: Pair) -> Likeness:
     """Weigh a symptom of the same sort by what sets such problems apart."""
     report, message, kind = pair.report, pair.target.message, pair.target.finding.kind
     if "speed" in pair.target.symptoms:
@@ -119,7 +119,7 @@ def _in_detail(verdict: Verdict, pair: Pair) -> Verdict:
     return NO if quoted else verdict.doubted("does not give this error")
 
 
-def _in_speed(verdict: Verdict, pair: Pair) -> Verdict:
+def _in_speed(verdict: Likeness, pair: Pair) -> Likeness:
     report = pair.report
     if pair.target.finding.kind == "launch-bound" and (loop := HOST_LOOP.search(report.text)):
         verdict = yes(says(loop[0]))
@@ -137,7 +137,7 @@ def _is_about_kernel(error: str, pair: Pair) -> bool:
     return not kernel.names or bool(kernel.pattern.search(error)) or pair.target.finding.kind == "crash"
 
 
-def _other_failure(pair: Pair) -> Verdict:
+def _other_failure(pair: Pair) -> Likeness:
     """An abort may follow any error that the driver prints."""
     message = pair.target.message
     is_bare_abort = message is not None and message.symptom == "abort" and message.is_stock
@@ -145,7 +145,7 @@ def _other_failure(pair: Pair) -> Verdict:
     return maybe(said) if said else NO
 
 
-def _unexplained(pair: Pair, is_failure: bool) -> Verdict:
+def _unexplained(pair: Pair, is_failure: bool) -> Likeness:
     """Judge an issue in which no symptom was recognised."""
     report, kind = pair.report, pair.target.finding.kind
     if not report.backends - {"cpu"}:
@@ -166,7 +166,7 @@ def _unexplained(pair: Pair, is_failure: bool) -> Verdict:
     return yes(said) if is_crash else maybe(f"{said}, with no error")
 
 
-def _without_failure(pair: Pair) -> Verdict:
+def _without_failure(pair: Pair) -> Likeness:
     """Judge an issue that names a GPU, and neither a symptom nor a failure of the finding's sort."""
     report = pair.report
     if not pair.in_title or FAILS.search(report.title):
@@ -186,7 +186,7 @@ def _without_failure(pair: Pair) -> Verdict:
     return maybe("its problem is unclear") if is_unclear else NO
 
 
-def _in_mode(verdict: Verdict, pair: Pair) -> Verdict:
+def _in_mode(verdict: Likeness, pair: Pair) -> Likeness:
     """Findings come from eager calls, and the library's from float32 inputs."""
     report, target = pair.report, pair.target
     if report.is_tracker or pair.has_error:
@@ -203,6 +203,6 @@ def _in_mode(verdict: Verdict, pair: Pair) -> Verdict:
     return verdict
 
 
-def _said(cues: Cues, symptoms: Iterable[Symptom]) -> str:
+def _said(cues: Cues, symptoms: Iterable[Complaint]) -> str:
     words = words_for(cues, symptoms)
     return says(words) if words else ""

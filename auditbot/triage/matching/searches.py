@@ -3,7 +3,7 @@
 import re
 
 from auditbot.records.findings import Finding
-from auditbot.triage.matching.messages import Message
+from auditbot.triage.matching.messages import QuotedError
 from auditbot.triage.matching.targets import Target
 
 MAX_SPELLINGS = 3
@@ -26,7 +26,7 @@ def search_terms(finding: Finding) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, quotable)))
 
 
-def _error_phrase(message: Message | None) -> str:
+def _error_phrase(message: QuotedError | None) -> str:
     """Return the longest run of plain words in an error, which some reports give instead of an op."""
     runs = _PLAIN_WORDS.findall(message.text) if message and not message.is_stock else []
     return " ".join(max(runs, key=len, default="").split()[:MAX_PHRASE_WORDS])

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-Symptom = Literal["placement", "dtype", "missing", "speed", "wrong", "abort", "hang", "exception"]
+Complaint = Literal["placement", "dtype", "missing", "speed", "wrong", "abort", "hang", "exception"]
 # Each symptom with the words that showed it.
-Cues = dict[Symptom, str]
+Cues = dict[Complaint, str]
 
 _GPU = r"(?:mps|cuda|gpus?|metal|apple silicon|accelerators?)"
 _DTYPE = r"(?:b?float(?:8|16|64)|fp(?:16|64)|bf16|double|half|complex\w{0,6}|u?int(?:8|16|32|64)|d?types?)"
@@ -33,7 +33,7 @@ HOST_LOOP = any_of(
     r"(?:tiny|small) (?:ops|kernels|calls)|one (?:\w{1,12} )?at a time",
 )
 
-_CUES: dict[Symptom, re.Pattern[str]] = {
+_CUES: dict[Complaint, re.Pattern[str]] = {
     "placement": any_of(
         r"(?:same|wrong|different|other|another|two|mix\w{0,3}|clashing|target|right|correct) devices?",
         r"devices?[ -](?:mismatch\w{0,2}|placement|problem|issue|bug|error|fix|handling|agnostic|conflict)",
@@ -138,7 +138,7 @@ def cues_in(text: str) -> Cues:
     return cues
 
 
-def words_for(cues: Cues, symptoms: Iterable[Symptom]) -> str:
+def words_for(cues: Cues, symptoms: Iterable[Complaint]) -> str:
     """Return the words that claim one of some symptoms, or nothing."""
     return next((cues[symptom] for symptom in symptoms if symptom in cues), "")
 

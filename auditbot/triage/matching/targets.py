@@ -10,10 +10,10 @@ from auditbot.records.findings import Finding
 from auditbot.triage.matching.kernels import kernel_families, kernel_spellings
 from auditbot.triage.matching.messages import read_message
 from auditbot.triage.matching.names import Spellings
-from auditbot.triage.matching.symptoms import Symptom
+from auditbot.triage.matching.symptoms import Complaint
 
 # People do not tell the three kinds of slowness apart.
-_SYMPTOM_BY_KIND: dict[Kind, Symptom] = {
+_SYMPTOM_BY_KIND: dict[Kind, Complaint] = {
     "device-placement": "placement",
     "unsupported-dtype": "dtype",
     "missing-op": "missing",
@@ -22,7 +22,7 @@ _SYMPTOM_BY_KIND: dict[Kind, Symptom] = {
     "inefficient": "speed",
     "wrong-result": "wrong",
 }
-_CRASHES: tuple[Symptom, ...] = ("abort", "hang", "exception")
+_CRASHES: tuple[Complaint, ...] = ("abort", "hang", "exception")
 # What people leave out of a name, in any library that follows torch's habits.
 _AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)(?:Loss|Descriptor|Detector|2d)$")
 _ERROR_KERNEL = re.compile(r"aten::\w{1,80}")
@@ -61,7 +61,7 @@ class Target:
         return self.names.keys | self.culprit.keys | self.hints.keys
 
     @cached_property
-    def symptoms(self) -> tuple[Symptom, ...]:
+    def symptoms(self) -> tuple[Complaint, ...]:
         """What a report of it would complain of."""
         if self.finding.kind != "crash":
             return (_SYMPTOM_BY_KIND[self.finding.kind],)

@@ -7,13 +7,13 @@ from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.reports import Report
 from auditbot.triage.matching.same_code import by_culprit, with_same_cause
 from auditbot.triage.matching.symptoms import Cues, cues_in, words_for
-from auditbot.triage.matching.verdicts import NO, Verdict, maybe, says, yes
+from auditbot.triage.matching.verdicts import NO, Likeness, maybe, says, yes
 
 _ITEM_START = (", ", ": ", "; ", "- ", "] ")
 _ITEM_END = re.compile(r"[,;] | and ")
 
 
-def lists_op(pair: Pair) -> Verdict:
+def lists_op(pair: Pair) -> Likeness:
     is_kernel = pair.target.is_kernel
     if entries := _entries(pair):
         listed = yes(f"lists `{entries[0].written}`")
@@ -23,7 +23,7 @@ def lists_op(pair: Pair) -> Verdict:
     return NO if is_kernel else by_culprit(pair)
 
 
-def lists_problem(pair: Pair) -> Verdict:
+def lists_problem(pair: Pair) -> Likeness:
     message = pair.target.message
     found = _entries(pair) or _families(pair) or pair.culprit_mentions
     around = [_cues_around(mention, pair.report) for mention in found]

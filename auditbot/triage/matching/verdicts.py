@@ -14,26 +14,26 @@ class Level(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Likeness:
     level: Level
     evidence: str = ""  # a phrase for the reason
 
-    def doubted(self, why: str) -> "Verdict":
-        return Verdict(min(self.level, Level.MAYBE), f"{self.evidence} (but {why})")
+    def doubted(self, why: str) -> "Likeness":
+        return Likeness(min(self.level, Level.MAYBE), f"{self.evidence} (but {why})")
 
 
-NO = Verdict(Level.NO)
+NO = Likeness(Level.NO)
 
 
-def yes(evidence: str) -> Verdict:
-    return Verdict(Level.YES, evidence)
+def yes(evidence: str) -> Likeness:
+    return Likeness(Level.YES, evidence)
 
 
-def maybe(evidence: str) -> Verdict:
-    return Verdict(Level.MAYBE, evidence)
+def maybe(evidence: str) -> Likeness:
+    return Likeness(Level.MAYBE, evidence)
 
 
-def best(*verdicts: Verdict) -> Verdict:
+def best(*verdicts: Likeness) -> Likeness:
     return max(verdicts, key=lambda verdict: verdict.level)
 
 

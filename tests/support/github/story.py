@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from auditbot.cli import main
+from auditbot.commands.triage.command import run_triage
+from auditbot.commands.triage.request import TriageRequest
 from auditbot.config import load_config
-from auditbot.filing.command import run_triage
-from auditbot.filing.request import TriageRequest
 from auditbot.render.templates import Templates
 from tests.support.github import sweeps
 from tests.support.github.server import StandIn
@@ -108,7 +108,8 @@ def story(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))  # so that no `gh` is found
     # Compiling the shipped templates would be most of each run.
     monkeypatch.setattr(
-        "auditbot.rehearsal.Templates", lambda folder: Templates(folder) if folder else _shipped_templates()
+        "auditbot.render.selftest.Templates",
+        lambda folder: Templates(folder) if folder else _shipped_templates(),
     )
     with StandIn() as github:
         monkeypatch.setenv("GITHUB_API_URL", github.url)

@@ -5,12 +5,12 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 from msgspec.structs import replace
 
-from auditbot.records import folder
+from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures, Sighting, fingerprint
-from auditbot.records.frames import Frame
 from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run
+from auditbot.runs import folder
 
 FIRST_DAY = datetime(2026, 1, 1, tzinfo=UTC)
 MIXED_DEVICES = "RuntimeError: Expected all tensors to be on the same device, but found mps:0 and cpu!"

@@ -1,1 +1,0 @@
-"""`auditbot check`: one op, for the person who fixes it. No torch."""

@@ -1,0 +1,1 @@
+"""`auditbot check`: one op, for the person who fixes it."""

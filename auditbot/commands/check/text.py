@@ -1,0 +1,110 @@
+"""What `auditbot check` prints. The tables are Markdown, for a pull request."""
+
+from collections.abc import Iterator
+
+from auditbot.commands.check.command import Checked, ShapeRow
+from auditbot.protocol.messages import SnapshotTaken
+from auditbot.records.runs import Environment
+from auditbot.render.markdown import code, duration, fence
+from auditbot.render.wording import headline
+
+_TOP_LINES = 3
+_MAX_CALL = 600  # characters
+
+
+def describe(checked: Checked) -> str:
+    parts = (_outcome(checked), _table(checked), _top_lines(checked), _fixes(checked))
+    return "\n\n".join(filter(None, ("\n".join(lines) for lines in parts)))
+
+
+def _version(environment: Environment) -> str:
+    return environment.library_version + (f" at {environment.commit[:8]}" if environment.commit else "")
+
+
+def _outcome(checked: Checked) -> Iterator[str]:
+    seen = checked.environment
+    device = f"{seen.device}{' (predicted)' if seen.predicted else ''}"
+    count = len(checked.findings)
+    verdict = f"{count} finding{'s' if count > 1 else ''}" if count else "no finding"
+    verdict = "unknown" if checked.is_inconclusive and not count else verdict
+    yield f"{code(checked.op.name)} in {seen.library} {code(_version(seen))} on {device}: {verdict}."
+    for finding in checked.findings:
+        owner = ", in torch" if finding.owner == "torch" else ""
+        where = f"at {code(finding.location)}: {code(headline(finding))} (finding {code(finding.id)})"
+        yield f"- {finding.kind}{owner}, {where}"
+    doubts = (f"- Unknown at {m.case.shape}: {code(m.reason)}" for m in checked.doubts if m.case)
+    yield from dict.fromkeys(doubts)
+
+
+def _table(checked: Checked) -> Iterator[str]:
+    seen, other = checked.environment, checked.other_environment
+    sides = ["cpu", seen.device_type] if seen.timed else ["cpu"]
+    headings = ["Shape", "aten calls", "Launches", "Syncs", *(f"{side.upper()} time" for side in sides)]
+    call = checked.rows[0].case
+    source = f"{call.setup}\nresult = {call.invocation}"
+    others = len({m.case.call for m in checked.measurements if m.case}) - 1
+    yield f"The table is for this call{f'; a finding may come from {others} more' if others else ''}:\n"
+    yield f"{fence(source, 'python', _MAX_CALL)}\n"
+    if other:
+        yield (
+            f"Each arrow goes from the other checkout, {code(_version(other))}, to {code(_version(seen))}. "
+            "The last two columns are the largest absolute differences between the two.\n"
+        )
+        headings += ["Outputs", "Gradients"]
+    yield f"| {' | '.join(headings)} |"
+    yield "|---" + "|--:" * (len(headings) - 1) + "|"
+    for row in checked.rows:
+        yield f"| {' | '.join(_cells(row, sides))} |"
+    errors = {("There", row.there.error) for row in checked.rows if row.there and row.there.error}
+    errors |= {("Here", row.here.error) for row in checked.rows if row.here.error}
+    yield from (f"\n{where} it fails with {code(error)}" for where, error in sorted(errors))
+
+
+def _cells(row: ShapeRow, sides: list[str]) -> list[str]:
+    here = _figures(row.here, sides)
+    if row.there is None:
+        return [row.case.shape, *here]
+    pairs = zip(_figures(row.there, sides), here, strict=True)
+    differences = (row.here.values, row.here.gradients)
+    return [
+        row.case.shape,
+        *(f"{old} → {new}" for old, new in pairs),
+        *(text or "not compared" for text in differences),
+    ]
+
+
+def _figures(taken: SnapshotTaken, sides: list[str]) -> list[str]:
+    if not (counts := taken.counts):
+        return ["fails"] * (3 + len(sides))
+    times = (duration(taken.seconds[side]) for side in sides)
+    return [f"{counts.aten_calls:,}", f"{counts.launches:,}", f"{counts.syncs:,}", *times]
+
+
+def _top_lines(checked: Checked) -> Iterator[str]:
+    counted = [
+        (row.case.shape, row.here.counts) for row in checked.rows if row.here.counts and row.here.counts.lines
+    ]
+    if counted:
+        shape, counts = max(counted, key=lambda pair: pair[1].events)
+        lines = (
+            f"{at.frame.file}:{at.frame.line}, {at.launches:,} launches and {at.syncs:,} syncs\n"
+            f"    {at.frame.source}"
+            for at in counts.lines[:_TOP_LINES]
+        )
+        yield f"The busiest lines at {shape}:\n"
+        yield fence("\n".join(lines))
+    attributed = [(m.case.shape, m.attribution) for m in checked.measurements if m.case and m.attribution]
+    if attributed:
+        shape, found = max(attributed, key=lambda pair: sum(kernel.device_s for kernel in pair[1].kernels))
+        yield f"\nThe costliest kernels at {shape}:"
+        for kernel in found.kernels[:_TOP_LINES]:
+            place = code(
+                f"{kernel.frame.file}:{kernel.frame.line}" if kernel.frame else "outside the library"
+            )
+            yield f"- {place}, {code(kernel.kernel)}: {duration(kernel.device_s)}"
+
+
+def _fixes(checked: Checked) -> Iterator[str]:
+    for finding in checked.findings:
+        for fix in finding.evidence.fixes[:1] if finding.evidence else ():
+            yield f"A verified fix: {fix.rewrite.summary}.\n\n{fence(fix.rewrite.diff, 'diff')}"

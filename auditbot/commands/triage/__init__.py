@@ -1,0 +1,1 @@
+"""`auditbot triage`: it joins the findings, the issues, the plan and GitHub."""

@@ -1,1 +1,0 @@
-"""Two runs, before and after. No torch, no network, no clock."""

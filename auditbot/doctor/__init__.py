@@ -1,1 +1,0 @@
-"""Checks a machine before it sweeps. It writes nothing, here or on GitHub."""

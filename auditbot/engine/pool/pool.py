@@ -1,0 +1,141 @@
+"""Spreads work over workers. Each job goes through the journal, which is all that --resume needs."""
+
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import TypeVar
+
+import psutil
+from msgspec.structs import replace
+
+from auditbot.config import Config
+from auditbot.engine.pool.journal import Journal, key_of
+from auditbot.engine.pool.process import Worker
+from auditbot.engine.pool.progress import Progress
+from auditbot.engine.pool.supervision import run_job
+from auditbot.protocol import messages
+from auditbot.records.base import GB
+from auditbot.records.measurements import Measurement
+
+T = TypeVar("T")
+Ask = Callable[[messages.Job], Measurement]
+
+
+class _Stopped(Exception):
+    pass
+
+
+def worker_count(config: Config) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    fitting = int(psutil.virtual_memory().total / (config.devices[config.device].memory_gb * GB))
+    return config.workers.count or max(1, min(cores, fitting))
+
+
+class Pool:
+    def __init__(self, first: Worker, journal: Journal) -> None:
+        self.workers = [first, *(Worker(first.config) for _ in range(worker_count(first.config) - 1))]
+        self.deadline = float("inf")  # on the monotonic clock; later jobs are unknown
+        self._timeout_s = first.config.sweep.timeout_s
+        self._journal = journal
+        self._stopping = False
+        self.stage_seconds: dict[str, float] = {}
+
+    def run(
+        self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
+    ) -> None:
+        """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self.workers:
+            idle.put(worker)
+
+        def run_one(item: T) -> None:
+            worker = idle.get()
+            try:
+                if confirms:
+                    worker.close()
+                task(item, lambda job: self._ask(worker, job, confirms))
+                self._count_as_done(progress)
+            finally:
+                idle.put(worker)
+
+        with self._stage(title, len(items)) as progress:
+            self._in_threads(run_one, items)
+
+    def run_alone(
+        self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
+    ) -> None:
+        """Like `run`, but while a task runs no other process works or starts."""
+        if not items:
+            return
+        for worker in self.workers:
+            worker.use_for_timing()
+        ready = [] if confirms else self.workers[:1]
+        for worker in self.workers[len(ready) :]:
+            worker.close()
+
+        def ask(job: messages.Job) -> Measurement:
+            is_due = time.monotonic() < self.deadline and not self._journal.get(
+                key_of(job, confirms=confirms)
+            )
+            if is_due and not ready:  # Fresh workers start side by side, and then wait for their turn.
+                ready.extend(self.workers[: len(items) - done])
+                self._in_threads(Worker.start, ready)
+            return self._ask((ready or self.workers)[0], job, confirms)
+
+        with self._stage(title, len(items)) as progress:
+            for done, item in enumerate(items):  # noqa: B007 - `ask` reads it
+                task(item, ask)
+                if confirms and ready:
+                    ready.pop(0).close()
+                self._count_as_done(progress)
+
+    def _count_as_done(self, progress: Progress) -> None:
+        if time.monotonic() < self.deadline:  # Later, its jobs were cut short or never ran.
+            progress.advance()
+
+    @contextmanager
+    def _stage(self, title: str, total: int) -> Iterator[Progress]:
+        started = time.monotonic()
+        with Progress(title, total) as progress:
+            yield progress
+        self.stage_seconds[title] = round(time.monotonic() - started, 1)
+
+    def _in_threads(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            try:
+                futures = [threads.submit(work, item) for item in items]
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            except BaseException:
+                self._stopping = True
+                threads.shutdown(wait=False, cancel_futures=True)
+                for worker in self.workers:
+                    worker.kill()
+                raise
+
+    def _ask(self, worker: Worker, job: messages.Job, confirms: bool) -> Measurement:
+        key = key_of(job, confirms=confirms)
+        if finished := self._journal.get(key):
+            return finished
+        if self._stopping:
+            raise _Stopped
+        started = time.monotonic()
+        measurement = run_job(worker, job, self._timeout_s, self.deadline)
+        if self._stopping:  # We killed its worker, which says nothing about the case.
+            raise _Stopped
+        seconds = round(time.monotonic() - started, 3)
+        measurement = replace(measurement, key=key, confirms=confirms, seconds=seconds)
+        self._journal.add(measurement)
+        return measurement
+
+    def leave_out(self, job: messages.Job, reason: str) -> None:
+        key = key_of(job, confirms=False)
+        if not self._journal.get(key):
+            self._journal.add(replace(messages.unknown(job, reason), key=key))
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()

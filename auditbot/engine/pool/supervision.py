@@ -1,0 +1,102 @@
+"""Runs a job in a worker, and makes a measurement of whatever becomes of it."""
+
+import signal
+import time
+
+from msgspec.structs import replace
+
+from auditbot.engine.pool.process import Death, Worker
+from auditbot.protocol import messages
+from auditbot.protocol.error_kinds import MAX_ERROR_CHARACTERS, classify_death, silent_gpu_fault
+from auditbot.protocol.library_source import LibrarySource
+from auditbot.records.cases import BASE_SHAPE
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.reasons import Reason
+
+# At a large shape, launches alone can make a device a hundred times slower than the CPU.
+_PATIENCE_WHEN_SCALED = 10
+_LOG_LINES = 12
+
+
+def run_job(
+    worker: Worker, job: messages.Job, timeout_s: float, deadline: float = float("inf")
+) -> Measurement:
+    """`deadline` is the end of the sweep's budget, on the monotonic clock."""
+    left_s = deadline - time.monotonic()
+    if left_s <= 0:
+        return messages.unknown(job, Reason.OUT_OF_TIME)
+    reply = worker.ask(job, min(timeout_s, left_s))
+    if isinstance(reply, Death):
+        if reply.cause == "memory" and reply.had_leftovers:
+            return run_job(worker, job, timeout_s, deadline)  # Or the outcome would hang on earlier cases.
+        if reply.cause == "timeout" and left_s < timeout_s:
+            return messages.unknown(job, Reason.OUT_OF_TIME)
+        return _after_death(reply, worker, job, timeout_s)
+    assert isinstance(reply, messages.Measured)
+    measurement = reply.measurement
+    trouble = silent_gpu_fault(worker.log)
+    if not reply.device_is_healthy:
+        trouble = trouble or "afterwards the device fails a calculation with a known answer"
+    if not trouble:
+        return measurement
+    worker.close()  # Nothing that this process computes can be trusted any more.
+    if any(fault.kind == "crash" for fault in measurement.faults) or measurement.outcome == "unknown":
+        return measurement
+    return _failure(job, Fault(kind="crash", error=trouble, log=_excerpt(worker.log)))
+
+
+def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: float) -> Measurement:
+    assert worker.ready
+    kind = classify_death(worker.log)
+    if death.cause == "memory" or (death.cause == "exit" and death.status == -signal.SIGKILL):
+        return messages.unknown(job, f"{Reason.OUT_OF_MEMORY}: the worker outgrew its limit, and was killed")
+    on_device = death.running is not None and death.running.device_type != "cpu"
+    if death.cause == "exit":
+        error = f"The process died: {_exit_text(death.status)}"
+    elif on_device and death.seconds_in_last > _hang_ratio(job, worker) * death.seconds_on_cpu:
+        error = "The call hangs"
+    else:
+        return messages.unknown(job, f"{Reason.OVER_BUDGET}: no result in {timeout_s:g} s")
+    if kind != "crash" or not on_device:
+        return messages.unknown(job, f"{kind if on_device else Reason.FAILS_ON_CPU}: {error}")
+    source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
+    frames = source.dumped_frames(worker.log)
+    kernel = death.running.kernel if death.running else None
+    fault = Fault(
+        kind="crash",
+        error=error,
+        aten_op=kernel,
+        in_kernel=kernel is not None,
+        fatal=True,
+        frames=frames,
+        culprit=source.innermost_culprit(frames),
+        log=f"No result in {timeout_s:g} s." if death.cause == "timeout" else _excerpt(worker.log),
+    )
+    return _failure(job, fault)
+
+
+def _hang_ratio(job: messages.Job, worker: Worker) -> float:
+    is_scaled = isinstance(job, messages.CaseJob) and job.case.shape != BASE_SHAPE
+    return worker.config.sweep.hang_ratio * (_PATIENCE_WHEN_SCALED if is_scaled else 1)
+
+
+def _failure(job: messages.Job, fault: Fault) -> Measurement:
+    # Only these have run the case on the CPU first.
+    if not isinstance(job, messages.Probe | messages.Replay):
+        return messages.unknown(job, fault.error)
+    if isinstance(job, messages.Probe) and not job.case.trusted:
+        return messages.unknown(job, f"{Reason.UNTRUSTED_GUESS}: {fault.error}")
+    return replace(messages.unknown(job, ""), outcome="fail", reason=None, on_device=True, faults=(fault,))
+
+
+def _exit_text(status: int) -> str:
+    try:
+        return signal.Signals(-status).name
+    except ValueError:
+        return f"exit status {status}"
+
+
+def _excerpt(log: str) -> str | None:
+    """Return the last words, without the Python stack: the frames hold that, free of local paths."""
+    own = log.partition("\nStack (most recent call first)")[0].partition("\nCurrent thread ")[0]
+    return "\n".join(own.strip().splitlines()[-_LOG_LINES:])[-MAX_ERROR_CHARACTERS:] or None

@@ -1,0 +1,200 @@
+"""The stages of a replay: recorded calls, their variants, shrinking, confirmation, then times."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from auditbot.config import Config
+from auditbot.engine.pool.pool import Ask, Pool
+from auditbot.engine.replay import shrinking, variants
+from auditbot.engine.replay.suspects import Proof, Suspect, Trial, by_cause, cause_of
+from auditbot.protocol.messages import Replay, TimeCall, WriteCall
+from auditbot.records.calls import AS_RECORDED, AtenCall, RecordedCall
+from auditbot.records.cases import Case
+from auditbot.records.digests import error_gist
+from auditbot.records.measurements import Measurement, Timing
+from auditbot.records.runs import LaunchCost
+
+# Each death costs a new process, and each hang a whole timeout.
+_MAX_DEATHS_IN_A_ROW = 10
+_MAX_DEATHS_TO_SHRINK = 2
+_MAX_SHRINKING_STEPS = 120
+_EARLIER_CALLS = 3
+_TIMED_CALLS = 2
+_TIMED_ELEMENTS = 2**18
+
+Attempt = tuple[Suspect, AtenCall, tuple[AtenCall, ...]]  # with the call to confirm, and those before it
+
+
+class ReplayStages:
+    def __init__(self, calls: Sequence[RecordedCall], folder: Path, pool: Pool, config: Config) -> None:
+        self._folder, self._pool, self._config = folder, pool, config
+        self._by_overload: dict[tuple[str, str], list[Trial]] = {}
+        for recorded in calls:
+            call = variants.narrowed(recorded.call)
+            is_narrowed = call != recorded.call
+            trial = (
+                Trial(recorded, variants.IN_FLOAT32, call)
+                if is_narrowed
+                else Trial(recorded, AS_RECORDED, recorded.call)
+            )
+            self._by_overload.setdefault((call.name, call.overload), []).append(trial)
+        self._passed: list[list[Trial]] = []  # by overload
+        self._suspects: list[Suspect] = []
+        self._proofs: dict[tuple[str, str], Proof] = {}
+        self._outcomes: list[str] = []
+        self._variants_run: list[int] = []
+
+    @property
+    def outcomes(self) -> dict[str, int]:
+        return dict(sorted(Counter(self._outcomes).items()))
+
+    @property
+    def variants_run(self) -> int:
+        return sum(self._variants_run)
+
+    def run(self, launch_cost: LaunchCost | None) -> list[tuple[Proof, list[Suspect]]]:
+        """Return each confirmed cause, with all that showed it. Without a launch cost nothing is timed."""
+        # An overload's calls go to one worker in their order, since a kernel may remember earlier ones.
+        self._pool.run("Replaying overloads", sorted(self._by_overload.values(), key=len)[::-1], self._replay)
+        self._passed.sort(key=lambda trials: trials[0].call.shapes)
+        self._pool.run("Varying", self._passed, self._vary)
+        self._confirm_faults()
+        if launch_cost:
+            self._time(launch_cost)
+        causes = by_cause(self._suspects)
+        return [(self._proofs[group[0].cause], group) for group in causes if group[0].cause in self._proofs]
+
+    def _replay(self, trials: list[Trial], ask: Ask) -> None:
+        measured = self._check_all(trials, ask)
+        self._outcomes += [measurement.outcome for measurement in measured]
+        self._outcomes += ["unknown"] * (len(trials) - len(measured))
+        if passed := [trial for trial, m in zip(trials, measured, strict=False) if m.outcome == "pass"]:
+            self._passed.append(passed)
+
+    def _vary(self, passed: list[Trial], ask: Ask) -> None:
+        sample = variants.varied_sample([trial.call for trial in passed], self._config.replay.varied_calls)
+        trials = [
+            Trial(passed[index].recorded, name, call)
+            for index in sample
+            for name, call in variants.variants(passed[index].call)
+        ]
+        self._variants_run.append(sum(m.on_device for m in self._check_all(trials, ask)))
+
+    def _check_all(self, trials: list[Trial], ask: Ask) -> list[Measurement]:
+        measured: list[Measurement] = []
+        deaths = 0
+        for trial in trials:
+            job = Replay(*trial.job_fields(self._folder))
+            if deaths >= _MAX_DEATHS_IN_A_ROW:
+                self._pool.leave_out(job, f"the {deaths} calls before it all ended their process")
+                continue
+            measured.append(ask(job))
+            self._suspects += [Suspect(trial, fault) for fault in measured[-1].faults]
+            deaths = deaths + 1 if any(fault.fatal for fault in measured[-1].faults) else 0
+        return measured
+
+    def _confirm_faults(self) -> None:
+        """Try the smallest call, then the call as it was, then that after the calls that came before it."""
+        suspects = [group[0] for group in by_cause(self._suspects)]
+        shrunk: dict[tuple[str, str], tuple[AtenCall, AtenCall | None]] = {}
+        self._pool.run("Shrinking", suspects, lambda s, ask: shrunk.update({s.cause: self._shrink(s, ask)}))
+        self._confirm("Confirming", [(s, shrunk[s.cause][0], ()) for s in suspects])
+        for cause, proof in self._proofs.items():
+            self._proofs[cause] = replace(proof, neighbour=shrunk[cause][1])
+        self._confirm("Confirming unshrunk", [(s, s.trial.call, ()) for s in suspects])
+        in_order = [(s, s.trial.call, before) for s in suspects if (before := self._calls_before(s.trial))]
+        self._confirm("Confirming in order", in_order)
+
+    def _shrink(self, suspect: Suspect, ask: Ask) -> tuple[AtenCall, AtenCall | None]:
+        """Return the smallest call that fails, and one beside it that passes."""
+        fault, trial = suspect.fault, suspect.trial
+        assert fault
+        steps = deaths = 0
+
+        def attempt(call: AtenCall) -> shrinking.Reproduction:
+            nonlocal steps, deaths
+            if steps >= _MAX_SHRINKING_STEPS or deaths >= _MAX_DEATHS_TO_SHRINK:
+                return "other"
+            measurement = ask(Replay(*trial.job_fields(self._folder, call)))
+            steps += 1
+            deaths += any(found.fatal for found in measurement.faults)
+            for found in measurement.faults:
+                has_same_words = found.difference or error_gist(found.error) == error_gist(fault.error)
+                if cause_of(found, call) == suspect.cause and has_same_words:
+                    return "same"
+            return "pass" if measurement.outcome == "pass" else "other"
+
+        smallest = shrinking.shrink(trial.call, attempt)
+        steps = deaths = 0
+        return smallest, shrinking.passing_neighbour(smallest, attempt)
+
+    def _calls_before(self, trial: Trial) -> tuple[AtenCall, ...]:
+        """Return the first calls with its shapes, which would have filled a cache, and the latest ones."""
+        trials = self._by_overload[trial.call.name, trial.call.overload]
+        place = next(index for index, other in enumerate(trials) if other.recorded is trial.recorded)
+        earlier = trials[: place + (trials[place] is not trial)]
+        alike = [other.call for other in earlier if other.call.shapes == trial.call.shapes]
+        return tuple(alike[:_EARLIER_CALLS] or [other.call for other in earlier[-_EARLIER_CALLS:]])
+
+    def _confirm(self, title: str, attempts: list[Attempt]) -> None:
+        def confirm(attempt: Attempt, ask: Ask) -> None:
+            suspect, call, before = attempt
+            if not (script := self._script(suspect.trial, call, before, ask)):
+                return
+            for fault in ask(Replay(*suspect.trial.job_fields(self._folder, call), script)).faults:
+                if cause_of(fault, call) == suspect.cause:
+                    self._proofs[suspect.cause] = Proof(
+                        suspect, call, script, fault, order_dependent=bool(before)
+                    )
+
+        unproven = [attempt for attempt in attempts if attempt[0].cause not in self._proofs]
+        self._pool.run(title, unproven, confirm, confirms=True)
+
+    def _script(self, trial: Trial, call: AtenCall, before: tuple[AtenCall, ...], ask: Ask) -> Case | None:
+        return ask(WriteCall(*trial.job_fields(self._folder, call), before)).case
+
+    def _time(self, launch_cost: LaunchCost) -> None:
+        slow: list[Suspect] = []
+
+        def is_slow(timing: Timing | None) -> bool:
+            if not timing or timing.verdict != "slower":
+                return False
+            net_s = median(timing.device) - launch_cost.with_sync
+            least_s = self._config.timing.min_slow_ms / 1000
+            return net_s >= max(self._config.replay.slow_ratio * median(timing.cpu), least_s)
+
+        def time_largest(passed: list[Trial], ask: Ask) -> None:
+            for trial in _largest(passed):
+                fields = trial.job_fields(self._folder)
+                # An enlarged call may be invalid, and the CPU must say so before the device sees it.
+                if ask(Replay(*fields)).outcome == "pass" and is_slow(
+                    timing := ask(TimeCall(*fields)).timing
+                ):
+                    slow.append(Suspect(trial, timing=timing))
+
+        def confirm(group: list[Suspect], ask: Ask) -> None:
+            suspect, trial = group[0], group[0].trial
+            for call in (shrinking.with_random_values(trial.call), trial.call):
+                timing = ask(TimeCall(*trial.job_fields(self._folder, call))).timing
+                if is_slow(timing) and (script := self._script(trial, call, (), ask)):
+                    self._proofs[suspect.cause] = Proof(suspect, call, script, timing=timing)
+                    return
+
+        self._pool.run_alone("Timing overloads", self._passed, time_largest)
+        self._pool.run_alone("Confirming times", by_cause(slow), confirm, confirms=True)
+        self._suspects += slow
+
+
+def _largest(trials: list[Trial]) -> list[Trial]:
+    """Return an overload's largest calls, and one made large, since tests mostly use tiny tensors."""
+    largest = sorted(trials, key=lambda trial: (-trial.call.elements, trial.call.shapes))[:_TIMED_CALLS]
+    first = largest[0]
+    enlarged = variants.with_batch_past(first.call, _TIMED_ELEMENTS)
+    return (
+        largest
+        if enlarged == first.call
+        else [*largest, Trial(first.recorded, "past 2^18 elements", enlarged)]
+    )

@@ -1,0 +1,1 @@
+"""The stages of a sweep, and what its measurements amount to."""

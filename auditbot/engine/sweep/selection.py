@@ -1,0 +1,57 @@
+"""Which public ops a sweep takes on, and which names in the config match none of them."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from auditbot.config import Config
+from auditbot.config.schema import patterns_in
+from auditbot.errors import InputError, did_you_mean
+from auditbot.records.cases import Op
+from auditbot.records.measurements import Measurement
+from auditbot.records.runs import Options
+
+
+def choose(ops: Sequence[Op], options: Options, skip: dict[str, str]) -> tuple[list[Op], dict[str, str]]:
+    """Return the ops to run, and why each other one is left out."""
+    for pattern in options.select:
+        if not any(op.matches(pattern) for op in ops):
+            hint = nearest_patterns(pattern, ops)
+            raise InputError(f"--select {pattern!r} matches none of the {len(ops)} public ops.{hint}")
+    reasons = {op.name: reason for op in ops if (reason := _reason_to_leave(op, options, skip))}
+    return [op for op in ops if op.name not in reasons], reasons
+
+
+def _reason_to_leave(op: Op, options: Options, skip: dict[str, str]) -> str | None:
+    if options.select and not any(op.matches(pattern) for pattern in options.select):
+        return "not selected"
+    # By name, so that an op keeps its shard when others come and go.
+    if options.shard and zlib.crc32(op.name.encode()) % options.shard[1] != options.shard[0] - 1:
+        return "in another shard"
+    return next((reason for pattern, reason in skip.items() if op.matches(pattern)), None)
+
+
+def nearest_patterns(pattern: str, ops: Sequence[Op]) -> str:
+    """Return a sentence, led by a space, for someone whose pattern matched nothing."""
+    if any(op.matches(f"{pattern}.*") for op in ops):
+        return f" Did you mean '{pattern}.*'?"
+    patterns = [f"'*.{op.name.rpartition('.')[2]}'" for op in ops]
+    hint = did_you_mean(f"'*.{pattern.rpartition('.')[2].strip('*')}'", patterns, cutoff=0.75)
+    return hint or (f" It is matched against whole dotted names, such as {ops[0].name}." if ops else "")
+
+
+def unmatched_names(config: Config, ops: Sequence[Op]) -> Iterator[str]:
+    """They are no error, since one config may serve several libraries and versions."""
+    package = config.library.partition(".")[0]
+    for name in config.libraries:
+        if name.lower() != package.lower() and (hint := did_you_mean(name, [package], cutoff=0.8)):
+            yield f"The config's libraries.{name} is not used.{hint}"
+    for key in config.for_library(package).recipes:
+        for pattern in patterns_in(key):
+            if not any(op.matches(pattern) for op in ops):
+                yield f"The recipe for {pattern!r} matches no public op.{nearest_patterns(pattern, ops)}"
+
+
+def failed_recipes(measurements: Iterable[Measurement]) -> Iterator[str]:
+    for measurement in measurements:
+        for recipe, why in measurement.unused_recipes.items():
+            yield f"The recipe {recipe!r:.120} is not used for {measurement.op}: {why}"

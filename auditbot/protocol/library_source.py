@@ -1,0 +1,196 @@
+"""The audited library's source: which frames are its own, and what stands there. No torch."""
+
+import ast
+import functools
+import linecache
+import re
+import sys
+import textwrap
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from auditbot.records.base import Frame
+
+_MAX_STATEMENT = 400
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class LibrarySource:
+    def __init__(self, root: str, checks: Sequence[str]) -> None:
+        """`root` is the library's folder, or its only file."""
+        self._root = Path(root)
+        self._checks = [pattern.lower() for pattern in checks]
+        self._blamable: dict[Frame, bool] = {}
+        self._file_by_path: dict[str, str | None] = {}
+
+    def file_of(self, path: str) -> str | None:
+        """Return a path as issues show it, or None if it is not the library's."""
+        if path not in self._file_by_path:
+            inside = Path(path).is_relative_to(self._root)
+            self._file_by_path[path] = (
+                Path(path).relative_to(self._root.parent).as_posix() if inside else None
+            )
+        return self._file_by_path[path]
+
+    def frame(self, path: str, qualified_name: str, line: int) -> Frame:
+        file = self.file_of(path) or path
+        module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        # Closures and comprehensions belong to the function around them, in every Python version.
+        name = qualified_name.partition(".<locals>")[0]
+        return Frame(f"{module}:{name}", file, line, linecache.getline(path, line).strip())
+
+    def frame_of(self, code: CodeType, line: int) -> Frame:
+        return self.frame(code.co_filename, name_in_source(code), line)
+
+    def live_frames(self) -> list[FrameType]:
+        """Return the library's frames on the stack, outermost first."""
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame:
+            if self.file_of(frame.f_code.co_filename):
+                frames.append(frame)
+            frame = frame.f_back
+        return frames[::-1]
+
+    def stack(self) -> tuple[Frame, ...]:
+        return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
+
+    def raised_through(self, error: BaseException) -> list[tuple[FrameType, Frame]]:
+        """Return the library's frames in a traceback, outermost first."""
+        steps = traceback.walk_tb(error.__traceback__)
+        return [
+            (live, self._with_whole_statement(self.frame_of(live.f_code, line)))
+            for live, line in steps
+            if self.file_of(live.f_code.co_filename)
+        ]
+
+    def _with_whole_statement(self, frame: Frame) -> Frame:
+        """A line such as `x = torch.stack(` does not show what went wrong."""
+        for node in list(self._around(frame))[-1:]:
+            if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.end_lineno != node.lineno:
+                source = textwrap.shorten(ast.unparse(node), _MAX_STATEMENT, placeholder=" ...")
+                return Frame(frame.function, frame.file, frame.line, source)
+        return frame
+
+    def dumped_frames(self, stderr: str) -> tuple[Frame, ...]:
+        """Return the library's frames in what `faulthandler` printed, outermost first."""
+        dumped = re.findall(r'^  File "(.+)", line (\d+) in ', stderr, re.MULTILINE)
+        own = [(path, int(line)) for path, line in reversed(dumped) if self.file_of(path)]
+        return tuple(self.frame(path, _qualified_name(path, line), line) for path, line in own)
+
+    def is_check(self, function: str) -> bool:
+        return any(fnmatchcase(function.lower(), pattern) for pattern in self._checks)
+
+    def can_be_blamed(self, frame: Frame) -> bool:
+        if frame not in self._blamable:
+            functions = [node for node in self._around(frame) if isinstance(node, _Function)]
+            forwards = functions and forwarded_call(functions[-1])
+            self._blamable[frame] = not forwards and not self.is_check(frame.function)
+        return self._blamable[frame]
+
+    def innermost_culprit(self, frames: Sequence[Frame]) -> Frame | None:
+        if frames and not self.is_check(frames[-1].function):
+            return frames[-1]  # What it forwards to is not the library's, so a workaround would go here.
+        return next(filter(self.can_be_blamed, reversed(frames)), None)
+
+    def loop_around(self, frame: Frame) -> Frame | None:
+        """Return the first line of the outermost loop that holds a line."""
+        for node in self._around(frame):
+            if isinstance(node, ast.For | ast.While):
+                source = linecache.getline(str(self._root.parent / frame.file), node.lineno).strip()
+                return Frame(frame.function, frame.file, node.lineno, source)
+        return None
+
+    def compares_devices(self, frame: Frame) -> bool:
+        """Tell whether a line is an `assert` about two tensors' devices, or stands under such an `if`."""
+        tests = [node.test for node in self._around(frame) if isinstance(node, ast.If | ast.Assert)]
+        return bool(tests) and ast.unparse(tests[-1]).count(".device") > 1
+
+    def tests_exact_type(self, frame: Frame) -> bool:
+        """Tell whether a line's function asks `type(x) is Tensor`, which no subclass passes."""
+        functions = [ast.unparse(node) for node in self._around(frame) if isinstance(node, _Function)]
+        return any(
+            re.search(r"\btype\(.*\) (is|==|!=|in|not in) .*Tensor\b", text) for text in functions[-1:]
+        )
+
+    def _around(self, frame: Frame) -> Iterator[ast.AST]:
+        return _statements_around(str(self._root.parent / frame.file), frame.line)
+
+
+def name_in_source(code: CodeType) -> str:
+    """Return a function's qualified name. A library may copy a method into each subclass, renamed."""
+    if "." not in code.co_name:
+        return code.co_qualname
+    return _qualified_name(code.co_filename, max(line or 0 for _, _, line in code.co_lines()))
+
+
+def root_of(package: ModuleType) -> str:
+    """Return a library's folder, or its only file."""
+    return str(next(iter(getattr(package, "__path__", ())), package.__file__ or ""))
+
+
+@contextmanager
+def watching_calls(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Tell `on_event` of each Python call and return."""
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def forwarded_call(function: _Function) -> ast.Call | None:
+    """Return the call in a function that does nothing but pass its own arguments on."""
+    body = function.body[1:] if ast.get_docstring(function) else function.body
+    if (
+        len(body) != 1
+        or not isinstance(body[0], ast.Return)
+        or not isinstance(call := body[0].value, ast.Call)
+    ):
+        return None
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    passed = [node.value if isinstance(node, ast.Starred) else node for node in call.args]
+    passed += [keyword.value for keyword in call.keywords]
+    is_plain = all(isinstance(node, ast.Name) and node.id in parameters for node in passed)
+    # `return x.inverse()` and `return torch.inverse(x)` are work, not forwarding.
+    callee = ast.unparse(call.func)
+    is_torch = callee.partition(".")[0] in {"torch", "F", *parameters} - {"self", "cls"} or "(" in callee
+    return call if is_plain and passed and not is_torch else None
+
+
+@functools.cache
+def _tree(path: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(path)))
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def _statements_around(path: str, line: int) -> Iterator[ast.AST]:
+    """Yield the statements that hold a line, outermost first."""
+    nodes: list[ast.AST] = [_tree(path)]
+    while nodes:
+        children = (child for node in nodes for child in ast.iter_child_nodes(node))
+        nodes = [child for child in children if _may_hold(child, line)]
+        yield from (node for node in nodes if isinstance(node, ast.stmt))
+
+
+def _may_hold(node: ast.AST, line: int) -> bool:
+    if isinstance(node, ast.stmt):
+        return node.lineno <= line <= (node.end_lineno or node.lineno)
+    return isinstance(node, ast.ExceptHandler | ast.match_case)
+
+
+def _qualified_name(path: str, line: int) -> str:
+    names = []
+    for node in _statements_around(path, line):
+        if isinstance(node, ast.ClassDef | _Function):
+            names.append(node.name)
+        if isinstance(node, _Function):
+            break
+    return ".".join(names) or "<module>"

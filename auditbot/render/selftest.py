@@ -1,0 +1,114 @@
+"""Renders every template with made-up findings, so that a broken one is refused before a long sweep."""
+
+from datetime import UTC, datetime
+from typing import get_args
+
+from msgspec.structs import replace
+
+from auditbot.config.schema import FilingConfig
+from auditbot.records.base import Frame, Kind
+from auditbot.records.cases import Case
+from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures
+from auditbot.records.issues import Match
+from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
+from auditbot.records.plan import Change, Comment
+from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run, Sweep
+from auditbot.render.drafts import render_drafts
+from auditbot.render.issues import Renderer
+from auditbot.render.report.page import Triaged, render_report
+from auditbot.render.templates import Templates
+from auditbot.runs.audit import Audit
+from auditbot.runs.ranking import SPEED_KINDS
+from auditbot.triage.board import Board
+from auditbot.triage.evidence import first_state
+from auditbot.triage.history import after_sighting
+from auditbot.triage.planner import plan
+from auditbot.triage.situation import Situation
+
+_OP, _FRAME = "lib.area.op", Frame("lib.area:op", "lib/area.py", 1, "return x")
+_LINES = (LineCount(_FRAME, 2, 1),)
+_COUNTS = Counts(aten_calls=3, launches=2, syncs=1, tiny=1, written_bytes=1, kernels={"add": 2}, lines=_LINES)
+_TIMING = Timing((1.0,), (2.0,), 3.0, "slower")
+
+
+def rehearsed_templates(filing: FilingConfig) -> Templates:
+    templates = Templates(filing.templates)
+    if filing.templates:
+        _rehearse(templates, filing)
+    return templates
+
+
+def _rehearse(templates: Templates, filing: FilingConfig) -> None:
+    findings = [_finding(kind) for kind in get_args(Kind)]
+    findings.append(replace(_finding("missing-op"), id="kernel", owner="torch"))
+    audit = Audit.from_sweep(Sweep(_run(), _measurements(), tuple(findings)))
+    renderer = Renderer(templates, filing, audit)
+    matches = {finding.id: Match("new") for finding in findings}
+    decided = plan(Situation(audit, Board(), matches, renderer.title, filing))
+    render_drafts(renderer, decided, matches)
+    for triaged in (None, Triaged(plan=decided, dry_run=True, names={})):
+        render_report(audit, templates, triaged)
+
+    state = first_state(findings[0], "title", after_sighting({}, findings[0], audit), audit)
+    for name in get_args(Comment.__annotations__["name"]):
+        comment = Comment(name, "rehearsal", audit.stamp)
+        renderer.write(
+            Change(action="update", issue=None, state=state, evidence=findings[0], comment=comment), {}
+        )
+
+
+def _finding(kind: Kind) -> Finding:
+    evidence = Evidence(op=_OP, placement="function", shape="base")
+    if kind in SPEED_KINDS:
+        figures = (ShapeFigures("base", _COUNTS, _TIMING, _TIMING),)
+        evidence = replace(evidence, figures=figures, growth=Growth("syncs", "base", 1, "large", 2))
+    else:
+        evidence = replace(evidence, fault=Fault(kind=kind, error="Error", frames=(_FRAME,), culprit=_FRAME))
+    return Finding(
+        id=kind,
+        kind=kind,
+        owner="library",
+        device="mps",
+        subjects=(_OP,),
+        aten_op="aten::add",
+        location=_FRAME.location,
+        error=evidence.fault.error if evidence.fault else None,
+        repro='device = "mps"',
+        culprit=_FRAME.function,
+        evidence=evidence,
+    )
+
+
+def _measurements() -> tuple[Measurement, ...]:
+    cases = (
+        Case(op=_OP, placement="function", shape=shape, imports="", setup="", invocation="op()")
+        for shape in ("batch 1", "batch 8")
+    )
+    return tuple(
+        Measurement(op=_OP, step="time", outcome="pass", case=case, counts=_COUNTS, timing=_TIMING)
+        for case in cases
+    )
+
+
+def _run() -> Run:
+    environment = Environment(
+        library="lib",
+        library_version="1.0",
+        torch_version="2.0",
+        python_version="3.11",
+        platform="macOS",
+        device="mps",
+        device_type="mps",
+        chip="M1",
+        predicted=False,
+        timed=True,
+        cpu_threads=1,
+    )
+    return Run(
+        id="rehearsal",
+        started=datetime(2000, 1, 1, tzinfo=UTC),
+        environment=environment,
+        options=Options(timeout_s=1, config_digest=""),
+        launch_cost=LaunchCost(1.0, 1.0, 1.0),
+        ops=OpTotals(1, 1, 1),
+    )

@@ -1,0 +1,1 @@
+"""Reads, merges, ranks and compares run folders. No torch and no network."""

@@ -1,0 +1,167 @@
+"""The run folder, where the measuring half and the triage half meet."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from auditbot.errors import InputError
+from auditbot.reading import MAX_JSON_BYTES, read_json, read_text, refuse_huge_numbers
+from auditbot.records.base import Record
+from auditbot.records.findings import Finding, FindingsFile
+from auditbot.records.measurements import Measurement
+from auditbot.records.runs import Run, Sweep
+
+RUN = "run.json"
+JOURNAL = "results.jsonl"
+FINDINGS = "findings.json"
+PLAN = "plan.json"
+COMPARISON = "compare.json"
+REPORT = "report.html"
+DRAFTS = "drafts"
+RECORDING = "recorded-calls"
+PARTIAL_RECORDING = f"{RECORDING}.partial"
+PREVIOUS = "previous"
+_PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)
+
+_REMEDY = "Use a folder that auditbot wrote, or sweep again."
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+
+
+def prepare(folder: Path) -> None:
+    """Make the folder, and prove that it can be written before any work starts."""
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep a second sweep out of a folder. The lock ends with this process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another sweep is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def set_aside(folder: Path) -> None:
+    """Move the run in a folder to `previous/`, in place of the run that was there."""
+    if not (folder / RUN).exists() and not (folder / JOURNAL).exists():
+        return
+    previous = folder / PREVIOUS
+    with writing_to(previous):
+        previous.mkdir(exist_ok=True)
+        _move_drafts(folder / DRAFTS, previous / DRAFTS)
+        for name in _PARTS_OF_A_RUN:
+            older = previous / name
+            if older.is_dir() and not older.is_symlink():
+                shutil.rmtree(older)
+            older.unlink(missing_ok=True)
+            if (folder / name).exists():
+                (folder / name).rename(older)
+
+
+def _move_drafts(source: Path, target: Path) -> None:
+    for draft in own_drafts(target):
+        draft.unlink()
+    for draft in own_drafts(source):
+        if target.is_symlink():
+            target.unlink()
+        target.mkdir(exist_ok=True)
+        draft.rename(target / draft.name)
+    with suppress(OSError):  # It stays if it holds a person's files.
+        source.rmdir()
+
+
+def draft_signature(name: str) -> str:
+    """It names the file, so that a person's copy under another name is not ours."""
+    return f"<!-- auditbot draft {name} -->"
+
+
+def own_drafts(drafts: Path) -> list[Path]:
+    files = [] if drafts.is_symlink() else [path for path in drafts.glob("*.md") if path.is_file()]
+    return [path for path in files if draft_signature(path.name).encode() in path.read_bytes()]
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a killed process leaves the old one whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing_to(path.parent):
+        partial.unlink(missing_ok=True)  # It could be a link to somewhere else.
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+
+
+def write_json(path: Path, record: Record) -> None:
+    write_text(path, msgspec.json.format(msgspec.json.encode(record)).decode() + "\n")
+
+
+def write_findings(folder: Path, findings: Iterable[Finding]) -> None:
+    write_json(folder / FINDINGS, FindingsFile(findings=tuple(findings)))
+
+
+def read_findings(path: Path) -> tuple[Finding, ...]:
+    remedy = "docs/formats.md describes findings.json."
+    return read_json(path, FindingsFile, remedy=remedy, tidy=_fold_keywords).findings
+
+
+def _fold_keywords(data: Any) -> None:
+    """People who write this file by hand spell the device MPS."""
+    findings = data.get("findings") if isinstance(data, dict) else None
+    for finding in findings if isinstance(findings, list) else ():
+        for key in ("kind", "owner", "device"):
+            if isinstance(finding, dict) and isinstance(finding.get(key), str):
+                finding[key] = finding[key].strip().lower()
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / RUN).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {RUN}. {_REMEDY}")
+    return read_json(folder / RUN, Run, remedy=_REMEDY)
+
+
+def read_journal(folder: Path) -> list[Measurement]:
+    """Return the newest measurement of each job. A torn last line is a write that was cut off."""
+    path = folder / JOURNAL
+    decoder = msgspec.json.Decoder(Measurement)
+    lines = read_text(path, MAX_JSON_BYTES, errors="replace").rstrip().split("\n")
+    by_key: dict[str | int, Measurement] = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                measurement = decoder.decode(line)
+                refuse_huge_numbers(measurement)
+                by_key[measurement.key or number] = measurement
+        except (msgspec.DecodeError, OverflowError, RecursionError) as error:
+            if number < len(lines):
+                raise InputError(f"{path}, line {number} is damaged: {error}. {_REMEDY}") from None
+    return list(by_key.values())
+
+
+def read_sweep(folder: Path) -> Sweep:
+    run = read_run(folder)
+    if run.finished is None:
+        raise InputError(f"The run in {folder} was interrupted. Finish it with --resume, or sweep again.")
+    return Sweep(run, tuple(read_journal(folder)), read_findings(folder / FINDINGS))

@@ -1,0 +1,120 @@
+"""Finds a library's public functions and classes, each once."""
+
+import ast
+import functools
+import importlib
+import inspect
+import pkgutil
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import Any
+
+from auditbot.protocol.error_kinds import describe
+from auditbot.protocol.library_source import LibrarySource, forwarded_call
+from auditbot.records.cases import Op
+from auditbot.worker.core.bench import CASE_ERRORS
+
+_NOT_API = {"conftest", "setup", "test", "testing", "tests"}
+
+
+def discover(library: ModuleType, source: LibrarySource) -> tuple[list[Op], dict[str, str]]:
+    """Return the public ops, and the error of each public module that cannot be imported."""
+    broken: dict[str, str] = {}
+    modules = {module.__name__: module for module in _public_modules(library, broken)}
+    names_by_object: dict[Any, set[str]] = {}
+    public = set()
+    for module in modules.values():
+        for name, value in _definitions(module, library):
+            target = _aliased(value, library)
+            if _is_exported(module, name, value, modules, library):
+                public.add(target)
+            elif value.__module__ != module.__name__:
+                continue  # Imported for the module's own use.
+            names_by_object.setdefault(target, set()).add(f"{module.__name__}.{name}")
+    ops = [_op(target, names_by_object[target], source) for target in public]
+    return sorted(ops, key=lambda op: op.name), broken
+
+
+def _public_modules(module: ModuleType, broken: dict[str, str]) -> Iterator[ModuleType]:
+    yield module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", ())):
+        if found.name.startswith(("_", "test_")) or found.name in _NOT_API:
+            continue
+        name = f"{module.__name__}.{found.name}"
+        try:
+            child = importlib.import_module(name)
+        except CASE_ERRORS as error:
+            broken[name] = describe(error)
+        else:
+            yield from _public_modules(child, broken)
+
+
+def _definitions(module: ModuleType, library: ModuleType) -> Iterator[tuple[str, Any]]:
+    for name in {*vars(module), *getattr(module, "__all__", ())}:
+        with suppress(*CASE_ERRORS):  # A name in `__all__` may load lazily, and fail.
+            if not name.startswith("_") and _is_own_callable(value := getattr(module, name), library):
+                yield name, value
+
+
+def _is_own_callable(value: Any, library: ModuleType) -> bool:
+    if inspect.isclass(value):
+        if issubclass(value, Enum | BaseException | tuple | dict):
+            return False
+    elif not callable(value) or not inspect.isfunction(inspect.unwrap(value)):
+        return False
+    return bool(value.__module__.partition(".")[0] == library.__name__.partition(".")[0])
+
+
+def _is_exported(
+    module: ModuleType, name: str, value: Any, modules: dict[str, ModuleType], library: ModuleType
+) -> bool:
+    if hasattr(module, "__path__") or module is library or name in getattr(module, "__all__", ()):
+        return True
+    if hasattr(module, "__all__") or value.__module__ != module.__name__:
+        return False
+    # With no list of exports, a module is the API unless its package offers one of its own.
+    package = modules[module.__name__.rpartition(".")[0]]
+    return package is library or not any(_definitions(package, library))
+
+
+def _aliased(value: Any, library: ModuleType) -> Any:
+    """Return what a shim stands for: one that forwards `*args`, or a deprecated one of the same name."""
+    function = inspect.unwrap(value)
+    if not inspect.isfunction(function):
+        return value
+    is_deprecated = "deprecated" in (function.__doc__ or "").strip().partition("\n")[0].lower()
+    if function.__code__.co_argcount and not is_deprecated:
+        return value
+    with suppress(OSError, SyntaxError, KeyError, AttributeError):
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+        first, *attributes = ast.unparse(definition.body[-1].value.func).split(".")
+        # Statically, since touching a lazy loader may start an installation.
+        target = functools.reduce(inspect.getattr_static, attributes, function.__globals__[first])
+        if type(target) in (type, FunctionType) and _is_own_callable(target, library):
+            is_renamed = is_deprecated and target.__name__ == function.__name__
+            return target if is_renamed or forwarded_call(definition) else value
+    return value
+
+
+def _op(target: Any, names: set[str], source: LibrarySource) -> Op:
+    def rank(name: str) -> tuple[bool, bool, int, str]:
+        module, _, last = name.rpartition(".")
+        is_above_definition = f"{target.__module__}.".startswith(f"{module}.")
+        is_shim = resolve(name) is not target
+        return is_shim, last != target.__name__ or not is_above_definition, name.count("."), name
+
+    own_name = f"{target.__module__}.{target.__name__}"
+    if all(resolve(name) is not target for name in names) and "._" not in own_name:
+        names = names | {own_name}
+    name, *aliases = sorted(names, key=rank)
+    path = getattr(inspect.getmodule(target), "__file__", None) or ""
+    frame = source.frame(path, target.__qualname__, 0)
+    return Op(name, frame.function, frame.location, tuple(aliases))
+
+
+def resolve(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute, None)

@@ -1,0 +1,152 @@
+"""Writes a draft as lines of Python that put its tensors, and its module, on `device`."""
+
+import ast
+import importlib
+import importlib.util
+import keyword
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from auditbot.config.schema import LibraryConfig
+from auditbot.records.cases import Call
+from auditbot.worker.catalog.drafts import (
+    BASE_SIZES,
+    Arguments,
+    CallDraft,
+    called_parameters,
+    parameters_of,
+    written,
+)
+
+_MOVE = "{}.to(device)"
+
+
+class Scripts:
+    def __init__(self, library: str, config: LibraryConfig) -> None:
+        """Make it right after the library is imported, when only what it loads itself is loaded."""
+        self._library = library
+        self._package = library.partition(".")[0]
+        self._config = config
+        self._loaded_with_library = set(sys.modules)
+
+    def evaluate(self, source: str, sizes: dict[str, int]) -> Any:
+        variables = {"device": "cpu", **sizes}
+        exec(self._imports(source), variables)
+        return eval(source, variables)
+
+    def call(self, name: str, target: Any, draft: CallDraft) -> Call:
+        """Return a draft as a call with its first placement. It may not run."""
+        inputs, arguments = self._hoisted(draft.arguments, draft.sizes)
+        method = f".{draft.method}" if draft.method else ""
+        callee = name if draft.constructor is None else "module"
+        invocation = f"{callee}{method}({written(arguments, called_parameters(target, draft.method))})"
+        builds = {"function": ""} if draft.constructor is None else self._builds(name, target, draft)
+        text = "\n".join([*inputs.values(), *builds.values(), invocation])
+        return Call(
+            origin=draft.origin,
+            trusted=draft.trusted,
+            random=False,
+            sizes={symbol: size for symbol, size in draft.sizes.items() if re.search(rf"\b{symbol}\b", text)},
+            imports=self._imports(text),
+            inputs=inputs,
+            builds=builds,
+            invocation=invocation,
+        )
+
+    def _hoisted(self, arguments: Arguments, sizes: dict[str, int]) -> tuple[dict[str, str], Arguments]:
+        """Give each argument that holds a tensor a variable, so that making it is not measured."""
+        taken = {"device", "module", "result", "torch", "child", self._package, *BASE_SIZES}
+        inputs, passed = {}, dict(arguments)
+        for name, source in arguments.items():
+            if (moved := self._moved(source, sizes)) != _normal(source):
+                variable = name.replace("*", "input")
+                variable += "_in" if variable in taken or keyword.iskeyword(variable) else ""
+                inputs[variable], passed[name] = moved, variable
+        return inputs, passed
+
+    def _moved(self, source: str, sizes: dict[str, int]) -> str:
+        """Make each tensor on the CPU and then move it, so that both devices get the same values."""
+        evaluate = self.evaluate
+
+        class Move(ast.NodeTransformer):
+            def visit(self, node: ast.AST) -> Any:
+                if not isinstance(node, ast.Call | ast.BinOp | ast.Compare | ast.Subscript | ast.UnaryOp):
+                    return self.generic_visit(node)
+                value = evaluate(ast.unparse(node), sizes)
+                if isinstance(value, Tensor):
+                    return _with_move(node)
+                if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute | ast.Name):
+                    node = self.generic_visit(node)
+                return _with_move(node) if isinstance(value, nn.Module) else node
+
+        return ast.unparse(Move().visit(ast.parse(source, mode="eval")))
+
+    def _builds(self, name: str, target: Any, draft: CallDraft) -> dict[str, str]:
+        """Return each documented way for a module to reach the device. The first is the usual one."""
+        parameters, mode = parameters_of(target), ".eval()" if draft.in_eval_mode else ""
+
+        def built(write: Callable[[str], str]) -> str:
+            arguments = {key: write(source) for key, source in (draft.constructor or {}).items()}
+            return f"module = {name}({written(arguments, parameters)}){mode}"
+
+        plain, placed = built(_normal), built(lambda source: self._moved(source, draft.sizes))
+        if not issubclass(target, nn.Module):
+            return {"function" if placed == plain else "arguments": placed}
+        builds = {"to": _MOVE.format(plain)}
+        if placed != plain:
+            builds["arguments"] = _MOVE.format(placed)
+        # Some constructors ignore the default, so without the move a failure would be the user's.
+        builds["default-device"] = f"torch.set_default_device(device)\n{_MOVE.format(plain)}"
+        return builds | {"inputs": placed}
+
+    def unmoved(self, call: Call, target: Any) -> Call | None:
+        """Return the call without `.to(device)`, if the library lets such a module stay where it is."""
+        if "inputs" in call.builds and any(hasattr(target, name) for name in self._config.placement_methods):
+            return replace(call, builds={"inputs": call.builds["inputs"]})
+        return None
+
+    def with_placements(self, call: Call, module: Any) -> dict[str, str]:
+        """Return the builds that suit a module, now that it has been built."""
+        builds = {placement: lines for placement, lines in call.builds.items() if placement != "inputs"}
+        if not isinstance(module, nn.Module):
+            return builds
+        for method, arguments in self._config.placement_methods.items():
+            if call.inputs and hasattr(module, method) and next(module.parameters(), None) is None:
+                builds["inputs"] = call.builds["inputs"]
+            if "to" in builds and any(hasattr(child, method) for child in module.modules()):
+                each = f'for child in module.modules():\n    if hasattr(child, "{method}"):\n'
+                builds[method] = f"{builds['to']}\n{each}        child.{method}({arguments})"
+        return builds
+
+    def _imports(self, source: str) -> str:
+        modules = {self._library}
+        for name in re.findall(rf"\b{self._package}(?:\.\w+)+", source):
+            module = name
+            while module not in self._loaded_with_library and not _is_module(module):
+                module = module.rpartition(".")[0]
+            if module not in self._loaded_with_library:
+                modules.add(module)
+        return "\n".join(f"import {module}" for module in ("torch", *sorted(modules)))
+
+
+def _is_module(name: str) -> bool:
+    with suppress(ImportError, AttributeError, ValueError):
+        parent, _, last = name.rpartition(".")
+        # A function may have taken the name of the module that defines it.
+        is_shadowed = callable(getattr(importlib.import_module(parent), last, None))
+        return not is_shadowed and importlib.util.find_spec(name) is not None
+    return False
+
+
+def _normal(source: str) -> str:
+    return ast.unparse(ast.parse(source, mode="eval"))
+
+
+def _with_move(node: ast.AST) -> ast.expr:
+    return ast.parse(_MOVE.format(f"({ast.unparse(node)})"), mode="eval").body

@@ -1,0 +1,215 @@
+"""Finds the calls of one op that pass on the CPU."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import msgspec
+import torch
+from torch import nn
+
+from auditbot.protocol.cases import make_case
+from auditbot.protocol.error_kinds import first_line
+from auditbot.records.cases import Call, Op
+from auditbot.records.measurements import Measurement
+from auditbot.worker.catalog.discovery import resolve
+from auditbot.worker.catalog.drafts import (
+    BASE_SIZES,
+    Arguments,
+    CallDraft,
+    called_parameters,
+    entry_point,
+    parameters_of,
+)
+from auditbot.worker.catalog.examples import example_drafts
+from auditbot.worker.catalog.guesses import Guesser
+from auditbot.worker.catalog.knowledge import Knowledge
+from auditbot.worker.catalog.scaling import frozen, scalable
+from auditbot.worker.catalog.scripts import Scripts
+from auditbot.worker.catalog.signatures import public_methods
+from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.core.work import WorkLimit
+
+_MAX_EXAMPLES = 3
+_MAX_METHODS = 6
+_MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
+_MISFIT = "write op(...) for a function, op(...)(...) for a class, and only methods that the class has"
+_ADDS_NOTHING = "it repeats another, or has no tensor"
+
+
+def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> Measurement:
+    search = _Search(op, resolve(op.name), knowledge, scripts, bench)
+    calls = search.run()
+    return Measurement(
+        op=op.name,
+        step="catalog",
+        outcome="pass" if calls else "unknown",
+        reason=None if calls else search.obstacle,
+        calls=calls,
+        unused_recipes=search.unused_recipes,
+    )
+
+
+class _Search:
+    def __init__(self, op: Op, target: Any, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> None:
+        self._op, self._target = op, target
+        self._knowledge, self._scripts, self._bench = knowledge, scripts, bench
+        self._guesser = Guesser(target, knowledge, scripts)
+        self._limits = bench.config.catalog
+        chance_names = bench.config.for_library(bench.config.library).probability_arguments
+        defaults = {p.name: p.default for p in parameters_of(target)} if inspect.isclass(target) else {}
+        self._chances = [name for name in chance_names if _is_chance(defaults.get(name))]
+        self._found: list[tuple[CallDraft, Call]] = []
+        self._tried: set[str] = set()
+        self._errors: list[str] = []
+        self._refusal: str | None = None
+        self.unused_recipes: dict[str, str] = {}
+
+    @property
+    def obstacle(self) -> str:
+        if self._refusal:
+            return self._refusal
+        if self._errors:
+            return f"no call passed on the CPU; the first gave {self._errors[0]}"
+        return "no example, recipe or guess gives it a tensor or a device"
+
+    def run(self) -> tuple[Call, ...]:
+        """Return the calls. Only the recipes, or else the first call, keep their size symbols."""
+        self._add_recipes()
+        growing = {
+            index: scalable(self._op.name, call, self._bench) for index, (_, call) in enumerate(self._found)
+        }
+        examples, constructors = example_drafts(self._target, self._bench)
+        # Examples favour toy settings, so the defaults are what gets scaled.
+        self._add_some(map(self._with_defaults, examples[:1]), 1)
+        self._add_some(examples, _MAX_EXAMPLES)
+        growing = growing or self._best_to_scale(constructors)
+        if growing:
+            self._add_variants(self._found[min(growing)][0])
+        others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
+        return (*growing.values(), *(frozen(call, call.sizes) for call in others))
+
+    def _add_recipes(self) -> None:
+        """A shipped recipe may be for another version. One of the user's is expected to work."""
+        recipes = self._knowledge.recipes_for(self._op, self._target)
+        unused = {} if any(recipes.values()) else dict.fromkeys(recipes, _MISFIT)
+        for text, draft in recipes.items():
+            known = len(self._errors)
+            if draft and not self._add(draft):
+                unused[text] = self._errors[-1] if len(self._errors) > known else _ADDS_NOTHING
+        self.unused_recipes = {
+            text: why for text, why in unused.items() if text in self._knowledge.users_recipes
+        }
+
+    def _with_defaults(self, draft: CallDraft) -> CallDraft:
+        if draft.constructor is None:
+            return draft
+        optional = {p.name for p in parameters_of(self._target) if p.default is not p.empty}
+        required = {name: value for name, value in draft.constructor.items() if name not in optional}
+        return replace(draft, constructor=required, sizes=BASE_SIZES)
+
+    def _best_to_scale(self, constructors: list[Arguments]) -> dict[int, Call]:
+        """Pick the call that grows along the most axes, guessing one if the examples do not."""
+        candidates: list[Call] = []
+        for _, call in self._found:
+            candidates.append(scalable(self._op.name, call, self._bench))
+            if candidates[-1].sizes.keys() >= {"B", "H"}:
+                break
+        else:
+            with WorkLimit(self._limits.work_gb):
+                self._guess(constructors)
+            candidates += [
+                scalable(self._op.name, call, self._bench) for _, call in self._found[len(candidates) :]
+            ]
+        ranked = sorted(enumerate(candidates), key=lambda pair: (not pair[1].trusted, -len(pair[1].sizes)))
+        return dict(ranked[:1])
+
+    def _add_variants(self, draft: CallDraft) -> None:
+        self._add_some(self._guesser.variants(draft), self._limits.max_variants)
+        if self._chances:
+            self._add(replace(draft, sizes=draft.sizes | {"B": _MIXED_BATCH}), chance=0.5)
+
+    def _guess(self, constructors: list[Arguments]) -> None:
+        entry = entry_point(self._target)
+        is_callable = entry is None or any(
+            entry in vars(base) for base in self._target.__mro__ if base is not nn.Module
+        )
+        methods: list[str | None] = [None] if is_callable else [*public_methods(self._target)]
+        found = 0
+        for method in methods:
+            for constructor in (*constructors[:1], None):
+                drafts = islice(self._guesser.drafts(method, constructor), self._limits.max_guesses)
+                if self._add_some(drafts, 1):
+                    found += 1
+                    break
+            if found == _MAX_METHODS:
+                return
+
+    def _add_some(self, drafts: Iterable[CallDraft], limit: int) -> int:
+        return len(list(islice(filter(self._add, drafts), limit)))
+
+    def _add(self, draft: CallDraft, chance: float = 1.0) -> bool:
+        if self._refusal and draft.origin == "guess" and not self._found:
+            return False  # Other arguments would ask for the same download, or as much work.
+        if draft.constructor is not None:
+            draft = replace(draft, constructor=draft.constructor | dict.fromkeys(self._chances, repr(chance)))
+        try:
+            with WorkLimit(self._limits.work_gb):
+                call = self._checked_either_way(self._with_device(draft))
+        except Refused as refusal:
+            self._refusal = str(refusal)
+            self._errors.append(self._refusal)
+            return False
+        except CASE_ERRORS as error:
+            self._errors.append(first_line(error))
+            return False
+        if call:
+            self._found.append((draft, call))
+        return call is not None
+
+    def _with_device(self, draft: CallDraft) -> CallDraft:
+        """Name the device wherever the op asks for one."""
+
+        def named(arguments: Arguments, parameters: list[inspect.Parameter]) -> Arguments:
+            takes_device = any(parameter.name == "device" for parameter in parameters)
+            return arguments | {"device": "torch.device(device)"} if takes_device else arguments
+
+        constructor = (
+            None if draft.constructor is None else named(draft.constructor, parameters_of(self._target))
+        )
+        arguments = named(draft.arguments, called_parameters(self._target, draft.method))
+        return replace(draft, constructor=constructor, arguments=arguments)
+
+    def _checked_either_way(self, draft: CallDraft) -> Call | None:
+        call = self._scripts.call(self._op.name, self._target, draft)
+        try:
+            return self._checked(call)
+        except Exception:
+            # A module whose `.to` is broken even for the CPU can still be used where it was built.
+            unmoved = self._scripts.unmoved(call, self._target)
+            if checked := unmoved and self._checked(unmoved):
+                return checked
+            raise
+
+    def _checked(self, call: Call) -> Call | None:
+        """Run a call on the CPU. Return None if it repeats another, or never names the device."""
+        case = make_case(self._op.name, call, next(iter(call.builds)))
+        text = f"{case.setup}\n{case.invocation}"
+        if text in self._tried or not re.search(r"\bdevice\b", text):
+            return None
+        self._tried.add(text)
+        with self._bench.on(CPU):
+            prepared = Prepared(case, CPU, 0)
+            before = torch.get_rng_state()
+            prepared.invoke()
+        builds = self._scripts.with_placements(call, prepared.variables.get("module"))
+        return msgspec.structs.replace(
+            call, builds=builds, random=not torch.equal(before, torch.get_rng_state())
+        )
+
+
+def _is_chance(default: Any) -> bool:
+    return type(default) is float and 0 <= default <= 1

@@ -1,0 +1,77 @@
+"""Estimates the work of aten calls from their sizes, so that what is too big is the same in every run."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from auditbot.records.base import GB
+from auditbot.records.reasons import Reason
+from auditbot.worker.core import aten
+from auditbot.worker.core.bench import Refused
+from auditbot.worker.core.tensors import flat_tensors
+
+# A CPU does about this many multiplications of a convolution in the time that it writes one byte.
+_MULTIPLICATIONS_A_BYTE = 16
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+
+
+class Work:
+    """Adds up work, in bytes written, and stops the case that passes a limit."""
+
+    def __init__(self, limit_gb: float) -> None:
+        self._limit_gb = limit_gb
+        self.total_bytes = 0
+        self.peak_bytes = 0  # in use at one time, roughly
+        self._kept_for_backward = 0
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+        """Return an aten call's result, and its work."""
+        arithmetic = _multiplications(op, args) // _MULTIPLICATIONS_A_BYTE
+        self._add(arithmetic)  # Before the call, which could take minutes.
+        result = op(*args, **kwargs)
+        inputs, outputs = flat_tensors(args), flat_tensors(result)
+        # An in-place write by index touches few of its target's elements.
+        is_update = len(inputs) > 1 and any(output is inputs[0] for output in outputs)
+        written = 0 if is_update else sum(map(stored_bytes, outputs))
+        self._add(written)
+        self.peak_bytes = max(
+            self.peak_bytes, self._kept_for_backward + written + sum(map(stored_bytes, inputs))
+        )
+        if any(tensor.requires_grad for tensor in inputs):
+            self._kept_for_backward += written
+        return result, arithmetic + written
+
+    def _add(self, work: int) -> None:
+        self.total_bytes += work
+        if self.total_bytes > self._limit_gb * GB:
+            raise Refused(f"{Reason.OVER_BUDGET}: more than {self._limit_gb:g} GB of work")
+
+
+class WorkLimit(aten.Watcher):
+    def __init__(self, limit_gb: float) -> None:
+        super().__init__()
+        self._work = Work(limit_gb)
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._work.run(op, args, kwargs)[0] if aten.does_work(op) else op(*args, **kwargs)
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    if tensor.layout != torch.strided:
+        return 0
+    stored = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return math.prod(stored) * tensor.element_size()
+
+
+def _multiplications(op: Any, args: Any) -> int:
+    name = aten.short_name(op)
+    if name == "convolution":
+        image, weight, _, strides = args[:4]
+        positions = image.numel() // max(image.shape[1], 1) // max(strides[0], 1) ** (image.dim() - 2)
+        return int(positions * weight.numel())
+    if name in _PRODUCTS:
+        left, right = flat_tensors(args)[-2:]
+        return left.numel() * right.shape[-1]
+    return 0

@@ -1,0 +1,1 @@
+"""Proposes rewrites of library source, and checks them on the real call."""

@@ -1,0 +1,1 @@
+"""The one judge of values, under the sweep, replay, rewrites and `check`."""

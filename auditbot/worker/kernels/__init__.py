@@ -1,0 +1,1 @@
+"""One aten call by itself: captured as data, and written as a script."""
