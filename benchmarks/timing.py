@@ -15,8 +15,8 @@ from auditbot.config import load_config
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.runs.folder import read_journal, read_run
 from auditbot.worker.core.bench import CPU, Bench, Prepared
-from auditbot.worker.main import open_device
 from auditbot.worker.measure.timing import time_case
+from auditbot.worker.session import open_device
 
 TARGET = 1 / 5
 

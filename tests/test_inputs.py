@@ -31,6 +31,7 @@ READERS = {
 SAVED = {
     "BOM": lambda text: codecs.BOM_UTF8 + text.encode(),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "UTF-16 with no BOM": lambda text: text.encode("utf-16-le"),
     "PowerShell": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16-le"),
 }
 
@@ -50,10 +51,9 @@ def test_a_saved_file_reads_like_the_clean_one(tmp_path, name, way):
 
 
 @pytest.mark.parametrize("name", CLEAN)
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_an_encoding_that_cannot_be_told_is_refused(tmp_path, name, encoding):
+def test_an_encoding_that_cannot_be_told_is_refused(tmp_path, name):
     with pytest.raises(InputError, match=f"{name}.*Save it as UTF-8"):
-        read(tmp_path, name, CLEAN[name].encode(encoding))
+        read(tmp_path, name, CLEAN[name].encode("cp1252"))
 
 
 def test_a_config_that_was_copied_from_a_web_page_reads_like_the_clean_one(tmp_path):

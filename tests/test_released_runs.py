@@ -12,8 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.engine.identity import config_digest
 from auditbot.engine.pool.journal import key_of
+from auditbot.engine.running import config_digest
 from auditbot.protocol.messages import Probe
 from auditbot.records.findings import fingerprint
 from auditbot.runs import folder

@@ -8,7 +8,7 @@ import sys
 
 from auditbot.action import runner
 from auditbot.action.inputs import read_inputs
-from auditbot.action.workspace import Workspace
+from auditbot.action.runner import Workspace
 from auditbot.errors import AuditError
 
 _CANCELLED = 130

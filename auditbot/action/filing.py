@@ -3,9 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from auditbot.action.artifacts import downloaded_runs, split_finished, with_replays
-from auditbot.action.results import JobResults, publish
-from auditbot.action.workspace import BASELINE, Workspace
+from auditbot.action.results import JobResults, downloaded_runs, publish, split_finished, with_replays
+from auditbot.action.runner import BASELINE, Workspace
 from auditbot.commands.compare import compare_folders
 from auditbot.commands.triage.command import run_triage
 from auditbot.commands.triage.request import TriageRequest

@@ -1,15 +1,20 @@
-"""What a job tells: its outputs, and its summary."""
+"""The run folders that a job has or downloads, and what it tells of them: outputs and a summary."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from markupsafe import Markup
 
 from auditbot.action import runner
+from auditbot.action.runner import REPLAY
 from auditbot.commands.triage.command import TriageResult
+from auditbot.errors import InputError
 from auditbot.records.runs import Sweep
 from auditbot.render.comparison import render_within
 from auditbot.render.templates import Templates
+from auditbot.runs import folder
 from auditbot.runs.comparison import Comparison
 
 _PLAIN_URL = re.compile(r"https?://[\w.:/%-]+", re.ASCII)
@@ -54,3 +59,34 @@ def render_summary(results: JobResults, templates: Templates) -> str:
         decisions={decision.finding: decision for decision in triage.plan.decisions} if triage else {},
         tracker_url=Markup(url) if url and _PLAIN_URL.fullmatch(url) else None,
     )
+
+
+def downloaded_runs(downloads: Path, pattern: str) -> list[Path]:
+    if link := next((path for path in downloads.rglob("*") if path.is_symlink()), None):
+        raise InputError(f"{link} is a link, which no sweep writes. Check the runner, and sweep again.")
+    # The only artifact is unpacked in place; each of several gets a folder.
+    if any(path.is_file() for path in downloads.glob("*")):
+        return [downloads]
+    if runs := sorted(downloads.glob("*")):
+        return runs
+    raise InputError(
+        f"This workflow run has no artifact {pattern}. Make this job need a job with mode sweep and the "
+        "same artifact input, and check that job's log."
+    )
+
+
+def with_replays(runs: list[Path]) -> list[Path]:
+    """Return the runs, and the finished replays inside them."""
+    return [*runs, *split_finished(run / REPLAY for run in runs)[0]]
+
+
+def split_finished(runs: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+    """Return the finished runs, and those that were cut short. A damaged one is refused."""
+    finished: list[Path] = []
+    cut_short: list[Path] = []
+    for path in runs:
+        # These are the first things that a sweep and a replay write.
+        first_files = {folder.JOURNAL, folder.PARTIAL_RECORDING, folder.KNOWN_CALLS}
+        never_began = {child.name for child in path.glob("*")} <= first_files
+        (cut_short if never_began or folder.read_run(path).finished is None else finished).append(path)
+    return finished, cut_short

@@ -1,15 +1,10 @@
-"""The command line. Each command is one file, and imports what it needs only when it runs."""
+"""The command line."""
 
 from typing import Any
 
 import click
 
-from auditbot.cli.check import check
-from auditbot.cli.compare import compare
-from auditbot.cli.doctor import doctor
-from auditbot.cli.replay import replay
-from auditbot.cli.sweep import sweep
-from auditbot.cli.triage import triage
+from auditbot.cli.commands import check, compare, doctor, replay, sweep, triage
 from auditbot.errors import AuditError
 
 

@@ -52,6 +52,10 @@ def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
     raise click.BadParameter(f"{text!r} is no shard. Write I/N with I from 1 to N, like 1/2.")
 
 
+budget_option = click.option(
+    "--budget", "budget_s", callback=_seconds, metavar="30m", help="The limit for the whole run."
+)
+resume_option = click.option("--resume", is_flag=True, help="Go on with the run in --out.")
 _SWEEP_OPTIONS = (
     device_option,
     library_option,
@@ -61,11 +65,9 @@ _SWEEP_OPTIONS = (
     click.option(
         "--timeout", "timeout_s", callback=_seconds, metavar="SECONDS", help="The limit for one case."
     ),
-    click.option(
-        "--budget", "budget_s", callback=_seconds, metavar="30m", help="The limit for the whole sweep."
-    ),
+    budget_option,
     click.option("--shard", callback=_shard, metavar="I/N", help="Only the I-th of N parts of the ops."),
-    click.option("--resume", is_flag=True, help="Go on with the run in --out."),
+    resume_option,
 )
 
 

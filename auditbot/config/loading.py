@@ -7,7 +7,6 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from auditbot.config.schema import Config
-from auditbot.config.shipped import shipped
 from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_yaml
 
@@ -124,3 +123,12 @@ def _depth(node: ast.AST) -> int:
     while level:
         depth, level = depth + 1, [child for parent in level for child in ast.iter_child_nodes(parent)]
     return depth
+
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def shipped(name: str) -> Path:
+    """Return `config.yaml` or `templates`: inside the package in a wheel, beside it in a checkout."""
+    packaged = _PACKAGE / name
+    return packaged if packaged.exists() else _PACKAGE.parent / name

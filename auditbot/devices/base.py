@@ -21,6 +21,8 @@ class Device:
     timed: ClassVar[bool] = True
     # True if `watching_syncs` hears of every sync, so that none has to be inferred from aten calls.
     reports_syncs: ClassVar[bool] = False
+    # True if a process that has started the device may still fork. No GPU driver allows that.
+    survives_fork: ClassVar[bool] = False
     _settled_bytes = _SLACK_BYTES
 
     def absence(self) -> str | None:
@@ -35,7 +37,7 @@ class Device:
         raise NotImplementedError
 
     def start(self) -> None:
-        """Prepare this process, before the audited library is imported."""
+        """Prepare this process, before any case runs."""
 
     def active(self) -> AbstractContextManager[None]:
         """Return the context in which code may use the device."""
@@ -74,16 +76,19 @@ class Device:
     def preflight(self) -> None:
         """Raise unless the device really works: some only claim to be available."""
         with self.active():
-            matrix = (torch.eye(4) * 2).to(self.type)
+            matrix = (torch.eye(4, dtype=torch.float32) * 2).to(self.type)
             product = matrix @ torch.linalg.inv(matrix)
             self.synchronize()
-            if not torch.allclose(product.cpu(), torch.eye(4)):
+            if not torch.allclose(product.cpu(), torch.eye(4, dtype=torch.float32)):
                 raise RuntimeError("a matrix times its inverse is not the identity")
 
     def is_healthy(self) -> bool:
         """Ask for a known answer. After a fault a GPU may return garbage, or ignore all work."""
         try:
             with self.active():
-                return bool(torch.arange(4.0).to(self.type).neg().cpu().tolist() == [0, -1, -2, -3])
+                return bool(
+                    torch.arange(4.0, dtype=torch.float32).to(self.type).neg().cpu().tolist()
+                    == [0, -1, -2, -3]
+                )
         except RuntimeError:
             return False

@@ -14,8 +14,7 @@ from auditbot.github.issue_files import issue_from_json
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
 from auditbot.triage import markers
-from auditbot.triage.board import TRACKER_NAMES, is_listed
-from auditbot.triage.duplicates import Known
+from auditbot.triage.board import TRACKER_NAMES, Known, is_listed
 from auditbot.triage.matching import search_terms
 
 # The newest of a label's issues, which a search may not have indexed yet. Searches find the older.

@@ -1,25 +1,10 @@
-"""Makes cases from a call: one for each placement and shape. Nothing here imports torch."""
+"""Makes cases from a call: one for each placement and shape."""
 
 import ast
 
 from msgspec.structs import replace
 
-from auditbot.records.cases import BASE_SHAPE, SMALL_SIZE, Call, Case
-
-_LARGE, _BATCH = 1024, 8
-
-
-def shapes(call: Call) -> dict[str, dict[str, int]]:
-    """Return the sizes of each shape that a call scales to. The first is the smallest."""
-    axes = call.sizes.keys() - {"B"}
-    found = {}
-    for size in (SMALL_SIZE, _LARGE) if axes else ():
-        label = f"{size}x{size}" if axes - {"N"} else f"N={size}"
-        found[label] = {"B": 1} | dict.fromkeys(axes, size)
-    if "B" in call.sizes:
-        found = found or {"batch 1": {"B": 1}}
-        found[f"batch {_BATCH}"] = {"B": _BATCH} | dict.fromkeys(axes, SMALL_SIZE)
-    return found
+from auditbot.records.cases import Call, Case, Placement, Shape
 
 
 def volume(sizes: dict[str, int]) -> int:
@@ -29,12 +14,15 @@ def volume(sizes: dict[str, int]) -> int:
     )
 
 
-def make_case(op: str, call: Call, placement: str, shape: str = BASE_SHAPE, *, index: int = 0) -> Case:
-    sizes = call.sizes if shape == BASE_SHAPE else shapes(call)[shape]
+def make_case(
+    op: str, call: Call, placement: Placement, shape: Shape = Shape.BASE, *, index: int = 0
+) -> Case:
+    sizes = call.sizes if shape == Shape.BASE else call.shapes[shape]
     lines = [f"{variable} = {source}" for variable, source in call.inputs.items()]
     return Case(
         op=op,
         call=index,
+        call_id=call.identity(op),
         placement=placement,
         shape=shape,
         imports=call.imports,
@@ -45,7 +33,7 @@ def make_case(op: str, call: Call, placement: str, shape: str = BASE_SHAPE, *, i
     )
 
 
-def other_small_case(op: str, call: Call, placement: str, index: int = 0) -> Case:
+def other_small_case(op: str, call: Call, placement: Placement, index: int = 0) -> Case:
     """Return a case that is quick to run, at other sizes than the call's own."""
     sizes = {symbol: 3 if symbol == "B" else 64 if size < 64 else 128 for symbol, size in call.sizes.items()}
     return make_case(op, replace(call, sizes=sizes), placement, index=index)

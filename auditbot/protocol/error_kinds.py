@@ -1,39 +1,45 @@
 """Tells the kind of an error from its text, since torch's exception classes say little.
 
-The caller knows that the same call passed on the CPU. Nothing here imports torch.
+The caller knows that the same call passed on the CPU. An error that is no fault of the library
+or of torch gets a Reason in place of a kind.
 """
 
 import re
 from typing import Literal
 
-from auditbot.records.base import Kind
-
-# Each makes the outcome unknown.
-NoFinding = Literal["out of memory", "a fault of this machine", "needs a tensor on the CPU"]
+from auditbot.records.kinds import Kind
+from auditbot.records.reasons import Reason
 
 MAX_ERROR_CHARACTERS = 2000
 
-# Lazy is the device that carries the emulator's tensors.
 _MACHINE = (
     r"MPS allocated: 0 bytes|Error Domain=CompilerError|invalid \w+ watermark|backend is supported on macos"
     r"|not linked with support|not compiled with|without \w+ backend|deserialize object on"
-    r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|from the 'Lazy' backend|\blazy:0"
-    r"|_share_\w+: only available"
+    r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|_share_\w+: only available"
     r"|when fork\(\) was called|XPC_ERROR_CONNECTION_INVALID"
+    # The operating system's own words for a full disk, a failing one, or a spent resource.
+    r"|no space left on device|dis[ck] quota exceeded|read-only file system|input/output error"
+    r"|too many open files|resource temporarily unavailable|can't start new thread"
 )
-_MEMORY = r"out of memory|invalid buffer size|can't allocate memory|bad_alloc|^MemoryError|_ALLOC_FAILED"
+_MEMORY = (
+    r"out of memory|invalid buffer size|can('t|not) allocate memory|bad_alloc|^MemoryError|_ALLOC_FAILED"
+)
 _DTYPE = r"\b(b?float\d+\w*|double|half|complex\w+|u?int\d+|dtypes?)\b"
 _REFUSAL = (
     r"not (currently? )?(supported|implemented)|(does ?n.t|not) (have )?support|unsupported|only support"
 )
+# Python refuses things too ("unsupported operand type"). A kernel's refusal is a RuntimeError or a
+# subclass of it, so an error of these classes counts as one only if it names a backend.
+_NOT_PYTHONS = r"^(?!(Type|Value|Attribute|Index|Key|Lookup|Assertion|OS)Error\b)|\b(MPS|CUDA|Metal)\b"
 _GPU_FAULT = re.compile(r"command buffer (exited with error|was aborted)|SubmissionsIgnored", re.IGNORECASE)
 
 # The first rule whose patterns all match decides.
-_RULES: tuple[tuple[Kind | NoFinding, tuple[str, ...]], ...] = (
-    ("a fault of this machine", (_MACHINE,)),
-    ("out of memory", (_MEMORY,)),
+_RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
+    (Reason.MACHINE, (_MACHINE,)),
+    (Reason.NOT_EMULATED, (r"from the 'Lazy' backend|\blazy:0",)),  # Lazy carries the emulator's tensors.
+    (Reason.OUT_OF_MEMORY, (_MEMORY,)),
     # Cases put every tensor on the device, also one that torch wants on the CPU.
-    ("needs a tensor on the CPU", (r"should be a \dD CPU|expected \S+ to be on cpu\b",)),
+    (Reason.NEEDS_CPU_TENSOR, (r"should be a \dD CPU|expected \S+ to be on cpu\b",)),
     (
         "missing-op",
         (r"operator '\S+' is not current|could not run '\w+::|missing kernel|fall(ing)? back to .*CPU",),
@@ -46,13 +52,13 @@ _RULES: tuple[tuple[Kind | NoFinding, tuple[str, ...]], ...] = (
     ("device-placement", (r"is on \w+,? but expected|expected object of device type",)),
     ("device-placement", (r"type \(torch\.\w+Tensor\)", r"type \((MPS\w+Type|torch\.(cuda|mps)\.\w+)\)")),
     ("unsupported-dtype", (r"not implemented for '\w+'|function state object for",)),
-    ("unsupported-dtype", (_DTYPE, _REFUSAL, r"^(?!.*\bsizes?\b)")),
-    ("missing-op", (_REFUSAL + r"|currently supported|\bMPS: .*must be",)),
+    ("unsupported-dtype", (_NOT_PYTHONS, _DTYPE, _REFUSAL, r"^(?!.*\bsizes?\b)")),
+    ("missing-op", (_NOT_PYTHONS, _REFUSAL + r"|currently supported|\bMPS: .*must be")),
     ("device-placement", (r"\bcpu\b", r"\b(mps|cuda):\d")),
 )
 
 
-def classify(text: str) -> Kind | NoFinding:
+def classify(text: str) -> Kind | Reason:
     """Return the kind of an exception or a warning."""
     text = text[:MAX_ERROR_CHARACTERS]
     for kind, patterns in _RULES:
@@ -61,11 +67,11 @@ def classify(text: str) -> Kind | NoFinding:
     return "crash"
 
 
-def classify_death(stderr: str) -> Literal["crash"] | NoFinding:
-    """Return the kind of a process's last words. Whatever they name, dying of it is a crash."""
+def classify_death(stderr: str) -> Literal["crash"] | Reason:
+    """Return the kind of a process's death, from the end of its stderr. Dying of a refusal is a crash too."""
     if re.search(_MACHINE, stderr, re.IGNORECASE):
-        return "a fault of this machine"
-    return "out of memory" if re.search(_MEMORY, stderr, re.IGNORECASE) else "crash"
+        return Reason.MACHINE
+    return Reason.OUT_OF_MEMORY if re.search(_MEMORY, stderr, re.IGNORECASE) else "crash"
 
 
 def silent_gpu_fault(stderr: str) -> str | None:

@@ -30,7 +30,10 @@ QUICK_ALLOCATION = {
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
     "THP_MEM_ALLOC_ENABLE": "1",
 }
-_SECRET = re.compile("TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+# Whole words, so that TOKENIZERS_PARALLELISM is no secret and OPENAI_API_KEY is one.
+_SECRET = re.compile(
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|APIKEY)S?(?![A-Z])|(^|_)(KEY|PAT|AUTH)(_|$)", re.IGNORECASE
+)
 _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
 _THIS_HOST = (None, "", "localhost", "127.0.0.1", "::1")
 
@@ -44,6 +47,11 @@ def worker_environment(config: Config, scratch: Path, first_on_path: Path | None
     variables["PYTHONPATH"] = os.pathsep.join(str(Path(part).absolute()) for part in search_path)
     # With a home of its own, a worker neither finds the user's credentials and weights nor leaves files.
     return variables | {"HOME": str(scratch), "TMPDIR": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def withheld_variables(config: Config) -> list[str]:
+    """Return the names in `workers.pass_variables` that workers do not get, since they name secrets."""
+    return list(filter(_SECRET.search, config.workers.pass_variables))
 
 
 def suite_environment() -> dict[str, str]:

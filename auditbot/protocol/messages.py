@@ -2,14 +2,13 @@
 
 from typing import ClassVar
 
-import msgspec
-
 from auditbot.config import Config
-from auditbot.records.base import Record
+from auditbot.records.base import Record, Step, to_json
 from auditbot.records.calls import AtenCall
 from auditbot.records.cases import Case, Op
 from auditbot.records.explanations import Rewrite
-from auditbot.records.measurements import Counts, Measurement, Step
+from auditbot.records.measurements import Counts, Measurement
+from auditbot.records.reasons import Reason, Unknown
 from auditbot.records.replays import Replayed
 from auditbot.records.runs import Environment, LaunchCost
 
@@ -18,7 +17,7 @@ PASSED_OVER = "Passed over "
 
 
 class Message(Record, tag=True):
-    pass
+    """The class name of a job is part of its key in the journal, so renaming one breaks --resume."""
 
 
 class Start(Message):
@@ -81,7 +80,7 @@ class CallJob(Message):
 
 
 class Replay(CallJob):
-    script: Case | None = None  # what the device runs, in place of the call's data
+    script: Case | None = None  # a reproducer to run, in place of the lines written from `call`
 
 
 class TimeCall(CallJob):
@@ -95,11 +94,17 @@ class WriteCall(CallJob):
 
 
 class Snapshot(Message):
-    """Save a case's values and gradients to a file, and compare them with those in another."""
+    """Save a case's values and gradients to a file, or compare them with those in another."""
 
     case: Case
-    save_to: str | None
-    compare_with: str | None
+    save_to: str | None = None
+    compare_with: str | None = None
+
+
+class Forked(Message):
+    """A worker's first message, if it is not the process that the parent started."""
+
+    pid: int
 
 
 class Ready(Message):
@@ -131,34 +136,42 @@ class ConditionsFound(Message):
     hazards: list[str]
 
 
+class Compared(Record):
+    is_same: bool
+    largest: float | None  # absolute difference; None if the parts, shapes or places of NaN differ
+
+
 class SnapshotTaken(Message):
     error: str | None = None
     seconds: dict[str, float] = {}  # the median of one call, by device type
     counts: Counts | None = None
-    # The largest absolute differences from the other file, as text since they can be endless.
-    values: str | None = None
-    gradients: str | None = None
+    values: Compared | None = None  # with those in the other file
+    gradients: Compared | None = None
 
 
 class Measured(Message):
     measurement: Measurement
     device_is_healthy: bool
+    request: int  # which of this worker's requests it answers, counting from 1
 
 
 Job = FindCalls | Probe | Count | Time | Attribute | Propose | Verify | Replay | TimeCall | WriteCall
 Request = Start | Survey | Conditions | Snapshot | Job
-Reply = Ready | Unusable | Running | Surveyed | ConditionsFound | SnapshotTaken | Measured
+Reply = Forked | Ready | Unusable | Running | Surveyed | ConditionsFound | SnapshotTaken | Measured
 
 
 def as_line(message: Message) -> bytes:
-    return msgspec.json.encode(message) + b"\n"
+    return to_json(message) + b"\n"
 
 
-def unknown(job: Job, reason: str) -> Measurement:
+def answer_to(job: Job) -> Measurement:
+    """Return a passing measurement that names the job, and holds nothing yet."""
     if isinstance(job, FindCalls):
-        return Measurement(op=job.op.name, step="catalog", outcome="unknown", reason=reason)
+        return Measurement(op=job.op.name, step="catalog", outcome="pass")
     if isinstance(job, CallJob):
-        return Measurement(
-            op=job.call.kernel, step="replay", outcome="unknown", reason=reason, replayed=job.replayed
-        )
-    return Measurement(op=job.case.op, step=job.step, outcome="unknown", reason=reason, case=job.case)
+        return Measurement(op=job.call.kernel, step="replay", outcome="pass", replayed=job.replayed)
+    return Measurement(op=job.case.op, step=job.step, outcome="pass", case=job.case)
+
+
+def unknown(job: Job, code: Reason, detail: str = "") -> Measurement:
+    return answer_to(job).as_unknown(Unknown(code, detail))

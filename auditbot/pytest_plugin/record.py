@@ -30,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
 class _Recording:
     def __init__(self, settings: Settings) -> None:
         # Only now, since a conftest.py may set variables that torch reads as it loads.
-        from auditbot.worker.kernels.ops import intercept_composites
+        from auditbot.worker.kernels.interception import intercept_composites
         from auditbot.worker.kernels.recorder import Recorder
 
         limits, processes = settings.limits, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))

@@ -1,6 +1,8 @@
 """The vocabulary that all records share."""
 
-from typing import Literal, dataclass_transform
+import json
+from enum import StrEnum
+from typing import Literal, Self, dataclass_transform
 
 import msgspec
 
@@ -8,28 +10,37 @@ import msgspec
 FORMAT = 1
 MB, GB = 2**20, 2**30
 
-Kind = Literal[
-    "device-placement",
-    "unsupported-dtype",
-    "missing-op",
-    "launch-bound",
-    "slow-path",
-    "inefficient",
-    "wrong-result",
-    "crash",
-]
 Owner = Literal["library", "torch"]
 DeviceType = Literal["mps", "cuda"]
 Outcome = Literal["pass", "fail", "unknown"]
+# The jobs that a worker does. catalog: find calls that pass on the CPU. probe: errors and values.
+# count: launches and syncs. attribute: where the time goes. propose and verify: rewrites.
+# replay: a recorded aten call.
+Step = Literal["catalog", "probe", "count", "time", "attribute", "propose", "verify", "replay"]
 
 
 # msgspec passes `frozen` on to subclasses; this tells type checkers so.
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Record(msgspec.Struct, frozen=True):
-    """Unknown keys are ignored when one is read, so a file may hold more than a release knows."""
+    """A frozen value that can be stored as JSON. Keys that this release does not know are ignored."""
+
+
+class Code(StrEnum):
+    """An enumeration whose values are stored in run folders and in issues, and so never change.
+
+    A value that is not listed is accepted too, since a config or a later release may bring its own.
+    """
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self:
+        unlisted = str.__new__(cls, value)
+        unlisted._name_ = unlisted._value_ = str(value)
+        return unlisted
 
 
 class Frame(Record):
+    """A line of the audited library."""
+
     function: str  # "kornia.image.draw:draw_line"
     file: str  # "kornia/image/draw.py"
     line: int
@@ -38,3 +49,11 @@ class Frame(Record):
     @property
     def location(self) -> str:
         return f"{self.file}:{self.function.partition(':')[2]}"
+
+
+def to_json(value: object) -> bytes:
+    """Encode records. A lone surrogate, which Python's text may hold and UTF-8 may not, becomes "?"."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")

@@ -1,4 +1,4 @@
-"""A recorded aten call, as plain data. Its tensors' values lie beside it, as raw bytes."""
+"""One aten call as plain data, from a sweep or a recorded suite. Its tensors' values are kept apart."""
 
 import math
 from collections.abc import Callable
@@ -12,12 +12,11 @@ from auditbot.records.base import Frame, Record
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z_]\w*\Z")]
 Size = Annotated[int, Meta(ge=0)]
 
-AS_RECORDED = "as recorded"
 _NAMED_OPERANDS = 6  # A list of tensors can be hundreds long.
 
 
 class Layout(Record, array_like=True):
-    """A view of a storage. All is counted in elements."""
+    """How a tensor views its storage. Sizes and offsets are in elements, not bytes."""
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -50,10 +49,12 @@ class Stored(Record, array_like=True):
 class Operand(Record, tag=True, omit_defaults=True):
     dtype: Name
     layout: Layout
-    stored: Stored | None  # None stands for seeded random values
-    # It has a storage of its own, with the recorded view's values cut or repeated to its shape.
+    stored: Stored | None  # None stands for random values
+    # True once its layout was changed. It then has a storage of its own, which holds the
+    # recorded values, cut or repeated to the new shape.
     rebuilt: bool = False
     on_cpu: bool = False
+    bounds: tuple[float, float] = (0, 1)  # of random values
 
     def laid_out(self, layout: Layout) -> "Operand":
         return self if layout == self.layout else replace(self, layout=layout, rebuilt=True)
@@ -131,7 +132,7 @@ class AtenCall(Record):
 
 
 class RecordedCall(Record, omit_defaults=True):
-    """The first example of a signature."""
+    """The first call that a suite made with a given overload, scalars and layouts (its signature)."""
 
     signature: str
     call: AtenCall

@@ -1,40 +1,48 @@
 """What to call: public ops, calls of them, and cases that are ready to run."""
 
-import textwrap
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from auditbot.records.base import Record
+from auditbot.records.base import Code, Record
+from auditbot.records.digests import digest
 
-Origin = Literal["recipe", "example", "guess"]
+# Where a call comes from. An "earlier" one showed a finding in an earlier sweep.
+Origin = Literal["recipe", "example", "guess", "earlier"]
 
-# The shape of a case that has the sizes of its source, where errors and values are checked.
-BASE_SHAPE = "base"
-SMALL_SIZE = 256
-# Where a call starts to grow.
-SMALLEST_SHAPES = (f"{SMALL_SIZE}x{SMALL_SIZE}", f"N={SMALL_SIZE}", "batch 1")
-
-_TIMING_SCRIPT = """\
-import time
-{imports}
-
-device = "{device}"
+_SMALL, _LARGE, _BATCH = 256, 1024, 8
 
 
-def milliseconds(device):
-{setup}
-    samples = []
-    for _ in range(6):
-        start = time.perf_counter()
-        {invocation}
-        getattr(torch, device).synchronize()
-        samples.append(time.perf_counter() - start)
-    return 1000 * sorted(samples[1:])[2]
+class Shape(Code):
+    """The sizes at which a call runs. `Call.shapes` has the numbers."""
+
+    BASE = "base"  # the sizes of its source
+    SMALL_IMAGE = "256x256"
+    LARGE_IMAGE = "1024x1024"
+    FEW_ITEMS = "N=256"
+    MANY_ITEMS = "N=1024"
+    ONE_SAMPLE = "batch 1"  # for a call that has no size but its batch
+    BATCH = "batch 8"
 
 
-for side in ("cpu", device):
-    print(f"{{side}}: {{milliseconds(side):.3f}} ms")
-"""
+# The shapes from which growth is measured.
+SMALLEST_SHAPES = (Shape.SMALL_IMAGE, Shape.FEW_ITEMS, Shape.ONE_SAMPLE)
+
+
+class Placement(Code):
+    """How a case reaches the device. Any other value is a name from the config's `placement_methods`."""
+
+    FUNCTION = "function"  # there is no module to move
+    TO = "to"
+    ARGUMENTS = "arguments"  # the constructor's tensors are on the device
+    DEFAULT_DEVICE = "default-device"
+    INPUTS = "inputs"  # the module stays where it was built
+    KERNEL = "kernel"  # one aten call, with no library
+
+
+class Setting(Code):
+    """The dtype, memory layout and autograd mode in which a case runs."""
+
+    PLAIN = "plain"  # float32, contiguous, forward
 
 
 class Op(Record):
@@ -45,6 +53,16 @@ class Op(Record):
 
     def matches(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in (self.name, *self.aliases))
+
+
+class CallId(Record, array_like=True, order=True):
+    """Names a call from one sweep to the next. Both fields are digests."""
+
+    source: str = ""  # of its text, whatever the op's name and the sizes are
+    outline: str = ""  # of its method, its options, and the rank and dtype of its tensors
+
+
+NO_CALL = CallId()
 
 
 class Call(Record, kw_only=True, omit_defaults=True):
@@ -58,17 +76,37 @@ class Call(Record, kw_only=True, omit_defaults=True):
     sizes: dict[str, int]  # of the symbols that it uses
     imports: str
     inputs: dict[str, str]  # variable: expression
-    builds: dict[str, str]  # placement: the lines that make `module`; one empty entry for a function
+    builds: dict[Placement, str]  # the lines that make `module`; one empty entry for a function
     invocation: str
+    outline: str = ""  # see CallId
+
+    def identity(self, op: str) -> CallId:
+        lines = [*self.inputs.values(), next(iter(self.builds.values()), ""), self.invocation]
+        return CallId(digest([line.replace(op, "op") for line in lines]), self.outline)
+
+    @property
+    def shapes(self) -> dict[Shape, dict[str, int]]:
+        """Return the sizes of each shape that the call grows to, smallest first."""
+        axes = self.sizes.keys() - {"B"}
+        small, large = ({"B": 1} | dict.fromkeys(axes, size) for size in (_SMALL, _LARGE))
+        if axes - {"N"}:
+            found = {Shape.SMALL_IMAGE: small, Shape.LARGE_IMAGE: large}
+        elif axes:
+            found = {Shape.FEW_ITEMS: small, Shape.MANY_ITEMS: large}
+        else:
+            found = {Shape.ONE_SAMPLE: small} if self.sizes else {}
+        return found | ({Shape.BATCH: small | {"B": _BATCH}} if "B" in self.sizes else {})
 
 
 class Case(Record, kw_only=True, omit_defaults=True):
     """The lines that a worker executes and that an issue shows."""
 
     op: str
-    call: int = 0  # which of the op's calls it comes from
-    placement: str  # how the module reached the device: "to", "inputs", ...
-    shape: str  # BASE_SHAPE, "256x256", "1024x1024", "batch 8", ...
+    call: int = 0  # its place among the op's calls, in this sweep only
+    call_id: CallId = NO_CALL
+    placement: Placement
+    shape: Shape
+    setting: Setting = Setting.PLAIN
     imports: str
     setup: str
     invocation: str  # the expression that is counted and timed
@@ -78,13 +116,3 @@ class Case(Record, kw_only=True, omit_defaults=True):
     def prelude(self, device: str, seed: int = 0) -> str:
         """Return the script up to the invocation."""
         return f'{self.imports}\n\ndevice = "{device}"\ntorch.manual_seed({seed})\n{self.setup}'.rstrip()
-
-    def script(self, device: str, seed: int = 0) -> str:
-        return f"{self.prelude(device, seed)}\nresult = {self.invocation}\n"
-
-    def timing_script(self, device: str) -> str:
-        """Return a script that prints the invocation's time on the CPU and on the device."""
-        setup = textwrap.indent(f"torch.manual_seed(0)\n{self.setup}".strip(), "    ")
-        return _TIMING_SCRIPT.format(
-            imports=self.imports, device=device, setup=setup, invocation=self.invocation
-        )

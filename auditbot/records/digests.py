@@ -5,15 +5,17 @@ import re
 
 import msgspec
 
+from auditbot.records.base import to_json
+
 _MAX_GIST = 200
 
 
 def short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def digest(value: object) -> str:
-    return short_hash(msgspec.json.encode(value).decode())
+    return short_hash(to_json(value).decode())
 
 
 def unordered_digest(value: object) -> str:

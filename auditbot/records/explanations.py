@@ -5,9 +5,6 @@ from statistics import median
 from auditbot.records.base import Frame, Record
 from auditbot.records.cases import Case
 
-# The placement of a case that makes one aten call, and imports nothing but torch.
-KERNEL_ALONE = "kernel"
-
 
 class KernelTime(Record, kw_only=True):
     """The calls of one kernel from one library line, in seconds net of the sync floor."""

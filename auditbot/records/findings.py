@@ -1,19 +1,36 @@
 """One cause, with the ops that it affects and the evidence for it."""
 
-from auditbot.records.base import FORMAT, DeviceType, Kind, Owner, Record
+from msgspec.structs import replace
+
+from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
+from auditbot.records.cases import NO_CALL, CallId, Case, Setting
 from auditbot.records.digests import short_hash
 from auditbot.records.explanations import Attribution, Fix, KernelTime, Waste
-from auditbot.records.measurements import Counts, Fault, Step, Timing
+from auditbot.records.kinds import Kind
+from auditbot.records.measurements import Counts, Fault, Timing
 from auditbot.records.replays import ReplayEvidence
 
 
-class Sighting(Record, order=True):
-    """A measurement that showed a finding. The finding passes only when these run clean."""
+class Sighting(Record, order=True, omit_defaults=True):
+    """A measurement that showed a finding. The finding passes only when these run clean.
+
+    Issues store it. In a replay, `placement` holds the variant and `shape` the call's shapes.
+    """
 
     op: str
     step: Step
     placement: str
     shape: str
+    setting: Setting = Setting.PLAIN
+    call: CallId = NO_CALL  # empty in a replay, and in what the first release stored
+
+    @classmethod
+    def of(cls, case: Case, step: Step) -> "Sighting":
+        return cls(case.op, step, case.placement, case.shape, case.setting, case.call_id)
+
+    @property
+    def any_call(self) -> "Sighting":
+        return replace(self, call=NO_CALL)
 
 
 class ShapeFigures(Record):

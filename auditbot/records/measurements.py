@@ -1,17 +1,17 @@
 """What a worker saw. A Measurement is one line of the journal."""
 
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Literal
 
-from auditbot.records.base import Frame, Kind, Outcome, Record
+from msgspec.structs import force_setattr, replace
+
+from auditbot.records.base import Frame, Outcome, Record, Step
 from auditbot.records.cases import Call, Case
 from auditbot.records.explanations import Attribution, Fix, Rewrite, Waste
-from auditbot.records.reasons import Reason
+from auditbot.records.kinds import Kind
+from auditbot.records.reasons import Reason, Unknown, code_of_released
 from auditbot.records.replays import Replayed
-
-# catalog: find calls that pass on the CPU. probe: errors and values. count: launches and syncs.
-# attribute: where the time goes. propose and verify: rewrites. replay: a recorded aten call.
-Step = Literal["catalog", "probe", "count", "time", "attribute", "propose", "verify", "replay"]
 
 
 class Difference(Record):
@@ -31,7 +31,8 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     error: str  # "RuntimeError: ...", a warning, how the process died, or how values differ
     aten_op: str | None = None  # "aten::linalg_eig"
     in_kernel: bool = False  # that aten call alone shows it, so torch owns it
-    alone: Case | None = None  # that call on random values, if they show it too
+    alone: Case | None = None  # that call as a script, if the script shows it too
+    alone_difference: Difference | None = None  # how the script's values are wrong
     fallback: bool = False  # the call went on, through the CPU
     fatal: bool = False  # the process died or hung
     frames: tuple[Frame, ...] = ()  # the library's, outermost first
@@ -68,9 +69,9 @@ class Counts(Record, kw_only=True):
     launches: int  # aten calls on the device that are not views
     syncs: int
     tiny: int  # syncs, and calls on the device or the host whose tensors are all tiny
-    written_bytes: int  # and the like amount for the arithmetic of convolutions and products
+    written_bytes: int  # the arithmetic of convolutions and products counts as bytes too
     peak_bytes: int = 0  # an estimate of the memory in use at one time
-    sites: int = 0  # distinct places that issue launches or syncs; a loop adds none
+    sites: int = 0  # distinct places in the code that issue launches or syncs
     kernels: dict[str, int]  # the most launched, most first
     lines: tuple[LineCount, ...]  # the busiest, most first
     functions: tuple[FunctionCount, ...] = ()
@@ -105,14 +106,15 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     # `fail` means that it has faults. A count or a timing that was taken is a `pass`:
     # launch-bound and slow-path are judged over several shapes.
     outcome: Outcome
-    reason: str | None = None  # why it is unknown
+    reason: str | None = None  # why it is unknown, for people
+    code: Reason | None = None  # why it is unknown, for programs
     key: str = ""  # names the job, so that --resume can skip it
     confirms: bool = False  # it repeats an earlier one, in a fresh process
     seconds: float = 0  # that the job took
     case: Case | None = None
     replayed: Replayed | None = None  # from the replay step, whose `op` is a kernel
     calls: tuple[Call, ...] = ()  # from the catalog step
-    unused_recipes: dict[str, str] = {}  # the config's, each with why
+    unused_recipes: dict[str, str] = {}  # recipes from the user's config that gave no call, with why
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()
     values_checked: bool = False
@@ -120,7 +122,29 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     timing: Timing | None = None
     attribution: Attribution | None = None
     rewrites: tuple[Rewrite, ...] = ()
-    fix: Fix | None = None  # A rewrite that was rejected is unknown, with the reason.
+    fix: Fix | None = None  # from the verify step; a rejected rewrite is unknown, with the reason
 
-    def is_unknown_for(self, *reasons: Reason) -> bool:
-        return (self.reason or "").startswith(reasons)
+    def __post_init__(self) -> None:
+        if self.reason and not self.code:
+            force_setattr(self, "code", code_of_released(self.reason))
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        """Tell whether the device finished the call, whatever is known of its values."""
+        if self.outcome == "unknown":
+            return self.code in (Reason.NOT_JUDGED, Reason.RANDOM_VALUES)
+        return all(fault.fallback or fault.difference for fault in self.faults)
+
+    def as_unknown(self, why: Unknown) -> "Measurement":
+        return replace(self, outcome="unknown", reason=str(why), code=why.code)
+
+    def with_faults(self, faults: Sequence[Fault], doubt: Unknown | None = None) -> "Measurement":
+        """A fault makes it fail. Without one, a doubt makes it unknown."""
+        if faults:
+            return replace(self, outcome="fail", faults=tuple(faults))
+        return self.as_unknown(doubt) if doubt else self
+
+
+def calls_of(measurements: Iterable[Measurement]) -> tuple[Call, ...]:
+    """Return one op's calls. Where earlier calls were added, a second line has the longer list."""
+    return max((m.calls for m in measurements), key=len, default=())

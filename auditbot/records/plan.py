@@ -60,12 +60,13 @@ class Plan(Record, kw_only=True):
     changes: tuple[Change, ...]
     trackers: tuple[TrackerChange, ...]
     halted: str | None = None  # why nothing is sent
-    broken: bool = False  # the runner is
+    # True when so many ops failed with one error that the machine is the likely cause.
+    broken: bool = False
     problems: tuple[str, ...] = ()
 
 
 class Write(Record, kw_only=True):
-    """A change as text."""
+    """A change, rendered as the text that is sent."""
 
     action: Action
     key: str  # names the block

@@ -1,9 +1,28 @@
 """What a replay adds to a run, to its journal and to a finding."""
 
-from auditbot.records.base import Frame, Record
+from auditbot.records.base import Code, Frame, Record
 
 # Starts the subject of a kernel that no public op of the library was seen to call.
 KERNEL_SUBJECT = "torch.ops.aten."
+
+
+class Variant(Code):
+    """How a replayed call differs from the recorded one."""
+
+    AS_RECORDED = "as recorded"
+    IN_FLOAT32 = "in float32"
+    TRANSPOSED = "transposed"
+    WITH_GAPS = "with gaps"
+    WITH_OFFSET = "with an offset"
+    CHANNELS_LAST_OFFSET = "channels_last with an offset"
+    CHANNELS_LAST_SLICE = "channels_last with a slice of channels"
+    SLICED_FROM_LARGE = "sliced from a large tensor"
+    CPU_SCALAR = "with a scalar on the CPU"
+    MANY_ELEMENTS = "past 2^13 elements"
+    LONG_DIM = "past 2^15 in one dim"
+    LARGE_PLANE = "past 2^16 in the last two dims"
+    ENLARGED_TO_TIME = "past 2^18 elements"
+    SHRINKING = "shrinking"  # a step on the way to a small reproducer
 
 
 class Tally(Record, kw_only=True):
@@ -29,15 +48,15 @@ class ReplayTotals(Record, kw_only=True):
 
 
 class Replayed(Record, array_like=True):
-    """Names the call of a journal line."""
+    """Which recorded call, in which variant, a journal line is about."""
 
     signature: str
-    variant: str
+    variant: Variant
     shapes: str  # "mm.default([24, 4], [4, 3])"
 
 
 class ReplayEvidence(Record, kw_only=True):
-    variant: str  # "as recorded" if the suite really makes the failing call
+    variant: Variant  # AS_RECORDED if the suite really makes the failing call
     test: str
     frame: Frame | None  # the library line that made it
     backward: bool

@@ -7,6 +7,9 @@ from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement
 from auditbot.records.replays import ReplayTotals
 
+# Why a shard skips an op. When shards are merged, any other reason wins over this one.
+IN_ANOTHER_SHARD = "in another shard"
+
 
 class LaunchCost(Record):
     """Seconds for one tiny kernel."""

@@ -6,8 +6,9 @@ Add fields with defaults. Never rename or remove one, or change what it means.
 from datetime import datetime
 from typing import Literal
 
-from auditbot.records.base import Kind, Record
+from auditbot.records.base import Record
 from auditbot.records.findings import Sighting
+from auditbot.records.kinds import Kind
 from auditbot.records.runs import LaunchCost, OpTotals
 
 # Smaller comes first: a tier, then minus the size of the problem.
@@ -27,7 +28,7 @@ class Stamp(Record, omit_defaults=True):
 
 
 class LaneHistory(Record, kw_only=True, omit_defaults=True):
-    """One finding in one lane."""
+    """One finding in one lane: a library, a device and a torch channel, which are judged together."""
 
     seen: Stamp
     subjects: tuple[str, ...]
@@ -67,7 +68,7 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     closed: Stamp | None = None  # the sweep at which the bot closed it
     reopened: bool = False  # by the bot
     keep_open: bool = False  # a person reopened it
-    told: bool = False  # that it still fails after a person closed it as fixed
+    told: bool = False  # the bot has commented that it still fails, after a person closed it as fixed
 
     @property
     def subjects(self) -> set[str]:
@@ -96,7 +97,8 @@ class FiledRow(Record, kw_only=True, omit_defaults=True):
     title: str
     rank: Rank
     status: FiledStatus
-    # By lane, the newest sweep that passed since the bot closed it. Here it costs no write.
+    # By lane, the newest sweep that passed since the bot closed the issue. It is kept in the
+    # tracker, so that a closed issue need not be edited every week.
     last_good: dict[str, Stamp] = {}
 
 

@@ -12,8 +12,7 @@ from auditbot.render.issues import NoRoom, Renderer
 from auditbot.render.wording import short_name
 from auditbot.runs import folder
 from auditbot.triage import markers
-from auditbot.triage.evidence import first_state
-from auditbot.triage.history import after_sighting
+from auditbot.triage.history import after_sighting, first_state
 
 
 def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) -> dict[str, str]:

@@ -6,10 +6,11 @@ from typing import get_args
 from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
-from auditbot.records.base import Frame, Kind
-from auditbot.records.cases import Case
+from auditbot.records.base import Frame
+from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures
 from auditbot.records.issues import Match
+from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
 from auditbot.records.plan import Change, Comment
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run, Sweep
@@ -18,12 +19,9 @@ from auditbot.render.issues import Renderer
 from auditbot.render.report.page import Triaged, render_report
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import SPEED_KINDS
-from auditbot.triage.board import Board
-from auditbot.triage.evidence import first_state
-from auditbot.triage.history import after_sighting
+from auditbot.triage.board import Board, Situation
+from auditbot.triage.history import after_sighting, first_state
 from auditbot.triage.planner import plan
-from auditbot.triage.situation import Situation
 
 _OP, _FRAME = "lib.area.op", Frame("lib.area:op", "lib/area.py", 1, "return x")
 _LINES = (LineCount(_FRAME, 2, 1),)
@@ -59,7 +57,7 @@ def _rehearse(templates: Templates, filing: FilingConfig) -> None:
 
 def _finding(kind: Kind) -> Finding:
     evidence = Evidence(op=_OP, placement="function", shape="base")
-    if kind in SPEED_KINDS:
+    if KINDS[kind].is_speed:
         figures = (ShapeFigures("base", _COUNTS, _TIMING, _TIMING),)
         evidence = replace(evidence, figures=figures, growth=Growth("syncs", "base", 1, "large", 2))
     else:
@@ -81,8 +79,8 @@ def _finding(kind: Kind) -> Finding:
 
 def _measurements() -> tuple[Measurement, ...]:
     cases = (
-        Case(op=_OP, placement="function", shape=shape, imports="", setup="", invocation="op()")
-        for shape in ("batch 1", "batch 8")
+        Case(op=_OP, placement=Placement.FUNCTION, shape=shape, imports="", setup="", invocation="op()")
+        for shape in (Shape.ONE_SAMPLE, Shape.BATCH)
     )
     return tuple(
         Measurement(op=_OP, step="time", outcome="pass", case=case, counts=_COUNTS, timing=_TIMING)

@@ -10,7 +10,7 @@ from statistics import median
 import jinja2
 from markupsafe import Markup
 
-from auditbot.config.shipped import shipped
+from auditbot.config.loading import shipped
 from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_text
 from auditbot.records.base import MB

@@ -2,6 +2,7 @@
 
 import shlex
 
+from auditbot.records.cases import Placement
 from auditbot.records.findings import Finding
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import figure
@@ -30,7 +31,7 @@ def function_name(finding: Finding) -> str | None:
 
 def needs_default_device(finding: Finding) -> bool:
     """Tell whether it shows only after `torch.set_default_device`."""
-    return {sighting.placement for sighting in finding.sightings} == {"default-device"}
+    return {sighting.placement for sighting in finding.sightings} == {Placement.DEFAULT_DEVICE}
 
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:

@@ -18,7 +18,7 @@ _WITHIN_NOISE = "it rests on times, and they show no change beyond noise"
 
 
 @dataclass(frozen=True)
-class Unknown:
+class Undecided:
     finding: Finding
     seen_in: str  # "old" or "new"
     reason: str
@@ -30,7 +30,7 @@ class Comparison:
     new_run: Run
     new: tuple[Finding, ...]  # by rank
     fixed: tuple[Finding, ...]
-    unknown: tuple[Unknown, ...]
+    unknown: tuple[Undecided, ...]
     unchanged: int  # findings in both runs
     times: Times
 
@@ -70,7 +70,9 @@ def compare_sweeps(old: Sweep, new: Sweep) -> Comparison:
         new_run=new.run,
         new=tuple(finding for finding in appeared if finding.id not in doubts),
         fixed=tuple(finding for finding in gone if finding.id not in doubts),
-        unknown=tuple(Unknown(f, side, doubts[f.id]) for side, only in sides for f in only if f.id in doubts),
+        unknown=tuple(
+            Undecided(f, side, doubts[f.id]) for side, only in sides for f in only if f.id in doubts
+        ),
         unchanged=len(new.findings) - len(appeared),
         times=times,
     )
@@ -113,11 +115,12 @@ def doubts_about_new(
     coverage = Coverage(old)
     # A symptom whose confirmation was cut short never became a finding.
     unconfirmed = {(m.op, m.step) for m in old.measurements if m.confirms and m.outcome == "unknown"}
-    ran: set[tuple[str, ...]] = {
-        (m.op, m.step, m.case.placement, m.case.shape)
-        for m in old.measurements
-        if m.case and m.outcome != "unknown" and (m.op, m.step) not in unconfirmed
-    }
+
+    def ran_before(finding: Finding) -> bool:
+        lines = [m for sighting in finding.sightings for m in coverage.repeats_of(sighting)]
+        if not finding.sightings:
+            lines = [m for m in old.measurements if m.case and m.op in (*finding.subjects, *finding.aliases)]
+        return any(m.outcome != "unknown" and (m.op, m.step) not in unconfirmed for m in lines)
 
     def doubt(finding: Finding) -> str | None:
         if _has_twin(finding, gone):
@@ -125,17 +128,11 @@ def doubts_about_new(
         if finding.subjects and all(map(coverage.is_removed, finding.subjects)):
             return None  # The old version did not have these ops.
         replayed = (coverage.ran_clean(finding.kind, s) for s in finding.sightings if s.step == "replay")
-        if not _ran_before(finding, ran) and not any(replayed):
+        if not ran_before(finding) and not any(replayed):
             return "the old run did not run the cases that show it"
         return _WITHIN_NOISE if _may_be_noise(finding, slower) else None
 
     return {finding.id: reason for finding in appeared if (reason := doubt(finding))}
-
-
-def _ran_before(finding: Finding, ran: set[tuple[str, ...]]) -> bool:
-    names = {*finding.subjects, *finding.aliases}
-    wanted = {(s.step, s.placement, s.shape) for s in finding.sightings}
-    return any(case[0] in names and (not wanted or case[1:] in wanted) for case in ran)
 
 
 def _has_twin(finding: Finding, others: Sequence[Finding]) -> bool:

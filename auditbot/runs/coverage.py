@@ -2,17 +2,14 @@
 
 from collections import defaultdict
 
-from auditbot.records.base import Kind
+from auditbot.records.cases import CallId, Placement, Shape
 from auditbot.records.findings import Sighting
-from auditbot.records.measurements import Measurement, Step
+from auditbot.records.kinds import KINDS, Kind
+from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.reasons import Reason
 from auditbot.records.replays import KERNEL_SUBJECT
 from auditbot.records.runs import Sweep
 from auditbot.records.state import LaneHistory
-from auditbot.runs.ranking import SPEED_KINDS
-
-# Where a kind shows, for a subject that came with no sighting.
-_STEP_BY_KIND: dict[Kind, Step] = {"launch-bound": "count", "slow-path": "time", "inefficient": "time"}
 
 
 class Coverage:
@@ -26,7 +23,7 @@ class Coverage:
         for measurement in sweep.measurements:
             if call := measurement.replayed:
                 self._replayed[call.variant, call.shapes].append(measurement)
-            elif not measurement.is_unknown_for(Reason.NEVER_ON_DEVICE):
+            elif measurement.code != Reason.NEVER_ON_DEVICE:
                 self._by_op[measurement.op].append(measurement)
         self._by_last_name: dict[str, list[str]] = defaultdict(list)
         for op in self._public:
@@ -55,31 +52,51 @@ class Coverage:
             return False
         if sightings:
             return all(self.ran_clean(kind, sighting) for sighting in sightings)
-        step = _STEP_BY_KIND.get(kind, "probe")
+        step = KINDS[kind].step
         return self._are_clean(kind, [m for m in self._by_op[name] if m.step == step])
 
     def ran_clean(self, kind: Kind, sighting: Sighting) -> bool:
         if sighting.step == "replay":
             replayed = self._replayed[sighting.placement, sighting.shape]
-            if kind in SPEED_KINDS:
+            if KINDS[kind].is_speed:
                 timings = [m.timing for m in replayed if m.timing]
                 return bool(timings) and all(timing.verdict == "not slower" for timing in timings)
-            return self._are_clean(kind, [m for m in replayed if not m.is_unknown_for(Reason.FAILS_ON_CPU)])
-        wanted = (sighting.step, sighting.placement, sighting.shape)
-        of_op = self._by_op[self._name_now(sighting.op)]
-        return self._are_clean(
-            kind, [m for m in of_op if m.case and (m.step, m.case.placement, m.case.shape) == wanted]
+            return self._are_clean(kind, [m for m in replayed if m.code != Reason.FAILS_ON_CPU])
+        return self._are_clean(kind, self.repeats_of(sighting))
+
+    def repeats_of(self, sighting: Sighting) -> list[Measurement]:
+        """Return the measurements that ran a sighting's case again, or else its nearest equivalent."""
+        measured = self._by_op[self._name_now(sighting.op)]
+        of_calls = _of_the_same_call(
+            sighting.call, [m for m in measured if m.case and m.case.setting == sighting.setting]
         )
+        numbers = {m.case.call for m in of_calls if m.case}
+        calls = [call for number, call in enumerate(calls_of(measured)) if number in numbers]
+        # What the catalog no longer offers for these calls is replaced by all that it does offer.
+        any_shape = bool(calls) and not any(sighting.shape in (Shape.BASE, *call.shapes) for call in calls)
+        is_withdrawn = bool(calls) and not any(sighting.placement in call.builds for call in calls)
+        # Larger shapes run in one placement only: the first that works, which a fix can change.
+        any_placement = sighting.shape != Shape.BASE or (is_withdrawn and bool(sighting.call.source))
+        here = [
+            m
+            for m in of_calls
+            if m.case and m.case.placement != Placement.KERNEL
+            if any_placement or m.case.placement == sighting.placement
+            if any_shape or m.case.shape == sighting.shape
+        ]
+        # On the emulator, a large shape is probed only if it cannot be counted.
+        is_large_probe = sighting.step == "probe" and sighting.shape != Shape.BASE
+        steps = (sighting.step, "count") if is_large_probe else (sighting.step,)
+        return next(filter(None, ([m for m in here if m.step == step] for step in steps)), [])
 
     def _are_clean(self, kind: Kind, measurements: list[Measurement]) -> bool:
-        if not measurements or any(m.outcome == "unknown" for m in measurements):
+        if not measurements or not all(m.ran_to_its_end for m in measurements):
             return False
-        # A fault of another kind masks this one, unless the call went on through the CPU.
-        if any(fault.kind == kind or not fault.fallback for m in measurements for fault in m.faults):
+        if any(fault.kind == kind for m in measurements for fault in m.faults):
             return False
         if kind == "wrong-result":
-            return any(m.values_checked for m in measurements)
-        return kind not in SPEED_KINDS or not self._speed_is_in_doubt(measurements[0])
+            return all(m.values_checked for m in measurements)
+        return not KINDS[kind].is_speed or not self._speed_is_in_doubt(measurements[0])
 
     def _speed_is_in_doubt(self, sample: Measurement) -> bool:
         return any(
@@ -92,3 +109,14 @@ class Coverage:
         """Follow an op that moved to another module, so that it is not taken for removed."""
         namesakes = self._by_last_name[op.rpartition(".")[2]]
         return namesakes[0] if len(namesakes) == 1 else op
+
+
+def _of_the_same_call(wanted: CallId, measurements: list[Measurement]) -> list[Measurement]:
+    """Return the measurements of that call, or if it is not offered, of the calls with its outline."""
+    if not wanted.source:  # The first release did not store the call, so all of them must be clean.
+        return measurements
+    same = [m for m in measurements if m.case and m.case.call_id.source == wanted.source]
+    if same and all(m.code == Reason.FAILS_ON_CPU for m in same):
+        # The library no longer accepts that call on any device, so the op's other calls decide.
+        return [m for m in measurements if m.code != Reason.FAILS_ON_CPU]
+    return same or [m for m in measurements if m.case and m.case.call_id.outline == wanted.outline != ""]

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from auditbot.errors import InputError
-from auditbot.reading import MAX_JSON_BYTES, read_json, read_text, refuse_huge_numbers
-from auditbot.records.base import Record
+from auditbot.reading import MAX_JSON_BYTES, parse_json, read_json, read_text
+from auditbot.records.base import Record, to_json
 from auditbot.records.findings import Finding, FindingsFile
 from auditbot.records.measurements import Measurement
 from auditbot.records.runs import Run, Sweep
@@ -28,6 +29,7 @@ DRAFTS = "drafts"
 RECORDING = "recorded-calls"
 PARTIAL_RECORDING = f"{RECORDING}.partial"
 PREVIOUS = "previous"
+KNOWN_CALLS = "known-calls.json"  # It belongs to the folder, and outlasts each run.
 _PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)
 
 _REMEDY = "Use a folder that auditbot wrote, or sweep again."
@@ -96,7 +98,7 @@ def _move_drafts(source: Path, target: Path) -> None:
 
 
 def draft_signature(name: str) -> str:
-    """It names the file, so that a person's copy under another name is not ours."""
+    """Return the comment that marks a draft as ours. It holds the file's name, so a copy is left alone."""
     return f"<!-- auditbot draft {name} -->"
 
 
@@ -110,12 +112,12 @@ def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with writing_to(path.parent):
         partial.unlink(missing_ok=True)  # It could be a link to somewhere else.
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
 
 
 def write_json(path: Path, record: Record) -> None:
-    write_text(path, msgspec.json.format(msgspec.json.encode(record)).decode() + "\n")
+    write_text(path, msgspec.json.format(to_json(record)).decode() + "\n")
 
 
 def write_findings(folder: Path, findings: Iterable[Finding]) -> None:
@@ -145,19 +147,28 @@ def read_run(folder: Path) -> Run:
 def read_journal(folder: Path) -> list[Measurement]:
     """Return the newest measurement of each job. A torn last line is a write that was cut off."""
     path = folder / JOURNAL
-    decoder = msgspec.json.Decoder(Measurement)
     lines = read_text(path, MAX_JSON_BYTES, errors="replace").rstrip().split("\n")
     by_key: dict[str | int, Measurement] = {}
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                measurement = decoder.decode(line)
-                refuse_huge_numbers(measurement)
+                measurement = msgspec.convert(parse_json(line), Measurement)
                 by_key[measurement.key or number] = measurement
-        except (msgspec.DecodeError, OverflowError, RecursionError) as error:
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             if number < len(lines):
                 raise InputError(f"{path}, line {number} is damaged: {error}. {_REMEDY}") from None
-    return list(by_key.values())
+    return _with_call_ids(list(by_key.values()))
+
+
+def _with_call_ids(measurements: list[Measurement]) -> list[Measurement]:
+    """The first release gave a case only the place of its call in the op's catalog line."""
+    calls = {(m.op, index): call for m in measurements for index, call in enumerate(m.calls)}
+    return [
+        replace(m, case=replace(m.case, call_id=call.identity(m.op)))
+        if m.case and not m.case.call_id.source and (call := calls.get((m.op, m.case.call)))
+        else m
+        for m in measurements
+    ]
 
 
 def read_sweep(folder: Path) -> Sweep:

@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from auditbot.errors import InputError
-from auditbot.records.calls import AS_RECORDED
 from auditbot.records.findings import Finding
-from auditbot.records.runs import OpTotals, Run, Sweep
+from auditbot.records.replays import Variant
+from auditbot.records.runs import IN_ANOTHER_SHARD, OpTotals, Run, Sweep
 from auditbot.runs.ordering import moment
 from auditbot.runs.ranking import rank, ranked
 
@@ -67,7 +67,8 @@ def _merge_runs(runs: Sequence[Run]) -> Run:
     if len(runs) == 1:
         return replace(runs[0], notes=notes)
     exercised = {op for run in runs for op in run.exercised}
-    skipped = {op: why for run in runs for op, why in run.skipped.items() if op not in exercised}
+    reasons = [(op, why) for run in runs for op, why in run.skipped.items() if op not in exercised]
+    skipped = dict(reasons) | {op: why for op, why in reasons if why != IN_ANOTHER_SHARD}
     return replace(
         runs[0],
         started=min((run.started for run in runs), key=moment),
@@ -98,7 +99,7 @@ def _missing_shards(runs: Sequence[Run]) -> list[str]:
 
 def _is_variant(finding: Finding) -> bool:
     replay = finding.evidence.replay if finding.evidence else None
-    return replay is not None and replay.variant != AS_RECORDED
+    return replay is not None and replay.variant != Variant.AS_RECORDED
 
 
 def _merge_findings(parts: Sequence[Finding]) -> Finding:

@@ -2,20 +2,13 @@
 
 from collections.abc import Iterable
 
-from auditbot.records.base import Kind
 from auditbot.records.findings import Finding, ShapeFigures
+from auditbot.records.kinds import KINDS
 from auditbot.records.state import Rank
 
-# Wrong values come first because nobody notices them.
-_ERROR_KINDS: tuple[Kind, ...] = (
-    "wrong-result",
-    "crash",
-    "device-placement",
-    "unsupported-dtype",
-    "missing-op",
-)
-SPEED_KINDS: tuple[Kind, ...] = ("slow-path", "launch-bound", "inefficient")
-_LOSES_TO_CPU, _ONLY_COUNTED = len(_ERROR_KINDS), len(_ERROR_KINDS) + 1
+# The tiers of speed findings, which follow those of the errors in KINDS. Trackers store them.
+_LOSES_TO_CPU, _ONLY_COUNTED = 5, 6
+# Added to a tier, so that these come after all of the library's own issues.
 _TORCH, _TRACKER_ONLY = 10, 20
 
 
@@ -47,8 +40,8 @@ def busiest(finding: Finding) -> tuple[str, int] | None:
 
 def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
-    if finding.kind in _ERROR_KINDS:
-        return demotion + _ERROR_KINDS.index(finding.kind), -float(len(finding.subjects))
+    if (tier := KINDS[finding.kind].tier) is not None:
+        return demotion + tier, -float(len(finding.subjects))
     if loss := slowest(finding):
         return demotion + _LOSES_TO_CPU, -round(loss[1], 2)
     count = busiest(finding)

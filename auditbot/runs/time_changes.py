@@ -11,7 +11,7 @@ from statistics import median, quantiles
 
 from msgspec.structs import replace
 
-from auditbot.records.cases import Case
+from auditbot.records.cases import NO_CALL, Case
 from auditbot.records.comparison import TimeChange
 from auditbot.records.measurements import Counts
 from auditbot.records.runs import Environment, Sweep
@@ -76,7 +76,11 @@ def _machine(on: Environment) -> dict[str, object]:
 def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
     cost = sweep.run.launch_cost.in_chain if sweep.run.launch_cost else None
     # A case is its source text. Its number changes when the op gains an example.
-    measured = [(replace(m.case, call=0), m) for m in sweep.measurements if m.case and m.outcome == "pass"]
+    measured = [
+        (replace(m.case, call=0, call_id=NO_CALL), m)
+        for m in sweep.measurements
+        if m.case and m.outcome == "pass"
+    ]
     # Every call of an op is counted before it is timed. What is only timed is one of its kernels.
     by_case = {case: _Timed(m.counts, cost) for case, m in measured if m.counts}
     for case, measurement in measured:

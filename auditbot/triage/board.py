@@ -1,14 +1,47 @@
-"""The issues that exist, sorted into the bot's own and everyone else's."""
+"""What the planner reads: the issues that exist, sorted into the bot's own and everyone else's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from auditbot.records.issues import Issue
-from auditbot.records.plan import TrackerName
-from auditbot.records.state import FiledStatus, IssueState, TrackerState
+from auditbot.config.schema import FilingConfig
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Issue, Match
+from auditbot.records.plan import Change, Decision, TrackerName
+from auditbot.records.state import FiledStatus, IssueState, LaneSummary, Rank, Row, TrackerState
+from auditbot.runs.audit import Audit
 from auditbot.triage import markers
-from auditbot.triage.duplicates import Known
+from auditbot.triage.matching import Matcher
+
+
+@dataclass
+class Known:
+    issues: dict[str, Issue] = field(default_factory=dict)  # by reference
+    unchecked: dict[str, str] = field(default_factory=dict)  # finding id: why a duplicate may be missing
+    reopened_by_people: set[str] = field(default_factory=set)  # references of the bot's issues
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, issues: Iterable[Issue]) -> None:
+        for issue in issues:
+            self.issues.setdefault(issue.reference.lower(), issue)
+
+    def give_up(self, findings: Sequence[Finding], reason: str, error: Exception | None = None) -> None:
+        self.unchecked = dict.fromkeys((finding.id for finding in findings), reason) | self.unchecked
+        warning = f"Duplicates were not checked: {reason}. {error or ''}".strip()
+        if findings and warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+def match_findings(findings: Sequence[Finding], matcher: Matcher, known: Known) -> dict[str, Match]:
+    matches = {}
+    for finding in findings:
+        match = matcher.match(finding)
+        # Finding nothing in a part of the issues does not make it new.
+        if match.kind == "new" and finding.id in known.unchecked:
+            match = Match("unchecked", (), known.unchecked[finding.id])
+        matches[finding.id] = match
+    return matches
+
 
 TRACKER_NAMES: tuple[TrackerName, ...] = get_args(TrackerName)
 
@@ -109,3 +142,24 @@ def _status(issue: Issue, state: IssueState, logins: Sequence[str]) -> FiledStat
         return "withdrawn"
     by_bot = state.closed is not None and (issue.closed_by is None or is_listed(issue.closed_by, logins))
     return "fixed" if by_bot else "closed"
+
+
+@dataclass(frozen=True)
+class Situation:
+    audit: Audit
+    board: Board
+    matches: Mapping[str, Match]  # by finding id, against people's issues
+    title: Callable[[Finding], str]
+    filing: FilingConfig
+
+    @property
+    def swept(self) -> Mapping[str, LaneSummary]:
+        return self.board.tracker("tracker").state.lanes
+
+
+@dataclass(frozen=True)
+class PlanStep:
+    decision: Decision
+    rank: Rank
+    change: Change | None = None
+    row: Row | None = None  # its line in a tracker, for as long as it has no issue

@@ -8,9 +8,8 @@ from auditbot.records.plan import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Stamp
 from auditbot.runs.ordering import has_older_versions, is_older, library_age, moment, version
 from auditbot.runs.ranking import rank
-from auditbot.triage import evidence, history
-from auditbot.triage.board import Filed
-from auditbot.triage.situation import PlanStep, Situation
+from auditbot.triage import history
+from auditbot.triage.board import Filed, PlanStep, Situation
 
 
 def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
@@ -49,7 +48,8 @@ def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
 
 
 def _has_passed(state: IssueState, now: Situation) -> bool:
-    # Only the tracker knows that a lane which fails as ever is still swept.
+    # A lane that keeps failing in the same way does not edit the issue. Only the tracker records that
+    # such a lane is still swept, so without the tracker no lane may be taken for abandoned.
     if not now.board.tracker("tracker").readable and any(
         len(lane.passes) < now.filing.close_after for lane in state.history.values()
     ):
@@ -144,9 +144,9 @@ def _with_sighting(state: IssueState, finding: Finding, now: Situation) -> tuple
 
 def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) -> bool:
     """An issue shows one lane for as long as that lane fails, so that lanes do not take turns."""
-    old, new = state.shown, evidence.shown(finding, now.audit)
+    old, new = state.shown, history.shown(finding, now.audit)
     if old.lane == new.lane:
-        return evidence.differs(old, new, now.filing.noise_ratio)
+        return history.differs(old, new, now.filing.noise_ratio)
     if old.predicted != new.predicted:
         return old.predicted
     lanes = history.counting_lanes(state.history, now.audit, now.swept, now.filing)
@@ -159,7 +159,7 @@ def _showing(state: IssueState, finding: Finding, now: Situation) -> IssueState:
         error=error_gist(finding.error),
         title=now.title(finding),
         rank=rank(finding),
-        shown=evidence.shown(finding, now.audit),
+        shown=history.shown(finding, now.audit),
     )
 
 

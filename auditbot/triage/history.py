@@ -1,15 +1,17 @@
-"""How a sweep moves a finding's history, with or without an issue."""
+"""How a sweep changes what is remembered about a finding: its sightings, passes and evidence."""
 
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
-from auditbot.records.base import Kind
+from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
-from auditbot.records.state import History, LaneHistory, LaneSummary
+from auditbot.records.kinds import Kind
+from auditbot.records.state import History, IssueState, LaneHistory, LaneSummary, Shown
 from auditbot.runs.audit import Audit
 from auditbot.runs.ordering import days_between, is_older, library_age
+from auditbot.runs.ranking import figures_of, rank
 
 
 def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
@@ -22,6 +24,9 @@ def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
         # What this sweep did not run stays as it was.
         subjects = set(coverage.in_doubt(finding.kind, old))
         sightings = {s for s in sightings if s.op in subjects and not coverage.ran_clean(finding.kind, s)}
+    # Where the finding shows again, its newest call takes the place of the earlier one.
+    shown_again = {sighting.any_call for sighting in finding.sightings}
+    sightings = {sighting for sighting in sightings if sighting.any_call not in shown_again}
     timed = (*old.timed, audit.stamp.id) if finding.rests_on_timing else old.timed
     lane = LaneHistory(
         seen=old.seen if old.seen.id == audit.stamp.id else audit.stamp,
@@ -81,3 +86,41 @@ def subjects_are_removed(history: History, audit: Audit) -> bool:
 
 def is_timed_twice(history: History) -> bool:
     return len({sweep for lane in history.values() for sweep in lane.timed}) >= 2
+
+
+def shown(finding: Finding, audit: Audit) -> Shown:
+    op = finding.evidence.op if finding.evidence else ""
+    figures: dict[str, float] = {}
+    for at in figures_of(finding):
+        if at.counts:
+            figures[f"{op} {at.shape} events"] = float(at.counts.events)
+        if at.timing:
+            figures[f"{op} {at.shape} ratio"] = round(at.timing.ratio, 3)
+    facts = (
+        finding.id,
+        finding.subjects,
+        finding.location,
+        finding.aten_op,
+        error_gist(finding.error),
+        audit.stamp.library_version,
+        audit.stamp.torch_version,
+    )
+    return Shown(audit.lane_of(finding), finding.predicted, digest(facts), figures)
+
+
+def differs(old: Shown, new: Shown, noise_ratio: float) -> bool:
+    pairs = [(figure, new.figures[name]) for name, figure in old.figures.items() if name in new.figures]
+    return old.digest != new.digest or any(max(pair) > noise_ratio * min(pair) for pair in pairs)
+
+
+def first_state(finding: Finding, title: str, history: History, audit: Audit) -> IssueState:
+    return IssueState(
+        id=finding.id,
+        kind=finding.kind,
+        error=error_gist(finding.error),
+        title=title,
+        rank=rank(finding),
+        history=history,
+        shown=shown(finding, audit),
+        filed_by=audit.stamp.id,
+    )

@@ -9,10 +9,9 @@ from auditbot.runs.audit import broken_runner
 from auditbot.runs.ordering import days_between, is_older
 from auditbot.runs.ranking import rank
 from auditbot.triage import markers
-from auditbot.triage.board import TRACKER_NAMES
+from auditbot.triage.board import TRACKER_NAMES, PlanStep, Situation
 from auditbot.triage.filed import when_absent, when_seen
 from auditbot.triage.ownership import claim_issues
-from auditbot.triage.situation import PlanStep, Situation
 from auditbot.triage.tracking import tracker_state
 from auditbot.triage.unfiled import when_unfiled
 

@@ -12,8 +12,7 @@ from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, Stamp, TrackerState
 from auditbot.runs.ordering import days_between, is_older
 from auditbot.triage import history, markers
-from auditbot.triage.board import Filed
-from auditbot.triage.situation import PlanStep, Situation
+from auditbot.triage.board import Filed, PlanStep, Situation
 from auditbot.triage.unfiled import tracker_of
 
 _STATUS_AFTER: dict[str, FiledStatus] = {"close": "fixed", "reopen": "open"}
@@ -78,7 +77,10 @@ def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple
 
 
 def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
-    """Tell whether new findings of its kind hold the very cases that showed a row. It could never pass."""
+    """Tell whether a row's cases now show new findings of the same kind, as after a culprit is renamed.
+
+    Those cases still fail, so the old row would never pass and would stay in the tracker for ever.
+    """
     tracker, lane = now.board.tracker(name), row.history.get(now.audit.lane or "")
     is_ticked = any(markers.box_marker(row.id, files=files) in tracker.ticks for files in (True, False))
     # A kernel does not move, and noise can change the culprit of a loss in time.
@@ -86,7 +88,7 @@ def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
         return False
     known = {other.id for other in tracker.state.rows} | {other.id for other in tracker.state.filed}
     new = (f for f in now.audit.findings if f.kind == row.kind and f.owner == "library" and f.id not in known)
-    return {sighting for finding in new for sighting in finding.sightings} >= set(lane.sightings)
+    return {s.any_call for finding in new for s in finding.sightings} >= {s.any_call for s in lane.sightings}
 
 
 def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:

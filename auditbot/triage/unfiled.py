@@ -11,10 +11,9 @@ from auditbot.records.state import History, Row, RowStatus, Stamp
 from auditbot.runs.ordering import moment, nightly_date
 from auditbot.runs.ranking import rank
 from auditbot.triage import markers
-from auditbot.triage.evidence import first_state
-from auditbot.triage.history import after_sighting, is_timed_twice
+from auditbot.triage.board import PlanStep, Situation
+from auditbot.triage.history import after_sighting, first_state, is_timed_twice
 from auditbot.triage.ownership import Claim
-from auditbot.triage.situation import PlanStep, Situation
 
 _ACTIONS: dict[RowStatus, Action] = {"held": "hold", "linked": "link", "listed": "list", "withdrawn": "list"}
 _MAX_LINKS = 3

@@ -82,6 +82,7 @@ class Workflow:
             "GITHUB_REPOSITORY": HOME,
             "GITHUB_RUN_ID": "4242",
             "GITHUB_WORKSPACE": str(self.workspace),
+            "RUNNER_TOOL_CACHE": str(folder),
             "UV_LOG": str(folder / "uv.jsonl"),
         }
         self.variables |= {

@@ -1,6 +1,7 @@
 """The Action's own scripts, with real workers on the emulated device."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -152,3 +153,18 @@ def test_a_failed_sweep_gives_its_reason_and_files_nothing(planted, github, inpu
     assert words in job.summary
     assert "Traceback" not in job.log
     assert github.log == []
+
+
+def test_a_call_that_showed_a_finding_is_run_again_by_the_next_job(workflow):
+    source = workflow.workspace / "fading.py"
+    code = 'def fade(image, exact=False):\n    """{}"""\n    return image.double() if exact else image\n'
+    (workflow.workspace / "fading.yaml").write_text("library: fading")
+    workflow.variables["PYTHONPATH"] = str(workflow.workspace)
+    for docstring in (
+        ">>> fade(torch.rand(1, 3, 4, 4), exact=1)",
+        "The example is gone, and the bug is not.",
+    ):
+        source.write_text(code.format(docstring))
+        job = workflow.job({"mode": "sweep", "device": "emulated-mps", "config": "fading.yaml"})
+        assert (job.status, job.outputs["findings"]) == (0, "1"), job.log
+        shutil.rmtree(workflow.artifacts / "auditbot-run-1-of-1")

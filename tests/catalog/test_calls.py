@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from auditbot.config import load_config
 from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.protocol.cases import make_case, shapes, with_sizes
+from auditbot.protocol.cases import make_case, with_sizes
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.examples import statements_in
@@ -95,7 +95,7 @@ def test_an_example_scales_with_every_batched_argument(library):
 
 def test_a_size_that_the_op_fixes_is_not_scaled(library):
     toy = library("def describe(image: Tensor):\n    return image.view(len(image), 3 * 32 * 32)")
-    assert list(shapes(toy.calls("toy.describe")[0])) == ["batch 1", "batch 8"]
+    assert list(toy.calls("toy.describe")[0].shapes) == ["batch 1", "batch 8"]
 
 
 def test_a_guess_obeys_annotations_and_documented_shapes(library):

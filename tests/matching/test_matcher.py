@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.records.base import Kind
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
+from auditbot.records.kinds import Kind
 from auditbot.triage.matching import Matcher, search_terms
 
 CONFIG = load_config()
@@ -222,3 +222,16 @@ def test_any_finding_can_be_matched_and_searched_for(finding, subjects, location
 def test_a_huge_repetitive_body_is_still_read(unit):
     body = "It makes a sync for each pixel.\n" + unit * (100_000 // len(unit))
     assert match(LOOP, replace(REPORT, body=body)).kind == "duplicate"
+
+
+@pytest.mark.parametrize(
+    ("kind", "title"),
+    [
+        ("launch-bound", "fill_holes: for loop skips the last pixel"),
+        ("launch-bound", "fill_holes output is shifted 2x on retina images"),
+        ("wrong-result", "fill_holes: add a precision argument (MPS)"),
+        ("device-placement", "fill_holes: wrong placement of the centre on the GPU"),
+    ],
+)
+def test_a_word_in_its_everyday_sense_makes_no_duplicate(kind, title):
+    assert match(replace(LOOP, kind=kind), issue(1, title)).kind != "duplicate"

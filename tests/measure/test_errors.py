@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from auditbot.protocol import error_kinds
+from auditbot.records.reasons import Reason
 
 SAMPLES = json.loads((Path(__file__).parent.parent / "data" / "device-errors.json").read_text())
 OUR_KIND = {
     "unsupported-argument": "missing-op",
-    "out-of-memory": "out of memory",
-    "not-a-finding": "a fault of this machine",
+    "out-of-memory": Reason.OUT_OF_MEMORY,
+    "not-a-finding": Reason.MACHINE,
 }
 # Their text reads like any other error. We meet one only where the CPU passed, and then it is a crash.
 TOLD_ONLY_FROM_CONTEXT = (
@@ -50,3 +51,20 @@ def test_only_a_fallback_warning_is_a_fallback():
 def test_the_kind_does_not_hang_on_a_trailing_hint(sample, separator):
     hint = "For debugging consider passing CUDA_LAUNCH_BLOCKING=1"
     assert error_kinds.classify(sample["text"] + separator + hint) == error_kinds.classify(sample["text"])
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("TypeError: unsupported operand type(s) for *: 'NoneType' and 'float'", "crash"),
+        ("TypeError: 'NoneType' object does not support item assignment", "crash"),
+        ("ValueError: unsupported mode 'half'", "crash"),
+        ("TypeError: the MPS backend does not have support for that dtype", "unsupported-dtype"),
+        ("OSError: [Errno 28] No space left on device", Reason.MACHINE),
+        ("OSError: [Errno 122] Disk quota exceeded", Reason.MACHINE),
+        ("OSError: [Errno 24] Too many open files", Reason.MACHINE),
+        ("BufferError: Cannot pack tensors on lazy:0", Reason.NOT_EMULATED),
+    ],
+)
+def test_pythons_own_errors_and_the_machines_are_not_blamed_on_a_kernel(text, kind):
+    assert error_kinds.classify(text) == kind

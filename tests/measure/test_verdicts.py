@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from auditbot.config import load_config
-from auditbot.worker.judge.compare import difference
+from auditbot.worker.judge.verdicts import SAME, judge
 from auditbot.worker.measure.timing import verdict
 
 CONFIG = load_config()
@@ -13,25 +13,25 @@ CPU = REFERENCE.float()
 
 
 def judged(device, *noisy):
-    return difference("result", device, [CPU, *noisy], REFERENCE, CONFIG.values)
+    return judge("result", device, CPU, CONFIG.values, lambda: [REFERENCE, *noisy])
 
 
 def test_a_gross_error_is_wrong_and_rounding_is_not():
-    assert judged(CPU + 0.01).device_error == pytest.approx(0.01, rel=1e-3)
-    assert judged(CPU + 1e-5) is None
+    assert judged(CPU + 0.01).wrong.device_error == pytest.approx(0.01, rel=1e-3)
+    assert judged(CPU + 1e-5) == SAME
 
 
 def test_an_error_that_input_noise_also_makes_is_not_wrong():
-    assert judged(CPU + 0.01, CPU + 0.001) is None
+    assert judged(CPU + 0.01, CPU + 0.001) == SAME
 
 
-def test_one_value_on_a_threshold_is_not_wrong():
-    assert judged(CPU.index_fill(0, torch.tensor([3]), 1)) is None
+def test_one_value_on_a_threshold_is_unknown():
+    assert "threshold" in judged(CPU.index_fill(0, torch.tensor([3]), 1)).unknown.detail
 
 
 @pytest.mark.parametrize("device", [CPU * torch.nan, CPU[:-1], CPU.half()])
 def test_nan_and_another_shape_or_dtype_are_wrong(device):
-    assert judged(device).device_error is None
+    assert judged(device).wrong.device_error is None
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records.base import Kind
 from auditbot.records.findings import Finding
+from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Difference
 from auditbot.records.state import TrackerState
 from auditbot.runs import folder

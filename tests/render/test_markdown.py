@@ -17,7 +17,7 @@ from auditbot.render.summary import print_findings
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
-from auditbot.triage.duplicates import Known
+from auditbot.triage.board import Known
 from tests.support.github.sweeps import bug, looping, sweep
 
 PIECES = [

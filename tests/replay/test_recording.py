@@ -7,11 +7,15 @@ from auditbot.engine.replay.variants import narrowed, variants
 from auditbot.errors import InputError
 from auditbot.protocol.recording import CALLS, read_calls
 from auditbot.worker.core.bench import Prepared
-from auditbot.worker.kernels.operands import Operands
-from auditbot.worker.kernels.script import as_case
+from auditbot.worker.kernels.script import script_of
+from auditbot.worker.measure.replay import read_storage
 
 BASE = torch.arange(48.0).reshape(2, 3, 2, 4)
 SQUARE, OTHER, LARGE = torch.rand(4, 4), torch.rand(4, 4), torch.rand(2**14, 4)
+
+
+def prepared(call, folder):
+    return Prepared(script_of([call], lambda stored: read_storage(folder, stored)), "cpu", 0)
 
 
 @pytest.mark.parametrize(
@@ -35,24 +39,24 @@ def test_a_view_comes_back_with_its_layout_its_storage_and_its_values_from_befor
     base = BASE.clone()
     left, right = base[1:, 1:, :, ::2], base[:1, :2, :, 1::2]
     [call], _ = record(lambda: left.add_(right))
-    first, second = Operands(call, tmp_path).tensors("cpu")
+    first, second = map(prepared(call, tmp_path).variables.get, ("x0", "x1"))
     assert (first.stride(), first.storage_offset()) == (left.stride(), left.storage_offset())
     assert torch.equal(first, BASE[1:, 1:, :, ::2])
     assert first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64, torch.int16, torch.bool])
-def test_a_script_builds_what_the_data_does_for_a_call_and_each_variant(record, tmp_path, dtype):
+def test_a_script_builds_the_values_and_the_layout_of_a_call_and_each_variant(record, tmp_path, dtype):
     x, y = BASE.to(dtype)[:, 1:], torch.rand(200).to(dtype)[:4].expand(2, 4)
     [call], _ = record(lambda: x * y)
     made = dict(variants(narrowed(call)))
     assert len(made) >= 8
     for name, variant in {"recorded": call, **made}.items():
-        variables = Prepared(as_case(variant, (), tmp_path), "cpu", 0).variables
-        for index, tensor in enumerate(Operands(variant, tmp_path).tensors("cpu")):
-            written = variables[f"x{index}"]
-            assert torch.equal(written, tensor), name
-            assert (written.stride(), written.storage_offset()) == (tensor.stride(), tensor.storage_offset())
+        variables = prepared(variant, tmp_path).variables
+        for index, operand in enumerate(variant.operands):
+            tensor, layout = variables[f"x{index}"], operand.layout
+            assert (tensor.shape, tensor.stride()) == (layout.shape, layout.strides), name
+            assert tensor.storage_offset() == layout.offset, name
             if not name.startswith("past"):
                 assert torch.equal(tensor, (x, y)[index].to(tensor.dtype)), name
 
@@ -60,7 +64,15 @@ def test_a_script_builds_what_the_data_does_for_a_call_and_each_variant(record, 
 def test_infinity_and_nan_survive_the_file_and_the_script(record, tmp_path):
     x = torch.tensor([float("nan"), float("-inf"), 1])
     [call], _ = record(lambda: x.nan_to_num(float("inf"), neginf=-2.0))
-    assert Prepared(as_case(call, (), tmp_path), "cpu", 0).invoke().tolist() == [float("inf"), -2, 1]
+    assert prepared(call, tmp_path).invoke().tolist() == [float("inf"), -2, 1]
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_call_with_an_empty_tensor_has_a_script_that_runs(record, tmp_path, place):
+    parts = [SQUARE, OTHER[1:]]
+    parts.insert(place, torch.empty(0, 4))
+    [call], _ = record(lambda: torch.cat(parts))
+    assert torch.equal(prepared(call, tmp_path).invoke(), torch.cat(parts))
 
 
 def test_backward_calls_are_recorded_as_such(record, tmp_path):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from auditbot.commands.check.command import Checked, ShapeRow
-from auditbot.protocol.messages import SnapshotTaken
+from auditbot.protocol.messages import Compared, SnapshotTaken
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import code, duration, fence
 from auditbot.render.wording import headline
@@ -69,8 +69,16 @@ def _cells(row: ShapeRow, sides: list[str]) -> list[str]:
     return [
         row.case.shape,
         *(f"{old} → {new}" for old, new in pairs),
-        *(text or "not compared" for text in differences),
+        *map(_difference, differences),
     ]
+
+
+def _difference(compared: Compared | None) -> str:
+    if compared is None:
+        return "not compared"
+    if compared.is_same:
+        return f"{compared.largest:.3g} (rounding)" if compared.largest else "equal"
+    return f"{compared.largest:.3g}" if compared.largest else "another shape or dtype, or NaN elsewhere"
 
 
 def _figures(taken: SnapshotTaken, sides: list[str]) -> list[str]:

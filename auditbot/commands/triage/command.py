@@ -25,7 +25,7 @@ from auditbot.runs import folder, loading
 from auditbot.runs.audit import Audit
 from auditbot.runs.merging import merge_sweeps
 from auditbot.terminal import note, say
-from auditbot.triage.duplicates import Known
+from auditbot.triage.board import Known
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,9 @@ from auditbot.render.issues import NoRoom, Renderer, is_unchanged
 from auditbot.render.templates import Templates
 from auditbot.render.wording import short_name
 from auditbot.runs.audit import Audit
-from auditbot.triage.board import TRACKER_NAMES, read_board
-from auditbot.triage.duplicates import Known, match_findings
+from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
 from auditbot.triage.matching import Matcher
 from auditbot.triage.planner import plan
-from auditbot.triage.situation import Situation
 
 
 @dataclass

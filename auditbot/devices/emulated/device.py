@@ -15,6 +15,7 @@ class EmulatedMps(Device):
     type = "mps"
     predicted = True
     timed = False
+    survives_fork = True
 
     def absence(self) -> str | None:
         return None

@@ -54,7 +54,7 @@ def _spare_the_dtensor_import() -> None:
         stand_in = sys.modules[name] = ModuleType(name)
         vars(stand_in)["DTensor"] = type("DTensor", (), {})
         try:
-            DeviceTensor(torch.zeros(1)).neg()
+            DeviceTensor(torch.zeros(1, dtype=torch.float32)).neg()
         finally:
             del sys.modules[name]
 

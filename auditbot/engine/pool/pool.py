@@ -1,5 +1,6 @@
 """Spreads work over workers. Each job goes through the journal, which is all that --resume needs."""
 
+import math
 import os
 import queue
 import time
@@ -19,6 +20,7 @@ from auditbot.engine.pool.supervision import run_job
 from auditbot.protocol import messages
 from auditbot.records.base import GB
 from auditbot.records.measurements import Measurement
+from auditbot.records.reasons import Reason
 
 T = TypeVar("T")
 Ask = Callable[[messages.Job], Measurement]
@@ -35,11 +37,16 @@ def worker_count(config: Config) -> int:
 
 
 class Pool:
-    def __init__(self, first: Worker, journal: Journal) -> None:
+    def __init__(
+        self, first: Worker, journal: Journal, started: float = 0, budget_s: float | None = None
+    ) -> None:
+        """`started` is when the budget began, on the monotonic clock."""
         self.workers = [first, *(Worker(first.config) for _ in range(worker_count(first.config) - 1))]
-        self.deadline = float("inf")  # on the monotonic clock; later jobs are unknown
+        self._budget_ends = started + (budget_s or math.inf)
+        # Later jobs are unknown. It comes before the end of the budget, to leave time for confirming.
+        self.deadline = self._budget_ends - (budget_s or 0) * first.config.sweep.confirm_share
         self._timeout_s = first.config.sweep.timeout_s
-        self._journal = journal
+        self.journal = journal
         self._stopping = False
         self.stage_seconds: dict[str, float] = {}
 
@@ -55,7 +62,7 @@ class Pool:
             worker = idle.get()
             try:
                 if confirms:
-                    worker.close()
+                    worker.stop()
                 task(item, lambda job: self._ask(worker, job, confirms))
                 self._count_as_done(progress)
             finally:
@@ -74,12 +81,10 @@ class Pool:
             worker.use_for_timing()
         ready = [] if confirms else self.workers[:1]
         for worker in self.workers[len(ready) :]:
-            worker.close()
+            worker.stop()
 
         def ask(job: messages.Job) -> Measurement:
-            is_due = time.monotonic() < self.deadline and not self._journal.get(
-                key_of(job, confirms=confirms)
-            )
+            is_due = time.monotonic() < self.deadline and not self.journal.get(key_of(job, confirms=confirms))
             if is_due and not ready:  # Fresh workers start side by side, and then wait for their turn.
                 ready.extend(self.workers[: len(items) - done])
                 self._in_threads(Worker.start, ready)
@@ -89,8 +94,15 @@ class Pool:
             for done, item in enumerate(items):  # noqa: B007 - `ask` reads it
                 task(item, ask)
                 if confirms and ready:
-                    ready.pop(0).close()
+                    ready.pop(0).stop()
                 self._count_as_done(progress)
+
+    @contextmanager
+    def using_the_reserve(self) -> Iterator[None]:
+        """Let confirmation use the part of the budget that measuring leaves."""
+        deadline, self.deadline = self.deadline, self._budget_ends
+        yield
+        self.deadline = deadline
 
     def _count_as_done(self, progress: Progress) -> None:
         if time.monotonic() < self.deadline:  # Later, its jobs were cut short or never ran.
@@ -118,7 +130,7 @@ class Pool:
 
     def _ask(self, worker: Worker, job: messages.Job, confirms: bool) -> Measurement:
         key = key_of(job, confirms=confirms)
-        if finished := self._journal.get(key):
+        if finished := self.journal.get(key):
             return finished
         if self._stopping:
             raise _Stopped
@@ -128,13 +140,13 @@ class Pool:
             raise _Stopped
         seconds = round(time.monotonic() - started, 3)
         measurement = replace(measurement, key=key, confirms=confirms, seconds=seconds)
-        self._journal.add(measurement)
+        self.journal.add(measurement)
         return measurement
 
-    def leave_out(self, job: messages.Job, reason: str) -> None:
+    def leave_out(self, job: messages.Job, code: Reason, detail: str = "") -> None:
         key = key_of(job, confirms=False)
-        if not self._journal.get(key):
-            self._journal.add(replace(messages.unknown(job, reason), key=key))
+        if not self.journal.get(key):
+            self.journal.add(replace(messages.unknown(job, code, detail), key=key))
 
     def close(self) -> None:
         for worker in self.workers:

@@ -1,11 +1,8 @@
 """The parent's end of one worker: it asks, watches the clock and the memory, and survives a death."""
 
+import functools
 import os
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,28 +12,23 @@ from typing import Literal
 import msgspec
 import psutil
 
-import auditbot
 from auditbot.config import Config
+from auditbot.engine.pool.launcher import Launcher, kill_group
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
-from auditbot.protocol.isolation import QUICK_ALLOCATION, worker_environment
 from auditbot.records.base import GB
 
 _POLL_S = 0.01  # A worker can grow by 100 MB in that time.
 _LEFTOVER_BYTES = 2**27
-_LOG_TAIL_BYTES = 16_000
-# Spawned, never forked: a fork of a process that has loaded Metal or CUDA hangs or aborts.
-# Collecting garbage would be a fifth of its start, so `main` turns that on once all is loaded.
-_BOOT = (
-    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from auditbot.worker.main import main; "
-    "main(int(sys.argv[2]), int(sys.argv[3]))"
-)
+_DYING_S = 2  # for a worker to print its stack and exit
 _DECODER = msgspec.json.Decoder(messages.Reply)
+
+Cause = Literal["exit", "timeout", "memory"]
 
 
 @dataclass(frozen=True)
 class Death:
-    cause: Literal["exit", "timeout", "memory"]
+    cause: Cause
     status: int
     running: messages.Running | None  # the last thing that it said it was doing
     seconds_on_cpu: float
@@ -53,14 +45,18 @@ class Worker:
         self.ready: messages.Ready | None = None
         self.peak_bytes = 0
         self.log = ""  # the end of what it printed during the last request
-        self._process: subprocess.Popen[bytes] | None = None
-        self._requests = 0
-        self._is_for_timing = False
-        self._size_bytes = self._size_when_ready = 0
+        self._launcher: Launcher | None = None
+        self._is_running = self._is_for_timing = False
+        self._requests = self._size_bytes = self._size_when_ready = 0
 
     @property
-    def last_words(self) -> str:
+    def last_line(self) -> str:
         return self.log.strip().rpartition("\n")[2] or "nothing"
+
+    @property
+    def launcher(self) -> Launcher:
+        assert self._launcher
+        return self._launcher
 
     def use_for_timing(self) -> None:
         if not self._is_for_timing:
@@ -68,20 +64,26 @@ class Worker:
         self._is_for_timing = True
 
     def start(self) -> messages.Ready:
-        if self._process and self.ready and self._requests < self.config.workers.recycle_after:
+        if self._is_running and self.ready and self._requests < self.config.workers.recycle_after:
             return self.ready
-        self.close()
-        self._spawn()
+        self.stop()
+        is_forked = self._launcher is not None and self._launcher.fork_again()
+        if not is_forked:
+            self.close()
+            self._launcher = Launcher(self.config, self._first_on_path, for_timing=self._is_for_timing)
+        self._is_running, self._requests, self._received = True, 0, b""
         start = messages.Start(self.config, self._is_for_timing)
         reply = self._exchange(start, self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
             self.ready, self._size_when_ready = reply, self._size_bytes
             return reply
         self.close()
+        if is_forked:  # The launcher may have been killed while it waited.
+            return self.start()
         if isinstance(reply, messages.Unusable):
             raise (InputError if reply.is_input_error else AuditError)(reply.reason)
         raise AuditError(
-            f"A worker could not start ({getattr(reply, 'cause', '')}); it printed: {self.last_words}. "
+            f"A worker could not start ({getattr(reply, 'cause', '')}); it printed: {self.last_line}. "
             f"Check that `python -c 'import torch, {self.config.library}'` works."
         )
 
@@ -91,80 +93,68 @@ class Worker:
         return self._exchange(request, timeout_s)
 
     def kill(self) -> None:
-        """End the process and its children. Any thread may call this."""
-        if (process := self._process) and process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+        """Kill the process and its children. Any thread may call this."""
+        if (launcher := self._launcher) and self._is_running:
+            kill_group(launcher.worker_pid)
+
+    def stop(self, grace_s: float = 0) -> int:
+        """End the process, so that the next request gets a fresh one, and return its exit status."""
+        if not self._is_running:
+            return 0
+        status = self.launcher.wait(grace_s) if grace_s else None
+        self.kill()
+        self._is_running = False
+        return (self.launcher.wait(None) or 0) if status is None else status
 
     def close(self) -> None:
-        if self._process:
-            self.kill()
-            self._process.wait()
-            self._process = None
-            self._channel.close()
-            self._output.close()
-            self._scratch.cleanup()
-
-    def _spawn(self) -> None:
-        self._requests, self._received = 0, b""
-        self._scratch = tempfile.TemporaryDirectory(prefix="auditbot-", ignore_cleanup_errors=True)
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `close` closes it
-        self._channel, theirs = socket.socketpair()
-        self._channel.settimeout(_POLL_S)
-        arguments = (Path(auditbot.__file__).parent.parent, theirs.fileno(), os.getpid())
-        variables = worker_environment(self.config, Path(self._scratch.name), self._first_on_path)
-        if sys.platform == "linux" and not self._is_for_timing:
-            variables |= QUICK_ALLOCATION
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=self._output,
-                cwd=self._scratch.name,
-                env=variables,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent, or it would read as a crash.
-            )
-        self._watched = psutil.Process(self._process.pid)
+        self.stop()
+        if self._launcher:
+            self._launcher.close()
+            self._launcher = None
 
     def _exchange(self, request: messages.Request, timeout_s: float) -> messages.Reply | Death:
         had_leftovers = self._requests > 1 and self._size_bytes > self._size_when_ready + _LEFTOVER_BYTES
-        self._output.truncate(0)
+        self.launcher.clear_log()
         self._send(request)
         started = switched = time.monotonic()
         running, seconds_on_cpu = None, 0.0
         while True:
-            reply = self._receive()
+            cause: Cause | None = None
+            try:
+                reply = self._receive()
+            except (OSError, EOFError):
+                reply, cause = None, "exit"
             now = time.monotonic()
             if isinstance(reply, messages.Running):
                 if not running or reply.device_type != running.device_type:
                     seconds_on_cpu += now - switched if running and running.device_type == "cpu" else 0
                     switched = now
                 running = reply
-            elif isinstance(reply, messages.Message):
-                self._read_log()
+            elif isinstance(reply, messages.Forked):
+                self.launcher.worker_pid = reply.pid
+            elif reply and not (isinstance(reply, messages.Measured) and reply.request != self._requests):
+                self.log = self.launcher.log()
                 self._look_at_memory()
                 return reply
-            if cause := ("exit" if reply == "closed" else self._limit_passed(now - started, timeout_s)):
+            if cause := cause or self._limit_passed(now - started, timeout_s):
                 return Death(cause, self._end(cause), running, seconds_on_cpu, now - switched, had_leftovers)
 
     def _send(self, request: messages.Request) -> None:
-        self._channel.settimeout(self.config.workers.start_timeout_s)
+        channel = self.launcher.channel
+        channel.settimeout(self.config.workers.start_timeout_s)
         with suppress(OSError):  # If it has died, the next read says so.
-            self._channel.sendall(messages.as_line(request))
-        self._channel.settimeout(_POLL_S)
+            channel.sendall(messages.as_line(request))
+        channel.settimeout(_POLL_S)
 
-    def _receive(self) -> messages.Reply | Literal["closed", "silent"]:
+    def _receive(self) -> messages.Reply | None:
+        """Return the next reply, or None if there is none yet. Raise EOFError if the worker has gone."""
         while b"\n" not in self._received:
             try:
-                data = self._channel.recv(2**16)
+                data = self.launcher.channel.recv(2**16)
             except TimeoutError:
-                return "silent"
-            except OSError:
-                return "closed"
+                return None
             if not data:
-                return "closed"
+                raise EOFError
             self._received += data
         line, _, self._received = self._received.partition(b"\n")
         reply: messages.Reply = _DECODER.decode(line)
@@ -172,30 +162,23 @@ class Worker:
 
     def _look_at_memory(self) -> None:
         with suppress(psutil.Error):  # macOS refuses a useful RLIMIT_AS, so the parent looks instead.
-            self._size_bytes = self._watched.memory_info().rss
+            self._size_bytes = _process(self.launcher.worker_pid).memory_info().rss
         self.peak_bytes = max(self.peak_bytes, self._size_bytes)
 
-    def _limit_passed(self, seconds: float, timeout_s: float) -> Literal["timeout", "memory"] | None:
+    def _limit_passed(self, seconds: float, timeout_s: float) -> Cause | None:
         self._look_at_memory()
         device = self.config.devices.get(self.config.device)
         if device and self._size_bytes > device.memory_gb * GB:
             return "memory"
         return "timeout" if seconds > timeout_s else None
 
-    def _end(self, cause: str) -> int:
-        assert self._process
+    def _end(self, cause: Cause) -> int:
         if cause == "timeout":
-            self._process.send_signal(signal.SIGABRT)  # It prints where it hangs, even from native code.
-        if cause != "memory":
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(2)
-        self.kill()
-        status = self._process.wait()
-        self._read_log()
-        self.close()
+            with suppress(ProcessLookupError):  # It prints where it hangs, even from native code.
+                os.kill(self.launcher.worker_pid, signal.SIGABRT)
+        status = self.stop(0 if cause == "memory" else _DYING_S)
+        self.log = self.launcher.log()
         return status
 
-    def _read_log(self) -> None:
-        size = self._output.seek(0, os.SEEK_END)
-        self._output.seek(max(size - _LOG_TAIL_BYTES, 0))
-        self.log = self._output.read().decode(errors="replace")
+
+_process = functools.lru_cache(maxsize=64)(psutil.Process)

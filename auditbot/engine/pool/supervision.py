@@ -9,13 +9,15 @@ from auditbot.engine.pool.process import Death, Worker
 from auditbot.protocol import messages
 from auditbot.protocol.error_kinds import MAX_ERROR_CHARACTERS, classify_death, silent_gpu_fault
 from auditbot.protocol.library_source import LibrarySource
-from auditbot.records.cases import BASE_SHAPE
+from auditbot.records.cases import Shape
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.reasons import Reason
 
 # At a large shape, launches alone can make a device a hundred times slower than the CPU.
 _PATIENCE_WHEN_SCALED = 10
 _LOG_LINES = 12
+# No fault in a kernel sends these. A person, a service manager or the system's memory guard does.
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def run_job(
@@ -28,7 +30,7 @@ def run_job(
     reply = worker.ask(job, min(timeout_s, left_s))
     if isinstance(reply, Death):
         if reply.cause == "memory" and reply.had_leftovers:
-            return run_job(worker, job, timeout_s, deadline)  # Or the outcome would hang on earlier cases.
+            return run_job(worker, job, timeout_s, deadline)  # In a fresh process, with no leftovers.
         if reply.cause == "timeout" and left_s < timeout_s:
             return messages.unknown(job, Reason.OUT_OF_TIME)
         return _after_death(reply, worker, job, timeout_s)
@@ -39,8 +41,10 @@ def run_job(
         trouble = trouble or "afterwards the device fails a calculation with a known answer"
     if not trouble:
         return measurement
-    worker.close()  # Nothing that this process computes can be trusted any more.
-    if any(fault.kind == "crash" for fault in measurement.faults) or measurement.outcome == "unknown":
+    worker.stop()  # Nothing that this process computes can be trusted any more.
+    if any(fault.kind == "crash" for fault in measurement.faults) or (
+        measurement.outcome == "unknown" and not measurement.ran_to_its_end
+    ):
         return measurement
     return _failure(job, Fault(kind="crash", error=trouble, log=_excerpt(worker.log)))
 
@@ -48,17 +52,19 @@ def run_job(
 def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: float) -> Measurement:
     assert worker.ready
     kind = classify_death(worker.log)
-    if death.cause == "memory" or (death.cause == "exit" and death.status == -signal.SIGKILL):
-        return messages.unknown(job, f"{Reason.OUT_OF_MEMORY}: the worker outgrew its limit, and was killed")
+    if death.cause == "memory":
+        return messages.unknown(job, Reason.OUT_OF_MEMORY, "the worker outgrew its limit, and was killed")
+    if death.cause == "exit" and -death.status in _FROM_OUTSIDE:
+        return messages.unknown(job, Reason.KILLED, _exit_text(death.status))
     on_device = death.running is not None and death.running.device_type != "cpu"
     if death.cause == "exit":
         error = f"The process died: {_exit_text(death.status)}"
     elif on_device and death.seconds_in_last > _hang_ratio(job, worker) * death.seconds_on_cpu:
         error = "The call hangs"
     else:
-        return messages.unknown(job, f"{Reason.OVER_BUDGET}: no result in {timeout_s:g} s")
-    if kind != "crash" or not on_device:
-        return messages.unknown(job, f"{kind if on_device else Reason.FAILS_ON_CPU}: {error}")
+        return messages.unknown(job, Reason.OVER_BUDGET, f"no result in {timeout_s:g} s")
+    if isinstance(kind, Reason) or not on_device:
+        return messages.unknown(job, kind if isinstance(kind, Reason) else Reason.FAILS_ON_CPU, error)
     source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
     frames = source.dumped_frames(worker.log)
     kernel = death.running.kernel if death.running else None
@@ -76,17 +82,17 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
 
 
 def _hang_ratio(job: messages.Job, worker: Worker) -> float:
-    is_scaled = isinstance(job, messages.CaseJob) and job.case.shape != BASE_SHAPE
+    is_scaled = isinstance(job, messages.CaseJob) and job.case.shape != Shape.BASE
     return worker.config.sweep.hang_ratio * (_PATIENCE_WHEN_SCALED if is_scaled else 1)
 
 
 def _failure(job: messages.Job, fault: Fault) -> Measurement:
     # Only these have run the case on the CPU first.
     if not isinstance(job, messages.Probe | messages.Replay):
-        return messages.unknown(job, fault.error)
+        return messages.unknown(job, Reason.OTHER, fault.error)
     if isinstance(job, messages.Probe) and not job.case.trusted:
-        return messages.unknown(job, f"{Reason.UNTRUSTED_GUESS}: {fault.error}")
-    return replace(messages.unknown(job, ""), outcome="fail", reason=None, on_device=True, faults=(fault,))
+        return messages.unknown(job, Reason.UNTRUSTED_GUESS, fault.error)
+    return replace(messages.answer_to(job), on_device=True).with_faults([fault])
 
 
 def _exit_text(status: int) -> str:
@@ -97,6 +103,6 @@ def _exit_text(status: int) -> str:
 
 
 def _excerpt(log: str) -> str | None:
-    """Return the last words, without the Python stack: the frames hold that, free of local paths."""
+    """Return the end of stderr without the Python stack, which has local paths."""
     own = log.partition("\nStack (most recent call first)")[0].partition("\nCurrent thread ")[0]
     return "\n".join(own.strip().splitlines()[-_LOG_LINES:])[-MAX_ERROR_CHARACTERS:] or None

@@ -28,8 +28,8 @@ def survey_with(worker: Worker) -> messages.Surveyed:
     return ask_for(messages.Surveyed, worker, messages.Survey())
 
 
-def doubts_about_the_copy(worker: Worker) -> Iterator[str]:
-    """Someone who is fixing a checkout must not take the installed copy's results for theirs."""
+def warnings_about_the_copy(worker: Worker) -> Iterator[str]:
+    """Say when the copy of the library in use may not be the one that the user means to measure."""
     root = Path(worker.start().library_root)
     for part in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
         if not Path(part).exists():
@@ -44,6 +44,6 @@ def ask_for(reply_type: type[R], worker: Worker, request: messages.Request) -> R
     if not isinstance(reply, reply_type):
         raise AuditError(
             f"A worker died while it examined {worker.config.library} and the device; it printed: "
-            f"{worker.last_words}. Check that each module of the library can be imported."
+            f"{worker.last_line}. Check that each module of the library can be imported."
         )
     return reply

@@ -9,12 +9,14 @@ from statistics import median
 from auditbot.config import Config
 from auditbot.engine.pool.pool import Ask, Pool
 from auditbot.engine.replay import shrinking, variants
-from auditbot.engine.replay.suspects import Proof, Suspect, Trial, by_cause, cause_of
+from auditbot.engine.replay.suspects import Proof, Suspect, Trial, by_kernel, cause_of
 from auditbot.protocol.messages import Replay, TimeCall, WriteCall
-from auditbot.records.calls import AS_RECORDED, AtenCall, RecordedCall
+from auditbot.records.calls import AtenCall, RecordedCall
 from auditbot.records.cases import Case
 from auditbot.records.digests import error_gist
 from auditbot.records.measurements import Measurement, Timing
+from auditbot.records.reasons import Reason
+from auditbot.records.replays import Variant
 from auditbot.records.runs import LaunchCost
 
 # Each death costs a new process, and each hang a whole timeout.
@@ -36,9 +38,9 @@ class ReplayStages:
             call = variants.narrowed(recorded.call)
             is_narrowed = call != recorded.call
             trial = (
-                Trial(recorded, variants.IN_FLOAT32, call)
+                Trial(recorded, Variant.IN_FLOAT32, call)
                 if is_narrowed
-                else Trial(recorded, AS_RECORDED, recorded.call)
+                else Trial(recorded, Variant.AS_RECORDED, recorded.call)
             )
             self._by_overload.setdefault((call.name, call.overload), []).append(trial)
         self._passed: list[list[Trial]] = []  # by overload
@@ -61,17 +63,20 @@ class ReplayStages:
         self._pool.run("Replaying overloads", sorted(self._by_overload.values(), key=len)[::-1], self._replay)
         self._passed.sort(key=lambda trials: trials[0].call.shapes)
         self._pool.run("Varying", self._passed, self._vary)
-        self._confirm_faults()
+        with self._pool.using_the_reserve():
+            self._confirm_faults()
         if launch_cost:
             self._time(launch_cost)
-        causes = by_cause(self._suspects)
+        causes = by_kernel(self._suspects)
         return [(self._proofs[group[0].cause], group) for group in causes if group[0].cause in self._proofs]
 
     def _replay(self, trials: list[Trial], ask: Ask) -> None:
         measured = self._check_all(trials, ask)
         self._outcomes += [measurement.outcome for measurement in measured]
         self._outcomes += ["unknown"] * (len(trials) - len(measured))
-        if passed := [trial for trial, m in zip(trials, measured, strict=False) if m.outcome == "pass"]:
+        if passed := [
+            trial for trial, m in zip(trials, measured, strict=False) if m.ran_to_its_end and not m.faults
+        ]:
             self._passed.append(passed)
 
     def _vary(self, passed: list[Trial], ask: Ask) -> None:
@@ -89,7 +94,9 @@ class ReplayStages:
         for trial in trials:
             job = Replay(*trial.job_fields(self._folder))
             if deaths >= _MAX_DEATHS_IN_A_ROW:
-                self._pool.leave_out(job, f"the {deaths} calls before it all ended their process")
+                self._pool.leave_out(
+                    job, Reason.OTHER, f"the {deaths} calls before it all ended their process"
+                )
                 continue
             measured.append(ask(job))
             self._suspects += [Suspect(trial, fault) for fault in measured[-1].faults]
@@ -98,7 +105,7 @@ class ReplayStages:
 
     def _confirm_faults(self) -> None:
         """Try the smallest call, then the call as it was, then that after the calls that came before it."""
-        suspects = [group[0] for group in by_cause(self._suspects)]
+        suspects = [group[0] for group in by_kernel(self._suspects)]
         shrunk: dict[tuple[str, str], tuple[AtenCall, AtenCall | None]] = {}
         self._pool.run("Shrinking", suspects, lambda s, ask: shrunk.update({s.cause: self._shrink(s, ask)}))
         self._confirm("Confirming", [(s, shrunk[s.cause][0], ()) for s in suspects])
@@ -170,9 +177,7 @@ class ReplayStages:
             for trial in _largest(passed):
                 fields = trial.job_fields(self._folder)
                 # An enlarged call may be invalid, and the CPU must say so before the device sees it.
-                if ask(Replay(*fields)).outcome == "pass" and is_slow(
-                    timing := ask(TimeCall(*fields)).timing
-                ):
+                if ask(Replay(*fields)).ran_to_its_end and is_slow(timing := ask(TimeCall(*fields)).timing):
                     slow.append(Suspect(trial, timing=timing))
 
         def confirm(group: list[Suspect], ask: Ask) -> None:
@@ -184,7 +189,8 @@ class ReplayStages:
                     return
 
         self._pool.run_alone("Timing overloads", self._passed, time_largest)
-        self._pool.run_alone("Confirming times", by_cause(slow), confirm, confirms=True)
+        with self._pool.using_the_reserve():
+            self._pool.run_alone("Confirming times", by_kernel(slow), confirm, confirms=True)
         self._suspects += slow
 
 
@@ -196,5 +202,5 @@ def _largest(trials: list[Trial]) -> list[Trial]:
     return (
         largest
         if enlarged == first.call
-        else [*largest, Trial(first.recorded, "past 2^18 elements", enlarged)]
+        else [*largest, Trial(first.recorded, Variant.ENLARGED_TO_TIME, enlarged)]
     )

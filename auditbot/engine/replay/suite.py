@@ -1,6 +1,7 @@
 """Runs the user's test suite under the recording plugin, in a process of its own."""
 
 import importlib.util
+import math
 import os
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from auditbot.config import Config
+from auditbot.engine.pool.launcher import kill_group, tail_of
 from auditbot.engine.pool.progress import Progress
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol.isolation import suite_environment
@@ -47,7 +49,9 @@ def recording_command(
     return [sys.executable, "-m", "pytest", *options, *arguments], variables
 
 
-def record_suite(arguments: Sequence[str], config: Config, folder: Path) -> str | None:
+def record_suite(
+    arguments: Sequence[str], config: Config, folder: Path, deadline: float = math.inf
+) -> str | None:
     """Fill the folder, and return why the suite did not run to its end, if it did not."""
     command, variables = recording_command(arguments, config, folder)
     with writing_to(folder):
@@ -59,13 +63,14 @@ def record_suite(arguments: Sequence[str], config: Config, folder: Path) -> str 
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, start_new_session=True
         )
     try:
-        status = _follow(process, folder, config.replay.stall_s)
+        status = _follow(process, folder, config.replay.stall_s, deadline)
     finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
         process.wait()
     (folder / _RUNNING).unlink()
     tally = read_tally(folder)
+    if status is None and time.monotonic() >= deadline:
+        return "half of the budget was spent"
     if status is None:
         return f"no test ended in {config.replay.stall_s:g} s (replay.stall_s)"
     if not tally.collected:
@@ -89,11 +94,11 @@ def _spelled(arguments: Sequence[str]) -> bytes:
     return os.fsencode(shlex.join(arguments))
 
 
-def _follow(process: subprocess.Popen[bytes], folder: Path, stall_s: float) -> int | None:
-    """Show the progress, and return the exit status, or None if the suite hangs."""
+def _follow(process: subprocess.Popen[bytes], folder: Path, stall_s: float, deadline: float) -> int | None:
+    """Show the progress, and return the exit status, or None if the suite hangs or runs out of time."""
     progress, done, last_change = None, 0, time.monotonic()
     with ExitStack() as stack:
-        while time.monotonic() - last_change < stall_s:
+        while time.monotonic() < min(last_change + stall_s, deadline):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_POLL_S)
             tally = read_tally(folder)
@@ -109,6 +114,5 @@ def _follow(process: subprocess.Popen[bytes], folder: Path, stall_s: float) -> i
 
 def log_ending(folder: Path) -> str:
     with (folder / LOG).open("rb") as log:
-        log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-        lines = log.read().decode(errors="replace").strip().splitlines()
+        lines = tail_of(log, _LOG_TAIL_BYTES).strip().splitlines()
     return "\n".join([f"{folder / LOG} ends with:", *lines[-_LOG_TAIL_LINES:]])

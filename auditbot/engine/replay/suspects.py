@@ -1,13 +1,20 @@
-"""A call that showed something, on its way to becoming a finding."""
+"""A replayed call that failed or was slow, from its first sighting to the symptom that it proves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from auditbot.records.base import Kind
-from auditbot.records.calls import AS_RECORDED, AtenCall, RecordedCall
-from auditbot.records.cases import Case
+from msgspec.structs import replace
+
+from auditbot.engine.findings import Symptom
+from auditbot.records.calls import AtenCall, RecordedCall
+from auditbot.records.cases import Case, Op, Placement
+from auditbot.records.findings import Evidence, ShapeFigures, Sighting
+from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Fault, Timing
-from auditbot.records.replays import Replayed
+from auditbot.records.replays import KERNEL_SUBJECT, Replayed, ReplayEvidence, Variant
+
+_MAX_SUBJECTS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,12 +22,12 @@ class Trial:
     """A recorded call, or a variant of one."""
 
     recorded: RecordedCall
-    variant: str
+    variant: Variant
     call: AtenCall
 
     def job_fields(self, folder: Path, call: AtenCall | None = None) -> tuple[AtenCall, Replayed, str]:
         """A call that is given is a step of shrinking, which must not count as the trial itself."""
-        variant = "shrinking" if call else self.variant
+        variant = Variant.SHRINKING if call else self.variant
         call = call or self.call
         return call, Replayed(self.recorded.signature, variant, call.shapes), str(folder)
 
@@ -54,7 +61,7 @@ def cause_of(fault: Fault, call: AtenCall) -> tuple[Kind, str]:
     return fault.kind, (fault.aten_op or call.kernel).partition(".")[0]
 
 
-def by_cause(suspects: list[Suspect]) -> list[list[Suspect]]:
+def by_kernel(suspects: list[Suspect]) -> list[list[Suspect]]:
     """Group suspects by kernel and kind, each group with the best one to show first."""
     groups: dict[tuple[Kind, str], list[Suspect]] = {}
     for suspect in sorted(suspects, key=_fitness_to_show):
@@ -66,9 +73,62 @@ def _fitness_to_show(suspect: Suspect) -> tuple[bool, bool, float, str, str]:
     trial = suspect.trial
     weight = -suspect.timing.ratio if suspect.timing else trial.call.elements
     return (
-        trial.variant != AS_RECORDED,
+        trial.variant != Variant.AS_RECORDED,
         not trial.recorded.frames,
         weight,
         trial.recorded.signature,
         trial.variant,
     )
+
+
+def as_symptoms(proof: Proof, suspects: Sequence[Suspect], ops: Sequence[Op]) -> list[Symptom]:
+    """Return a confirmed cause as each op shows it, with the proof first."""
+    (kind, kernel), trial = proof.suspect.cause, proof.suspect.trial
+    names = {op.definition: op.name for op in ops}
+    frame = trial.recorded.frames[-1] if trial.recorded.frames else None
+    figures = ShapeFigures(proof.call.shapes, timing=proof.timing, first_timing=proof.suspect.timing)
+    evidence = Evidence(
+        op=_subject(trial, names),
+        placement=Placement.KERNEL,
+        shape=proof.call.shapes,
+        fault=replace(proof.fault, aten_op=kernel, in_kernel=True) if proof.fault else None,
+        figures=(figures,) if proof.timing else (),
+        replay=ReplayEvidence(
+            variant=trial.variant,
+            test=trial.recorded.test,
+            frame=frame,
+            backward=trial.recorded.backward,
+            recorded=trial.recorded.call.describe(),
+            smallest=proof.call.describe(),
+            neighbour=proof.neighbour.describe() if proof.neighbour else None,
+            order_dependent=proof.order_dependent,
+            signatures=len({suspect.trial.recorded.signature for suspect in suspects}),
+        ),
+    )
+    # One sighting for each op is enough to tell later that it passes, and issues must hold them all.
+    shown_by: dict[str, Trial] = {}
+    for suspect in (proof.suspect, *suspects):
+        shown_by.setdefault(_subject(suspect.trial, names), suspect.trial)
+    return [
+        Symptom(
+            kind=kind,
+            owner="torch",
+            culprit=kernel,
+            location=frame.location if frame else None,
+            aten_op=kernel,
+            case=proof.script,
+            evidence=replace(evidence, op=op),
+            sightings=(Sighting(op, "replay", seen.variant, seen.call.shapes),),
+            rests_on_timing=proof.timing is not None,
+        )
+        for op, seen in list(shown_by.items())[:_MAX_SUBJECTS]
+    ]
+
+
+def _subject(trial: Trial, names: dict[str, str]) -> str:
+    """Return the public op that made a call. Failing that, the kernel is the public name."""
+    for frame in trial.recorded.frames:
+        module, _, qualified = frame.function.partition(":")
+        if name := names.get(f"{module}:{qualified.partition('.')[0]}"):
+            return name
+    return KERNEL_SUBJECT + trial.call.name

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from auditbot.protocol import aten_facts
 from auditbot.records.calls import AtenCall, Constant, Item, Layout, Operand
-
-IN_FLOAT32 = "in float32"
+from auditbot.records.replays import Variant
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
 _MAX_ELEMENTS = 2**20
-_GROW_WITH_THE_SQUARE = ("diag_embed", "block_diag", "meshgrid", "outer")
 _OFFSET = 64
 _LARGE_DIM = 2**15 + 1
 # A layer's own tensors, whose sizes follow its channels and not its input.
@@ -30,14 +29,14 @@ def narrowed(call: AtenCall) -> AtenCall:
     return call.with_items(narrow)
 
 
-def variants(call: AtenCall) -> Iterator[tuple[str, AtenCall]]:
+def variants(call: AtenCall) -> Iterator[tuple[Variant, AtenCall]]:
     if not call.operands or not all(operand.layout.elements for operand in call.operands):
         return
     made = {name: _with_layouts(call, layout_for) for name, layout_for in _LAYOUTS.items()}
-    made["with a scalar on the CPU"] = _with_cpu_scalars(call)
-    made["past 2^13 elements"] = with_batch_past(call, 2**13)
-    made["past 2^15 in one dim"] = _grown(call, {-1: _LARGE_DIM})
-    made["past 2^16 in the last two dims"] = _grown(call, {-1: 257, -2: 257})
+    made[Variant.CPU_SCALAR] = _with_cpu_scalars(call)
+    made[Variant.MANY_ELEMENTS] = with_batch_past(call, 2**13)
+    made[Variant.LONG_DIM] = _grown(call, {-1: _LARGE_DIM})
+    made[Variant.LARGE_PLANE] = _grown(call, {-1: 257, -2: 257})
     for name, variant in made.items():
         if variant != call and _fits(variant):
             yield name, variant
@@ -70,7 +69,7 @@ def _fits(call: AtenCall) -> bool:
 
 def _with_layouts(call: AtenCall, layout_for: Callable[[tuple[int, ...]], Layout | None]) -> AtenCall:
     # After the gradient and the input come what the forward kernel saved, in a layout of its own choice.
-    free = 2 if "backward" in call.name else len(call.operands)
+    free = 2 if aten_facts.is_backward(call.name) else len(call.operands)
     varied = [o.laid_out(layout_for(o.layout.shape) or o.layout) for o in call.operands[:free]]
     return call.with_operands([*varied, *call.operands[free:]])
 
@@ -110,13 +109,13 @@ def _rows_of_a_large_tensor(shape: tuple[int, ...]) -> Layout | None:
     return Layout(shape, strides, strides[0], size)
 
 
-_LAYOUTS: dict[str, Callable[[tuple[int, ...]], Layout | None]] = {
-    "transposed": _transposed,
-    "with gaps": _stepped,
-    "with an offset": _offset,
-    "channels_last with an offset": lambda shape: _channels_last(shape, sliced_off=0, offset=_OFFSET),
-    "channels_last with a slice of channels": lambda shape: _channels_last(shape, sliced_off=1, offset=1),
-    "sliced from a large tensor": _rows_of_a_large_tensor,
+_LAYOUTS: dict[Variant, Callable[[tuple[int, ...]], Layout | None]] = {
+    Variant.TRANSPOSED: _transposed,
+    Variant.WITH_GAPS: _stepped,
+    Variant.WITH_OFFSET: _offset,
+    Variant.CHANNELS_LAST_OFFSET: lambda shape: _channels_last(shape, sliced_off=0, offset=_OFFSET),
+    Variant.CHANNELS_LAST_SLICE: lambda shape: _channels_last(shape, sliced_off=1, offset=1),
+    Variant.SLICED_FROM_LARGE: _rows_of_a_large_tensor,
 }
 
 
@@ -128,8 +127,9 @@ def _with_cpu_scalars(call: AtenCall) -> AtenCall:
 
 
 def can_be_resized(call: AtenCall) -> bool:
-    """These kernels trust their callers about sizes, so the CPU would accept an invalid call."""
-    return bool(call.operands) and "backward" not in call.name and not call.name.startswith("_fft")
+    """Some kernels trust their caller about sizes, so the CPU would accept a resized call that is invalid."""
+    trusts_sizes = aten_facts.is_backward(call.name) or call.name in aten_facts.TRUST_SIZES
+    return bool(call.operands) and not trusts_sizes
 
 
 def with_batch_past(call: AtenCall, elements: int) -> AtenCall:
@@ -145,7 +145,7 @@ def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
     shape = call.operands[0].layout.shape
     if not can_be_resized(call) or len(shape) < -min(sizes):
         return call
-    if any(word in call.name for word in _GROW_WITH_THE_SQUARE):
+    if call.name in aten_facts.GROW_WITH_THE_SQUARE:
         return call
     has_parameters = any(name in _PARAMETERS for name in call.arguments)
     if has_parameters and 1 - len(shape) in sizes:

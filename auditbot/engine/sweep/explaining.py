@@ -7,12 +7,13 @@ from statistics import median
 from msgspec.structs import replace
 
 from auditbot.config import Config
+from auditbot.engine.findings import Symptom
 from auditbot.engine.pool.pool import Ask
-from auditbot.engine.sweep.causes import Symptom
 from auditbot.protocol.cases import make_case, other_small_case
 from auditbot.protocol.messages import Propose, Verify
-from auditbot.records.cases import SMALLEST_SHAPES, Call, Case
-from auditbot.records.explanations import KERNEL_ALONE, Fix
+from auditbot.records.cases import SMALLEST_SHAPES, Call, Case, Placement, Shape
+from auditbot.records.explanations import Fix
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Measurement
 
 
@@ -21,9 +22,9 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tu
     timed = [
         (m.case, m.timing)
         for m in measurements
-        if m.case and m.timing and not m.confirms and m.case.placement != KERNEL_ALONE
+        if m.case and m.timing and not m.confirms and m.case.placement != Placement.KERNEL
     ]
-    by_shape: dict[str, list[tuple[float, Case]]] = defaultdict(list)
+    by_shape: dict[Shape, list[tuple[float, Case]]] = defaultdict(list)
     for case, timing in timed:
         by_shape[case.shape].append((median(timing.device), case))
     losses = [case for case, timing in timed if timing.verdict == "slower"]
@@ -37,9 +38,7 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tu
 
 def may_have_a_fix(symptom: Symptom) -> bool:
     fault = symptom.evidence.fault
-    is_fixable = symptom.kind in ("slow-path", "inefficient") or (
-        symptom.kind == "missing-op" and fault is not None and not fault.fallback
-    )
+    is_fixable = KINDS[symptom.kind].has_rewrites and not (fault and fault.fallback)
     return is_fixable and symptom.owner == "library" and symptom.culprit.partition(":")[2] != ""
 
 

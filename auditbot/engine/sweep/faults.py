@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from auditbot.engine.sweep.causes import Symptom
+from auditbot.engine.findings import Symptom
 from auditbot.records.cases import Case, Op
 from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import Fault, Measurement
@@ -45,7 +45,9 @@ def _cause(fault: Fault) -> tuple[str, str | None]:
 
 def _symptoms(op: Op, case: Case, fault: Fault, showed_it: list[Case]) -> Iterator[Symptom]:
     evidence = Evidence(op=op.name, placement=case.placement, shape=case.shape, fault=fault)
-    sightings = tuple(Sighting(op.name, "probe", seen.placement, seen.shape) for seen in showed_it)
+    # Issues store the sightings, so each placement and shape keeps only its first call.
+    seen = (Sighting.of(case, "probe") for case in sorted(showed_it, key=lambda case: -case.call))
+    sightings = tuple({sighting.any_call: sighting for sighting in seen}.values())
     in_library = Symptom(
         kind=fault.kind,
         culprit=fault.culprit.function if fault.culprit else op.definition,

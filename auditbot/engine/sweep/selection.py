@@ -1,14 +1,17 @@
-"""Which public ops a sweep takes on, and which names in the config match none of them."""
+"""Which public ops a sweep takes on, which it exercised, and why it left out the others."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.config.schema import patterns_in
 from auditbot.errors import InputError, did_you_mean
 from auditbot.records.cases import Op
-from auditbot.records.measurements import Measurement
-from auditbot.records.runs import Options
+from auditbot.records.measurements import Measurement, calls_of
+from auditbot.records.runs import IN_ANOTHER_SHARD, Options, OpTotals, Run
 
 
 def choose(ops: Sequence[Op], options: Options, skip: dict[str, str]) -> tuple[list[Op], dict[str, str]]:
@@ -26,7 +29,7 @@ def _reason_to_leave(op: Op, options: Options, skip: dict[str, str]) -> str | No
         return "not selected"
     # By name, so that an op keeps its shard when others come and go.
     if options.shard and zlib.crc32(op.name.encode()) % options.shard[1] != options.shard[0] - 1:
-        return "in another shard"
+        return IN_ANOTHER_SHARD
     return next((reason for pattern, reason in skip.items() if op.matches(pattern)), None)
 
 
@@ -40,7 +43,7 @@ def nearest_patterns(pattern: str, ops: Sequence[Op]) -> str:
 
 
 def unmatched_names(config: Config, ops: Sequence[Op]) -> Iterator[str]:
-    """They are no error, since one config may serve several libraries and versions."""
+    """Yield a note for each name that matches nothing. One config may serve several versions."""
     package = config.library.partition(".")[0]
     for name in config.libraries:
         if name.lower() != package.lower() and (hint := did_you_mean(name, [package], cutoff=0.8)):
@@ -55,3 +58,30 @@ def failed_recipes(measurements: Iterable[Measurement]) -> Iterator[str]:
     for measurement in measurements:
         for recipe, why in measurement.unused_recipes.items():
             yield f"The recipe {recipe!r:.120} is not used for {measurement.op}: {why}"
+
+
+def with_totals(run: Run, measurements: Iterable[Measurement]) -> Run:
+    by_op: dict[str, list[Measurement]] = defaultdict(list)
+    for measurement in measurements:
+        by_op[measurement.op].append(measurement)
+    exercised = sorted(op for op, measured in by_op.items() if any(m.on_device for m in measured))
+    skipped = run.skipped | {op: _reason(by_op[op]) for op in by_op.keys() - exercised}
+    return replace(
+        run,
+        ops=OpTotals(run.ops.public, len(exercised), sum(_is_scaled(by_op[op]) for op in exercised)),
+        exercised=tuple(exercised),
+        skipped=dict(sorted(skipped.items())),
+    )
+
+
+def _reason(measured: list[Measurement]) -> str:
+    return next((m.reason for m in measured if m.reason), "it never ran on the device")
+
+
+def _is_scaled(measured: list[Measurement]) -> bool:
+    """Tell whether a call that has a size, not only a batch, ran on the device at each of its shapes."""
+    counted = {(m.case.call, m.case.shape) for m in measured if m.case and m.counts}
+    return any(
+        call.sizes.keys() - {"B"} and all((index, shape) in counted for shape in call.shapes)
+        for index, call in enumerate(calls_of(measured))
+    )

@@ -1,6 +1,6 @@
 """The symptoms that counts and times amount to: launch-bound code, slow paths and waste."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -8,23 +8,26 @@ from typing import Any
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.engine.sweep.causes import Symptom
-from auditbot.protocol.cases import shapes
-from auditbot.records.base import Frame, Kind
-from auditbot.records.cases import Case, Op
+from auditbot.engine.findings import Symptom
+from auditbot.records.base import Frame, Step
+from auditbot.records.cases import Case, Op, Shape
 from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.records.findings import Evidence, Growth, ShapeFigures, Sighting
-from auditbot.records.measurements import Counts, FunctionCount, Measurement, Step, Timing
+from auditbot.records.kinds import Kind
+from auditbot.records.measurements import Counts, FunctionCount, Measurement, Timing, calls_of
 from auditbot.records.reasons import Reason
 
 # Kernels within this share of the costliest one's time are a tie, which noise must not decide.
 _TIE = 0.7
-# Of an op's tiny calls. Wrappers that each add a few to those of one function share its finding.
+# A function is blamed if it makes this share of an op's tiny calls, even when its own count is just
+# under the limit. Several wrappers of it then share one finding.
 _NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
-class Shape:
+class AtShape:
+    """All that was measured of one call at one shape."""
+
     case: Case
     counts: Counts
     recounted: bool  # in a fresh process
@@ -49,24 +52,25 @@ def speed_symptoms(
     op: Op, measurements: Sequence[Measurement], config: Config, *, confirmed: bool
 ) -> Iterator[Symptom]:
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
-    calls = next((m.calls for m in measurements if m.calls), ())
-    for index, call in enumerate(calls):
+    for index, call in enumerate(calls_of(measurements)):
         of_call = [
             m for m in measurements if m.case and m.case.call == index and (confirmed or not m.confirms)
         ]
-        if measured := measured_shapes(list(shapes(call)), of_call):
-            judge = _Judge(op, measured, config, timings_needed=2 if confirmed else 1)
+        if measured := measured_shapes(call.shapes, of_call):
+            rules = _SpeedRules(op, measured, config, timings_needed=2 if confirmed else 1)
             recounted = {shape.case.shape for shape in measured if shape.recounted}
-            for symptom in (*judge.launch_bound(), *judge.waste()):
+            for symptom in (*rules.launch_bound(), *rules.waste()):
                 if not confirmed or all(sighting.shape in recounted for sighting in symptom.sightings):
                     yield symptom
-            yield from judge.slow_path(is_heavy=any(map(_was_too_much_work, of_call)))
+            yield from rules.slow_path(
+                is_heavy=any(m.step == "count" and m.code == Reason.OVER_BUDGET for m in of_call)
+            )
 
 
 @dataclass(frozen=True)
-class _Judge:
+class _SpeedRules:
     op: Op
-    measured: list[Shape]  # smallest first
+    measured: list[AtShape]  # smallest first
     config: Config
     timings_needed: int
 
@@ -86,7 +90,7 @@ class _Judge:
             yield self._if_it_loses(self._symptom("launch-bound", _deepest(holders), [busy], "count"))
 
     def _if_it_loses(self, symptom: Symptom) -> Symptom:
-        """Counts this low earn an issue only with times to back them."""
+        """Make it a tracker line unless the device is measured to lose, since its counts are low."""
         losses = [s.timings for s in self.measured if self._loses(s.timings) and not self._slow_kernel(s)]
         is_decisive = any(self._loses(timings, self.config.launch_bound.decisive_ratio) for timings in losses)
         loses = is_decisive or len(losses) == len(self.measured)
@@ -98,16 +102,16 @@ class _Judge:
         return counts.tiny >= limit and counts.events >= limit / 2
 
     def waste(self) -> Iterator[Symptom]:
-        """It stays a line in the tracker until a rewrite proves the gain."""
+        """Yield needless work, as a tracker line. It merits an issue once a rewrite proves the gain."""
         shape = next((shape for shape in self.measured if shape.counts.waste), None)
         if shape and (waste := shape.counts.waste):
             symptom = self._symptom("inefficient", waste.frame, [shape], "count", waste=waste)
             yield replace(symptom, aten_op=waste.kernel, tracker_only=True)
 
     def slow_path(self, *, is_heavy: bool) -> Iterator[Symptom]:
-        """For a call so heavy that a larger shape was left out, the smallest one is large too."""
+        """Yield a loss at a large shape. If a larger one was too heavy to run, the smallest counts."""
         # A batch of eight small matrices is no large shape.
-        if self.measured[0].case.shape.startswith("batch"):
+        if self.measured[0].case.shape == Shape.ONE_SAMPLE:
             return
         # The first, not the worst: noise must not choose the shape, since that chooses the culprit.
         for shape in [*self.measured[1:], *(self.measured[:1] if is_heavy else ())]:
@@ -118,7 +122,7 @@ class _Judge:
                 yield from self._kernel_alone(symptom, kernel, shape)
                 return
 
-    def _kernel_alone(self, in_library: Symptom, kernel: KernelTime, shown: Shape) -> Iterator[Symptom]:
+    def _kernel_alone(self, in_library: Symptom, kernel: KernelTime, shown: AtShape) -> Iterator[Symptom]:
         if kernel.alone and self._loses(shown.timings_of(kernel.alone)):
             figures = tuple(
                 with_timings(ShapeFigures(shape.case.shape, inputs=alone.setup), timings)
@@ -136,7 +140,7 @@ class _Judge:
                 in_library, owner="torch", culprit=kernel.kernel, case=kernel.alone, evidence=evidence
             )
 
-    def _slow_kernel(self, shape: Shape) -> KernelTime | None:
+    def _slow_kernel(self, shape: AtShape) -> KernelTime | None:
         """Return the costliest kernel, if a few of them hold the call's time."""
         limits = self.config.explain
         kernels = shape.attribution.kernels[: limits.top_kernels] if shape.attribution else ()
@@ -152,7 +156,7 @@ class _Judge:
         verdicts = [timing.verdict == "slower" and timing.ratio >= ratio for timing in timings]
         return len(verdicts) >= self.timings_needed and all(verdicts)
 
-    def _growths(self, small: Shape, large: Shape) -> Iterator[Growth]:
+    def _growths(self, small: AtShape, large: AtShape) -> Iterator[Growth]:
         limits = self.config.launch_bound
         if large.counts.sites >= 2 * small.counts.sites:
             return  # Other code ran, as when the small shape returns early. That is no loop.
@@ -167,7 +171,7 @@ class _Judge:
         self,
         kind: Kind,
         culprit: FunctionCount | Frame | None,
-        shown_by: list[Shape],
+        shown_by: list[AtShape],
         step: Step,
         **evidence: Any,
     ) -> Symptom:
@@ -187,13 +191,8 @@ class _Judge:
             evidence=Evidence(
                 op=case.op, placement=case.placement, shape=case.shape, figures=figures, **evidence
             ),
-            sightings=tuple(Sighting(case.op, step, case.placement, shape.case.shape) for shape in shown_by),
+            sightings=tuple(Sighting.of(shape.case, step) for shape in shown_by),
         )
-
-
-def _was_too_much_work(measurement: Measurement) -> bool:
-    is_over = measurement.step == "count" and measurement.is_unknown_for(Reason.OVER_BUDGET)
-    return is_over and not measurement.is_unknown_for(Reason.OUT_OF_TIME)
 
 
 def _deepest(functions: list[FunctionCount]) -> FunctionCount | None:
@@ -221,15 +220,15 @@ def kernel_alone(attribution: Attribution | None, like: KernelTime) -> Case | No
     return next((k.alone for k in kernels if (k.kernel, k.frame) == (like.kernel, like.frame)), None)
 
 
-def measured_shapes(labels: list[str], measurements: Sequence[Measurement]) -> list[Shape]:
+def measured_shapes(wanted: Iterable[Shape], measurements: Sequence[Measurement]) -> list[AtShape]:
     shapes = []
-    for label in labels:
-        here = sorted((m for m in measurements if m.case and m.case.shape == label), key=lambda m: m.confirms)
-        shapes += [Shape(m.case, m.counts, m.confirms, here) for m in here if m.case and m.counts][-1:]
+    for shape in wanted:
+        here = sorted((m for m in measurements if m.case and m.case.shape == shape), key=lambda m: m.confirms)
+        shapes += [AtShape(m.case, m.counts, m.confirms, here) for m in here if m.case and m.counts][-1:]
     return shapes
 
 
-def figures_of(shape: Shape, *, timed: bool) -> ShapeFigures:
+def figures_of(shape: AtShape, *, timed: bool) -> ShapeFigures:
     attribution = shape.attribution
     if attribution:  # A finding shows one kernel's script at most.
         attribution = replace(attribution, kernels=tuple(replace(k, alone=None) for k in attribution.kernels))

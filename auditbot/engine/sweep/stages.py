@@ -2,22 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
 from auditbot.config import Config
-from auditbot.engine.pool.journal import Journal
+from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.pool.pool import Ask, Pool
-from auditbot.engine.sweep.causes import Symptom, as_finding, by_cause
 from auditbot.engine.sweep.explaining import find_fixes, may_have_a_fix, with_fixes, worth_attributing
 from auditbot.engine.sweep.faults import fault_symptoms
+from auditbot.engine.sweep.known_calls import KnownCall, missing_from
 from auditbot.engine.sweep.speed import kernel_alone, speed_symptoms
-from auditbot.protocol.cases import make_case, shapes, volume
+from auditbot.protocol.cases import make_case, volume
 from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
 from auditbot.records.base import GB
-from auditbot.records.cases import BASE_SHAPE, Call, Case, Op
+from auditbot.records.cases import Call, Case, Op, Placement, Shape
+from auditbot.records.digests import digest
 from auditbot.records.findings import Finding
-from auditbot.records.measurements import Measurement
-from auditbot.records.reasons import Reason
+from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import Measurement, calls_of
+from auditbot.records.reasons import TRANSIENT, Reason
 from auditbot.records.runs import Environment
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
@@ -30,81 +31,81 @@ class SweepStages:
         ops: Sequence[Op],
         environment: Environment,
         pool: Pool,
-        journal: Journal,
         config: Config,
+        known_calls: Sequence[KnownCall] = (),
     ) -> None:
         self._ops = {op.name: op for op in ops}
-        self._environment = environment
-        self._pool, self._journal, self._config = pool, journal, config
-        self._confirm_until = float("inf")
+        self._environment, self._known_calls = environment, known_calls
+        self._pool, self._journal, self._config = pool, pool.journal, config
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
 
-    def run(self, started: float, budget_s: float | None) -> list[Finding]:
-        """Return the confirmed findings. `started` is on the monotonic clock."""
-        if budget_s:
-            self._confirm_until = started + budget_s
-            self._pool.deadline = started + budget_s * (1 - self._config.sweep.confirm_share)
-        self.measure()
-        self._confirm("Confirming", lambda symptom: symptom.kind not in ("slow-path", "inefficient"))
-        self._confirm("Confirming waste", lambda symptom: symptom.kind == "inefficient")
-        if self._environment.timed:
-            self._time()
-        causes = self._causes(confirmed=True)
-        self._fix(causes)
-        return [as_finding(cause, self._ops, self._environment) for cause in causes]
-
-    def measure(self) -> None:
+    def run(self) -> list[Finding]:
+        """Return the confirmed findings."""
         ops = list(self._ops.values())
         self._pool.run("Calling", ops, self._probe)
         self._reread()
         self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
+        self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
+        self._confirm("Confirming waste", lambda symptom: symptom.evidence.waste is not None)
+        if self._environment.timed:
+            self._time()
+        causes = self._causes(confirmed=True)
+        self._fix(causes)
+        return as_findings(causes, ops, self._environment)
 
     def _probe(self, op: Op, ask: Ask) -> None:
-        for index, call in enumerate(ask(FindCalls(op)).calls):
+        found = ask(FindCalls(op))
+        calls = found.calls
+        if found.code not in TRANSIENT and (earlier := missing_from(calls, op.name, self._known_calls)):
+            calls += tuple(earlier)
+            if not self._journal.get(key := digest(calls)):
+                self._journal.add(
+                    Measurement(op=op.name, step="catalog", outcome="pass", key=key, calls=calls)
+                )
+        for index, call in enumerate(calls):
             for placement in call.builds:
                 case = make_case(op.name, call, placement, index=index)
                 measurement = ask(Probe(case, self._config.sweep.seeds if case.random else 1))
                 if any(fault.fatal for fault in measurement.faults):
                     return  # Each further death would cost a start, or a whole timeout.
 
-    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, str]]:
+    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
         """Yield each call that has sizes, with the first placement under which it ran to its end."""
         measured = self._measured.get(op.name, [])
         working = {
             (m.case.call, m.case.placement)
             for m in measured
-            if m.case and m.case.shape == BASE_SHAPE and m.on_device and m.outcome != "unknown"
-            if all(fault.fallback or fault.difference for fault in m.faults)
+            if m.case and m.case.shape == Shape.BASE and m.on_device and m.ran_to_its_end
         }
-        for index, call in enumerate(next((m.calls for m in measured if m.calls), ())):
+        for index, call in enumerate(calls_of(measured)):
             # A default device would stay set for the CPU's side of a timing too.
             placements = [
-                name for name in call.builds if (index, name) in working and name != "default-device"
+                name for name in call.builds if (index, name) in working and name != Placement.DEFAULT_DEVICE
             ]
             if call.sizes and placements:
                 yield index, call, placements[0]
 
     def _count(self, op: Op, ask: Ask) -> None:
         for index, call, placement in self._scalable(op):
-            (first, first_sizes), *larger = shapes(call).items()
+            (first, first_sizes), *larger = call.shapes.items()
             smallest = self._count_one(
                 make_case(op.name, call, placement, first, index=index), ask, warm=True
             )
-            for label, sizes in larger:
-                case = make_case(op.name, call, placement, label, index=index)
+            for shape, sizes in larger:
+                case = make_case(op.name, call, placement, shape, index=index)
                 if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):
-                    # What a cold count adds, confirmation takes away again.
+                    # One cold call is enough here. If a cache adds calls to it, confirmation finds out.
                     self._count_one(case, ask, warm=False)
                 else:
                     self._pool.leave_out(
-                        Count(case), f"{Reason.OVER_BUDGET}: too much work or memory for one call"
+                        Count(case), Reason.OVER_BUDGET, "too much work or memory for one call"
                     )
 
     def _count_one(self, case: Case, ask: Ask, *, warm: bool) -> Measurement:
         counted = ask(Count(case, warm))
         # Some kernels go wrong only past a size. The emulator's are the CPU's, so its values need no check.
         is_sound = counted.counts and self._environment.predicted
-        if not is_sound and not _was_too_big(counted):
+        if not is_sound and not _was_too_big(counted) and counted.code not in TRANSIENT:
             ask(Probe(case, seeds=1))
         return counted
 
@@ -135,14 +136,14 @@ class SweepStages:
 
         causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
         causes.sort(key=lambda cause: (cause[0].tracker_only, cause[0].evidence.fault is None))
-        with self._reserve():
+        with self._pool.using_the_reserve():
             self._pool.run(title, causes, _asking_for(again), confirms=True)
 
     def _time(self) -> None:
         self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
         suspects, others = worth_attributing(self._journal.measurements(), self._config)
         self._pool.run_alone("Attributing others", others, lambda case, ask: ask(Attribute(case)))
-        with self._reserve():
+        with self._pool.using_the_reserve():
             self._pool.run_alone("Attributing", suspects, lambda case, ask: ask(Attribute(case)))
             slow = [cause for cause in self._causes(confirmed=False) if cause[0].evidence.kernel]
             alone = _asking_for(lambda symptom: [*map(Time, self._kernel_cases(symptom))])
@@ -157,7 +158,7 @@ class SweepStages:
                     ]
                 )
             ]
-            causes.sort(key=lambda cause: not cause[0].rests_on_timing)  # The others stand without it.
+            causes.sort(key=lambda cause: not cause[0].rests_on_timing)  # The others are findings without it.
             again = _asking_for(lambda symptom: [*map(Time, self._cases_like(symptom))])
             self._pool.run_alone("Confirming times", causes, again, confirms=True)
 
@@ -165,20 +166,13 @@ class SweepStages:
         """Add verified rewrites to the symptom that each cause shows."""
 
         def fix(cause: list[Symptom], ask: Ask) -> None:
-            calls = next(m.calls for m in self._measured[cause[0].case.op] if m.calls)
+            calls = calls_of(self._measured[cause[0].case.op])
             cause[0] = with_fixes(cause[0], find_fixes(cause[0], calls, ask), self._config)
 
-        with self._reserve():
+        with self._pool.using_the_reserve():
             self._pool.run_alone(
                 "Trying rewrites", [cause for cause in causes if may_have_a_fix(cause[0])], fix
             )
-
-    @contextmanager
-    def _reserve(self) -> Iterator[None]:
-        """Let confirmation use the part of the budget that measuring leaves."""
-        deadline, self._pool.deadline = self._pool.deadline, self._confirm_until
-        yield
-        self._pool.deadline = deadline
 
     def _kernel_cases(self, symptom: Symptom) -> list[Case]:
         """Return the slow kernel's call alone, at each shape of the op's call."""
@@ -215,4 +209,4 @@ def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom]
 
 
 def _was_too_big(measurement: Measurement) -> bool:
-    return measurement.is_unknown_for(Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)
+    return measurement.code in (Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)

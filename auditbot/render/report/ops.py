@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from auditbot.records.explanations import KERNEL_ALONE
+from auditbot.records.cases import Placement
 from auditbot.records.findings import Finding
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Counts, Measurement, Timing
 from auditbot.records.reasons import Reason
 from auditbot.records.runs import Sweep
-from auditbot.runs.ranking import SPEED_KINDS
 
 # Worst first. An op is `noted` when its findings are too weak for an issue.
 Status = Literal["broken", "slow", "noted", "unknown", "passed", "skipped"]
@@ -54,7 +54,7 @@ def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
     """Return the rows, worst first. `findings` are by rank."""
     measured: dict[str, list[Measurement]] = defaultdict(list)
     for measurement in sweep.measurements:
-        if not (measurement.case and measurement.case.placement == KERNEL_ALONE):
+        if not (measurement.case and measurement.case.placement == Placement.KERNEL):
             measured[measurement.op].append(measurement)
     found: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
@@ -66,28 +66,31 @@ def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
 
 
 def _row(name: str, measured: list[Measurement], findings: list[Finding], skipped: str | None) -> OpRow:
-    status, reason = _standing(measured, findings, skipped)
+    status, reason = _status(measured, findings, skipped)
     gaps = dict.fromkeys(
         f"{_shape(m)}: {m.reason}"
         for m in measured
         if m.step in ("probe", "count", "time", "replay")
-        and m.reason not in (None, reason, Reason.NEVER_ON_DEVICE)
+        and m.reason not in (None, reason)
+        and m.code != Reason.NEVER_ON_DEVICE
     )
     return OpRow(name, status, reason, findings, _figures(measured), list(gaps))
 
 
-def _standing(
+def _status(
     measured: list[Measurement], findings: list[Finding], skipped: str | None
 ) -> tuple[Status, str | None]:
     strong = [finding for finding in findings if not finding.tracker_only]
     if strong:
-        return "slow" if all(finding.kind in SPEED_KINDS for finding in strong) else "broken", None
+        return "slow" if all(KINDS[finding.kind].is_speed for finding in strong) else "broken", None
     if findings:
         return "noted", None
     if skipped is not None:
         return "skipped", skipped
     if any(m.faults for m in measured):
         return "unknown", _UNCONFIRMED
+    if unjudged := next((m for m in measured if m.code == Reason.NOT_JUDGED), None):
+        return "unknown", unjudged.reason
     on_device = [m for m in measured if m.step != "catalog"]
     if any(m.outcome == "pass" for m in on_device):
         return "passed", None

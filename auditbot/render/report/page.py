@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from auditbot.records.findings import Finding
+from auditbot.records.kinds import KINDS
 from auditbot.records.plan import Action, Decision, Plan
 from auditbot.render import wording
 from auditbot.render.report.charts import growth_chart, time_chart
@@ -14,7 +15,7 @@ from auditbot.render.report.ops import STATUSES, op_rows
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import SPEED_KINDS, busiest
+from auditbot.runs.ranking import busiest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,4 +104,4 @@ def _group(finding: Finding) -> str:
         return "noted"
     if finding.owner == "torch":
         return "torch"
-    return "slow" if finding.kind in SPEED_KINDS else "broken"
+    return "slow" if KINDS[finding.kind].is_speed else "broken"

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from auditbot.triage.matching.symptoms import Complaint, cues_in
+from auditbot.records.kinds import Complaint
+from auditbot.triage.matching.symptoms import cues_in
 
 SAME_SHARE = 0.8  # of a message's words; people trim and reword what they quote
 FIRST_WORDS = 5

@@ -5,9 +5,10 @@ from collections import Counter
 from functools import cached_property
 
 from auditbot.records.issues import Issue
+from auditbot.records.kinds import Complaint
 from auditbot.triage.matching.messages import QuotedError, quoted_message
 from auditbot.triage.matching.passages import Passage, passages_of
-from auditbot.triage.matching.symptoms import FAILS, REQUEST, Complaint, Cues, cues_in
+from auditbot.triage.matching.symptoms import FAILS, REQUEST, Cues, cues_in
 
 MANY_KERNELS = 8  # an issue that asks for this many is a wish list
 MANY_SYMPTOMS = 3  # in one title

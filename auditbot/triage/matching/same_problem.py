@@ -3,18 +3,10 @@
 import re
 from collections.abc import Iterable
 
+from auditbot.records.kinds import Complaint
 from auditbot.triage.matching.pairs import Pair
 from auditbot.triage.matching.same_backend import on_same_backend
-from auditbot.triage.matching.symptoms import (
-    FAILS,
-    HOST_LOOP,
-    MEMORY,
-    Complaint,
-    Cues,
-    cues_in,
-    dtypes_in,
-    words_for,
-)
+from auditbot.triage.matching.symptoms import FAILS, HOST_LOOP, MEMORY, Cues, cues_in, dtypes_in, words_for
 from auditbot.triage.matching.trackers import lists_problem
 from auditbot.triage.matching.verdicts import NO, Level, Likeness, maybe, says, yes
 

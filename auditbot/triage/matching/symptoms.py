@@ -5,9 +5,9 @@ Every repetition in these patterns is bounded, so that no text makes them crawl.
 
 import re
 from collections.abc import Iterable
-from typing import Literal
 
-Complaint = Literal["placement", "dtype", "missing", "speed", "wrong", "abort", "hang", "exception"]
+from auditbot.records.kinds import Complaint
+
 # Each symptom with the words that showed it.
 Cues = dict[Complaint, str]
 
@@ -96,6 +96,20 @@ _CUES: dict[Complaint, re.Pattern[str]] = {
     "exception": any_of(r"assert(?:ion)?|illegal memory access|out of (?:memory|bounds)|oom|shape mismatch"),
 }
 
+# These cues have an everyday meaning too: a loop can be wrong and not slow, and an image can be
+# shifted 2x. Each counts only in a text that also has one of the words beside it.
+_NEEDS_SUPPORT = (
+    (
+        any_of(r".*loop.*|iterat.*|\d[\d.,]*[x×]"),
+        any_of(
+            r"slow\w{0,4}|fast\w{0,3}|speed\w{0,3}|perf\w{0,7}|time|takes?|cpu|sync\w{0,12}|launch\w{0,2}",
+            r"(?:remov|replac|avoid|eliminat|drop|batch|vectori[sz]|optimi[sz])\w{0,5}|without|instead",
+        ),
+    ),
+    (any_of("placement"), any_of(r"devices?|tensors?|buffers?|cpu")),
+    (any_of("precision"), any_of(r"los\w{1,3}|issues?|problems?|errors?|bugs?|poor|bad|lower|worse|cpu")),
+)
+
 # In a title, this asks for a kernel or brings one. In a body it is everyday talk.
 REQUEST = any_of(
     rf"(?:implement|support|enable|port)\w{{0,5}}(?=.{{0,80}}\b{_GPU}\b)|{_GPU} (?:support|version)",
@@ -126,7 +140,8 @@ def cues_in(text: str) -> Cues:
     """Return each symptom that a text claims, with its most telling words."""
     cues: Cues = {}
     for symptom, pattern in _CUES.items():
-        if claims := [cue[0] for cue in pattern.finditer(text) if not _is_denied(text[: cue.start()])]:
+        claims = [cue[0] for cue in pattern.finditer(text) if not _is_denied(text[: cue.start()])]
+        if claims := [claim for claim in dict.fromkeys(claims) if _is_supported(claim, text)]:
             cues[symptom] = max(claims, key=len)
     if "abort" in cues:
         cues.pop("exception", None)
@@ -141,6 +156,10 @@ def cues_in(text: str) -> Cues:
 def words_for(cues: Cues, symptoms: Iterable[Complaint]) -> str:
     """Return the words that claim one of some symptoms, or nothing."""
     return next((cues[symptom] for symptom in symptoms if symptom in cues), "")
+
+
+def _is_supported(cue: str, text: str) -> bool:
+    return all(support.search(text) for everyday, support in _NEEDS_SUPPORT if everyday.fullmatch(cue))
 
 
 def _is_denied(before: str) -> bool:

@@ -5,23 +5,12 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from auditbot.records.base import Kind
 from auditbot.records.findings import Finding
+from auditbot.records.kinds import KINDS, Complaint
 from auditbot.triage.matching.kernels import kernel_families, kernel_spellings
 from auditbot.triage.matching.messages import read_message
 from auditbot.triage.matching.names import Spellings
-from auditbot.triage.matching.symptoms import Complaint
 
-# People do not tell the three kinds of slowness apart.
-_SYMPTOM_BY_KIND: dict[Kind, Complaint] = {
-    "device-placement": "placement",
-    "unsupported-dtype": "dtype",
-    "missing-op": "missing",
-    "launch-bound": "speed",
-    "slow-path": "speed",
-    "inefficient": "speed",
-    "wrong-result": "wrong",
-}
 _CRASHES: tuple[Complaint, ...] = ("abort", "hang", "exception")
 # What people leave out of a name, in any library that follows torch's habits.
 _AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)(?:Loss|Descriptor|Detector|2d)$")
@@ -64,7 +53,7 @@ class Target:
     def symptoms(self) -> tuple[Complaint, ...]:
         """What a report of it would complain of."""
         if self.finding.kind != "crash":
-            return (_SYMPTOM_BY_KIND[self.finding.kind],)
+            return (KINDS[self.finding.kind].complaint,)
         if self.message is None:
             return _CRASHES
         return (self.message.symptom if self.message.symptom in _CRASHES else "exception",)

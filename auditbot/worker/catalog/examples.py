@@ -71,7 +71,7 @@ class _Recorder:
         self._method_by_code: dict[CodeType, str | None] = {}
         names = [*public_methods(target), entry_point(target)] if inspect.isclass(target) else [None]
         for name in names:
-            function = inspect.unwrap(getattr(target, name) if name else target)
+            function = inspect.unwrap(getattr(target, name) if name else target, stop=_is_copy)
             if hasattr(function, "__code__"):
                 self._method_by_code[function.__code__] = None if name == entry_point(target) else name
         self._built: dict[int, tuple[Any, _Values]] = {}  # holds each object, so that its id stays its own
@@ -152,6 +152,12 @@ class _Recorder:
             return source_of(map_tensors(value, lambda tensor: _Source(write(tensor))), of_object)
 
         return {name: one(name, value) for name, value in values.items()}
+
+
+def _is_copy(function: Any) -> bool:
+    """Tell whether a function is a copy of the one that it claims to wrap, and so never calls it."""
+    codes = [getattr(each, "__code__", None) for each in (function, function.__wrapped__)]
+    return len({code and (code.co_filename, code.co_firstlineno) for code in codes}) == 1 and all(codes)
 
 
 class _Source:

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import importlib.util
+import inspect
 import keyword
 import re
 import sys
@@ -10,11 +11,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
 from auditbot.config.schema import LibraryConfig
-from auditbot.records.cases import Call
+from auditbot.records.cases import Call, Placement
+from auditbot.records.digests import digest
 from auditbot.worker.catalog.drafts import (
     BASE_SIZES,
     Arguments,
@@ -23,6 +26,7 @@ from auditbot.worker.catalog.drafts import (
     parameters_of,
     written,
 )
+from auditbot.worker.core.tensors import named_tensors
 
 _MOVE = "{}.to(device)"
 
@@ -46,7 +50,7 @@ class Scripts:
         method = f".{draft.method}" if draft.method else ""
         callee = name if draft.constructor is None else "module"
         invocation = f"{callee}{method}({written(arguments, called_parameters(target, draft.method))})"
-        builds = {"function": ""} if draft.constructor is None else self._builds(name, target, draft)
+        builds = {Placement.FUNCTION: ""} if draft.constructor is None else self._builds(name, target, draft)
         text = "\n".join([*inputs.values(), *builds.values(), invocation])
         return Call(
             origin=draft.origin,
@@ -58,6 +62,29 @@ class Scripts:
             builds=builds,
             invocation=invocation,
         )
+
+    def outline(self, target: Any, draft: CallDraft) -> str:
+        """Return a digest of what makes two calls equivalent: see `CallId.outline`.
+
+        The sizes and values of tensors are left out, and so are the numbers of required arguments.
+        An edit of a docstring's example mostly changes only those.
+        """
+
+        def sketch(arguments: Arguments, parameters: list[inspect.Parameter]) -> dict[str, object]:
+            required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
+            sketched: dict[str, object] = {}
+            for name, source in sorted(arguments.items()):
+                tensors = (
+                    named_tensors(self.evaluate(source, draft.sizes), "", depth=2)
+                    if "torch" in source
+                    else ()
+                )
+                text = re.sub(r"\b([\d.]+|[BHWN])\b", "N", source) if name in required else source
+                sketched[name] = [(str(tensor.dtype), tensor.dim()) for _, tensor in tensors] or text
+            return sketched
+
+        built = sketch(draft.constructor or {}, parameters_of(target))
+        return digest((draft.method, built, sketch(draft.arguments, called_parameters(target, draft.method))))
 
     def _hoisted(self, arguments: Arguments, sizes: dict[str, int]) -> tuple[dict[str, str], Arguments]:
         """Give each argument that holds a tensor a variable, so that making it is not measured."""
@@ -80,14 +107,16 @@ class Scripts:
                     return self.generic_visit(node)
                 value = evaluate(ast.unparse(node), sizes)
                 if isinstance(value, Tensor):
-                    return _with_move(node)
+                    # A library may make float64 the default, but its users' images are still float32.
+                    is_wide = value.dtype == torch.get_default_dtype() == torch.float64
+                    return _with_move(node, ".float()" if is_wide else "")
                 if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute | ast.Name):
                     node = self.generic_visit(node)
                 return _with_move(node) if isinstance(value, nn.Module) else node
 
         return ast.unparse(Move().visit(ast.parse(source, mode="eval")))
 
-    def _builds(self, name: str, target: Any, draft: CallDraft) -> dict[str, str]:
+    def _builds(self, name: str, target: Any, draft: CallDraft) -> dict[Placement, str]:
         """Return each documented way for a module to reach the device. The first is the usual one."""
         parameters, mode = parameters_of(target), ".eval()" if draft.in_eval_mode else ""
 
@@ -97,31 +126,36 @@ class Scripts:
 
         plain, placed = built(_normal), built(lambda source: self._moved(source, draft.sizes))
         if not issubclass(target, nn.Module):
-            return {"function" if placed == plain else "arguments": placed}
-        builds = {"to": _MOVE.format(plain)}
+            return {Placement.FUNCTION if placed == plain else Placement.ARGUMENTS: placed}
+        builds = {Placement.TO: _MOVE.format(plain)}
         if placed != plain:
-            builds["arguments"] = _MOVE.format(placed)
+            builds[Placement.ARGUMENTS] = _MOVE.format(placed)
         # Some constructors ignore the default, so without the move a failure would be the user's.
-        builds["default-device"] = f"torch.set_default_device(device)\n{_MOVE.format(plain)}"
-        return builds | {"inputs": placed}
+        builds[Placement.DEFAULT_DEVICE] = f"torch.set_default_device(device)\n{_MOVE.format(plain)}"
+        return builds | {Placement.INPUTS: placed}
 
     def unmoved(self, call: Call, target: Any) -> Call | None:
         """Return the call without `.to(device)`, if the library lets such a module stay where it is."""
-        if "inputs" in call.builds and any(hasattr(target, name) for name in self._config.placement_methods):
-            return replace(call, builds={"inputs": call.builds["inputs"]})
+        if Placement.INPUTS in call.builds and any(
+            hasattr(target, name) for name in self._config.placement_methods
+        ):
+            return replace(call, builds={Placement.INPUTS: call.builds[Placement.INPUTS]})
         return None
 
-    def with_placements(self, call: Call, module: Any) -> dict[str, str]:
+    def with_placements(self, call: Call, module: Any) -> dict[Placement, str]:
         """Return the builds that suit a module, now that it has been built."""
-        builds = {placement: lines for placement, lines in call.builds.items() if placement != "inputs"}
+        builds = dict(call.builds)
+        builds.pop(Placement.INPUTS, None)
         if not isinstance(module, nn.Module):
             return builds
         for method, arguments in self._config.placement_methods.items():
             if call.inputs and hasattr(module, method) and next(module.parameters(), None) is None:
-                builds["inputs"] = call.builds["inputs"]
-            if "to" in builds and any(hasattr(child, method) for child in module.modules()):
+                builds[Placement.INPUTS] = call.builds[Placement.INPUTS]
+            if Placement.TO in builds and any(hasattr(child, method) for child in module.modules()):
                 each = f'for child in module.modules():\n    if hasattr(child, "{method}"):\n'
-                builds[method] = f"{builds['to']}\n{each}        child.{method}({arguments})"
+                builds[Placement(method)] = (
+                    f"{builds[Placement.TO]}\n{each}        child.{method}({arguments})"
+                )
         return builds
 
     def _imports(self, source: str) -> str:
@@ -148,5 +182,5 @@ def _normal(source: str) -> str:
     return ast.unparse(ast.parse(source, mode="eval"))
 
 
-def _with_move(node: ast.AST) -> ast.expr:
-    return ast.parse(_MOVE.format(f"({ast.unparse(node)})"), mode="eval").body
+def _with_move(node: ast.AST, cast: str = "") -> ast.expr:
+    return ast.parse(_MOVE.format(f"({ast.unparse(node)}){cast}"), mode="eval").body

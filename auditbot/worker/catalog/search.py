@@ -1,8 +1,8 @@
-"""Finds the calls of one op that pass on the CPU."""
+"""Finds the calls of one op that pass on the CPU, and which of their sizes can grow."""
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -11,10 +11,11 @@ import msgspec
 import torch
 from torch import nn
 
-from auditbot.protocol.cases import make_case
-from auditbot.protocol.error_kinds import first_line
+from auditbot.protocol.cases import make_case, other_small_case, with_sizes
+from auditbot.protocol.error_kinds import classify, first_line
 from auditbot.records.cases import Call, Op
 from auditbot.records.measurements import Measurement
+from auditbot.records.reasons import Reason, Unknown
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.drafts import (
     BASE_SIZES,
@@ -27,7 +28,6 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser
 from auditbot.worker.catalog.knowledge import Knowledge
-from auditbot.worker.catalog.scaling import frozen, scalable
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import public_methods
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
@@ -43,14 +43,10 @@ _ADDS_NOTHING = "it repeats another, or has no tensor"
 def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> Measurement:
     search = _Search(op, resolve(op.name), knowledge, scripts, bench)
     calls = search.run()
-    return Measurement(
-        op=op.name,
-        step="catalog",
-        outcome="pass" if calls else "unknown",
-        reason=None if calls else search.obstacle,
-        calls=calls,
-        unused_recipes=search.unused_recipes,
+    found = Measurement(
+        op=op.name, step="catalog", outcome="pass", calls=calls, unused_recipes=search.unused_recipes
     )
+    return found if calls else found.as_unknown(search.obstacle)
 
 
 class _Search:
@@ -65,16 +61,18 @@ class _Search:
         self._found: list[tuple[CallDraft, Call]] = []
         self._tried: set[str] = set()
         self._errors: list[str] = []
-        self._refusal: str | None = None
+        self._refusal: Unknown | None = None
         self.unused_recipes: dict[str, str] = {}
 
     @property
-    def obstacle(self) -> str:
+    def obstacle(self) -> Unknown:
         if self._refusal:
             return self._refusal
         if self._errors:
-            return f"no call passed on the CPU; the first gave {self._errors[0]}"
-        return "no example, recipe or guess gives it a tensor or a device"
+            is_machines = classify(self._errors[0]) == Reason.MACHINE
+            detail = f"no call passed on the CPU; the first gave {self._errors[0]}"
+            return Unknown(Reason.MACHINE if is_machines else Reason.OTHER, detail)
+        return Unknown(Reason.OTHER, "no example, recipe or guess gives it a tensor or a device")
 
     def run(self) -> tuple[Call, ...]:
         """Return the calls. Only the recipes, or else the first call, keep their size symbols."""
@@ -160,14 +158,15 @@ class _Search:
             with WorkLimit(self._limits.work_gb):
                 call = self._checked_either_way(self._with_device(draft))
         except Refused as refusal:
-            self._refusal = str(refusal)
-            self._errors.append(self._refusal)
+            self._refusal = refusal.why
+            self._errors.append(str(refusal))
             return False
         except CASE_ERRORS as error:
             self._errors.append(first_line(error))
             return False
         if call:
-            self._found.append((draft, call))
+            outline = self._scripts.outline(self._target, draft)
+            self._found.append((draft, msgspec.structs.replace(call, outline=outline)))
         return call is not None
 
     def _with_device(self, draft: CallDraft) -> CallDraft:
@@ -213,3 +212,33 @@ class _Search:
 
 def _is_chance(default: Any) -> bool:
     return type(default) is float and 0 <= default <= 1
+
+
+def scalable(op: str, call: Call, bench: Bench) -> Call:
+    """Return the call with only those size symbols left that can change."""
+    for free in _subsets(call.sizes):
+        candidate = frozen(call, {symbol: size for symbol, size in call.sizes.items() if symbol not in free})
+        try:
+            with WorkLimit(bench.config.catalog.work_gb):
+                bench.run(other_small_case(op, candidate, next(iter(call.builds))), CPU)
+        except CASE_ERRORS:
+            continue
+        return candidate
+    return frozen(call, call.sizes)
+
+
+def _subsets(sizes: dict[str, int]) -> Iterator[frozenset[str]]:
+    symbols = frozenset(sizes)
+    choices = (symbols, symbols - {"N"}, symbols - {"B"}, symbols - {"H", "W"}, symbols & {"B"})
+    return filter(None, dict.fromkeys(choices))
+
+
+def frozen(call: Call, sizes: dict[str, int]) -> Call:
+    """Return the call with numbers in the place of these symbols."""
+    return msgspec.structs.replace(
+        call,
+        sizes={symbol: size for symbol, size in call.sizes.items() if symbol not in sizes},
+        inputs={variable: with_sizes(source, sizes) for variable, source in call.inputs.items()},
+        builds={placement: with_sizes(lines, sizes) for placement, lines in call.builds.items()},
+        invocation=with_sizes(call.invocation, sizes),
+    )

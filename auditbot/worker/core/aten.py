@@ -1,22 +1,13 @@
-"""Watching aten calls. Outside the emulator, this is the one user of torch's private dispatch API."""
+"""Watching aten calls, and reading their schemas. Both need torch's private API."""
 
 import functools
-import operator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-# They allocate, or only relabel memory.
-_NO_WORK = {
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
-    *("_unsafe_view", "unsafe_split", "resize_", "set_", "is_same_size", "_assert_tensor_metadata"),
-}
-_REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "prod", "linalg_vector_norm"}
-# Their factors are unique only up to order, sign or basis.
-_DECOMPOSITIONS = ("svd", "eig", "qr", "lstsq")
-# Which of equal values they pick is left open.
-_BREAK_TIES = ("sort", "topk", "unique", "kthvalue", "median", "mode", "argm", "with_indices")
+from auditbot.protocol import aten_facts
+from auditbot.records.calls import AtenCall
 
 
 class Watcher(TorchDispatchMode):
@@ -57,62 +48,29 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
     return dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
-def overload_path(op: Any) -> str:
-    """Return "aten.sum.dim_IntList", as it stands under `torch.ops`."""
-    return str(op)
-
-
-@functools.cache
-def is_reduction(op: Any) -> bool:
-    return short_name(op) in _REDUCTIONS
-
-
 @functools.cache
 def does_work(op: Any) -> bool:
-    return not (op.is_view or torch.Tag.inplace_view in op.tags or short_name(op) in _NO_WORK)
+    return not (op.is_view or torch.Tag.inplace_view in op.tags or short_name(op) in aten_facts.NO_WORK)
 
 
-def is_random(op: Any) -> bool:
-    # Attention and RNNs carry the tag for their dropout alone.
-    has_dropout = any(argument.name.startswith("dropout") for argument in op._schema.arguments)
-    return torch.Tag.nondeterministic_seeded in op.tags and not has_dropout
+def overload_name(op: Any) -> str:
+    return str(op._overloadname)
 
 
-def is_decomposition(op: Any) -> bool:
-    return any(word.startswith(_DECOMPOSITIONS) for word in short_name(op).split("_"))
+def output_names(op: Any) -> list[str]:
+    return [output.name for output in op._schema.returns]
 
 
-def breaks_ties(op: Any) -> bool:
-    returns_indices = any(output.name == "indices" for output in op._schema.returns)
-    return returns_indices or any(word in short_name(op) for word in _BREAK_TIES)
+def is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags
 
 
-def writes_a_place_twice(op: Any, arguments: dict[str, Any]) -> bool:
-    """Tell whether a write by index has duplicate indices. Which value stays is then left open."""
-    name = short_name(op).strip("_")
-    if arguments.get("accumulate") or arguments.get("reduce") or "accumulate" in name:
-        return False
-    if "index_put" in name and arguments["values"].numel() > 1:
-        indices = [None if index is None else index.cpu() for index in arguments["indices"]]
-        hits = torch.ops.aten.index_put(
-            _blank(arguments["self"]), indices, torch.ones((), device="cpu"), True
-        )
-    elif name == "scatter" and "src" in arguments:
-        index = arguments["index"].cpu().long()
-        hits = _blank(arguments["self"]).scatter_add(arguments["dim"], index, _blank(index) + 1)
-    elif name in ("index_copy", "put"):  # `put` counts from the end too.
-        hits = (arguments["index"].cpu() % max(arguments["self"].numel(), 1)).unique(return_counts=True)[1]
-    elif name == "as_strided_scatter":
-        size, stride = arguments["size"], arguments["stride"]
-        places = torch.arange(sum(map(operator.mul, size, stride)) + 1, device="cpu")
-        hits = places.as_strided(size, stride).unique(return_counts=True)[1]
-    elif name in ("max_unpool2d", "max_unpool3d"):
-        planes = arguments["indices"].cpu().flatten(-len(arguments["output_size"]))
-        return bool((planes.sort().values.diff() == 0).any())
-    else:
-        return False
-    return bool((hits > 1).any())
+def resolve(call: AtenCall) -> Any:
+    return getattr(getattr(torch.ops.aten, call.name), call.overload)
 
 
-def _blank(like: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(like.shape, device="cpu")  # A case may have set another default device.
+def is_random(op: Any, arguments: dict[str, Any]) -> bool:
+    """Attention and RNNs carry torch's tag for their dropout alone, so for them that rate decides."""
+    if rates := [name for name in argument_names(op) if name in ("dropout", "dropout_p")]:
+        return any(map(arguments.get, rates))
+    return torch.Tag.nondeterministic_seeded in op.tags

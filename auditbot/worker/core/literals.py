@@ -84,19 +84,29 @@ def _rounded(values: Any) -> str:
 
 
 def random_like(tensor: Tensor, shape: list[str]) -> str:
-    sizes = ", ".join(shape)
     if not tensor.numel():
-        return f"torch.zeros({sizes}, dtype={source_of(tensor.dtype, repr)})"
-    if tensor.dtype == torch.bool:
-        return f"(torch.rand({sizes}) > 0.5)"
-    if tensor.is_complex():
-        return f"torch.randn({sizes}, dtype=torch.complex64)"
+        return f"torch.zeros({', '.join(shape)}, dtype={source_of(tensor.dtype, repr)})"
+    return random_within(bounds_of(tensor), tensor.dtype, shape)
+
+
+def bounds_of(tensor: Tensor) -> tuple[float, float]:
+    """Return a tensor's least and greatest value, or -1 and 1 if it has none that could be written."""
+    if not tensor.numel() or tensor.is_complex():
+        return -1, 1
     low, high = (float(bound) for bound in tensor.detach().aminmax())
-    if not math.isfinite(low + high):
-        return f"torch.randn({sizes})"
-    if not tensor.is_floating_point():
-        dtype = "" if tensor.dtype == torch.int64 else f", dtype={tensor.dtype}"
-        return f"torch.randint({int(low)}, {int(high) + 1}, ({sizes},){dtype})"
+    return (low, high) if math.isfinite(low + high) else (-1, 1)
+
+
+def random_within(bounds: tuple[float, float], dtype: torch.dtype, shape: list[str]) -> str:
+    """Return the source of random values in about that range. Floating ones get the default dtype."""
+    (low, high), sizes = bounds, ", ".join(shape)
+    if dtype == torch.bool:
+        return f"(torch.rand({sizes}) > 0.5)"
+    if dtype.is_complex:
+        return f"torch.randn({sizes}, dtype=torch.complex64)"
+    if not dtype.is_floating_point:
+        cast = "" if dtype == torch.int64 else f", dtype={dtype}"
+        return f"torch.randint({int(low)}, {int(high) + 1}, ({sizes},){cast})"
     if low < 0:
         return f"torch.randn({sizes})"
     return f"torch.rand({sizes})" if high <= 1 else f"(torch.rand({sizes}) * {math.ceil(high)})"

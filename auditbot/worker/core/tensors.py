@@ -5,6 +5,7 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -52,3 +53,9 @@ def flat_tensors(values: Any) -> list[Tensor]:
     if isinstance(values, list | tuple):
         return [tensor for item in values for tensor in flat_tensors(item)]
     return []
+
+
+def widened(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from auditbot.protocol import aten_facts
 from auditbot.records.base import GB
 from auditbot.records.reasons import Reason
 from auditbot.worker.core import aten
@@ -14,7 +15,6 @@ from auditbot.worker.core.tensors import flat_tensors
 
 # A CPU does about this many multiplications of a convolution in the time that it writes one byte.
 _MULTIPLICATIONS_A_BYTE = 16
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 
 
 class Work:
@@ -46,7 +46,7 @@ class Work:
     def _add(self, work: int) -> None:
         self.total_bytes += work
         if self.total_bytes > self._limit_gb * GB:
-            raise Refused(f"{Reason.OVER_BUDGET}: more than {self._limit_gb:g} GB of work")
+            raise Refused(f"more than {self._limit_gb:g} GB of work", Reason.OVER_BUDGET)
 
 
 class WorkLimit(aten.Watcher):
@@ -71,7 +71,7 @@ def _multiplications(op: Any, args: Any) -> int:
         image, weight, _, strides = args[:4]
         positions = image.numel() // max(image.shape[1], 1) // max(strides[0], 1) ** (image.dim() - 2)
         return int(positions * weight.numel())
-    if name in _PRODUCTS:
+    if name in aten_facts.PRODUCTS:
         left, right = flat_tensors(args)[-2:]
         return left.numel() * right.shape[-1]
     return 0

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import describe
-from auditbot.protocol.messages import Snapshot, SnapshotTaken
+from auditbot.protocol.messages import Compared, Snapshot, SnapshotTaken
 from auditbot.records.cases import Case
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench
 from auditbot.worker.fixes.trials import Scenario, results_of
-from auditbot.worker.judge.compare import largest_difference
+from auditbot.worker.judge.outputs import judge_edit
+from auditbot.worker.judge.verdicts import SAME
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
 
@@ -24,10 +25,11 @@ def snapshot(request: Snapshot, bench: Bench) -> SnapshotTaken:
     except CASE_ERRORS as error:
         return SnapshotTaken(error=describe(error))
     values = gradients = None
-    if request.save_to:
+    if request.save_to or request.compare_with:
         with suppress(*CASE_ERRORS):  # Some ops refuse inputs that need gradients.
             results = results_of(Scenario("", case), bench.device.type, bench)
-            torch.save((results.values, results.gradients), request.save_to)
+            if request.save_to:
+                torch.save((results.values, results.gradients), request.save_to)
             if request.compare_with and Path(request.compare_with).exists():
                 other_values, other_gradients = torch.load(request.compare_with, weights_only=True)
                 values = _difference(results.values, other_values)
@@ -45,12 +47,8 @@ def _seconds(case: Case, bench: Bench) -> dict[str, float]:
         return {CPU: median(sample() for _ in range(bench.config.timing.min_samples))}
 
 
-def _difference(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None) -> str | None:
+def _difference(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None) -> Compared | None:
     if not ours and not theirs:
         return None
-    if not ours or not theirs or ours.keys() != theirs.keys():
-        return "on one side only"
-    largest = max(largest_difference(ours[name], theirs[name]) for name in ours)
-    if largest == float("inf"):
-        return "another shape, or NaN elsewhere"
-    return f"{largest:.3g}" if largest else "equal"
+    verdict, largest = judge_edit(theirs or {}, ours)
+    return Compared(verdict == SAME, None if largest == torch.inf else largest)

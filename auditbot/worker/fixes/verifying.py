@@ -12,16 +12,15 @@ from auditbot.records.explanations import Fix, Gain, Rewrite
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.fixes.patching import Patch
 from auditbot.worker.fixes.trials import TIED_VALUES, Computed, CpuFallback, Scenario, results_of, trials
-from auditbot.worker.judge.compare import largest_difference, scale_of
+from auditbot.worker.judge.outputs import judge_edit
+from auditbot.worker.judge.verdicts import SAME
 from auditbot.worker.measure.timing import sampler, timing_conditions
 
-# Shares of the largest value. Summing in another order stays within them.
-_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
 
 
 class Rejected(Refused):
-    """Its text is the reason."""
+    """A rewrite failed a check. Its text says which."""
 
 
 def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, bench: Bench) -> Fix:
@@ -96,13 +95,13 @@ class _Check:
                 new = results_of(trial, device_type, self.bench)
         except CASE_ERRORS as error:
             raise Rejected(f"{where} it raises {describe(error):.200}") from None
-        values = _difference(old.values, new.values, trial, f"{where} the values differ")
+        values = _difference(old.values, new.values, f"{where} the values differ")
         gradients = None
         if new.gradients is None and not needs_backward:
             self.unchecked.append(f"gradients on {device_type.upper()}, whose backward pass fails")
         elif old.gradients is not None:
             try:
-                gradients = _difference(old.gradients, new.gradients, trial, f"{where} the gradients differ")
+                gradients = _difference(old.gradients, new.gradients, f"{where} the gradients differ")
             except Rejected:
                 # The library may choose which of equal values gets the gradient; the reader must know.
                 if not (self.is_librarys_own and trial.name == TIED_VALUES):
@@ -118,17 +117,13 @@ def _larger(first: float | None, second: float | None) -> float | None:
     return max((number for number in (first, second) if number is not None), default=None)
 
 
-def _difference(
-    old: dict[str, Tensor], new: dict[str, Tensor] | None, trial: Scenario, complaint: str
-) -> float | None:
-    if new is None or new.keys() != old.keys():
-        raise Rejected(complaint)
-    differences = {name: largest_difference(new[name], old[name]) for name in old}
-    for name, found in differences.items():
-        allowed = _TOLERANCE[trial.dtype] * scale_of(old[name]) if old[name].is_floating_point() else 0
-        if found > allowed or new[name].dtype != old[name].dtype:
-            raise Rejected(f"{complaint}, by {found:.3g} in {name}")
-    return max(differences.values(), default=None)
+def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> float | None:
+    """Return the largest absolute difference, or raise Rejected unless the judge finds them the same."""
+    verdict, largest = judge_edit(old, new)
+    if verdict != SAME:
+        where = f", by {largest:.3g} in {verdict.wrong.output}" if verdict.wrong and largest else ""
+        raise Rejected(complaint + where)
+    return largest
 
 
 def _gains(patch: Patch, case: Case, bench: Bench) -> Iterator[Gain]:

@@ -1,22 +1,38 @@
-"""Finds the kernel that raises or goes wrong on the device, by repeating each one on the CPU."""
+"""Repeats each of the device's aten calls on the CPU, from the device's own inputs.
+
+That finds the kernel that raises or goes wrong. It also finds the kernels that may rightly give
+another result, such as a decomposition or a tie, and follows which tensors depend on them.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from auditbot.protocol import aten_facts
 from auditbot.protocol.error_kinds import describe
-from auditbot.records.base import Frame, Kind
+from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.digests import error_gist
+from auditbot.records.kinds import Kind
+from auditbot.records.measurements import Difference
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.core.tensors import flat_tensors, map_tensors
-from auditbot.worker.judge.compare import difference, is_close
-from auditbot.worker.judge.values import widened
-from auditbot.worker.kernels.kernel_source import kernel_case
+from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
+from auditbot.worker.judge.verdicts import SAME, is_close
+from auditbot.worker.kernels.capture import kernel_case
+
+
+class Freedom(IntEnum):
+    """How far a tensor may rightly differ between devices."""
+
+    NONE = 0
+    ORDER = 1  # its values may stand in another order
+    ANY = 2
 
 
 @dataclass(frozen=True)
@@ -24,78 +40,97 @@ class BadKernel:
     name: str
     frames: tuple[Frame, ...]
     alone: Case | None
-    error: str  # without its numbers; empty for wrong values
+    error: str = ""  # what it raised, without the numbers
+    difference: Difference | None = None
 
 
 class Shadow(aten.Watcher):
-    """Repeats each aten call of the device on the CPU, from the device's own inputs."""
-
     def __init__(self, case: Case, bench: Bench) -> None:
         super().__init__()
         self._case, self._bench = case, bench
         self.raised: BadKernel | None = None  # the last that raised where the CPU did not
         self.wrong: BadKernel | None = None  # the first
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        device = self._bench.device
-        if not aten.does_work(op) or all(
-            tensor.is_cpu for tensor in flat_tensors([args, [*kwargs.values()]])
-        ):
-            return op(*args, **kwargs)
-        on_cpu = map_tensors((args, kwargs), lambda tensor: tensor.detach().to(CPU, copy=True))
-        expected = _on_cpu(op, on_cpu, Tensor.clone)
-        if expected is None:
-            return op(*args, **kwargs)
-        self._bench.announce(device.type, aten.kernel_name(op))
-        try:
-            result = op(*args, **kwargs)
-            device.synchronize()
-        except Exception as error:
-            self.raised = self._bad(op, args, kwargs, error_gist(describe(error)))
-            raise
-        finally:
-            self._bench.announce(device.type, None)
-        if not self.wrong and self._is_wrong(op, on_cpu, flat_tensors(result), expected):
-            self.wrong = self._bad(op, args, kwargs, "")
-        return result
+        self.outputs: dict[str, Freedom] = {}  # of the case, if it ran to its end
+        self._by_storage: dict[int, Freedom] = {}
+        # Once Python has read a value, all that is computed afterwards may depend on it.
+        self._read_by_python = Freedom.NONE
 
     def kernel_showing(self, kind: Kind) -> BadKernel | None:
         return self.wrong if kind == "wrong-result" else self.raised
 
-    def _bad(self, op: Any, args: Any, kwargs: dict[str, Any], error: str) -> BadKernel:
+    def freedom_of(self, tensor: Tensor) -> Freedom:
+        return self._by_storage.get(_storage_of(tensor), Freedom.NONE)
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        arguments = aten.named_arguments(op, args, kwargs)
+        inputs = flat_tensors([*arguments.values()])
+        inherited = max([self._read_by_python, *map(self.freedom_of, inputs)])
+        uses_device = not all(tensor.is_cpu for tensor in inputs)
+        is_free = False
+        if uses_device and aten.does_work(op):
+            result, is_free = self._beside_the_cpu(op, arguments)
+        else:
+            result = op(*args, **kwargs)
+        outputs = flat_tensors(result)
+        if aten.does_work(op) and (not outputs or (uses_device and outputs[0].is_cpu)):
+            self._read_by_python = inherited
+        name = aten.short_name(op)
+        for index, output in enumerate(outputs):
+            part = "result" if isinstance(result, Tensor) else f"result[{index}]"
+            is_factor = part not in aten_facts.DECOMPOSITIONS.get(name, (part,))
+            is_draw = not output.is_cpu and not self._bench.device.predicted and aten.is_random(op, arguments)
+            # Where a tie went another way, the values are the same and only their places differ.
+            is_choice = is_free and (name not in aten_facts.RETURN_PLACES or index == len(outputs) - 1)
+            own = Freedom.ANY if is_factor or is_draw or is_choice else Freedom(name in aten_facts.ORDERING)
+            self._by_storage[_storage_of(output)] = max(inherited, own)
+        return result
+
+    def _beside_the_cpu(self, op: Any, arguments: dict[str, Any]) -> tuple[Any, bool]:
+        """Return the device's result, and whether it differs from the CPU's without being wrong."""
+        device, limits = self._bench.device, self._bench.config.values
+        on_cpu = map_tensors(arguments, lambda tensor: tensor.detach().to(CPU, copy=True))
+        on_cpu |= {"device": torch.device(CPU)} if on_cpu.get("device") else {}
+        try:
+            with torch.random.fork_rng([], enabled=aten.is_random(op, arguments), device_type=CPU):
+                cpu = run_on_cpu(op, on_cpu, Tensor.clone)
+        except Exception:  # The CPU lacks this kernel, or the call is invalid.
+            return op(**arguments), False
+        self._bench.announce(device.type, aten.kernel_name(op))
+        try:
+            result = op(**arguments)
+            device.synchronize()
+        except Exception as error:
+            self.raised = self._bad(op, arguments, error=error_gist(describe(error)))
+            raise
+        finally:
+            self._bench.announce(device.type, None)
+        found = KernelRun(map_tensors(result, Tensor.cpu))
+        verdict = judge_kernel(op, on_cpu, KernelRun(cpu.result), found, limits)
+        if verdict.wrong:
+            self.wrong = self.wrong or self._bad(op, arguments, difference=verdict.wrong)
+            return result, False
+        if aten.short_name(op) in aten_facts.RETURN_PLACES:
+            return result, not is_close(flat_tensors(found.result)[-1], flat_tensors(cpu.result)[-1], limits)
+        return result, verdict != SAME
+
+    def _bad(self, op: Any, arguments: dict[str, Any], **evidence: Any) -> BadKernel:
         alone = None
         with suppress(RuntimeError):  # After a fault, the device may not give its values back.
-            alone = kernel_case(self._case, op, args, kwargs)
-        return BadKernel(aten.kernel_name(op), self._bench.source.stack(), alone, error)
-
-    def _is_wrong(self, op: Any, on_cpu: Any, results: list[Tensor], expected: list[Tensor]) -> bool:
-        arguments = aten.named_arguments(op, *on_cpu)
-        if aten.is_random(op) or aten.is_decomposition(op) or aten.writes_a_place_twice(op, arguments):
-            return False
-        limits = self._bench.config.values
-        for index, (result, cpu) in enumerate(zip(results, expected, strict=False)):
-            is_choice = aten.breaks_ties(op) and cpu.dtype == torch.int64
-            # Devices fill a kernel's workspace outputs differently, or leave them empty.
-            is_workspace = index > 0 and result.shape != cpu.shape
-            if is_choice or is_workspace or is_close(result.cpu(), cpu, limits):
-                continue
-            reference = _on_cpu(op, on_cpu, lambda tensor: widened(tensor).clone()) or expected
-            if difference("", result.cpu(), [cpu], reference[index], limits):
-                return True
-        return False
+            alone = kernel_case(self._case, op, arguments)
+        return BadKernel(aten.kernel_name(op), self._bench.source.stack(), alone, **evidence)
 
 
-def _on_cpu(op: Any, arguments: Any, copy: Any) -> list[Tensor] | None:
-    args, kwargs = map_tensors(arguments, copy)
-    if kwargs.get("device") is not None:
-        kwargs["device"] = torch.device(CPU)
-    with suppress(Exception), torch.random.fork_rng(devices=[], enabled=aten.is_random(op), device_type=CPU):
-        return flat_tensors(op(*args, **kwargs))
-    return None
+def _storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def shadowed(case: Case, seed: int, bench: Bench) -> Shadow:
     shadow = Shadow(case, bench)
-    with suppress(*CASE_ERRORS), bench.on(bench.device.type), shadow:
-        Prepared(case, bench.device.type, seed).invoke()
+    with suppress(*CASE_ERRORS), bench.on(bench.device.type):
+        with shadow:
+            prepared = Prepared(case, bench.device.type, seed)
+            result = prepared.invoke()
+        shadow.outputs = {
+            name: shadow.freedom_of(tensor) for name, tensor in prepared.outputs(result).items()
+        }
     return shadow

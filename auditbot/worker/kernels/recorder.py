@@ -6,31 +6,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
 from auditbot.config.schema import ReplayConfig
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.recording import CALLS, VALUES
-from auditbot.records.base import MB
-from auditbot.records.calls import AtenCall, Constant, Layout, Number, Operand, RecordedCall, Stored
+from auditbot.records.base import MB, to_json
+from auditbot.records.calls import Operand, RecordedCall
 from auditbot.records.digests import short_hash
 from auditbot.worker.core import aten
-from auditbot.worker.kernels import ops
+from auditbot.worker.core.literals import Unwritable
+from auditbot.worker.kernels import interception
+from auditbot.worker.kernels.capture import captured, stored_operand
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout}
 # Large calls stop at this share of the disk limit, so that the last tests' small ones still fit.
 _LARGE_BYTES, _SHARE_FOR_LARGE = 2**16, 0.75
-_UNSUPPORTED = "an argument that is no dense CPU tensor or plain value"
 
 
-class _LeftOut(Exception):
-    pass
-
-
-class Recorder(ops.Bystander):
+class Recorder(interception.Bystander):
     def __init__(self, folder: Path, name: str, limits: ReplayConfig) -> None:
         super().__init__()
         self.test = ""
@@ -57,7 +53,7 @@ class Recorder(ops.Bystander):
             # While torch.jit traces, a size is a tensor, which every dispatch mode gets as a number.
             if "Expected a value of type 'Tensor'" not in str(error):
                 raise
-        return op(*ops.with_numbers_as_tensors(op, args), **kwargs)
+        return op(*interception.with_numbers_as_tensors(op, args), **kwargs)
 
     def on_composite(self, op: Any, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an op whole, and not the parts that the CPU makes of it."""
@@ -84,23 +80,27 @@ class Recorder(ops.Bystander):
         self._seen.add(digest)
         try:
             self._save(f"{op}{key}", op, aten.named_arguments(op, args, kwargs))
-        except _LeftOut as reason:
+        except Unwritable as reason:
             self.left_out[str(reason)] += 1
         except Exception as error:  # Whatever went wrong here must not fail the test.
             self.left_out[f"could not be saved: {type(error).__name__}"] += 1
 
     def _save(self, key: str, op: Any, arguments: dict[str, Any]) -> None:
-        if reason := ops.why_not_replayed(op):
-            raise _LeftOut(reason)
+        if reason := interception.why_not_replayed(op):
+            raise Unwritable(reason)
         start = self._values_file.tell()
         sizes: dict[int, int] = {}  # of the storages, by address
 
-        def stored_at(tensor: Tensor) -> int:
+        def operand_of(tensor: Tensor) -> Operand:
             storage = tensor.untyped_storage()
+            has_bytes = type(tensor) in _PLAIN_TENSORS and tensor.is_cpu
+            if not has_bytes or (storage.nbytes() and not storage.data_ptr()):
+                raise Unwritable("a tensor that has no values on the CPU")
             sizes.setdefault(storage.data_ptr(), storage.nbytes())
-            return start + sum([*sizes.values()][: [*sizes].index(storage.data_ptr())])
+            before = [*sizes.values()][: [*sizes].index(storage.data_ptr())]
+            return stored_operand(tensor, self._name, start + sum(before))
 
-        described = {name: self._described(value, stored_at) for name, value in arguments.items()}
+        call = captured(op, arguments, operand_of)
         self._check_room(start, sum(sizes.values()))
         for address, size in sizes.items():
             self._values_file.write((ctypes.c_char * size).from_address(address))
@@ -108,51 +108,18 @@ class Recorder(ops.Bystander):
         ends = dict.fromkeys((*live[:1], *live[-1:]))
         recorded = RecordedCall(
             signature=short_hash(key),
-            call=AtenCall(aten.short_name(op), ops.overload_name(op), described),
+            call=call,
             test=self.test,
-            backward=ops.is_in_backward(),
+            backward=interception.is_in_backward(),
             frames=tuple(self.source.frame_of(f.f_code, f.f_lineno) for f in ends) if self.source else (),
         )
-        self._calls_file.write(msgspec.json.encode(recorded) + b"\n")
+        self._calls_file.write(to_json(recorded) + b"\n")
 
     def _check_room(self, used: int, size: int) -> None:
         if size > self._limits.max_call_mb * MB:
-            raise _LeftOut("over replay.max_call_mb")
+            raise Unwritable("over replay.max_call_mb")
         if used + size > self._limits.max_disk_mb * MB * (_SHARE_FOR_LARGE if size > _LARGE_BYTES else 1):
-            raise _LeftOut("over replay.max_disk_mb")
-
-    def _described(self, value: Any, stored_at: Callable[[Tensor], int]) -> Any:
-        match value:
-            case None | bool() | int() | str():
-                return value
-            case float() | complex():
-                return Number(repr(value), isinstance(value, complex))
-            case list() | tuple() if not any(isinstance(item, list | tuple) for item in value):
-                return tuple(self._described(item, stored_at) for item in value)
-            case torch.Generator():
-                return None
-            case torch.device() if value.type == "cpu":
-                return Constant("device")
-            case torch.dtype() | torch.memory_format():
-                return Constant(str(value).removeprefix("torch."))
-            case torch.layout() if value == torch.strided:
-                return Constant("strided")
-            case Tensor() if _is_dense(value):
-                dtype = str(value.dtype).removeprefix("torch.")
-                size = value.untyped_storage().nbytes() // value.element_size()
-                layout = Layout(tuple(value.shape), value.stride(), int(value.storage_offset()), size)
-                return Operand(dtype, layout, Stored(self._name, stored_at(value), dtype, layout))
-        raise _LeftOut(_UNSUPPORTED)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Tell whether a tensor's values are just the bytes of its storage."""
-    if type(tensor) not in _PLAIN_TENSORS or not tensor.is_cpu or tensor.layout != torch.strided:
-        return False
-    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
-        return False
-    storage = tensor.untyped_storage()
-    return bool(storage.data_ptr() or not storage.nbytes())
+            raise Unwritable("over replay.max_disk_mb")
 
 
 def _key(values: Any, storages: list[int]) -> tuple[Any, ...]:

@@ -1,78 +1,35 @@
-"""Writes a recorded call as source that needs only torch, with the layout and values that it has."""
+"""Writes aten calls as source that needs only torch, with the layout and values that each has.
+
+A replay runs these same lines, so a reproducer cannot differ from what was judged.
+"""
 
 import base64
+import itertools
+import keyword
 import math
 import zlib
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from auditbot.records.calls import Argument, AtenCall, Constant, Number, Operand
-from auditbot.records.cases import Case
-from auditbot.records.explanations import KERNEL_ALONE
+from auditbot.records.calls import Argument, AtenCall, Constant, Number, Operand, Stored
+from auditbot.records.cases import Case, Placement, Shape
 from auditbot.worker.core import aten
-from auditbot.worker.kernels import operands, ops
+from auditbot.worker.core.bench import Refused
+from auditbot.worker.core.literals import random_within
 
 _MAX_LITERAL_VALUES = 128
+# Between and around the values of a rebuilt view, so that a kernel that reads there goes wrong.
+# Among integers the filler is 0, which is a valid index.
+_FLOAT_FILLER = 7
+
+Read = Callable[[Stored], Tensor]  # gives a whole storage
+Write = Callable[[Tensor], str]  # gives an expression for a contiguous copy of a tensor
 
 
-def as_case(call: AtenCall, before: Sequence[AtenCall], folder: Path) -> Case:
-    """The operands are named x0, x1 and so on."""
-    lines = []
-    for earlier in before:
-        lines += [*_setup(earlier, folder), f"{_invocation(earlier)}  # an earlier call", ""]
-    setup = "\n".join([*lines, *_setup(call, folder)])
-    return Case(
-        op=call.kernel,
-        placement=KERNEL_ALONE,
-        shape=call.shapes,
-        imports="import base64, zlib\nimport torch" if "zlib." in setup else "import torch",
-        setup=setup,
-        invocation=_invocation(call),
-    )
-
-
-def _setup(call: AtenCall, folder: Path) -> list[str]:
-    lines: list[str] = []
-    storages: dict[object, str] = {}
-    identities = [operands.storage_identity(operand, index) for index, operand in enumerate(call.operands)]
-    for index, (operand, identity) in enumerate(zip(call.operands, identities, strict=True)):
-        layout, move = operand.layout, "" if operand.on_cpu else ".to(device)"
-        if layout.is_plain and identities.count(identity) == 1:
-            lines.append(f"x{index} = {_values(operand, index, folder)}{move}")
-            continue
-        as_view = f".as_strided({layout.shape}, {layout.strides}, {layout.offset})"
-        if identity not in storages:
-            name = storages[identity] = f"storage{index}"
-            if operand.stored and not operand.rebuilt:
-                whole = operands.read_storage(operand.stored, folder).to(operands.constant(operand.dtype))
-                lines.append(f"{name} = {_literal(whole)}{move}")
-            else:
-                size, filler = layout.storage_size, operands.filler(operand)
-                lines += [
-                    f"{name} = torch.full(({size},), {filler}, dtype={operands.constant(operand.dtype)})",
-                    f"{name}[torch.arange({size}){as_view}] = {_values(operand, index, folder)}",
-                    *([f"{name} = {name}{move}"] if move else []),
-                ]
-        lines.append(f"x{index} = {storages[identity]}{as_view}")
-    return lines
-
-
-def _values(operand: Operand, index: int, folder: Path) -> str:
-    shape, dtype = operand.layout.shape, operands.constant(operand.dtype)
-    if not operand.stored:
-        cast = "" if dtype == torch.float32 else f".to({dtype})"
-        return f"torch.rand({shape}, generator=torch.Generator().manual_seed({index})){cast}"
-    tile, repeats = operands.tile_of(operand, operand.stored, folder)
-    if tile.shape == shape:
-        return _literal(tile)
-    return f"{_literal(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
-
-
-def _literal(tensor: Tensor) -> str:
+def literal(tensor: Tensor) -> str:
     if not tensor.numel():
         return f"torch.empty({tuple(tensor.shape)}, dtype={tensor.dtype})"
     if tensor.numel() <= _MAX_LITERAL_VALUES:
@@ -83,16 +40,25 @@ def _literal(tensor: Tensor) -> str:
     return f"torch.frombuffer({data}, dtype={tensor.dtype}).reshape({tuple(tensor.shape)})"
 
 
-def _python(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_python, value))}]"
-    if isinstance(value, complex):
-        return f"complex({_python(value.real)}, {_python(value.imag)})"
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
+def script_of(calls: Sequence[AtenCall], read: Read, write: Write = literal) -> Case:
+    """Return the last call as a case, which makes the others first. The operands are x0, x1 and so on."""
+    *earlier, call = calls
+    lines = []
+    for other in earlier:
+        lines += [*_setup(other, read, write), f"{_invocation(other)}  # an earlier call", ""]
+    setup = "\n".join([*lines, *_setup(call, read, write)])
+    return Case(
+        op=call.kernel,
+        placement=Placement.KERNEL,
+        shape=Shape.BASE,
+        imports="import base64, zlib\nimport torch" if "zlib." in setup else "import torch",
+        setup=setup,
+        invocation=_invocation(call),
+    )
 
 
-def _invocation(call: AtenCall) -> str:
-    numbers = iter(range(len(call.operands)))
+def argument_sources(call: AtenCall) -> dict[str, str]:
+    numbers = itertools.count()
 
     def source(value: Argument) -> str:
         match value:
@@ -101,14 +67,92 @@ def _invocation(call: AtenCall) -> str:
             case Operand():
                 return f"x{next(numbers)}"
             case Number():
-                return _python(operands.number(value))
+                return _python(complex(value.text) if value.is_complex else float(value.text))
             case Constant():
-                return "device" if value.name == "device" else str(operands.constant(value.name))
+                return "device" if value.name == "device" else str(constant(value.name))
         return repr(value)
 
-    first = aten.argument_names(ops.resolve(call))[:1]
-    arguments = [
-        source(value) if index == 0 and name in first else f"{name}={source(value)}"
-        for index, (name, value) in enumerate(call.arguments.items())
-    ]
+    return {name: source(value) for name, value in call.arguments.items()}
+
+
+def constant(name: str) -> Any:
+    value = getattr(torch, name, None)
+    if not isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        raise Refused(f"this torch has no {name}")
+    return value
+
+
+def _invocation(call: AtenCall) -> str:
+    first = aten.argument_names(aten.resolve(call))[:1]
+
+    def passed(index: int, name: str, source: str) -> str:
+        if index == 0 and name in first:
+            return source
+        return f'**{{"{name}": {source}}}' if keyword.iskeyword(name) else f"{name}={source}"
+
+    arguments = (passed(index, *pair) for index, pair in enumerate(argument_sources(call).items()))
     return f"torch.ops.aten.{call.name}.{call.overload}({', '.join(arguments)})"
+
+
+def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
+    """Move whole storages and view them there: moving a view would close its gaps and lose its offset."""
+    lines: list[str] = []
+    storages: dict[object, str] = {}
+    identities = [_storage_identity(operand, index) for index, operand in enumerate(call.operands)]
+    for index, (operand, identity) in enumerate(zip(call.operands, identities, strict=True)):
+        layout, move = operand.layout, "" if operand.on_cpu else ".to(device)"
+        if layout.is_plain and identities.count(identity) == 1:
+            lines.append(f"x{index} = {_values(operand, layout.shape, read, write)}{move}")
+            continue
+        as_view = f".as_strided({layout.shape}, {layout.strides}, {layout.offset})"
+        if identity not in storages:
+            name, size, dtype = f"storage{index}", layout.storage_size, constant(operand.dtype)
+            storages[identity] = name
+            if not operand.stored:
+                lines.append(f"{name} = {_values(operand, (size,), read, write)}{move}")
+            elif not operand.rebuilt:
+                lines.append(f"{name} = {write(read(operand.stored).to(dtype))}{move}")
+            else:
+                filler = _FLOAT_FILLER if dtype.is_floating_point else 0
+                lines += [
+                    f"{name} = torch.full(({size},), {filler}, dtype={dtype})",
+                    f"{name}[torch.arange({size}){as_view}] = {_values(operand, layout.shape, read, write)}",
+                    *([f"{name} = {name}{move}"] if move else []),
+                ]
+        lines.append(f"x{index} = {storages[identity]}{as_view}")
+    return lines
+
+
+def _storage_identity(operand: Operand, index: int) -> object:
+    """Return what is equal for operands that share a storage. An empty one has the next one's position."""
+    is_shared = not operand.rebuilt and operand.layout.storage_size
+    return (operand.stored.position, operand.dtype) if operand.stored and is_shared else index
+
+
+def _values(operand: Operand, shape: tuple[int, ...], read: Read, write: Write) -> str:
+    """Return a contiguous tensor of that shape: random, or the recorded view cut or repeated to fit."""
+    dtype = constant(operand.dtype)
+    if not math.prod(shape):
+        return literal(torch.empty(shape, dtype=dtype))
+    if not operand.stored:
+        cast = (
+            f".to({dtype})"
+            if dtype != torch.float32 and (dtype.is_floating_point or dtype.is_complex)
+            else ""
+        )
+        return random_within(operand.bounds, dtype, [*map(str, shape)] or ["()"]) + cast
+    recorded = operand.stored.layout
+    view = read(operand.stored).as_strided(recorded.shape, recorded.strides, recorded.offset)
+    tile = view[tuple(map(slice, shape))].to(dtype)
+    if tile.shape == shape:
+        return write(tile)
+    repeats = [math.ceil(size / max(have, 1)) for size, have in zip(shape, tile.shape, strict=True)]
+    return f"{write(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
+
+
+def _python(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_python, value))}]"
+    if isinstance(value, complex):
+        return f"complex({_python(value.real)}, {_python(value.imag)})"
+    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)

@@ -11,7 +11,7 @@ from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.core.tensors import flat_tensors
-from auditbot.worker.kernels.kernel_source import kernel_case
+from auditbot.worker.kernels.capture import kernel_case
 from auditbot.worker.measure.timing import sync_floor, timing_conditions
 
 _TOP_KERNELS = 6
@@ -72,7 +72,8 @@ def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> 
             with _Stopwatch(device_type, bench) as stopwatch:
                 prepared.invoke()
             rounds.append(stopwatch.calls)
-            # Beside that, the CPU's cold start is small. A device's can be all of it.
+            # A long call on the CPU needs no second round, since its cold start is a small part of it.
+            # A device's first call can be nearly all compiling.
             if device_type == CPU and sum(call.seconds for call in rounds[0]) > bench.config.timing.max_s:
                 break
     sites = [call.site for call in rounds[-1]]
@@ -119,7 +120,7 @@ def _kernel_cases(case: Case, site_by_index: dict[int, _Site], bench: Bench) -> 
                 self.index += 1
                 site = site_by_index.get(self.index)
                 if site and site[0] == aten.kernel_name(op):
-                    cases[site] = kernel_case(case, op, args, kwargs)
+                    cases[site] = kernel_case(case, op, aten.named_arguments(op, args, kwargs))
                     if len(cases) == len(site_by_index):
                         raise Refused  # The rest of the call has nothing to add.
             return op(*args, **kwargs)

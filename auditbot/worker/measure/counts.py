@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.base import MB, Frame
 from auditbot.records.cases import Case
@@ -87,7 +88,7 @@ class _Tally:
 
     def add_launch(self, op: Any, tensors: list[Tensor], written_bytes: int) -> None:
         self._kernels[aten.kernel_name(op)] += 1
-        if aten.is_reduction(op):
+        if aten.short_name(op) in aten_facts.REDUCTIONS:
             self._note_reduced(op, tensors[0])
         self._add(launches=1, tiny=self._is_tiny(tensors), written_bytes=written_bytes)
 
@@ -188,7 +189,7 @@ class _Calls(aten.Watcher):
             self._tally.add_host_call(tensors)
             return result
         if all(tensor.is_cpu for tensor in outputs):  # A value or a copy for the host.
-            self._tally.infer_syncs(not aten.short_name(op).startswith("_assert_async"))
+            self._tally.infer_syncs(aten.short_name(op) != "_assert_async")
             return result
         self._tally.infer_syncs(_waits_for_a_size(op, args, kwargs))
         self._tally.add_launch(op, tensors, written)
@@ -197,7 +198,7 @@ class _Calls(aten.Watcher):
 
 def _waits_for_a_size(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Tell whether the host must learn a size from the device before the call can go on."""
-    if aten.short_name(op).startswith("index") and isinstance(args[1], list | tuple):
+    if aten.short_name(op) in aten_facts.TAKE_MASKS:
         return any(mask.dtype == torch.bool and not mask.is_cpu for mask in flat_tensors(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from auditbot.protocol.library_source import watching_calls
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.core.tensors import flat_tensors
-from auditbot.worker.judge.compare import is_close
+from auditbot.worker.core.tensors import flat_tensors, widened
 from auditbot.worker.judge.shadow import BadKernel, shadowed
-from auditbot.worker.judge.values import widened
+from auditbot.worker.judge.verdicts import is_close
 
 _SAMPLED_VALUES = 256
 
@@ -25,7 +25,7 @@ _SAMPLED_VALUES = 256
 def located(fault: Fault, case: Case, bench: Bench) -> Fault:
     is_named = fault.kind == "missing-op" and fault.aten_op is not None
     fault = replace(fault, in_kernel=is_named)
-    can_shadow = fault.kind in ("missing-op", "crash", "wrong-result") and not fault.fallback
+    can_shadow = KINDS[fault.kind].may_be_a_kernels and not fault.fallback
     if not can_shadow or not bench.device.is_healthy():
         return fault
     kernel = shadowed(case, fault.seed, bench).kernel_showing(fault.kind)
@@ -34,19 +34,22 @@ def located(fault: Fault, case: Case, bench: Bench) -> Fault:
         fault = replace(fault, frames=frames, culprit=bench.source.innermost_culprit(frames))
     if not kernel:
         return fault
-    alone = kernel.alone if _shows_it_alone(kernel, fault, bench) else None
-    return replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True, alone=alone)
+    fault = replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True)
+    if again := _shown_alone(kernel, fault, bench):
+        return replace(fault, alone=kernel.alone, alone_difference=again.difference)
+    return fault
 
 
-def _shows_it_alone(kernel: BadKernel, fault: Fault, bench: Bench) -> bool:
+def _shown_alone(kernel: BadKernel, fault: Fault, bench: Bench) -> BadKernel | None:
+    """Return the same fault as the kernel's own script shows it, if it does."""
     if not kernel.alone or not bench.device.is_healthy():
-        return False
+        return None
     try:
         bench.run(kernel.alone, CPU, fault.seed)  # Random values may be invalid, and upset the device.
     except CASE_ERRORS:
-        return False
+        return None
     again = shadowed(kernel.alone, fault.seed, bench).kernel_showing(fault.kind)
-    return again is not None and (again.name, again.error) == (kernel.name, kernel.error)
+    return again if again and (again.name, again.error) == (kernel.name, kernel.error) else None
 
 
 @dataclass(frozen=True)

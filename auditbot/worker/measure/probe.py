@@ -11,22 +11,23 @@ from msgspec.structs import replace
 from auditbot.protocol import error_kinds
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement
-from auditbot.records.reasons import Reason
+from auditbot.records.reasons import Reason, Unknown
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
-from auditbot.worker.judge.compare import explain
+from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
-from auditbot.worker.judge.values import NotComparable, outputs_of, wrong_values
+from auditbot.worker.judge.verdicts import explain
 from auditbot.worker.measure.blame import blame_placement, is_misplacement
 from auditbot.worker.measure.locating import located
 
 
 @dataclass
 class _Attempt:
-    """One seed that passed on the CPU."""
+    """What the device did with one seed that passed on the CPU."""
 
     faults: list[Fault] = field(default_factory=list)
-    doubt: str | None = None
+    doubt: Unknown | None = None
     used_device: bool = True
     values_checked: bool = False
 
@@ -37,13 +38,16 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         # A fresh process starts as the reproducer does, without whatever a run on the CPU would cache.
         with suppress(*CASE_ERRORS):
             bench.run(case, bench.device.type)
-    attempts, cpu_error = [], None
+    attempts, never_ran = [], Unknown(Reason.NEVER_ON_DEVICE)
     for seed in range(seeds):
-        attempt = _attempt(case, seed, bench, watch_kernels)
-        if isinstance(attempt, str):
-            cpu_error = attempt
+        try:
+            cpu = outputs_of(case, CPU, seed, bench)
+        except CASE_ERRORS as error:
+            never_ran = _cpu_failure(error)
             continue
-        attempts.append(attempt)
+        if watch_kernels:
+            shadowed(case, seed, bench)
+        attempts.append(_attempt(case, seed, cpu, bench))
         if not bench.device.is_healthy():
             seeds = seed + 1
             break
@@ -51,55 +55,55 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
     doubts += [attempt.doubt for attempt in attempts if attempt.doubt]
     on_device = any(attempt.used_device or attempt.faults for attempt in attempts)
     if not on_device:
-        doubts.append(Reason.NEVER_ON_DEVICE if attempts else f"{Reason.FAILS_ON_CPU}: {cpu_error}")
+        doubts = [Unknown(Reason.NEVER_ON_DEVICE) if attempts else never_ran]
+    # An error that was left unexplained says more than values that could not be compared.
+    doubts.sort(key=lambda doubt: (doubt.code == Reason.RANDOM_VALUES, doubt.code == Reason.NOT_JUDGED))
     return Measurement(
         op=case.op,
         step="probe",
-        outcome="fail" if faults else "unknown" if doubts else "pass",
-        reason=doubts[0] if doubts and not faults else None,
+        outcome="pass",
         case=case,
         on_device=on_device,
-        faults=tuple(located(fault, case, bench) for fault in faults),
         values_checked=any(attempt.values_checked for attempt in attempts),
+    ).with_faults([located(fault, case, bench) for fault in faults], next(iter(doubts), None))
+
+
+def _cpu_failure(error: BaseException) -> Unknown:
+    text = error_kinds.describe(error)
+    return Unknown(
+        Reason.MACHINE if error_kinds.classify(text) == Reason.MACHINE else Reason.FAILS_ON_CPU, text
     )
 
 
-def _attempt(case: Case, seed: int, bench: Bench, watch_kernels: bool) -> _Attempt | str:
-    """Return what the device did, or the CPU's error."""
-    try:
-        cpu = outputs_of(case, CPU, seed, bench)
-    except CASE_ERRORS as error:
-        return error_kinds.describe(error)
-    if watch_kernels:
-        shadowed(case, seed, bench)
+def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
     attempt, device = _Attempt(), None
     with bench.catching_fallbacks() as fallbacks:
         try:
             device = outputs_of(case, bench.device.type, seed, bench)
         except CASE_ERRORS as error:
             found = _fault_of(error, case, seed, bench)
-            attempt = _Attempt(doubt=found) if isinstance(found, str) else _Attempt([found])
+            attempt = _Attempt(doubt=found) if isinstance(found, Unknown) else _Attempt([found])
     attempt.faults += [_fallback(frames, warning, seed, bench) for frames, warning in fallbacks.items()]
     if device:
-        attempt.used_device = device.used_device
-        with suppress(NotComparable):
-            if wrong := wrong_values(case, seed, cpu, device, bench):
-                attempt.faults.append(
-                    Fault(kind="wrong-result", error=explain(wrong), difference=wrong, seed=seed)
-                )
-            attempt.values_checked = True
+        verdict = judge_outputs(case, seed, cpu, device, bench)
+        attempt.used_device, attempt.doubt = device.used_device, verdict.unknown
+        attempt.values_checked = not verdict.unknown
+        if wrong := verdict.wrong:
+            attempt.faults.append(
+                Fault(kind="wrong-result", error=explain(wrong), difference=wrong, seed=seed)
+            )
     return attempt
 
 
-def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Fault | str:
+def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Fault | Unknown:
     """Return the fault that an error shows, or why it shows none."""
     text = error_kinds.describe(error)
     kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify(text)
     frames = tuple(frame for _, frame in bench.source.raised_through(error))
-    if kind == "out of memory" or kind == "a fault of this machine" or kind == "needs a tensor on the CPU":
-        return f"{kind}: {text}"
     if isinstance(error, Refused):
-        return text
+        return error.why
+    if isinstance(kind, Reason):
+        return Unknown(kind, text)
     steps = traceback.extract_tb(error.__traceback__)
     is_librarys_own = bench.source.file_of(steps[-1].filename) and (steps[-1].line or "").startswith("raise")
     if kind == "missing-op" and is_librarys_own and not error_kinds.named_kernel(text):
@@ -108,9 +112,9 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
         map(bench.source.tests_exact_type, frames)
     )
     if kind == "crash" and bench.device.predicted and minds_subclasses:
-        return f"the emulator may be at fault, since its tensors are a subclass: {text}"
+        return Unknown(Reason.NOT_EMULATED, f"its tensors are a subclass, which may be the cause: {text}")
     if kind == "crash" and not case.trusted:
-        return f"{Reason.UNTRUSTED_GUESS}: {text}"
+        return Unknown(Reason.UNTRUSTED_GUESS, text)
     fault = Fault(
         kind=kind, error=text, frames=frames, culprit=bench.source.innermost_culprit(frames), seed=seed
     )
@@ -118,12 +122,12 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
         return replace(fault, aten_op=error_kinds.named_kernel(text))
     # Under `Module._apply`, it is a weight or a buffer that the module made.
     if kind == "unsupported-dtype" and not frames and not any(step.name == "_apply" for step in steps):
-        return f"the case's own inputs have a dtype that the device lacks: {text}"
+        return Unknown(Reason.OTHER, f"the case's own inputs have a dtype that the device lacks: {text}")
     if kind != "device-placement":
         return fault
     if blamed := blame_placement(case, seed, bench):
         return replace(fault, culprit=blamed[0], tensors=blamed[1])
-    return f"{Reason.CASE_MISPLACED}: {text}"
+    return Unknown(Reason.CASE_MISPLACED, text)
 
 
 def _arose_in_torchs_python(path: str) -> bool:
@@ -143,7 +147,7 @@ def _fallback(frames: tuple[Frame, ...], warning: str, seed: int, bench: Bench) 
     )
 
 
-def _steady_faults(attempts: list[_Attempt], seeds: int) -> tuple[list[Fault], list[str]]:
+def _steady_faults(attempts: list[_Attempt], seeds: int) -> tuple[list[Fault], list[Unknown]]:
     """Return one fault for each cause, and doubts about those that chance can explain."""
     by_cause: dict[tuple[str, ...], dict[int, Fault]] = {}
     for attempt in attempts:
@@ -154,8 +158,9 @@ def _steady_faults(attempts: list[_Attempt], seeds: int) -> tuple[list[Fault], l
     for by_seed in by_cause.values():
         fault = by_seed[min(by_seed)]
         # Each device draws other numbers from one seed, and an unlucky draw fails on any device.
-        if fault.kind in ("crash", "wrong-result") and len(by_seed) < seeds:
-            doubts.append(f"only {len(by_seed)} of {seeds} seeds show it: {fault.error}")
+        if KINDS[fault.kind].may_be_chance and len(by_seed) < seeds:
+            code = Reason.NOT_JUDGED if fault.difference else Reason.OTHER
+            doubts.append(Unknown(code, f"only {len(by_seed)} of {seeds} seeds show it: {fault.error}"))
         else:
             faults.append(replace(fault, failures=len(by_seed), runs=len(attempts)))
     return faults, doubts

@@ -117,7 +117,7 @@ def sync_floor(bench: Bench) -> float:
 
 def _cost_in_chain(device_type: str, launches: int, bench: Bench) -> float:
     with bench.on(device_type):
-        tensor = torch.ones(4).to(device_type)
+        tensor = torch.ones(4, dtype=torch.float32).to(device_type)
 
         def chain() -> None:
             for _ in range(launches):

@@ -41,7 +41,7 @@ def uses_erfinv(image: Tensor) -> Tensor:
 
 
 def uses_repeat_interleave(image: Tensor) -> Tensor:
-    repeats = torch.tensor([9, *[0] * 30], device=image.device)
+    repeats = torch.tensor([9, *[0] * 200], device=image.device)
     return image.flatten()[torch.repeat_interleave(repeats, output_size=9)]
 
 

@@ -1,4 +1,4 @@
-"""What replay knows of aten ops. In this package, it is the one user of torch's private API."""
+"""What the recorder needs from torch's private API in order to see a test suite's calls."""
 
 import functools
 import re
@@ -9,15 +9,8 @@ import torch
 from torch._C import DispatchKey
 
 from auditbot.devices.emulated import facts, kernels
-from auditbot.records.calls import AtenCall
+from auditbot.protocol import aten_facts
 from auditbot.worker.core import aten
-
-# Their C++ picks a kernel by device, so the kernel that the CPU got says nothing about another.
-_PICK_THEIR_KERNEL = ("scaled_dot_product_attention", "linalg_eigvals")
-# Only the CPU is ever sent to these. The last two are the fast paths of torch.nn's transformers.
-_CPU_ONLY = re.compile(
-    r"_cpu|mkldnn|onednn|nnpack|^_slow_conv|^_native_multi_head_attention|^_transformer_encoder_layer"
-)
 
 
 class Bystander(aten.Watcher):
@@ -35,18 +28,6 @@ class Bystander(aten.Watcher):
     __torch_dispatch__ = aten.Watcher.__torch_dispatch__
 
 
-def resolve(call: AtenCall) -> Any:
-    return getattr(getattr(torch.ops.aten, call.name), call.overload)
-
-
-def overload_name(op: Any) -> str:
-    return str(op._overloadname)
-
-
-def output_names(op: Any) -> list[str]:
-    return [output.name for output in op._schema.returns]
-
-
 def with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
     return [
         torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
@@ -54,10 +35,6 @@ def with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
         else value
         for value, argument in zip(args, op._schema.arguments, strict=False)
     ]
-
-
-def is_pointwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags
 
 
 def is_in_backward() -> bool:
@@ -68,7 +45,7 @@ def is_in_backward() -> bool:
 def why_not_replayed(op: Any) -> str | None:
     if not aten.kernel_name(op).startswith("aten::"):
         return "not an aten op"
-    return "a kernel that only the CPU uses" if _CPU_ONLY.search(aten.short_name(op)) else None
+    return "a kernel that only the CPU uses" if aten.short_name(op) in aten_facts.CPU_ONLY else None
 
 
 def intercept_composites(
@@ -87,7 +64,7 @@ def intercept_composites(
 
 def _whole_on_the_device() -> Iterator[Any]:
     with_mps_kernel = [name for name, text in kernels.entries().items() if re.search(r"\bMPS\b.*:", text)]
-    for overload in {*with_mps_kernel, *facts.FALLBACKS, *_PICK_THEIR_KERNEL}:
+    for overload in {*with_mps_kernel, *facts.FALLBACKS, *aten_facts.PICK_THEIR_KERNEL}:
         has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{overload}")
         if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
             yield kernels.op_of(overload)

@@ -1,0 +1,143 @@
+"""The commands and their flags. Each imports what it needs only when it runs, so that --help is quick."""
+
+from pathlib import Path
+
+import click
+
+from auditbot.cli.options import (
+    budget_option,
+    config_option,
+    device_option,
+    library_option,
+    out_option,
+    resume_option,
+    sweep_options,
+)
+from auditbot.config.overrides import SweepRequest
+from auditbot.errors import AuditError
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Print the plan and write drafts, but send nothing.")
+@sweep_options
+@click.option(
+    "--run", "runs", type=_PATH, multiple=True, metavar="DIR", help="Use this run. Repeat it to merge shards."
+)
+@click.option("--findings", type=_PATH, metavar="FILE", help="Use these findings, as they are.")
+@click.option("--repo", metavar="OWNER/NAME", help="Where to file (GITHUB_REPOSITORY by default).")
+@click.option("--issues", type=_PATH, metavar="FILE", help="A JSON array of issues, in place of GitHub.")
+@config_option
+@out_option
+def triage(
+    dry_run: bool,
+    request: SweepRequest,
+    runs: tuple[Path, ...],
+    findings: Path | None,
+    repo: str | None,
+    issues: Path | None,
+    config_path: Path | None,
+    out: Path,
+) -> None:
+    """Turn findings into issues. Sweeps first, unless given --run or --findings."""
+    from auditbot.commands.triage.command import run_triage
+    from auditbot.commands.triage.request import TriageRequest
+    from auditbot.config import load_config
+
+    triage_request = TriageRequest(
+        dry_run=dry_run, sweep=request, runs=runs, findings=findings, repository=repo, issues=issues
+    )
+    run_triage(triage_request, load_config(config_path), out)
+
+
+@click.command()
+@sweep_options
+@config_option
+@out_option
+def sweep(request: SweepRequest, config_path: Path | None, out: Path) -> None:
+    """Measure the library's public ops on a device, and write a run folder."""
+    from auditbot.commands.reporting import measure_and_report
+    from auditbot.commands.sweep import run_sweep
+    from auditbot.config import load_config
+
+    config = load_config(config_path)
+    measure_and_report(lambda: run_sweep(request, config, out), config, out)
+
+
+@click.command()
+@device_option
+@library_option
+@budget_option
+@resume_option
+@config_option
+@out_option
+@click.argument("pytest_args", nargs=-1, type=click.UNPROCESSED, metavar="-- PYTEST_ARGS")
+def replay(
+    device: str | None,
+    library: str | None,
+    budget_s: float | None,
+    resume: bool,
+    config_path: Path | None,
+    out: Path,
+    pytest_args: tuple[str, ...],
+) -> None:
+    """Run a test suite on the CPU, and repeat each distinct aten call on a device."""
+    from auditbot.commands.replay import run_replay
+    from auditbot.commands.reporting import measure_and_report
+    from auditbot.config import load_config
+
+    request = SweepRequest(device=device, library=library, budget_s=budget_s, resume=resume)
+    config = load_config(config_path)
+    measure_and_report(lambda: run_replay(request, pytest_args, config, out), config, out)
+
+
+@click.command()
+@click.argument("op")
+@device_option
+@click.option(
+    "--against", type=click.Path(path_type=Path), metavar="PATH", help="Another checkout to compare with."
+)
+@config_option
+def check(op: str, device: str | None, against: Path | None, config_path: Path | None) -> None:
+    """Measure one op, given by its short or dotted name. Exit 1 while a finding remains."""
+    from auditbot.commands.check.command import check_op, library_of
+    from auditbot.commands.check.text import describe
+    from auditbot.config import load_config
+    from auditbot.terminal import say
+
+    config = load_config(config_path)
+    checked = check_op(
+        op, SweepRequest(device=device, library=library_of(op, config.library)), config, against
+    )
+    say(describe(checked))
+    if checked.is_inconclusive and not checked.findings:
+        raise AuditError("It is unknown whether the op passes; the lines above say why.")
+    raise SystemExit(1 if checked.findings else 0)
+
+
+@click.command()
+@click.argument("old", metavar="OLD_RUN", type=click.Path(path_type=Path))
+@click.argument("new", metavar="NEW_RUN", type=click.Path(path_type=Path))
+@config_option
+@out_option
+def compare(old: Path, new: Path, config_path: Path | None, out: Path) -> None:
+    """Show what is new, fixed, slower and faster between two run folders, as Markdown.
+
+    The exit status is 1 if a finding is new or an op is slower.
+    """
+    from auditbot.commands.compare import run_compare
+    from auditbot.config import load_config
+
+    if run_compare(old, new, load_config(config_path), out).is_worse:
+        raise SystemExit(1)
+
+
+@click.command()
+@device_option
+@config_option
+def doctor(device: str | None, config_path: Path | None) -> None:
+    """Check that this machine can sweep and file, and say how to mend what it cannot."""
+    from auditbot.commands.doctor.command import run_doctor
+
+    raise SystemExit(run_doctor(device, config_path))

@@ -1,0 +1,132 @@
+"""Builds findings, for a sweep and a replay alike: one for each cause, with a reproducer."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+
+from auditbot.records.base import Owner, Record
+from auditbot.records.cases import Case, Op, Placement
+from auditbot.records.findings import Evidence, Finding, Sighting, fingerprint
+from auditbot.records.kinds import Kind
+from auditbot.records.runs import Environment
+
+_TIMING_SCRIPT = """\
+import time
+{imports}
+
+device = "{device}"
+
+
+def milliseconds(device):
+{setup}
+    samples = []
+    for _ in range(6):
+        start = time.perf_counter()
+        {invocation}
+        getattr(torch, device).synchronize()
+        samples.append(time.perf_counter() - start)
+    return 1000 * sorted(samples[1:])[2]
+
+
+for side in ("cpu", device):
+    print(f"{{side}}: {{milliseconds(side):.3f}} ms")
+"""
+_COMPARING_SCRIPT = """\
+{imports}
+
+device = "{device}"
+
+
+def run(device):
+{setup}
+    result = {invocation}
+    return ({output}).detach().cpu()
+
+
+torch.testing.assert_close(run(device), run("cpu"), rtol=0, atol={tolerance:.3g}, equal_nan=True)
+"""
+
+
+class Symptom(Record, kw_only=True):
+    """A cause, as one op shows it."""
+
+    kind: Kind
+    owner: Owner = "library"
+    culprit: str
+    location: str | None
+    aten_op: str | None = None
+    case: Case  # the one that a reproducer would show
+    evidence: Evidence
+    sightings: tuple[Sighting, ...]
+    tracker_only: bool = False
+    rests_on_timing: bool = False
+
+
+def by_cause(symptoms: Iterable[Symptom]) -> list[list[Symptom]]:
+    """Group symptoms by cause, with one for each op and the best one to show first."""
+    groups: dict[tuple[str, ...], dict[str, Symptom]] = defaultdict(dict)
+    for symptom in sorted(symptoms, key=_fitness_to_show):
+        groups[symptom.kind, symptom.owner, symptom.culprit].setdefault(symptom.evidence.op, symptom)
+    return [list(groups[cause].values()) for cause in sorted(groups)]
+
+
+def _fitness_to_show(symptom: Symptom) -> tuple[bool | int | str, ...]:
+    case = symptom.case
+    is_culprit_itself = symptom.culprit.partition(":")[2].partition(".")[0] == case.op.rpartition(".")[2]
+    return (
+        symptom.tracker_only,
+        symptom.rests_on_timing,
+        case.placement not in (Placement.FUNCTION, Placement.TO, Placement.INPUTS),
+        case.op.count("."),  # A name near the top is the one that users know.
+        not is_culprit_itself,
+        len(case.setup) + len(case.invocation),
+        case.op,
+        case.setup + case.invocation,
+    )
+
+
+def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environment) -> list[Finding]:
+    """The first symptom of each cause gives the evidence and the reproducer."""
+    aliases = {op.name: op.aliases for op in ops}
+
+    def finding(symptoms: list[Symptom]) -> Finding:
+        shown = symptoms[0]
+        subjects = sorted(symptom.evidence.op for symptom in symptoms)
+        return Finding(
+            id=fingerprint(on.library.partition(".")[0], shown.kind, shown.owner, shown.culprit),
+            kind=shown.kind,
+            owner=shown.owner,
+            device=on.device_type,
+            subjects=tuple(subjects),
+            aten_op=shown.aten_op,
+            location=shown.location,
+            error=shown.evidence.fault.error if shown.evidence.fault else None,
+            predicted=on.predicted,
+            repro=_reproducer(shown, on.device_type),
+            culprit=shown.culprit,
+            aliases=tuple(alias for subject in subjects for alias in aliases.get(subject, ())),
+            tracker_only=shown.tracker_only,
+            rests_on_timing=shown.rests_on_timing,
+            sightings=tuple(sorted({sighting for symptom in symptoms for sighting in symptom.sightings})),
+            evidence=shown.evidence,
+        )
+
+    return list(map(finding, causes))
+
+
+def _reproducer(symptom: Symptom, device: str) -> str:
+    case, fault = symptom.case, symptom.evidence.fault
+    seed, wrong = (fault.seed, fault.difference) if fault else (0, None)
+    if fault and fault.alone and symptom.owner == "torch":
+        case, wrong = fault.alone, fault.alone_difference
+    setup = textwrap.indent(f"torch.manual_seed({seed})\n{case.setup}".strip(), "    ")
+    parts = {"imports": case.imports, "device": device, "setup": setup, "invocation": case.invocation}
+    if wrong:
+        # Half the error that was seen. An error that has no size shows at any tolerance.
+        tolerance = wrong.device_error / 2 if wrong.device_error else max(wrong.scale, 1)
+        return _COMPARING_SCRIPT.format(**parts, output=wrong.output, tolerance=tolerance)
+    if any(figures.timing for figures in symptom.evidence.figures):
+        return _TIMING_SCRIPT.format(**parts)
+    # A kernel may raise only when the device is next waited for.
+    wait = "getattr(torch, device).synchronize()\n" if symptom.owner == "torch" else ""
+    return f"{case.prelude(device, seed)}\nresult = {case.invocation}\n{wait}"

@@ -1,0 +1,83 @@
+"""Facts about aten ops that their schemas and tags do not record.
+
+Every key is an exact name without its overload, as in "aten::NAME". The source is each op's page
+in torch's documentation. What only the emulator needs is in `devices/emulated/facts.py`.
+"""
+
+# They allocate, or only relabel memory.
+NO_WORK = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *("_unsafe_view", "unsafe_split", "resize_", "set_", "is_same_size", "_assert_tensor_metadata"),
+}
+REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "prod", "linalg_vector_norm"}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+INDEX_WRITES = {"index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
+# With a boolean mask on the device, the host waits to learn how many elements it selects.
+TAKE_MASKS = {"index", "index_put", "index_put_"}
+
+_SVD = (
+    "result[1]",
+    "result[0][..., : result[1].shape[-1]] * result[1][..., None, :]"
+    " @ result[2][..., : result[1].shape[-1], :]",
+)
+_EIGH = ("result[0]", "result[1] * result[0][..., None, :] @ result[1].mH")
+_EIGVALS = ("torch.view_as_real(result).sort(-2).values",)
+# Factors are unique only up to sign, order or basis. These expressions of them are unique.
+DECOMPOSITIONS = {
+    "_linalg_svd": _SVD,
+    "linalg_svd": _SVD,
+    "_linalg_eigh": _EIGH,
+    "linalg_eig": ("torch.view_as_real(result[0]).sort(-2).values",),
+    "_linalg_eigvals": _EIGVALS,
+    "linalg_eigvals": _EIGVALS,
+    "linalg_qr": ("result[0] @ result[1]", "result[0].mH @ result[0]", "result[1].mH @ result[1]"),
+    "geqrf": ("result[0].triu().mH @ result[0].triu()",),
+    "linalg_lstsq": ("result[0]",),
+}
+
+# They return the places of some of their input's values, and may name any of several equal ones.
+# The number is how many trailing dims a place counts through; 0 is the call's own `dim`.
+RETURN_PLACES = {
+    **dict.fromkeys(("argmax", "argmin", "max", "min", "cummax", "cummin", "sort", "topk"), 0),
+    **dict.fromkeys(("kthvalue", "median", "nanmedian", "mode"), 0),
+    **dict.fromkeys(("max_pool2d_with_indices", "adaptive_max_pool2d", "fractional_max_pool2d"), 2),
+    **dict.fromkeys(("max_pool3d_with_indices", "adaptive_max_pool3d", "fractional_max_pool3d"), 3),
+}
+# They put values in order, and rounding can swap two that are nearly equal.
+ORDERING = {"sort", "topk", "_unique", "_unique2", "unique_dim"}
+
+# Their result means nothing for a matrix that is singular, or nearly.
+SOLVERS = {
+    *("linalg_inv_ex", "linalg_pinv", "linalg_lstsq", "_linalg_solve_ex", "linalg_solve_triangular"),
+    *("triangular_solve", "cholesky", "cholesky_solve", "_cholesky_solve_helper", "cholesky_inverse"),
+    *("linalg_cholesky_ex", "linalg_lu", "linalg_lu_factor_ex", "linalg_lu_solve", "lu_unpack"),
+    *("linalg_ldl_factor_ex", "linalg_ldl_solve", "_linalg_det", "_linalg_slogdet"),
+}
+# Into integers, they may round either way.
+INTERPOLATING = {
+    *("linspace", "logspace", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
+    *("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
+}
+POWERS = {"pow", "pow_"}
+# The names of outputs that depend on how a solver pivots, or serve only the backward pass.
+WORKSPACE_OUTPUTS = {"LU", "pivots", "info", "reserve", "buffer"}
+
+# Their output grows with the square of their input, so replay does not enlarge them.
+GROW_WITH_THE_SQUARE = {"diag_embed", "block_diag"}
+# They trust their caller about sizes, so the CPU would accept a resized call that is invalid.
+TRUST_SIZES = {"_fft_r2c", "_fft_c2r", "_fft_c2c"}
+# Their C++ picks a kernel by device, so the kernel that the CPU got says nothing about another.
+PICK_THEIR_KERNEL = {"scaled_dot_product_attention", "linalg_eigvals"}
+# Only the CPU is ever sent to these. The last two are the fast paths of torch.nn's transformers.
+CPU_ONLY = {
+    *("_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"),
+    *("_grid_sampler_2d_cpu_fallback", "_convert_weight_to_int4pack_for_cpu", "_weight_int4pack_mm_for_cpu"),
+    *("mkldnn_convolution", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", "to_mkldnn"),
+    *("_nnpack_spatial_convolution", "_slow_conv2d_forward", "_slow_conv2d_backward"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+}
+
+
+def is_backward(name: str) -> bool:
+    """torch names the kernel that gives an op's gradients after that op, with this word added."""
+    return "backward" in name.split("_")

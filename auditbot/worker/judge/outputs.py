@@ -1,0 +1,155 @@
+"""Judges the outputs of a whole case on the device, against the CPU's."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from auditbot.config.schema import ValuesConfig
+from auditbot.records.cases import Case
+from auditbot.records.measurements import Difference
+from auditbot.records.reasons import Reason, Unknown
+from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
+from auditbot.worker.core.tensors import map_tensors, named_tensors, widened
+from auditbot.worker.judge.shadow import Freedom, Shadow, shadowed
+from auditbot.worker.judge.verdicts import (
+    NOISY_RUNS,
+    ON_ONE_DEVICE,
+    SAME,
+    NotComparable,
+    Verdict,
+    is_close,
+    judge,
+    judge_exactly,
+    largest_difference,
+    not_judged,
+    with_noise,
+    worst,
+)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    tensors: dict[str, Tensor]  # copied to the CPU, as `Prepared.outputs` names them
+    random_state: Tensor
+    used_device: bool
+
+    def drew_the_same_as(self, other: "Outputs") -> bool:
+        return torch.equal(self.random_state, other.random_state)
+
+
+def outputs_of(
+    case: Case, device_type: str, seed: int, bench: Bench, adjust: Callable[[Prepared], None] | None = None
+) -> Outputs:
+    with bench.on(device_type):
+        prepared = Prepared(case, device_type, seed)
+        if adjust:
+            adjust(prepared)
+        found = prepared.outputs(prepared.invoke())
+        held = {name: value for name, value in prepared.variables.items() if not name.startswith("__")}
+        reachable = itertools.chain(found.items(), named_tensors(held, "", depth=6))
+        # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
+        tensors = {name: tensor.detach().cpu() for name, tensor in found.items() if not tensor.is_sparse}
+        return Outputs(tensors, torch.get_rng_state(), any(not tensor.is_cpu for _, tensor in reachable))
+
+
+def judge_outputs(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: Bench) -> Verdict:
+    limits = bench.config.values
+    if device.tensors.keys() != cpu.tensors.keys():
+        return not_judged("the device returns other parts than the CPU")
+    differing = [
+        name for name in cpu.tensors if not is_close(device.tensors[name], cpu.tensors[name], limits)
+    ]
+    if not differing:
+        return SAME
+    if not device.drew_the_same_as(cpu):
+        return Verdict(unknown=Unknown(Reason.RANDOM_VALUES))
+    if not case.trusted:
+        return not_judged("the call is a guess that may be invalid")
+    other_runs = functools.cache(lambda: _other_runs(case, seed, cpu, bench))
+    shadow = functools.cache(lambda: shadowed(case, seed, bench))
+    return worst(
+        _judge_output(name, device.tensors[name], cpu.tensors[name], limits, other_runs, shadow)
+        for name in differing
+    )
+
+
+def _judge_output(
+    name: str,
+    found: Tensor,
+    expected: Tensor,
+    limits: ValuesConfig,
+    other_runs: Callable[[], list[dict[str, Tensor]]],
+    shadow: Callable[[], Shadow],
+) -> Verdict:
+    def judge_as(arrange: Callable[[Tensor], Tensor]) -> Verdict:
+        return judge(
+            name,
+            arrange(found),
+            arrange(expected),
+            limits,
+            lambda: [arrange(run[name]) for run in other_runs()],
+        )
+
+    verdict = judge_as(lambda tensor: tensor)
+    if verdict == SAME:
+        return verdict
+    if shadow().wrong:  # Nothing excuses a kernel that is wrong on its own inputs.
+        return verdict if verdict.wrong else judge_exactly(name, found, expected)
+    freedom = shadow().outputs.get(name, Freedom.ANY)
+    if freedom == Freedom.ANY:
+        return not_judged(f"{name} depends on a choice that torch leaves open, such as a sign or a tie")
+    if freedom == Freedom.ORDER and not (as_sets := judge_as(_in_order)).wrong:
+        return as_sets
+    return verdict
+
+
+def _in_order(tensor: Tensor) -> Tensor:
+    return (
+        (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten().sort().values
+    )
+
+
+def _other_runs(case: Case, seed: int, cpu: Outputs, bench: Bench) -> list[dict[str, Tensor]]:
+    """Return the outputs of a run in float64, then of runs with noise on the inputs."""
+    generator = torch.Generator().manual_seed(seed)
+    noisy = functools.partial(with_noise, limits=bench.config.values, generator=generator)
+
+    def add_noise(prepared: Prepared) -> None:
+        prepared.variables.update(map_tensors(prepared.variables, noisy))
+
+    try:
+        runs = [_in_float64(case, seed, bench)]
+        runs += [outputs_of(case, CPU, seed, bench, add_noise) for _ in range(NOISY_RUNS)]
+    except CASE_ERRORS:
+        raise NotComparable("the call fails in float64, or with noise on its inputs") from None
+    if not all(run.drew_the_same_as(cpu) and run.tensors.keys() == cpu.tensors.keys() for run in runs):
+        raise NotComparable("the call takes another path in float64, or with noise on its inputs")
+    return [run.tensors for run in runs]
+
+
+def _in_float64(case: Case, seed: int, bench: Bench) -> Outputs:
+    def widen(prepared: Prepared) -> None:
+        prepared.variables.update(map_tensors(prepared.variables, widened))
+        if isinstance(module := prepared.variables.get("module"), nn.Module):
+            module.double()
+
+    def widen_constants_too(prepared: Prepared) -> None:
+        widen(prepared)
+        torch.set_default_dtype(torch.float64)
+
+    try:
+        return outputs_of(case, CPU, seed, bench, widen)
+    except CASE_ERRORS:  # Only as a second choice, since it changes what random functions draw.
+        return outputs_of(case, CPU, seed, bench, widen_constants_too)
+
+
+def judge_edit(old: dict[str, Tensor], new: dict[str, Tensor] | None) -> tuple[Verdict, float | None]:
+    """Judge what edited code gives against what it gave before, and return the largest difference too."""
+    if new is None or new.keys() != old.keys():
+        return Verdict(Difference("result", None, 0, 0, 1.0)), None
+    verdict = worst(judge(name, new[name], old[name], ON_ONE_DEVICE) for name in old)
+    return verdict, max((largest_difference(new[name], old[name]) for name in old), default=None)

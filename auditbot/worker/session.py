@@ -1,0 +1,143 @@
+"""A worker's state: the library and the device, loaded once. It answers one request at a time."""
+
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from msgspec.structs import replace
+
+from auditbot.config import Config
+from auditbot.devices.base import Device
+from auditbot.errors import AuditError, InputError
+from auditbot.protocol import messages
+from auditbot.protocol.error_kinds import classify, describe
+from auditbot.protocol.library_source import LibrarySource, root_of
+from auditbot.records.measurements import Measurement
+from auditbot.records.reasons import Reason
+from auditbot.worker.catalog.discovery import discover
+from auditbot.worker.catalog.knowledge import Knowledge
+from auditbot.worker.catalog.scripts import Scripts
+from auditbot.worker.catalog.search import find_calls
+from auditbot.worker.core.bench import CASE_ERRORS, Bench, Refused
+from auditbot.worker.fixes.proposing import propose
+from auditbot.worker.fixes.snapshots import snapshot
+from auditbot.worker.fixes.verifying import verify
+from auditbot.worker.measure.attribution import attribute
+from auditbot.worker.measure.counts import count
+from auditbot.worker.measure.environment import describe_environment
+from auditbot.worker.measure.probe import probe
+from auditbot.worker.measure.replay import replay_job
+from auditbot.worker.measure.timing import launch_cost, time_case
+
+
+class Session:
+    def __init__(self, config: Config, announce: Callable[[str, str | None], None]) -> None:
+        name, device = open_device(config)
+        config = replace(config, device=name)
+        self.library = import_library(config.library)
+        self.root = Path(root_of(sys.modules[config.library.partition(".")[0]]))
+        settings = config.for_library(config.library)
+        self.bench = Bench(device, LibrarySource(str(self.root), settings.checks), config, announce)
+        self.scripts = Scripts(config.library, settings)
+        self.knowledge = Knowledge(config.library, settings)
+        for pattern in config.explain.patterns:
+            _load(pattern, "explain.patterns")
+
+    def answer(self, request: messages.Request, number: int) -> messages.Message:
+        bench = self.bench
+        if isinstance(request, messages.Survey):
+            environment = describe_environment(self.library, self.root, bench)
+            return messages.Surveyed(environment, *discover(self.library, bench.source))
+        if isinstance(request, messages.Conditions):
+            return messages.ConditionsFound(launch_cost(bench), bench.device.timing_hazards())
+        if isinstance(request, messages.Snapshot):
+            return snapshot(request, bench)
+        assert not isinstance(request, messages.Start)
+        try:
+            measurement = self._measure(request)
+        except Refused as refusal:
+            measurement = messages.answer_to(request).as_unknown(refusal.why)
+        except CASE_ERRORS as error:
+            kind = classify(describe(error))
+            code = kind if isinstance(kind, Reason) else Reason.OTHER
+            measurement = messages.unknown(request, code, describe(error))
+        is_healthy = bench.device.is_healthy()
+        if is_healthy:
+            bench.device.release_memory()
+        return messages.Measured(measurement, is_healthy, number)
+
+    def _measure(self, job: messages.Job) -> Measurement:
+        bench = self.bench
+        if isinstance(job, messages.FindCalls):
+            return find_calls(job.op, self.knowledge, self.scripts, bench)
+        if isinstance(job, messages.CallJob):
+            return replay_job(job, bench)
+        case, taken = job.case, messages.answer_to(job)
+        with suppress(ImportError):  # An import can change torch's defaults, and no case may undo that.
+            exec(case.imports, {})
+        match job:
+            case messages.Probe():
+                return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
+            case messages.Count():
+                return replace(taken, counts=count(case, bench, warm=job.warm))
+            case messages.Time():
+                return replace(taken, timing=time_case(case, bench))
+            case messages.Attribute():
+                return replace(taken, attribution=attribute(case, bench))
+            case messages.Propose():
+                return replace(taken, rewrites=tuple(propose(case, job.culprit, bench)))
+            case messages.Verify():
+                return replace(taken, fix=verify(job.rewrite, job.small_cases, job.timed_case, bench))
+
+
+def can_start_before_forking(config: Config) -> bool:
+    if config.device == "auto":
+        return False
+    return bool(
+        _load(config.devices[config.device].backend, f"devices.{config.device}.backend").survives_fork
+    )
+
+
+def open_device(config: Config) -> tuple[str, Device]:
+    """Return the device that was asked for, or under `auto` the first that works."""
+    problem = "the config names none"
+    for name in config.devices if config.device == "auto" else [config.device]:
+        device: Device = _load(config.devices[name].backend, f"devices.{name}.backend")()
+        if absence := device.absence():
+            problem = absence
+            continue
+        os.environ.update(config.devices[name].variables)  # Under `auto` the parent could not know them.
+        try:
+            device.start()
+            device.preflight()
+        except Exception as error:
+            problem = f"it failed a test calculation with {describe(error)}"
+            print(f"{messages.PASSED_OVER}{name}: {problem}", file=sys.stderr, flush=True)
+        else:
+            return name, device
+    raise AuditError(
+        f"The device {config.device} cannot be used: {problem}. Without a GPU, use --device emulated-mps."
+    )
+
+
+def _load(import_path: str, key: str) -> Any:
+    try:
+        return pkgutil.resolve_name(import_path)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"Cannot load {import_path}: {error}. Correct {key} in the config.") from None
+
+
+def import_library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except CASE_ERRORS as error:
+        raise InputError(
+            f"Cannot import the library {name}: {describe(error)}. "
+            "Check the name, then install it or put its checkout on PYTHONPATH."
+        ) from None
