@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from torch.utils.benchmark import Timer
 
 from auditbot.config import load_config
+from auditbot.protocol.isolation import refuse_network
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.runs.folder import read_journal, read_run
-from auditbot.worker.core.bench import CPU, Bench, Prepared
+from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.measure.timing import time_case
 from auditbot.worker.session import open_device
 
@@ -45,6 +46,7 @@ def main(run, seed):
     # Timer's default is one thread, and the verdicts can agree only on equal terms.
     config = replace(config, timing=replace(config.timing, cpu_threads=1))
     limits = config.timing
+    refuse_network(Refused)
     bench = Bench(open_device(config)[1], LibrarySource("", ()), config, lambda *_: None)
     counted = sorted((m for m in read_journal(run) if m.counts and not m.confirms), key=lambda m: m.key)
     ours_s = theirs_s = 0.0

@@ -15,6 +15,10 @@ from auditbot.records.base import DeviceType
 _SLACK_BYTES = 2**28
 
 
+class NeedsValues(BaseException):
+    """A run that skips its arithmetic cannot go on. It is no Exception, so no library swallows it."""
+
+
 class Device:
     type: ClassVar[DeviceType]
     predicted: ClassVar[bool] = False
@@ -48,6 +52,7 @@ class Device:
         # What earlier cases left behind must not count against the next one's limit.
         if psutil.Process().memory_info().rss > self._settled_bytes + _SLACK_BYTES:
             gc.collect()
+            gc.freeze()  # What is left is modules and caches, which the next collection need not walk.
             with suppress(AttributeError):  # Only glibc has it, and needs it.
                 ctypes.CDLL(None).malloc_trim(0)
             self._settled_bytes = psutil.Process().memory_info().rss
@@ -72,6 +77,10 @@ class Device:
     @contextmanager
     def watching_syncs(self, on_sync: Callable[[], None]) -> Iterator[None]:
         yield
+
+    def making_shapes_only(self) -> AbstractContextManager[object]:
+        """Return a context in which large random inputs get no values, if this device can do without."""
+        return nullcontext()
 
     def preflight(self) -> None:
         """Raise unless the device really works: some only claim to be available."""

@@ -75,7 +75,8 @@ def refuse_other_hosts() -> None:
 
 def refuse_network(refusal: type[BaseException]) -> None:
     def on_event(event: str, _: Any) -> None:
-        if event in _NETWORK_EVENTS:
+        # urllib would load every certificate before it connects, for each of a library's many tries.
+        if event in _NETWORK_EVENTS or event == "urllib.Request":
             raise refusal("needs the network, as for model weights, and workers have none")
 
     sys.addaudithook(on_event)

@@ -23,6 +23,7 @@ class Message(Record, tag=True):
 class Start(Message):
     config: Config
     for_timing: bool
+    preloads: bool  # Load what torch loads late, once for all the workers that are forked from now on.
 
 
 class Survey(Message):

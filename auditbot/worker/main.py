@@ -7,6 +7,7 @@ how it ended. Where forking is not safe it is the worker itself, and the parent 
 
 import faulthandler
 import gc
+import importlib
 import os
 import resource
 import shutil
@@ -73,6 +74,8 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
         while True:
             if session is None and can_start_before_forking(start.config):
                 session = Session(start.config, channel.announce)
+            if start.preloads:
+                importlib.import_module("torch._dynamo")  # Optimizers and meta tensors take seconds over it.
             gc.freeze()
             if not _can_fork(threads) or _in_forked_worker(channel, control, home):
                 break

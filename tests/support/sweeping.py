@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+
+from auditbot.devices.emulated.kernels import support
 
 LIBRARIES = Path(__file__).parent / "libraries"
 AUDITBOT = [sys.executable, "-m", "auditbot"]
@@ -18,7 +21,17 @@ def old_kornia():
     folder = os.environ.get("AUDITBOT_TEST_OLD_KORNIA")
     if not folder:
         pytest.skip("needs kornia 0.8.3, which `make test` installs")
+    if not hasattr(torch.jit, "script"):
+        pytest.skip(f"kornia 0.8.3 needs torch.jit.script, which torch {torch.__version__} lacks")
     return Path(folder).absolute()
+
+
+def needs_missing(*overloads):
+    """Skip a test that is about these kernels being absent from MPS, once the installed torch has one."""
+    arrived = [overload for overload in overloads if support(overload)[0] != "missing"]
+    return pytest.mark.skipif(
+        bool(arrived), reason=f"torch {torch.__version__} has MPS kernels for {arrived}"
+    )
 
 
 def environment(*search_path, **variables):

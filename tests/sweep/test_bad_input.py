@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from auditbot.config import load_config
+from auditbot.protocol.isolation import suite_environment, withheld_variables, worker_environment
 from auditbot.runs import folder
 from tests.support.sweeping import auditbot, sweep
 
@@ -99,3 +102,15 @@ def test_what_a_config_says_in_vain_is_noted(tmp_path):
 def test_help_and_the_parent_of_a_sweep_import_no_torch():
     check = "import sys, auditbot.cli, auditbot.commands.sweep; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "is_secret"),
+    [("TOKENIZERS_PARALLELISM", False), ("KEYBOARD", False), ("OPENAI_API_KEY", True), ("HF_TOKEN", True)],
+)
+def test_workers_and_recorded_suites_agree_on_what_a_secret_is(monkeypatch, name, is_secret):
+    monkeypatch.setenv(name, "value")
+    config = load_config()
+    config = replace(config, workers=replace(config.workers, pass_variables=(name,)))
+    assert (name in worker_environment(config, Path()), name in suite_environment()) == (not is_secret,) * 2
+    assert withheld_variables(config) == [name] * is_secret

@@ -1,11 +1,15 @@
 """What proves that a finding is gone."""
 
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
+from auditbot.records.cases import CallId
 from auditbot.records.measurements import Fault, Timing
 from auditbot.records.state import LaneHistory, Stamp
 from auditbot.runs.coverage import Coverage
+from auditbot.runs.merging import merge_sweeps
 from auditbot.runs.ordering import is_older, lane_name
 from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sweep
 
@@ -102,3 +106,38 @@ def test_sweeps_are_ordered_by_library_commit_torch_and_start():
 )
 def test_the_torch_channel_makes_the_lane(torch, channel):
     assert lane_name("kornia", "mps", torch) == f"kornia/mps/{channel}"
+
+
+FAILED, SIBLING, UNLIKE = CallId("failed", "outline"), CallId("sibling", "outline"), CallId("unlike", "other")
+
+
+def of_call(call, outcome="pass", **more):
+    made = measurement(SEEN, outcome, **more)
+    return replace(made, case=replace(made.case, call_id=call))
+
+
+@pytest.mark.parametrize(
+    ("measurements", "expected"),
+    [
+        ([of_call(FAILED)], True),
+        ([of_call(UNLIKE)], False),
+        ([of_call(SIBLING)], True),
+        ([of_call(FAILED, "unknown"), of_call(SIBLING)], False),
+        ([of_call(FAILED), of_call(UNLIKE, "unknown")], True),
+        ([of_call(FAILED, "unknown", reason="fails on the CPU too"), of_call(UNLIKE)], True),
+        ([of_call(FAILED, "unknown", reason="fails on the CPU too")], False),
+    ],
+)
+def test_only_the_call_that_showed_it_or_an_equivalent_one_can_pass(measurements, expected):
+    assert passes(replace(SHEAR, sightings=(replace(SEEN, call=FAILED),)), *measurements) == expected
+
+
+def test_shards_keep_the_reason_for_which_an_op_was_skipped():
+    reasons = ({"kornia.a": "needs the network"}, {"kornia.a": "in another shard"})
+    for order in (reasons, reasons[::-1]):
+        shards = [sweep(shard=(number, 2)) for number in (1, 2)]
+        runs = {
+            Path(str(number)): replace(shard, run=replace(shard.run, id="one", skipped=skipped))
+            for number, (shard, skipped) in enumerate(zip(shards, order, strict=True))
+        }
+        assert merge_sweeps(runs).run.skipped == reasons[0]

@@ -9,6 +9,7 @@ import torch
 
 from auditbot.devices.base import Device
 from auditbot.devices.emulated import hooks
+from auditbot.devices.emulated.shapes_only import ShapesOnly
 
 
 class EmulatedMps(Device):
@@ -36,6 +37,9 @@ class EmulatedMps(Device):
         dispatcher.kernel = self.kernel
         with hooks.emulating(dispatcher):
             yield
+
+    def making_shapes_only(self) -> ShapesOnly:
+        return ShapesOnly()
 
     def kernel(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Compute one aten call from CPU values. A subclass may plant a fault here."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from auditbot.devices.emulated import facts, kernels
+from auditbot.devices.emulated.shapes_only import on_shapes
 from auditbot.devices.emulated.tensor import CARRIER, DeviceGenerator, DeviceTensor
 
 Kernel = Callable[[Any, list[Any], dict[str, Any]], Any]
@@ -71,12 +72,14 @@ class _Operands:
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
         self.wrapper_by_values: dict[int, DeviceTensor] = {}
         self.on_host: list[Tensor] = []
+        self.lack_values = False
         self.args = self._unwrap(args)
         self.kwargs = {name: self._unwrap(value) for name, value in kwargs.items()}
 
     def _unwrap(self, value: Any) -> Any:
         if isinstance(value, DeviceTensor):
             self.wrapper_by_values[id(value.values_on_cpu)] = value
+            self.lack_values |= value.values_on_cpu.is_meta
             return value.values_on_cpu
         if isinstance(value, Tensor):
             self.on_host.append(value)
@@ -117,7 +120,8 @@ class Dispatcher:
             if destination.type not in ("mps", CARRIER.type):
                 return op(*operands.args, **operands.kwargs)
             operands.kwargs["device"] = _CPU
-        result = self.kernel(op, operands.args, operands.kwargs)
+        kernel = functools.partial(on_shapes, self.kernel) if operands.lack_values else self.kernel
+        result = kernel(op, operands.args, operands.kwargs)
         for target in targets:
             if isinstance(target, DeviceTensor):
                 target.follow_geometry()

@@ -49,6 +49,10 @@ class Launcher:
             )
         self.worker_pid = self._process.pid  # until a forked worker gives its own
 
+    @property
+    def has_forked(self) -> bool:
+        return self.worker_pid != self._process.pid
+
     def fork_again(self) -> bool:
         """Ask for another worker, once the last has ended. Return False if this launcher has none."""
         if self._process.poll() is not None:
@@ -64,7 +68,7 @@ class Launcher:
     def wait(self, timeout_s: float | None) -> int | None:
         """Return the worker's exit status, or None if it is still running after that time."""
         with suppress(subprocess.TimeoutExpired, TimeoutError):
-            if self.worker_pid != self._process.pid:
+            if self.has_forked:
                 self._control.settimeout(timeout_s)
                 with suppress(ConnectionError), self._control.makefile("rb") as lines:
                     if line := lines.readline():

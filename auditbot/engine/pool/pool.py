@@ -25,6 +25,8 @@ from auditbot.records.reasons import Reason
 T = TypeVar("T")
 Ask = Callable[[messages.Job], Measurement]
 
+_LONG_STAGE = 200  # items; it will need many workers, so preloading pays
+
 
 class _Stopped(Exception):
     pass
@@ -48,6 +50,7 @@ class Pool:
         self._timeout_s = first.config.sweep.timeout_s
         self.journal = journal
         self._stopping = False
+        self._can_fork = first.launcher.has_forked
         self.stage_seconds: dict[str, float] = {}
 
     def run(
@@ -56,6 +59,9 @@ class Pool:
         """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self.workers:
+            if len(items) >= _LONG_STAGE and not worker.preloads and self._can_fork:
+                worker.preloads = True
+                worker.stop()
             idle.put(worker)
 
         def run_one(item: T) -> None:

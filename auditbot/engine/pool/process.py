@@ -44,6 +44,7 @@ class Worker:
         self._first_on_path = first_on_path
         self.ready: messages.Ready | None = None
         self.peak_bytes = 0
+        self.preloads = False  # see messages.Start
         self.log = ""  # the end of what it printed during the last request
         self._launcher: Launcher | None = None
         self._is_running = self._is_for_timing = False
@@ -72,7 +73,7 @@ class Worker:
             self.close()
             self._launcher = Launcher(self.config, self._first_on_path, for_timing=self._is_for_timing)
         self._is_running, self._requests, self._received = True, 0, b""
-        start = messages.Start(self.config, self._is_for_timing)
+        start = messages.Start(self.config, self._is_for_timing, self.preloads)
         reply = self._exchange(start, self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
             self.ready, self._size_when_ready = reply, self._size_bytes

@@ -23,13 +23,15 @@ from auditbot.worker.catalog.drafts import (
     written,
 )
 from auditbot.worker.catalog.signatures import documented_shape, public_methods
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench
+from auditbot.worker.core import aten
+from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.core.literals import Unwritable, dotted, random_like, source_of, tensor_source
 from auditbot.worker.core.tensors import flat_tensors, map_tensors
 from auditbot.worker.core.work import WorkLimit
 
 _Values = dict[str, Any]
 _EXAMPLE = "<example>"
+_MAX_ELEMENTS, _ELEMENTS_A_CALL, _LARGE_WEIGHT = 2**22, 2**10, 2**14
 
 
 def example_drafts(target: Any, bench: Bench) -> tuple[list[CallDraft], list[Arguments]]:
@@ -59,10 +61,28 @@ def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench
     variables = usual | vars(sys.modules[target.__module__]) | {"__name__": "__main__"}
     torch.manual_seed(0)
     np.random.seed(0)
-    with bench.on(CPU), WorkLimit(bench.config.catalog.work_gb), watching_calls(recorder.on_event):
+    with bench.on(CPU), _Shortcuts(recorder, bench.config.catalog.work_gb), watching_calls(recorder.on_event):
         for statement in statements:
             with suppress(*CASE_ERRORS):
                 exec(compile(statement, _EXAMPLE, "exec"), variables)
+
+
+class _Shortcuts(WorkLimit):
+    """Only the arguments of an example's calls matter, so long calls are cut off and large weights are zero."""
+
+    def __init__(self, recorder: "_Recorder", limit_gb: float) -> None:
+        super().__init__(limit_gb)
+        self._recorder = recorder
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        sizes = [tensor.numel() for tensor in flat_tensors(args)]
+        if self._recorder.recording:
+            self._recorder.elements += _ELEMENTS_A_CALL + sum(sizes)
+            if self._recorder.elements > _MAX_ELEMENTS:
+                raise Refused
+        elif sum(sizes) > _LARGE_WEIGHT and aten.short_name(op) in ("uniform_", "normal_"):
+            op, args, kwargs = torch.ops.aten.zero_.default, args[:1], {}
+        return super().on_call(op, args, kwargs)
 
 
 class _Recorder:
@@ -75,21 +95,22 @@ class _Recorder:
             if hasattr(function, "__code__"):
                 self._method_by_code[function.__code__] = None if name == entry_point(target) else name
         self._built: dict[int, tuple[Any, _Values]] = {}  # holds each object, so that its id stays its own
-        self._recording: FrameType | None = None
+        self.recording: FrameType | None = None
+        self.elements = 0  # that the call which is being recorded has read
         self.drafts: list[CallDraft] = []
         self.constructors: list[Arguments] = []
 
     def on_event(self, frame: FrameType, event: str, _: Any) -> None:
         code = frame.f_code
-        if event == "return" and frame is self._recording:
-            self._recording = None
+        if event == "return" and frame is self.recording:
+            self.recording = None
         if event != "call" or not (code.co_name == "__init__" or code in self._method_by_code):
             return
         with suppress(Exception):  # An error that escaped from here would end the recording.
             if code.co_name == "__init__":
                 self._on_construction(frame)
-            elif not self._recording:  # What the op calls of itself is no example.
-                self._recording = frame
+            elif not self.recording:  # What the op calls of itself is no example.
+                self.recording, self.elements = frame, 0
                 self._on_call(frame, self._method_by_code[code])
 
     def _on_construction(self, frame: FrameType) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from auditbot.config import Config
-from auditbot.devices.base import Device
+from auditbot.devices.base import Device, NeedsValues
 from auditbot.protocol.error_kinds import is_fallback
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.base import Frame
@@ -33,7 +33,7 @@ class Refused(BaseException):
 
 
 # What a case can raise without the worker being at fault.
-CASE_ERRORS = (Exception, SystemExit, Refused)
+CASE_ERRORS = (Exception, SystemExit, Refused, NeedsValues)
 
 
 class Prepared:

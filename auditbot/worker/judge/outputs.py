@@ -40,6 +40,14 @@ class Outputs:
     def drew_the_same_as(self, other: "Outputs") -> bool:
         return torch.equal(self.random_state, other.random_state)
 
+    def differing_from(self, other: "Outputs", limits: ValuesConfig) -> list[str] | None:
+        """Return the names of the outputs that are not close, or None if the two have other parts."""
+        if self.tensors.keys() != other.tensors.keys():
+            return None
+        return [
+            name for name, tensor in other.tensors.items() if not is_close(self.tensors[name], tensor, limits)
+        ]
+
 
 def outputs_of(
     case: Case, device_type: str, seed: int, bench: Bench, adjust: Callable[[Prepared], None] | None = None
@@ -58,11 +66,9 @@ def outputs_of(
 
 def judge_outputs(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: Bench) -> Verdict:
     limits = bench.config.values
-    if device.tensors.keys() != cpu.tensors.keys():
+    differing = device.differing_from(cpu, limits)
+    if differing is None:
         return not_judged("the device returns other parts than the CPU")
-    differing = [
-        name for name in cpu.tensors if not is_close(device.tensors[name], cpu.tensors[name], limits)
-    ]
     if not differing:
         return SAME
     if not device.drew_the_same_as(cpu):

@@ -1,6 +1,7 @@
 """Counts the aten calls, launches and syncs of one invocation, and who issues them."""
 
 from collections import Counter, defaultdict
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from auditbot.devices.base import NeedsValues
 from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.base import MB, Frame
@@ -23,17 +25,23 @@ from auditbot.worker.core.work import Work, stored_bytes
 
 _TOP_KERNELS = 8
 _TOP_FUNCTIONS = 24
-
-
 _TOP_LINES = 6
 # A line that enters library functions this often, as `map` does, is a loop without the keyword.
 _REPEATS = 8
 
 
 def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
-    """Count one invocation on the device."""
+    """Count one invocation on the device. A cold count is only a first look, and may skip the arithmetic."""
+    if bench.device.predicted and not warm:
+        with suppress(NeedsValues, Exception):  # The real run says whether an error is the op's.
+            return _count(case, bench, warm, skips_arithmetic=True)
+    return _count(case, bench, warm, skips_arithmetic=False)
+
+
+def _count(case: Case, bench: Bench, warm: bool, *, skips_arithmetic: bool) -> Counts:
     with bench.on(bench.device.type):
-        prepared = Prepared(case, bench.device.type, 0)
+        with bench.device.making_shapes_only() if skips_arithmetic else nullcontext():
+            prepared = Prepared(case, bench.device.type, 0)
         counts = _count_once(prepared, bench)
         limits = bench.config.launch_bound
         # A first call may fill caches. That matters only where the counts could make a finding.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from auditbot.protocol import error_kinds
 from auditbot.records.base import Frame
-from auditbot.records.cases import Case
+from auditbot.records.cases import Case, Shape
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.reasons import Reason, Unknown
@@ -32,6 +32,11 @@ class _Attempt:
     values_checked: bool = False
 
 
+_CLEAN = _Attempt(values_checked=True)
+# The CPU's outputs for the call that was probed last. Its other placements should give the same.
+_on_cpu: dict[tuple[object, ...], Outputs] = {}
+
+
 def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) -> Measurement:
     """With `watch_kernels`, a death of this process tells the parent which kernel was running."""
     if not bench.sides_used and not watch_kernels:
@@ -40,6 +45,10 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
             bench.run(case, bench.device.type)
     attempts, never_ran = [], Unknown(Reason.NEVER_ON_DEVICE)
     for seed in range(seeds):
+        key = (case.op, case.call_id, case.shape, case.setting, seed)
+        if key in _on_cpu and not watch_kernels and (attempt := _agreeing(case, seed, _on_cpu[key], bench)):
+            attempts.append(attempt)
+            continue
         try:
             cpu = outputs_of(case, CPU, seed, bench)
         except CASE_ERRORS as error:
@@ -48,6 +57,8 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         if watch_kernels:
             shadowed(case, seed, bench)
         attempts.append(_attempt(case, seed, cpu, bench))
+        if case.call_id.source and case.shape == Shape.BASE and attempts[-1] == _CLEAN:
+            _remember(key, cpu)
         if not bench.device.is_healthy():
             seeds = seed + 1
             break
@@ -66,6 +77,21 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         on_device=on_device,
         values_checked=any(attempt.values_checked for attempt in attempts),
     ).with_faults([located(fault, case, bench) for fault in faults], next(iter(doubts), None))
+
+
+def _remember(key: tuple[object, ...], cpu: Outputs) -> None:
+    if any(other[:-1] != key[:-1] for other in _on_cpu):
+        _on_cpu.clear()
+    _on_cpu[key] = cpu
+
+
+def _agreeing(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt | None:
+    """Spare a run on the CPU. Anything but a clean result is left to the full comparison."""
+    with suppress(*CASE_ERRORS), bench.catching_fallbacks() as fallbacks:
+        device = outputs_of(case, bench.device.type, seed, bench)
+        if device.used_device and not fallbacks and device.differing_from(cpu, bench.config.values) == []:
+            return _Attempt(values_checked=True)
+    return None
 
 
 def _cpu_failure(error: BaseException) -> Unknown:

@@ -1,0 +1,115 @@
+"""One table of right and wrong results gets the same verdict from the sweep, replay, rewrites and check."""
+
+import ast
+import importlib
+import sys
+
+import pytest
+import torch
+
+from auditbot.config import load_config
+from auditbot.config.overrides import SweepRequest, with_request
+from auditbot.devices.emulated import hooks
+from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.protocol.library_source import LibrarySource
+from auditbot.protocol.messages import Replay, Snapshot
+from auditbot.protocol.recording import read_calls
+from auditbot.records.cases import Case
+from auditbot.records.replays import Replayed
+from auditbot.rewrites.sites import edit_of
+from auditbot.worker.core.bench import Bench, Prepared
+from auditbot.worker.fixes.patching import Patch, make_rewrite
+from auditbot.worker.fixes.snapshots import snapshot
+from auditbot.worker.fixes.verifying import Rejected, verify
+from auditbot.worker.kernels.recorder import Recorder
+from auditbot.worker.measure.probe import probe
+from auditbot.worker.measure.replay import replay_job
+
+CONFIG = with_request(load_config(), SweepRequest(device="emulated-mps"))
+FLOATS = ["float64", "float32", "float16", "bfloat16", "complex64"]
+INTEGERS = ["int64", "int32", "int16", "int8", "uint8"]
+# Each change is an expression of the right result, r.
+TABLE = [
+    *((dtype, "r", "pass") for dtype in (*FLOATS, *INTEGERS, "bool")),
+    *((dtype, "r * (1 + torch.finfo(r.dtype).eps)", "pass") for dtype in FLOATS),
+    *(
+        (dtype, change, "fail")
+        for dtype in FLOATS
+        for change in ("r * 0", "r * 2", "r * 1.1", "r * torch.nan")
+    ),
+    *((dtype, change, "fail") for dtype in INTEGERS for change in ("r * 0", "r + 1")),
+    *((dtype, "r[1:]", "fail") for dtype in ("float32", "int64")),
+    ("bool", "~r", "fail"),
+]
+LIBRARY = """\
+import torch
+
+def turn(x):
+    r = x.detach().float().to(torch.{dtype}).flip(0)
+    return r
+"""
+CASE = Case(
+    op="judged.turn",
+    placement="function",
+    shape="base",
+    imports="import torch\nimport judged",
+    setup="x = (torch.rand(8, 8) * 100).to(device)",
+    invocation="judged.turn(x)",
+)
+
+
+class Callers:
+    """The change is made by the device's kernel for a sweep and a replay, and by an edit for the others."""
+
+    def __init__(self, folder, dtype, change):
+        class Changing(EmulatedMps):
+            def kernel(self, op, args, kwargs):
+                r = op(*args, **kwargs)
+                return eval(change, {"torch": torch, "r": r}) if op is torch.ops.aten.flip.default else r
+
+        path = folder / "judged.py"
+        path.write_text(LIBRARY.format(dtype=dtype))
+        importlib.invalidate_caches()
+        self.folder = folder
+        self.changing, self.sound = (
+            Bench(device, LibrarySource(str(path), ()), CONFIG, lambda *_: None)
+            for device in (Changing(), EmulatedMps())
+        )
+        returned = ast.parse(path.read_text()).body[-1].body[-1].value
+        self.edit = make_rewrite("", "judged:turn", path.name, [edit_of(returned, change)])
+
+    def sweep(self):
+        return probe(CASE, self.changing, seeds=1).outcome
+
+    def replay(self):
+        prepared = Prepared(CASE, "cpu", 0)
+        with Recorder(self.folder, "recording", CONFIG.replay) as recorder:
+            prepared.invoke()
+        recorder.close()
+        call = read_calls(self.folder)[-1].call
+        return replay_job(Replay(call, Replayed("", "", ""), str(self.folder)), self.changing).outcome
+
+    def rewrites(self):
+        try:
+            verify(self.edit, [CASE], None, self.sound)
+        except Rejected as rejection:
+            return "fail" if "values differ" in str(rejection) else str(rejection)
+        return "pass"
+
+    def check(self):
+        file = str(self.folder / "before.pt")
+        snapshot(Snapshot(CASE, save_to=file), self.sound)
+        with Patch(self.edit).applied():
+            return (
+                "pass" if snapshot(Snapshot(CASE, compare_with=file), self.sound).values.is_same else "fail"
+            )
+
+
+@pytest.mark.parametrize(("dtype", "change", "verdict"), TABLE)
+def test_every_caller_gives_the_verdict(tmp_path, monkeypatch, dtype, change, verdict):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(hooks.install()[0], "allows_float64", True)  # as CUDA does
+    sys.modules.pop("judged", None)
+    callers = Callers(tmp_path, dtype, change)
+    verdicts = {name: getattr(callers, name)() for name in ("sweep", "replay", "rewrites", "check")}
+    assert verdicts == dict.fromkeys(verdicts, verdict)
