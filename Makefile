@@ -9,8 +9,11 @@ MAMBA ?= $(firstword $(shell command -v micromamba || command -v mamba || comman
 BIN := .venv/bin
 OLD_KORNIA := .venv/kornia-0.8.3
 LINTERS := .venv/linters
+NEWEST := .venv/newest
+WITH_OLD_KORNIA := AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)"
+PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: triage test lint lint-actions pins
+.PHONY: triage test test-newest lint lint-actions pins
 
 triage: .venv/installed
 	$(BIN)/auditbot triage --dry-run $(ARGS)
@@ -18,7 +21,10 @@ triage: .venv/installed
 # Tests start hundreds of processes, and where Python may not cache bytecode each would compile it all.
 test: .venv/dev | $(OLD_KORNIA)
 	$(BIN)/python -m compileall -q auditbot
-	AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)" $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(WITH_OLD_KORNIA) $(BIN)/$(PYTEST)
+
+test-newest: | $(NEWEST) $(OLD_KORNIA)
+	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,catalog check devices measure replay rewrites sweep)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -49,6 +55,10 @@ pins: .venv/dev
 # A release with known faults, for the tests to find them in.
 $(OLD_KORNIA): | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ kornia==0.8.3
+
+$(NEWEST): | .venv/dev
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@ --editable . hypothesis pytest pytest-xdist || { rm -r $@; exit 1; }
 
 $(LINTERS): | .venv/installed
 	$(if $(MAMBA),,$(error lint-actions needs micromamba, mamba or conda. Install one, or name it: make MAMBA=PATH))

@@ -19,7 +19,7 @@ inputs:
     description: A second torch to sweep on the same machine and compare with. Its findings are not filed.
     default: ""
   kornia:
-    description: latest, a whole version such as 0.8.3, or the folder of a checkout.
+    description: latest, a whole version such as 0.9.2, or the folder of a checkout.
     default: latest
   select:
     description: Patterns of dotted op names, one a line. By default, every op.

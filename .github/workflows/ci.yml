@@ -44,6 +44,7 @@ jobs:
         with:
           mode: sweep
           device: mps
+          torch: 2.13.0 # kornia 0.8.3 does not import on 2.16 or later.
           kornia: 0.8.3
           select: |
             *Shear*

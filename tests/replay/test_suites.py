@@ -123,3 +123,10 @@ def test_a_missing_pytest_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pytest", None)
     with pytest.raises(InputError, match="pip install pytest"):
         require_pytest()
+
+
+def test_a_spent_budget_stops_the_recording_and_names_itself(tmp_path):
+    (tmp_path / "conftest.py").write_text("import time; time.sleep(600)")
+    options = ["--device=emulated-mps", "--library=ordinary_layers", "--out", tmp_path / "run"]
+    done = auditbot("replay", *options, "--budget", "1s", "--", tmp_path)
+    assert (done.returncode, "half of the budget was spent" in done.stderr) == (3, True)

@@ -88,9 +88,8 @@ class SweepStages:
     def _count(self, op: Op, ask: Ask) -> None:
         for index, call, placement in self._scalable(op):
             (first, first_sizes), *larger = call.shapes.items()
-            smallest = self._count_one(
-                make_case(op.name, call, placement, first, index=index), ask, warm=True
-            )
+            case = make_case(op.name, call, placement, first, index=index)
+            smallest = self._count_one(case, ask, warm=not self._environment.predicted)
             for shape, sizes in larger:
                 case = make_case(op.name, call, placement, shape, index=index)
                 if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):

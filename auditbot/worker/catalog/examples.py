@@ -68,7 +68,7 @@ def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench
 
 
 class _Shortcuts(WorkLimit):
-    """Only the arguments of an example's calls matter, so long calls are cut off and large weights are zero."""
+    """Only an example's arguments matter: long calls are cut off, and large weights stay empty."""
 
     def __init__(self, recorder: "_Recorder", limit_gb: float) -> None:
         super().__init__(limit_gb)
@@ -81,7 +81,8 @@ class _Shortcuts(WorkLimit):
             if self._recorder.elements > _MAX_ELEMENTS:
                 raise Refused
         elif sum(sizes) > _LARGE_WEIGHT and aten.short_name(op) in ("uniform_", "normal_"):
-            op, args, kwargs = torch.ops.aten.zero_.default, args[:1], {}
+            self.work.add(args[0].nbytes)
+            return args[0]
         return super().on_call(op, args, kwargs)
 
 

@@ -1,5 +1,6 @@
 """Estimates the work of aten calls from their sizes, so that what is too big is the same in every run."""
 
+import itertools
 import math
 from typing import Any
 
@@ -29,13 +30,16 @@ class Work:
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         """Return an aten call's result, and its work."""
         arithmetic = _multiplications(op, args) // _MULTIPLICATIONS_A_BYTE
-        self._add(arithmetic)  # Before the call, which could take minutes.
+        self.add(arithmetic)  # Before the call, which could take minutes.
+        inputs = flat_tensors(args)
+        if aten.is_pointwise(op) and (size := _broadcast_bytes(inputs)) > self._limit_gb * GB:
+            self.add(size)
         result = op(*args, **kwargs)
-        inputs, outputs = flat_tensors(args), flat_tensors(result)
+        outputs = flat_tensors(result)
         # An in-place write by index touches few of its target's elements.
         is_update = len(inputs) > 1 and any(output is inputs[0] for output in outputs)
         written = 0 if is_update else sum(map(stored_bytes, outputs))
-        self._add(written)
+        self.add(written)
         self.peak_bytes = max(
             self.peak_bytes, self._kept_for_backward + written + sum(map(stored_bytes, inputs))
         )
@@ -43,7 +47,7 @@ class Work:
             self._kept_for_backward += written
         return result, arithmetic + written
 
-    def _add(self, work: int) -> None:
+    def add(self, work: int) -> None:
         self.total_bytes += work
         if self.total_bytes > self._limit_gb * GB:
             raise Refused(f"more than {self._limit_gb:g} GB of work", Reason.OVER_BUDGET)
@@ -52,10 +56,10 @@ class Work:
 class WorkLimit(aten.Watcher):
     def __init__(self, limit_gb: float) -> None:
         super().__init__()
-        self._work = Work(limit_gb)
+        self.work = Work(limit_gb)
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._work.run(op, args, kwargs)[0] if aten.does_work(op) else op(*args, **kwargs)
+        return self.work.run(op, args, kwargs)[0] if aten.does_work(op) else op(*args, **kwargs)
 
 
 def stored_bytes(tensor: Tensor) -> int:
@@ -63,6 +67,11 @@ def stored_bytes(tensor: Tensor) -> int:
         return 0
     stored = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return math.prod(stored) * tensor.element_size()
+
+
+def _broadcast_bytes(tensors: list[Tensor]) -> int:
+    dims = itertools.zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
+    return math.prod(map(max, dims)) * tensors[0].element_size() if tensors else 0
 
 
 def _multiplications(op: Any, args: Any) -> int:
