@@ -15,6 +15,9 @@ workers:
   recycle_after: 2000 # cases; MPS keeps a compiled graph for every shape that it has seen
   start_timeout_s: 180 # to import torch and the library, and pass the preflight
   pass_variables: [] # more environment variables for workers; they get few, and no token
+  # A folder of weights that were downloaded before, such as ~/.cache/torch/hub/checkpoints.
+  # A model whose file is not there runs with random weights. Nothing is ever downloaded.
+  weights: null
 
 # In the order that `auto` tries them.
 #   backend:   the class that drives the device

@@ -11,10 +11,12 @@ from auditbot.cli.options import (
     library_option,
     out_option,
     resume_option,
+    setting_option,
     sweep_options,
 )
 from auditbot.config.overrides import SweepRequest
 from auditbot.errors import AuditError
+from auditbot.records.cases import Setting
 
 _PATH = click.Path(path_type=Path)
 
@@ -95,11 +97,14 @@ def replay(
 @click.command()
 @click.argument("op")
 @device_option
+@setting_option
 @click.option(
     "--against", type=click.Path(path_type=Path), metavar="PATH", help="Another checkout to compare with."
 )
 @config_option
-def check(op: str, device: str | None, against: Path | None, config_path: Path | None) -> None:
+def check(
+    op: str, device: str | None, settings: tuple[Setting, ...], against: Path | None, config_path: Path | None
+) -> None:
     """Measure one op, given by its short or dotted name. Exit 1 while a finding remains."""
     from auditbot.commands.check.command import check_op, library_of
     from auditbot.commands.check.text import describe
@@ -107,9 +112,8 @@ def check(op: str, device: str | None, against: Path | None, config_path: Path |
     from auditbot.terminal import say
 
     config = load_config(config_path)
-    checked = check_op(
-        op, SweepRequest(device=device, library=library_of(op, config.library)), config, against
-    )
+    request = SweepRequest(device=device, library=library_of(op, config.library), settings=settings)
+    checked = check_op(op, request, config, against)
     say(describe(checked))
     if checked.is_inconclusive and not checked.findings:
         raise AuditError("It is unknown whether the op passes; the lines above say why.")

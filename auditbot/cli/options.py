@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from auditbot.config.overrides import SweepRequest
+from auditbot.records.cases import SETTINGS, Setting
 
 Command = Callable[..., None]
 
@@ -52,6 +53,19 @@ def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tupl
     raise click.BadParameter(f"{text!r} is no shard. Write I/N with I from 1 to N, like 1/2.")
 
 
+def _settings(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> tuple[Setting, ...]:
+    chosen = tuple(setting for setting in SETTINGS if setting in names)
+    return () if chosen == SETTINGS else chosen
+
+
+setting_option = click.option(
+    "--setting",
+    "settings",
+    type=click.Choice([setting.value for setting in SETTINGS], case_sensitive=False),
+    multiple=True,
+    callback=_settings,
+    help="Only this way of calling the ops. Repeatable; all of them by default.",
+)
 budget_option = click.option(
     "--budget", "budget_s", callback=_seconds, metavar="30m", help="The limit for the whole run."
 )
@@ -62,6 +76,7 @@ _SWEEP_OPTIONS = (
     click.option(
         "--select", multiple=True, metavar="GLOB", help="Only ops whose dotted name matches. Repeatable."
     ),
+    setting_option,
     click.option(
         "--timeout", "timeout_s", callback=_seconds, metavar="SECONDS", help="The limit for one case."
     ),

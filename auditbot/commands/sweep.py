@@ -30,7 +30,7 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
             folder.set_aside(out)
 
         def stages(run: Run, pool: Pool) -> tuple[Run, list[Finding]]:
-            findings = SweepStages(ops, run.environment, pool, config, known).run()
+            findings = SweepStages(ops, run.environment, pool, config, request.settings, known).run()
             measurements = pool.journal.measurements()
             run = replace(run, notes=(*run.notes, *failed_recipes(measurements)))
             return with_totals(run, measurements), findings
@@ -46,6 +46,7 @@ def _new_run(runner: Runner) -> tuple[Run, list[Op]]:
     options = Options(
         select=tuple(sorted(set(request.select))),
         shard=request.shard,
+        settings=request.settings,
         timeout_s=config.sweep.timeout_s,
         config_digest=config_digest(config, runner.library_root),
     )

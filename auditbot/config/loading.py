@@ -26,11 +26,17 @@ def load_config(path: Path | None = None) -> Config:
         problem = str(error).replace("`$.", "`")
         problem += "" if problem.endswith("?") else "."
         raise InputError(f"{path}: {problem} The shipped config.yaml shows every key.") from None
-    if config.filing.templates is None:
-        return config
-    templates = path.parent / Path(config.filing.templates).expanduser()
-    filing = msgspec.structs.replace(config.filing, templates=str(templates.absolute()))
-    return msgspec.structs.replace(config, filing=filing)
+
+    def beside_the_file(folder: str | None) -> str | None:
+        return folder and str((path.parent / Path(folder).expanduser()).absolute())
+
+    filing = msgspec.structs.replace(config.filing, templates=beside_the_file(config.filing.templates))
+    workers = msgspec.structs.replace(config.workers, weights=beside_the_file(config.workers.weights))
+    if workers.weights and not Path(workers.weights).is_dir():
+        raise InputError(
+            f"{path}: workers.weights names {workers.weights}, which is no folder. Correct or remove it."
+        )
+    return msgspec.structs.replace(config, filing=filing, workers=workers)
 
 
 def _convert(settings: dict[str, Any]) -> Config:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from auditbot.config.schema import Config
 from auditbot.errors import InputError, did_you_mean
+from auditbot.records.cases import Setting
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class SweepRequest:
     device: str | None = None
     library: str | None = None
     select: tuple[str, ...] = ()
+    settings: tuple[Setting, ...] = ()  # empty for all of them
     timeout_s: float | None = None
     budget_s: float | None = None
     shard: tuple[int, int] | None = None

@@ -27,6 +27,7 @@ class WorkersConfig(Record):
     recycle_after: AtLeastOne
     start_timeout_s: Positive
     pass_variables: tuple[str, ...]
+    weights: str | None
 
 
 class DeviceConfig(Record):

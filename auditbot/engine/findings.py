@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from auditbot.records.base import Owner, Record
-from auditbot.records.cases import Case, Op, Placement
+from auditbot.records.cases import FAMILIES, Case, Op, Placement
 from auditbot.records.findings import Evidence, Finding, Sighting, fingerprint
 from auditbot.records.kinds import Kind
+from auditbot.records.measurements import Fault
 from auditbot.records.runs import Environment
 
 _TIMING_SCRIPT = """\
@@ -61,21 +62,27 @@ class Symptom(Record, kw_only=True):
     tracker_only: bool = False
     rests_on_timing: bool = False
 
+    @property
+    def family(self) -> str:
+        return self.sightings[0].family
+
 
 def by_cause(symptoms: Iterable[Symptom]) -> list[list[Symptom]]:
     """Group symptoms by cause, with one for each op and the best one to show first."""
     groups: dict[tuple[str, ...], dict[str, Symptom]] = defaultdict(dict)
     for symptom in sorted(symptoms, key=_fitness_to_show):
-        groups[symptom.kind, symptom.owner, symptom.culprit].setdefault(symptom.evidence.op, symptom)
+        cause = (symptom.kind, symptom.owner, symptom.culprit, symptom.family)
+        groups[cause].setdefault(symptom.evidence.op, symptom)
     return [list(groups[cause].values()) for cause in sorted(groups)]
 
 
 def _fitness_to_show(symptom: Symptom) -> tuple[bool | int | str, ...]:
-    case = symptom.case
+    case, fault = symptom.case, symptom.evidence.fault
     is_culprit_itself = symptom.culprit.partition(":")[2].partition(".")[0] == case.op.rpartition(".")[2]
     return (
         symptom.tracker_only,
         symptom.rests_on_timing,
+        bool(fault and fault.inputs),  # The call's own input is the more convincing.
         case.placement not in (Placement.FUNCTION, Placement.TO, Placement.INPUTS),
         case.op.count("."),  # A name near the top is the one that users know.
         not is_culprit_itself,
@@ -92,8 +99,11 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
     def finding(symptoms: list[Symptom]) -> Finding:
         shown = symptoms[0]
         subjects = sorted(symptom.evidence.op for symptom in symptoms)
+        sightings = sorted({sighting for symptom in symptoms for sighting in symptom.sightings})
         return Finding(
-            id=fingerprint(on.library.partition(".")[0], shown.kind, shown.owner, shown.culprit),
+            id=fingerprint(
+                on.library.partition(".")[0], shown.kind, shown.owner, shown.culprit, shown.family
+            ),
             kind=shown.kind,
             owner=shown.owner,
             device=on.device_type,
@@ -107,7 +117,8 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
             aliases=tuple(alias for subject in subjects for alias in aliases.get(subject, ())),
             tracker_only=shown.tracker_only,
             rests_on_timing=shown.rests_on_timing,
-            sightings=tuple(sorted({sighting for symptom in symptoms for sighting in symptom.sightings})),
+            sightings=tuple(sightings),
+            settings=tuple(name for name in FAMILIES if any(seen.setting == name for seen in sightings)),
             evidence=shown.evidence,
         )
 
@@ -117,6 +128,8 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
 def _reproducer(symptom: Symptom, device: str) -> str:
     case, fault = symptom.case, symptom.evidence.fault
     seed, wrong = (fault.seed, fault.difference) if fault else (0, None)
+    if fault and (fault.case or fault.assertion):
+        return _script_of(fault.case or case, fault, device)
     if fault and fault.alone and symptom.owner == "torch":
         case, wrong = fault.alone, fault.alone_difference
     setup = textwrap.indent(f"torch.manual_seed({seed})\n{case.setup}".strip(), "    ")
@@ -129,4 +142,13 @@ def _reproducer(symptom: Symptom, device: str) -> str:
         return _TIMING_SCRIPT.format(**parts)
     # A kernel may raise only when the device is next waited for.
     wait = "getattr(torch, device).synchronize()\n" if symptom.owner == "torch" else ""
-    return f"{case.prelude(device, seed)}\nresult = {case.invocation}\n{wait}"
+    return f"{case.prelude(device, seed)}\n{case.statement()}\n{wait}"
+
+
+def _script_of(case: Case, fault: Fault, device: str) -> str:
+    """Return the lines of a setting, or of a fault that raises nothing, with the assertion that fails."""
+    lines = [case.prelude(device, fault.seed), case.statement()]
+    if plain := fault.reference:
+        again = ["", f"torch.manual_seed({fault.seed})", case.setup, case.statement()]
+        lines = [plain.prelude(device, fault.seed), plain.statement("expected"), *again]
+    return "\n".join([*lines, fault.assertion or ""]).rstrip() + "\n"

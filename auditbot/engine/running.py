@@ -164,8 +164,9 @@ def sweep_id(environment: Environment, options: Options, started: datetime) -> s
         environment.commit,
         environment.torch_version,
     )
+    chosen = (*options.select, *options.settings)
     return unordered_digest(
-        (occasion, versions, environment.device, options.select, options.shard[1], options.config_digest)
+        (occasion, versions, environment.device, chosen, options.shard[1], options.config_digest)
     )
 
 
@@ -184,9 +185,10 @@ def check_resumable(earlier: Run, environment: Environment, options: Options, fo
         )
 
 
-def _as_typed(options: Options) -> tuple[str, str, str]:
+def _as_typed(options: Options) -> tuple[str, ...]:
     return (
         f"the selection {shlex.join(options.select)}" if options.select else "no selection",
         f"--shard {options.shard[0]}/{options.shard[1]}" if options.shard else "no --shard",
+        f"the settings {', '.join(options.settings)}" if options.settings else "all settings",
         f"--timeout {options.timeout_s:g}",
     )

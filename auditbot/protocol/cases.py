@@ -30,13 +30,20 @@ def make_case(
         invocation=with_sizes(call.invocation, sizes),
         trusted=call.trusted,
         random=call.random,
+        random_weights=call.random_weights,
     )
 
 
 def other_small_case(op: str, call: Call, placement: Placement, index: int = 0) -> Case:
     """Return a case that is quick to run, at other sizes than the call's own."""
     sizes = {symbol: 3 if symbol == "B" else 64 if size < 64 else 128 for symbol, size in call.sizes.items()}
-    return make_case(op, replace(call, sizes=sizes), placement, index=index)
+    return at_sizes(op, call, placement, index, sizes)
+
+
+def at_sizes(op: str, call: Call, placement: Placement, index: int, sizes: dict[str, int]) -> Case:
+    """Return a call's base case with other values for those of these sizes that it has."""
+    own = {symbol: sizes.get(symbol, size) for symbol, size in call.sizes.items()}
+    return make_case(op, replace(call, sizes=own), placement, index=index)
 
 
 def with_sizes(source: str, sizes: dict[str, int]) -> str:

@@ -77,10 +77,10 @@ class LibrarySource:
                 return Frame(frame.function, frame.file, frame.line, source)
         return frame
 
-    def dumped_frames(self, stderr: str) -> tuple[Frame, ...]:
-        """Return the library's frames in what `faulthandler` printed, outermost first."""
-        dumped = re.findall(r'^  File "(.+)", line (\d+) in ', stderr, re.MULTILINE)
-        own = [(path, int(line)) for path, line in reversed(dumped) if self.file_of(path)]
+    def printed_frames(self, text: str) -> tuple[Frame, ...]:
+        """Return the library's frames in a printed stack, in the order in which they stand there."""
+        printed = re.findall(r'^  File "(.+)", line (\d+),? in ', text, re.MULTILINE)
+        own = [(path, int(line)) for path, line in printed if self.file_of(path)]
         return tuple(self.frame(path, _qualified_name(path, line), line) for path, line in own)
 
     def is_check(self, function: str) -> bool:
@@ -117,6 +117,10 @@ class LibrarySource:
         return any(
             re.search(r"\btype\(.*\) (is|==|!=|in|not in) .*Tensor\b", text) for text in functions[-1:]
         )
+
+    def docstring_at(self, frame: Frame) -> str:
+        functions = [node for node in self._around(frame) if isinstance(node, _Function)]
+        return (ast.get_docstring(functions[0]) or "") if functions else ""
 
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
         return _statements_around(str(self._root.parent / frame.file), frame.line)

@@ -49,6 +49,14 @@ class Probe(CaseJob):
     step = "probe"
 
 
+class TrySetting(CaseJob):
+    """The case has the plain call's lines, and names the setting to which the worker rewrites them."""
+
+    special_inputs: bool = False
+    wide: Case | None = None  # the same call on a very wide image
+    step = "probe"
+
+
 class Count(CaseJob):
     warm: bool = True
     step = "count"
@@ -126,6 +134,12 @@ class Running(Message):
     kernel: str | None
 
 
+class Trying(Message):
+    """The lines of a setting that are about to run, for the reproducer if the process dies."""
+
+    case: Case
+
+
 class Surveyed(Message):
     environment: Environment
     ops: list[Op]
@@ -156,9 +170,21 @@ class Measured(Message):
     request: int  # which of this worker's requests it answers, counting from 1
 
 
-Job = FindCalls | Probe | Count | Time | Attribute | Propose | Verify | Replay | TimeCall | WriteCall
+Job = (
+    FindCalls
+    | Probe
+    | TrySetting
+    | Count
+    | Time
+    | Attribute
+    | Propose
+    | Verify
+    | Replay
+    | TimeCall
+    | WriteCall
+)
 Request = Start | Survey | Conditions | Snapshot | Job
-Reply = Forked | Ready | Unusable | Running | Surveyed | ConditionsFound | SnapshotTaken | Measured
+Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | SnapshotTaken | Measured
 
 
 def as_line(message: Message) -> bytes:

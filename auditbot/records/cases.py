@@ -6,8 +6,9 @@ from typing import Literal
 from auditbot.records.base import Code, Record
 from auditbot.records.digests import digest
 
-# Where a call comes from. An "earlier" one showed a finding in an earlier sweep.
-Origin = Literal["recipe", "example", "guess", "earlier"]
+# Where a call comes from. An "earlier" one showed a finding in an earlier sweep. An "option" is the
+# first call with one argument changed, and a "method" calls another method of the same class.
+Origin = Literal["recipe", "example", "guess", "earlier", "option", "method"]
 
 _SMALL, _LARGE, _BATCH = 256, 1024, 8
 
@@ -36,6 +37,7 @@ class Placement(Code):
     ARGUMENTS = "arguments"  # the constructor's tensors are on the device
     DEFAULT_DEVICE = "default-device"
     INPUTS = "inputs"  # the module stays where it was built
+    AFTER_USE = "after-use"  # the module is used on the CPU first, and then moved
     KERNEL = "kernel"  # one aten call, with no library
 
 
@@ -43,6 +45,26 @@ class Setting(Code):
     """The dtype, memory layout and autograd mode in which a case runs."""
 
     PLAIN = "plain"  # float32, contiguous, forward
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    AUTOCAST = "autocast"
+    BACKWARD = "backward"
+    STRIDED = "strided"
+    CHANNELS_LAST = "channels_last"
+    # The plain call, with a small argument left on the CPU. Users choose it together with `plain`.
+    SIDE_ARGUMENTS = "side-arguments"
+
+
+# The settings beside the plain call, each with its family. A finding's id holds the family.
+FAMILIES = {
+    Setting.FLOAT16: "precision",
+    Setting.BFLOAT16: "precision",
+    Setting.AUTOCAST: "precision",
+    Setting.BACKWARD: "backward",
+    Setting.STRIDED: "layout",
+    Setting.CHANNELS_LAST: "layout",
+}
+SETTINGS = (Setting.PLAIN, *FAMILIES)
 
 
 class Op(Record):
@@ -79,6 +101,9 @@ class Call(Record, kw_only=True, omit_defaults=True):
     builds: dict[Placement, str]  # the lines that make `module`; one empty entry for a function
     invocation: str
     outline: str = ""  # see CallId
+    plain_only: bool = False  # it adds so little to the first call that settings would show nothing new
+    heavy: bool = False  # so costly that it gets fewer cases
+    random_weights: bool = False  # it is a whole model, not trained, so its values mean nothing
 
     def identity(self, op: str) -> CallId:
         lines = [*self.inputs.values(), next(iter(self.builds.values()), ""), self.invocation]
@@ -110,9 +135,16 @@ class Case(Record, kw_only=True, omit_defaults=True):
     imports: str
     setup: str
     invocation: str  # the expression that is counted and timed
+    context: str = ""  # a context manager around the invocation
     trusted: bool = True
     random: bool = False
+    random_weights: bool = False
 
     def prelude(self, device: str, seed: int = 0) -> str:
         """Return the script up to the invocation."""
         return f'{self.imports}\n\ndevice = "{device}"\ntorch.manual_seed({seed})\n{self.setup}'.rstrip()
+
+    def statement(self, name: str = "result") -> str:
+        """Return the invocation, assigned to a name."""
+        line = f"{name} = {self.invocation}"
+        return f"with {self.context}:\n    {line}" if self.context else line

@@ -33,6 +33,15 @@ class Waste(Record):
     needed_bytes: int  # of the inputs and the outputs together
 
 
+class Upload(Record):
+    """A tensor of about the input's size that goes from the CPU to the device in every call."""
+
+    frame: Frame  # where it was computed, or else where it is uploaded
+    shape: tuple[int, ...]
+    size_bytes: int
+    is_kept: bool  # it was on the CPU before the call, although the module was moved
+
+
 class Edit(Record, order=True):
     """New text for a span of a file. Lines count from 1, and columns in bytes from 0, as in `ast`."""
 

@@ -5,9 +5,9 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
-from auditbot.records.cases import NO_CALL, CallId, Case, Setting
+from auditbot.records.cases import FAMILIES, NO_CALL, CallId, Case, Setting
 from auditbot.records.digests import short_hash
-from auditbot.records.explanations import Attribution, Fix, KernelTime, Waste
+from auditbot.records.explanations import Attribution, Fix, KernelTime, Upload, Waste
 from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Counts, Fault, Timing
 from auditbot.records.replays import ReplayEvidence
@@ -25,10 +25,11 @@ class Sighting(Record, order=True, omit_defaults=True):
     shape: str
     setting: Setting = Setting.PLAIN
     call: CallId = NO_CALL  # empty in a replay, and in what the first release stored
+    family: str = ""  # that of the finding; see `fingerprint`
 
     @classmethod
-    def of(cls, case: Case, step: Step) -> "Sighting":
-        return cls(case.op, step, case.placement, case.shape, case.setting, case.call_id)
+    def of(cls, case: Case, step: Step, family: str = "") -> "Sighting":
+        return cls(case.op, step, case.placement, case.shape, case.setting, case.call_id, family)
 
     @property
     def any_call(self) -> "Sighting":
@@ -63,6 +64,7 @@ class Evidence(Record, kw_only=True):
     growth: Growth | None = None
     kernel: KernelTime | None = None  # the one that holds most of a slow path's time
     waste: Waste | None = None
+    upload: Upload | None = None
     fixes: tuple[Fix, ...] = ()  # best first
     replay: ReplayEvidence | None = None
 
@@ -89,6 +91,12 @@ class Finding(Record, kw_only=True):
     evidence: Evidence | None = None
 
     @property
+    def family(self) -> str:
+        """Return what its id holds beside the kind and the culprit. A file of findings has only settings."""
+        of_settings = (FAMILIES.get(setting, "") for setting in self.settings)
+        return next((sighting.family for sighting in self.sightings), next(of_settings, ""))
+
+    @property
     def merits_issue(self) -> bool:
         return self.owner == "library" and not self.tracker_only
 
@@ -98,9 +106,11 @@ class FindingsFile(Record, kw_only=True):
     findings: tuple[Finding, ...]
 
 
-def fingerprint(library: str, kind: Kind, owner: Owner, culprit: str) -> str:
+def fingerprint(library: str, kind: Kind, owner: Owner, culprit: str, family: str = "") -> str:
     """Return a finding's id: one alphanumeric token, so that a search does not split it.
 
-    Filed issues store it. Change what goes in, and every one of them is filed again.
+    `family` is empty for the plain call. It keeps apart what needs different fixes in one function,
+    such as "precision" and "layout". Filed issues store the id. Change what goes in, and every one
+    of them is filed again.
     """
-    return short_hash("\n".join((library, kind, owner, culprit)))
+    return short_hash("\n".join(filter(None, (library, kind, owner, culprit, family))))

@@ -8,10 +8,13 @@ from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, Step
 from auditbot.records.cases import Call, Case
-from auditbot.records.explanations import Attribution, Fix, Rewrite, Waste
+from auditbot.records.explanations import Attribution, Fix, Rewrite, Upload, Waste
 from auditbot.records.kinds import Kind
 from auditbot.records.reasons import Reason, Unknown, code_of_released
 from auditbot.records.replays import Replayed
+
+# Why a fault is minor. The parent lifts this one when another op does take that argument.
+NO_SIBLING = "neither its documentation nor a sibling accepts such an argument"
 
 
 class Difference(Record):
@@ -25,7 +28,7 @@ class Difference(Record):
 
 
 class Fault(Record, kw_only=True, omit_defaults=True):
-    """Something that went wrong on the device, in a case that passed on the CPU."""
+    """Something that went wrong on the device, in a case whose plain call passed on the CPU."""
 
     kind: Kind
     error: str  # "RuntimeError: ...", a warning, how the process died, or how values differ
@@ -43,6 +46,18 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     seed: int = 0  # one that shows it
     failures: int = 1  # of `runs` on the device; the CPU passed them all
     runs: int = 1
+    assertion: str | None = None  # for a fault that raises nothing, the line that fails after the call
+    minor: str | None = None  # why it is only a line in the tracker
+    # In a setting: the lines that showed it, the input that they use, and the plain call beside them.
+    case: Case | None = None
+    inputs: str | None = None  # "a flat image"; None for the call's own
+    reference: Case | None = None
+    on_cpu_too: bool = False
+
+    @property
+    def ended_the_call(self) -> bool:
+        """Tell whether it is an error that could hide other faults."""
+        return not (self.fallback or self.difference or self.assertion or self.minor or self.inputs)
 
 
 class LineCount(Record):
@@ -76,6 +91,7 @@ class Counts(Record, kw_only=True):
     lines: tuple[LineCount, ...]  # the busiest, most first
     functions: tuple[FunctionCount, ...] = ()
     waste: Waste | None = None
+    upload: Upload | None = None
 
     @property
     def events(self) -> int:
@@ -118,6 +134,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()
     values_checked: bool = False
+    accepted: tuple[str, ...] = ()  # the side arguments that a setting tried without a fault
     counts: Counts | None = None
     timing: Timing | None = None
     attribution: Attribution | None = None
@@ -133,7 +150,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
         """Tell whether the device finished the call, whatever is known of its values."""
         if self.outcome == "unknown":
             return self.code in (Reason.NOT_JUDGED, Reason.RANDOM_VALUES)
-        return all(fault.fallback or fault.difference for fault in self.faults)
+        return not any(fault.ended_the_call for fault in self.faults)
 
     def as_unknown(self, why: Unknown) -> "Measurement":
         return replace(self, outcome="unknown", reason=str(why), code=why.code)

@@ -17,6 +17,7 @@ class Reason(Code):
     MACHINE = "machine"
     KILLED = "killed"
     NOT_EMULATED = "not-emulated"
+    NOT_APPLICABLE = "not-applicable"
     OTHER = "other"
 
 
@@ -37,6 +38,7 @@ _WORDS = {
     Reason.MACHINE: "a fault of this machine",
     Reason.KILLED: "something else on this machine killed the worker",
     Reason.NOT_EMULATED: "the emulator cannot do this",
+    Reason.NOT_APPLICABLE: "the setting changes nothing in this call",
 }
 
 

@@ -43,6 +43,7 @@ class Options(Record, kw_only=True):
 
     select: tuple[str, ...] = ()  # in a replay, pytest's arguments
     shard: tuple[int, int] | None = None  # I of N, from 1
+    settings: tuple[str, ...] = ()  # empty for all of them
     timeout_s: float
     config_digest: str
 

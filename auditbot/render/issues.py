@@ -41,7 +41,7 @@ class Renderer:
         """Return a finding's title and evidence."""
         run, op = self.audit.run, wording.main_op(finding)
         return self.templates.render_issue(
-            "torch-finding" if finding.owner == "torch" else finding.kind,
+            wording.template_of(finding),
             **self._shared(brief),
             finding=finding,
             evidence=finding.evidence,
@@ -54,6 +54,7 @@ class Renderer:
             function=wording.function_name(finding),
             area=op.split(".")[1] if op and op.count(".") > 1 else None,
             check_command=wording.check_command(finding, run.environment if run else None),
+            condition=wording.condition(finding),
             needs_default_device=wording.needs_default_device(finding),
             slowest=slowest(finding),
             busiest=busiest(finding),

@@ -2,11 +2,18 @@
 
 import shlex
 
-from auditbot.records.cases import Placement
+from auditbot.records.cases import Case, Placement, Setting
 from auditbot.records.findings import Finding
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import figure
 from auditbot.runs.ranking import busiest, figures_of, slowest
+
+_IN_SETTING = {
+    Setting.AUTOCAST: "under autocast",
+    Setting.BACKWARD: "in backward",
+    Setting.STRIDED: "for a strided input",
+    Setting.CHANNELS_LAST: "for a channels_last input",
+}
 
 
 def main_op(finding: Finding) -> str | None:
@@ -34,11 +41,38 @@ def needs_default_device(finding: Finding) -> bool:
     return {sighting.placement for sighting in finding.sightings} == {Placement.DEFAULT_DEVICE}
 
 
+def template_of(finding: Finding) -> str:
+    fault = finding.evidence.fault if finding.evidence else None
+    if finding.owner == "torch":
+        return "torch-finding"
+    if fault and fault.case:
+        return "setting"
+    is_silent = (fault and fault.assertion) or (finding.evidence and finding.evidence.upload)
+    return "left-on-cpu" if is_silent else finding.kind
+
+
+def condition(finding: Finding) -> str:
+    """Return what a call needs to show a finding, such as "in float16"; or nothing."""
+    fault = finding.evidence.fault if finding.evidence else None
+    if finding.settings:
+        dtypes = " or ".join(s for s in finding.settings if s not in _IN_SETTING)
+        return " or ".join(filter(None, [dtypes and f"in {dtypes}", *map(_IN_SETTING.get, finding.settings)]))
+    if fault and fault.inputs:
+        return f"with {fault.inputs.replace('`', '')}"
+    return "with a default device" if needs_default_device(finding) else ""
+
+
+def where_it_ran(case: Case) -> str:
+    return f"at {case.shape}" if case.setting == Setting.PLAIN else f"in the setting {case.setting}"
+
+
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
     if not (op := main_op(finding)) or (finding.evidence and finding.evidence.replay):
         return None
     assumed = "emulated-mps" if finding.predicted else finding.device
-    return shlex.join(["auditbot", "check", op, "--device", environment.device if environment else assumed])
+    device = environment.device if environment else assumed
+    settings = [word for setting in finding.settings for word in ("--setting", setting)]
+    return shlex.join(["auditbot", "check", op, "--device", device, *settings])
 
 
 def headline(finding: Finding) -> str:
@@ -48,6 +82,8 @@ def headline(finding: Finding) -> str:
         faster = f"; a rewrite is {figure(round(gains[0], 1))}× as fast" if gains else ""
         times = waste.size_bytes // max(waste.needed_bytes, 1)
         return f"reduces a tensor {times:,}× the size of its data{faster}"
+    if finding.evidence and (upload := finding.evidence.upload):
+        return f"{'keeps' if upload.is_kept else 'computes'} a full-size tensor on the CPU, and uploads it"
     if loss := slowest(finding):
         return f"{figure(round(loss[1], 1))}× the CPU's time at {loss[0]}"
     if growth := finding.evidence and finding.evidence.growth:
@@ -55,8 +91,7 @@ def headline(finding: Finding) -> str:
         return f"{growth.large:,} {growth.what} at {growth.large_shape}, up from {start}"
     if count := busiest(finding):
         return f"{count[1]:,} launches and syncs at {count[0]}"
-    condition = "with a default device: " if needs_default_device(finding) else ""
-    return condition + _error_in_short(finding)
+    return ": ".join(filter(None, (condition(finding), _error_in_short(finding))))
 
 
 def _error_in_short(finding: Finding) -> str:

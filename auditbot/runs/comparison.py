@@ -136,10 +136,10 @@ def doubts_about_new(
 
 
 def _has_twin(finding: Finding, others: Sequence[Finding]) -> bool:
-    problem = (finding.kind, finding.owner, error_gist(finding.error))
+    problem = (finding.kind, finding.owner, finding.family, error_gist(finding.error))
     names = {*finding.subjects, *finding.aliases}
     return any(
-        (other.kind, other.owner, error_gist(other.error)) == problem
+        (other.kind, other.owner, other.family, error_gist(other.error)) == problem
         and not names.isdisjoint((*other.subjects, *other.aliases))
         for other in others
     )

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 
-from auditbot.records.cases import CallId, Placement, Shape
+from msgspec.structs import replace
+
+from auditbot.records.cases import CallId, Placement, Setting, Shape
 from auditbot.records.findings import Sighting
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
@@ -17,7 +19,7 @@ class Coverage:
         self._public = sweep.run.public_ops
         # Ops of such a subpackage may be missing from the public ones, and still be in the library.
         self._unseen = tuple(".".join(module.split(".")[:2]) for module in sweep.run.broken_modules)
-        self._found = {(finding.kind, op) for finding in sweep.findings for op in finding.subjects}
+        self._found = {(f.kind, f.family, op) for f in sweep.findings for op in f.subjects}
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
         self._replayed: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
         for measurement in sweep.measurements:
@@ -48,12 +50,13 @@ class Coverage:
         name = self._name_now(op)
         sightings = [sighting for sighting in lane.sightings if sighting.op == op]
         # A replay ran the kernel alone, so what else is wrong with the op that called it does not count.
-        if (kind, name) in self._found and {sighting.step for sighting in sightings} != {"replay"}:
+        family = next((sighting.family for sighting in lane.sightings), "")
+        if (kind, family, name) in self._found and {sighting.step for sighting in sightings} != {"replay"}:
             return False
         if sightings:
             return all(self.ran_clean(kind, sighting) for sighting in sightings)
         step = KINDS[kind].step
-        return self._are_clean(kind, [m for m in self._by_op[name] if m.step == step])
+        return self._are_clean(kind, [m for m in self._of_setting(name, Setting.PLAIN) if m.step == step])
 
     def ran_clean(self, kind: Kind, sighting: Sighting) -> bool:
         if sighting.step == "replay":
@@ -62,21 +65,28 @@ class Coverage:
                 timings = [m.timing for m in replayed if m.timing]
                 return bool(timings) and all(timing.verdict == "not slower" for timing in timings)
             return self._are_clean(kind, [m for m in replayed if m.code != Reason.FAILS_ON_CPU])
-        return self._are_clean(kind, self.repeats_of(sighting))
+        repeats = self.repeats_of(sighting)
+        if not sighting.family.endswith("minor"):  # What is left of it may be only a line in the tracker.
+            repeats = [replace(m, faults=tuple(f for f in m.faults if not f.minor)) for m in repeats]
+        return self._are_clean(kind, repeats)
 
     def repeats_of(self, sighting: Sighting) -> list[Measurement]:
         """Return the measurements that ran a sighting's case again, or else its nearest equivalent."""
         measured = self._by_op[self._name_now(sighting.op)]
         of_calls = _of_the_same_call(
-            sighting.call, [m for m in measured if m.case and m.case.setting == sighting.setting]
+            sighting.call, self._of_setting(self._name_now(sighting.op), sighting.setting)
         )
+        if not sighting.call.source:  # The first release made no such calls, so they cannot speak for it.
+            newer = [n for n, call in enumerate(calls_of(measured)) if call.origin in ("option", "method")]
+            of_calls = [m for m in of_calls if m.case and m.case.call not in newer]
         numbers = {m.case.call for m in of_calls if m.case}
         calls = [call for number, call in enumerate(calls_of(measured)) if number in numbers]
         # What the catalog no longer offers for these calls is replaced by all that it does offer.
         any_shape = bool(calls) and not any(sighting.shape in (Shape.BASE, *call.shapes) for call in calls)
         is_withdrawn = bool(calls) and not any(sighting.placement in call.builds for call in calls)
-        # Larger shapes run in one placement only: the first that works, which a fix can change.
-        any_placement = sighting.shape != Shape.BASE or (is_withdrawn and bool(sighting.call.source))
+        # Larger shapes and settings run in one placement only: the first that works, which a fix can change.
+        has_one_placement = (sighting.shape, sighting.setting) != (Shape.BASE, Setting.PLAIN)
+        any_placement = has_one_placement or (is_withdrawn and bool(sighting.call.source))
         here = [
             m
             for m in of_calls
@@ -88,6 +98,9 @@ class Coverage:
         is_large_probe = sighting.step == "probe" and sighting.shape != Shape.BASE
         steps = (sighting.step, "count") if is_large_probe else (sighting.step,)
         return next(filter(None, ([m for m in here if m.step == step] for step in steps)), [])
+
+    def _of_setting(self, op: str, setting: Setting) -> list[Measurement]:
+        return [m for m in self._by_op[op] if m.case and m.case.setting == setting]
 
     def _are_clean(self, kind: Kind, measurements: list[Measurement]) -> bool:
         if not measurements or not all(m.ran_to_its_end for m in measurements):

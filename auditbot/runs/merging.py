@@ -113,5 +113,6 @@ def _merge_findings(parts: Sequence[Finding]) -> Finding:
         best,
         subjects=tuple(sorted({op for part in parts for op in part.subjects})),
         aliases=tuple(sorted({alias for part in parts for alias in part.aliases})),
+        settings=tuple(dict.fromkeys(setting for part in (best, *parts) for setting in part.settings)),
         sightings=tuple(sorted({sighting for part in parts for sighting in part.sightings})),
     )

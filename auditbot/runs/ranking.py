@@ -10,6 +10,8 @@ from auditbot.records.state import Rank
 _LOSES_TO_CPU, _ONLY_COUNTED = 5, 6
 # Added to a tier, so that these come after all of the library's own issues.
 _TORCH, _TRACKER_ONLY = 10, 20
+# An error in a setting comes after all plain findings, and a minor fault after all else.
+_IN_A_SETTING, _MINOR = 7, 30
 
 
 def figures_of(finding: Finding) -> tuple[ShapeFigures, ...]:
@@ -41,6 +43,8 @@ def busiest(finding: Finding) -> tuple[str, int] | None:
 def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
     if (tier := KINDS[finding.kind].tier) is not None:
+        if finding.family:
+            demotion, tier = _MINOR if finding.tracker_only else demotion, _IN_A_SETTING
         return demotion + tier, -float(len(finding.subjects))
     if loss := slowest(finding):
         return demotion + _LOSES_TO_CPU, -round(loss[1], 2)

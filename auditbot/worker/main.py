@@ -53,9 +53,6 @@ class _Channel:
     def send(self, message: messages.Message) -> None:
         self._socket.sendall(messages.as_line(message))
 
-    def announce(self, device_type: str, kernel: str | None) -> None:
-        self.send(messages.Running(device_type, kernel))
-
     def close(self) -> None:
         self._lines.close()
         self._socket.close()
@@ -73,14 +70,14 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
         import_library(start.config.library)
         while True:
             if session is None and can_start_before_forking(start.config):
-                session = Session(start.config, channel.announce)
+                session = Session(start.config, channel.send)
             if start.preloads:
                 importlib.import_module("torch._dynamo")  # Optimizers and meta tensors take seconds over it.
             gc.freeze()
             if not _can_fork(threads) or _in_forked_worker(channel, control, home):
                 break
             start = channel.open(_next_channel(control, home))
-        session = session or Session(start.config, channel.announce)
+        session = session or Session(start.config, channel.send)
     except AuditError as error:
         channel.send(messages.Unusable(str(error), isinstance(error, InputError)))
         return

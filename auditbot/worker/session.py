@@ -24,6 +24,7 @@ from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.search import find_calls
+from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.core.bench import CASE_ERRORS, Bench, Refused
 from auditbot.worker.fixes.proposing import propose
 from auditbot.worker.fixes.snapshots import snapshot
@@ -34,16 +35,18 @@ from auditbot.worker.measure.environment import describe_environment
 from auditbot.worker.measure.probe import probe
 from auditbot.worker.measure.replay import replay_job
 from auditbot.worker.measure.timing import launch_cost, time_case
+from auditbot.worker.settings.trying import try_setting
 
 
 class Session:
-    def __init__(self, config: Config, announce: Callable[[str, str | None], None]) -> None:
+    def __init__(self, config: Config, announce: Callable[[messages.Message], None]) -> None:
         name, device = open_device(config)
         config = replace(config, device=name)
         self.library = import_library(config.library)
         self.root = Path(root_of(sys.modules[config.library.partition(".")[0]]))
         settings = config.for_library(config.library)
         self.bench = Bench(device, LibrarySource(str(self.root), settings.checks), config, announce)
+        Weights(config.workers.weights).install(config.library.partition(".")[0])
         self.scripts = Scripts(config.library, settings)
         self.knowledge = Knowledge(config.library, settings)
         for pattern in config.explain.patterns:
@@ -84,6 +87,8 @@ class Session:
         match job:
             case messages.Probe():
                 return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
+            case messages.TrySetting():
+                return try_setting(job, bench)
             case messages.Count():
                 return replace(taken, counts=count(case, bench, warm=job.warm))
             case messages.Time():

@@ -16,7 +16,7 @@ from auditbot.engine.sweep.selection import failed_recipes, unmatched_names
 from auditbot.engine.sweep.stages import SweepStages
 from auditbot.errors import AuditError, InputError, did_you_mean
 from auditbot.protocol.messages import Snapshot, SnapshotTaken
-from auditbot.records.cases import Case, Op, Placement, Shape
+from auditbot.records.cases import FAMILIES, Case, Op, Placement, Setting, Shape
 from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason
@@ -46,14 +46,16 @@ class Checked:
         unknown = [
             m for m in self.measurements if m.outcome == "unknown" and m.step in ("probe", "count", "time")
         ]
-        return [m for m in unknown if m.code != Reason.NEVER_ON_DEVICE]
+        return [m for m in unknown if m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)]
 
     @property
     def is_inconclusive(self) -> bool:
         """Tell whether a finding could be hidden. One shape that is too large to run does not count."""
         base = [m for m in self.doubts if m.case and m.case.shape == Shape.BASE]
         harmless = (Reason.FAILS_ON_CPU, Reason.CASE_MISPLACED, Reason.RANDOM_VALUES)
-        device_trouble = any(m.code not in harmless for m in base)
+        # In half precision, rounding often moves values too far to judge them.
+        rounded = [m for m in base if m.code == Reason.NOT_JUDGED and m.case and m.case.setting in FAMILIES]
+        device_trouble = any(m.code not in harmless and m not in rounded for m in base)
         counted = [m.counts for m in self.measurements if m.step == "count"]
         return device_trouble or (bool(counted) and not any(counted))
 
@@ -70,7 +72,7 @@ def check_op(wanted: str, request: SweepRequest, config: Config, against: Path |
             other.use_for_timing()
         other_environment = survey_with(other).environment if other else None
         pool = stack.enter_context(runner.pool(None))
-        findings = SweepStages([op], runner.environment, pool, config).run()
+        findings = SweepStages([op], runner.environment, pool, config, request.settings).run()
         measurements = pool.journal.measurements()
         for text in (*unmatched_names(config, runner.survey.ops), *failed_recipes(measurements)):
             note(f"Note: {text}")
@@ -86,6 +88,7 @@ def check_op(wanted: str, request: SweepRequest, config: Config, against: Path |
 def _cases_to_show(measurements: Sequence[Measurement]) -> list[Case]:
     """Return the first call at its own size and at each shape."""
     ran = [m.case for m in measurements if m.case and not m.confirms and (m.counts or m.on_device)]
+    ran = [case for case in ran if case.setting == Setting.PLAIN]
     counted = [m.case for m in measurements if m.case and m.counts and not m.confirms]
     first = min(
         counted or ran, key=lambda case: (case.call, case.placement not in (Placement.FUNCTION, Placement.TO))

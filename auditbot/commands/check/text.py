@@ -6,7 +6,7 @@ from auditbot.commands.check.command import Checked, ShapeRow
 from auditbot.protocol.messages import Compared, SnapshotTaken
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import code, duration, fence
-from auditbot.render.wording import headline
+from auditbot.render.wording import headline, where_it_ran
 
 _TOP_LINES = 3
 _MAX_CALL = 600  # characters
@@ -32,7 +32,7 @@ def _outcome(checked: Checked) -> Iterator[str]:
         owner = ", in torch" if finding.owner == "torch" else ""
         where = f"at {code(finding.location)}: {code(headline(finding))} (finding {code(finding.id)})"
         yield f"- {finding.kind}{owner}, {where}"
-    doubts = (f"- Unknown at {m.case.shape}: {code(m.reason)}" for m in checked.doubts if m.case)
+    doubts = (f"- Unknown {where_it_ran(m.case)}: {code(m.reason)}" for m in checked.doubts if m.case)
     yield from dict.fromkeys(doubts)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from auditbot.devices.emulated import facts, kernels
+from auditbot.devices.emulated.precision import in_half, is_half
 from auditbot.devices.emulated.shapes_only import on_shapes
 from auditbot.devices.emulated.tensor import CARRIER, DeviceGenerator, DeviceTensor
 
@@ -72,7 +73,7 @@ class _Operands:
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
         self.wrapper_by_values: dict[int, DeviceTensor] = {}
         self.on_host: list[Tensor] = []
-        self.lack_values = False
+        self.lack_values = self.has_half = False
         self.args = self._unwrap(args)
         self.kwargs = {name: self._unwrap(value) for name, value in kwargs.items()}
 
@@ -80,6 +81,7 @@ class _Operands:
         if isinstance(value, DeviceTensor):
             self.wrapper_by_values[id(value.values_on_cpu)] = value
             self.lack_values |= value.values_on_cpu.is_meta
+            self.has_half |= is_half(value.values_on_cpu)
             return value.values_on_cpu
         if isinstance(value, Tensor):
             self.on_host.append(value)
@@ -121,6 +123,7 @@ class Dispatcher:
                 return op(*operands.args, **operands.kwargs)
             operands.kwargs["device"] = _CPU
         kernel = functools.partial(on_shapes, self.kernel) if operands.lack_values else self.kernel
+        kernel = functools.partial(in_half, kernel, traits.name) if operands.has_half else kernel
         result = kernel(op, operands.args, operands.kwargs)
         for target in targets:
             if isinstance(target, DeviceTensor):

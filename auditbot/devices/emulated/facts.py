@@ -44,3 +44,18 @@ CROSS_DEVICES = {"_to_copy", "copy_", "copy", "is_same_size", "_has_compatible_s
 
 # Its second argument and its second result are lengths, which live on the CPU.
 PACKS_SEQUENCES = "_pack_padded_sequence"
+
+# In half precision a GPU sums these in float32, and the CPU's own half kernels are slow or less exact.
+SUM_IN_FLOAT32 = {
+    *("convolution", "convolution_backward", "mm", "bmm", "addmm", "baddbmm"),
+    *("grid_sampler_2d", "grid_sampler_3d", "grid_sampler_2d_backward", "grid_sampler_3d_backward"),
+}
+# MPS has no half kernels for linear algebra. These belong to it without the word "linalg" in their name.
+LINEAR_ALGEBRA = {
+    "cholesky",
+    "cholesky_inverse",
+    "_cholesky_solve_helper",
+    "geqrf",
+    "ormqr",
+    "triangular_solve",
+}

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from auditbot.devices.emulated import kernels
 from auditbot.devices.emulated.dispatch import Dispatcher, warn_of_fallback
+from auditbot.devices.emulated.precision import install_autocast
 from auditbot.devices.emulated.tensor import CARRIER, MPS, DeviceGenerator, DeviceTensor, rebuild, to_carrier
 
 aten = torch.ops.aten
@@ -42,6 +43,7 @@ def install() -> tuple[Dispatcher, torch.library.Library]:
         dispatcher.replacements[aten.linalg_svd.default] = _svd_on_cpu
     for op, replacement in dispatcher.replacements.items():
         library.impl(op, replacement, "AutogradLazy")
+    install_autocast(library)
     torch.serialization.add_safe_globals([rebuild])
     _spare_the_dtensor_import()
     return dispatcher, library

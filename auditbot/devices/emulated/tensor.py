@@ -8,6 +8,7 @@ from torch import Tensor
 
 MPS = torch.device("mps", 0)
 CARRIER = torch.device("lazy", 0)
+AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastMPS"))
 
 
 def to_carrier(value: Any) -> Any:
@@ -34,6 +35,7 @@ class DeviceTensor(Tensor):
             storage_offset=values.storage_offset(),
             dtype=values.dtype,
             device=CARRIER,
+            _extra_dispatch_keys=AUTOCAST,
         )
         self.values_on_cpu = values
         if values.is_conj():

@@ -59,6 +59,8 @@ class Pool:
         """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for worker in self.workers:
+            if items:
+                worker.use_for_timing(False)
             if len(items) >= _LONG_STAGE and not worker.preloads and self._can_fork:
                 worker.preloads = True
                 worker.stop()

@@ -17,6 +17,7 @@ from auditbot.engine.pool.launcher import Launcher, kill_group
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.records.base import GB
+from auditbot.records.cases import Case
 
 _POLL_S = 0.01  # A worker can grow by 100 MB in that time.
 _LEFTOVER_BYTES = 2**27
@@ -34,6 +35,7 @@ class Death:
     seconds_on_cpu: float
     seconds_in_last: float  # on the device, or the CPU, that it was last using
     had_leftovers: bool  # earlier requests had grown the process
+    trying: Case | None  # in a setting, the lines that it was running
 
 
 class Worker:
@@ -59,10 +61,10 @@ class Worker:
         assert self._launcher
         return self._launcher
 
-    def use_for_timing(self) -> None:
-        if not self._is_for_timing:
+    def use_for_timing(self, timing: bool = True) -> None:
+        if self._is_for_timing != timing:
             self.close()
-        self._is_for_timing = True
+        self._is_for_timing = timing
 
     def start(self) -> messages.Ready:
         if self._is_running and self.ready and self._requests < self.config.workers.recycle_after:
@@ -118,7 +120,7 @@ class Worker:
         self.launcher.clear_log()
         self._send(request)
         started = switched = time.monotonic()
-        running, seconds_on_cpu = None, 0.0
+        running, trying, seconds_on_cpu = None, None, 0.0
         while True:
             cause: Cause | None = None
             try:
@@ -131,6 +133,8 @@ class Worker:
                     seconds_on_cpu += now - switched if running and running.device_type == "cpu" else 0
                     switched = now
                 running = reply
+            elif isinstance(reply, messages.Trying):
+                trying = reply.case
             elif isinstance(reply, messages.Forked):
                 self.launcher.worker_pid = reply.pid
             elif reply and not (isinstance(reply, messages.Measured) and reply.request != self._requests):
@@ -138,7 +142,8 @@ class Worker:
                 self._look_at_memory()
                 return reply
             if cause := cause or self._limit_passed(now - started, timeout_s):
-                return Death(cause, self._end(cause), running, seconds_on_cpu, now - switched, had_leftovers)
+                status = self._end(cause)
+                return Death(cause, status, running, seconds_on_cpu, now - switched, had_leftovers, trying)
 
     def _send(self, request: messages.Request) -> None:
         channel = self.launcher.channel

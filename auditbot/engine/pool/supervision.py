@@ -46,6 +46,8 @@ def run_job(
         measurement.outcome == "unknown" and not measurement.ran_to_its_end
     ):
         return measurement
+    if isinstance(job, messages.TrySetting):  # It is unknown which of its variants did it.
+        return messages.unknown(job, Reason.OTHER, trouble)
     return _failure(job, Fault(kind="crash", error=trouble, log=_excerpt(worker.log)))
 
 
@@ -66,7 +68,7 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
     if isinstance(kind, Reason) or not on_device:
         return messages.unknown(job, kind if isinstance(kind, Reason) else Reason.FAILS_ON_CPU, error)
     source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
-    frames = source.dumped_frames(worker.log)
+    frames = source.printed_frames(worker.log)[::-1]  # faulthandler prints the innermost first.
     kernel = death.running.kernel if death.running else None
     fault = Fault(
         kind="crash",
@@ -74,6 +76,7 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
         aten_op=kernel,
         in_kernel=kernel is not None,
         fatal=True,
+        case=death.trying,
         frames=frames,
         culprit=source.innermost_culprit(frames),
         log=f"No result in {timeout_s:g} s." if death.cause == "timeout" else _excerpt(worker.log),
@@ -88,9 +91,9 @@ def _hang_ratio(job: messages.Job, worker: Worker) -> float:
 
 def _failure(job: messages.Job, fault: Fault) -> Measurement:
     # Only these have run the case on the CPU first.
-    if not isinstance(job, messages.Probe | messages.Replay):
+    if not isinstance(job, messages.Probe | messages.TrySetting | messages.Replay):
         return messages.unknown(job, Reason.OTHER, fault.error)
-    if isinstance(job, messages.Probe) and not job.case.trusted:
+    if isinstance(job, messages.CaseJob) and not job.case.trusted:
         return messages.unknown(job, Reason.UNTRUSTED_GUESS, fault.error)
     return replace(messages.answer_to(job), on_device=True).with_faults([fault])
 

@@ -38,7 +38,7 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tu
 
 def may_have_a_fix(symptom: Symptom) -> bool:
     fault = symptom.evidence.fault
-    is_fixable = KINDS[symptom.kind].has_rewrites and not (fault and fault.fallback)
+    is_fixable = KINDS[symptom.kind].has_rewrites and not (fault and (fault.fallback or fault.case))
     return is_fixable and symptom.owner == "library" and symptom.culprit.partition(":")[2] != ""
 
 

@@ -1,26 +1,55 @@
 """The symptoms that errors and wrong values amount to."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
-from auditbot.records.cases import Case, Op
+from auditbot.records.cases import FAMILIES, Case, Op, Setting
 from auditbot.records.findings import Evidence, Sighting
-from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
 
 
-def fault_symptoms(op: Op, measurements: Sequence[Measurement], *, confirmed: bool) -> Iterator[Symptom]:
+def accepted_arguments(ops: Mapping[str, Op], measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
+    """Return each side argument that some op takes without a fault, with the ways to be its sibling."""
+    return {
+        (kin, inputs)
+        for m in measurements
+        if m.case
+        for inputs in m.accepted
+        for kin in _kinships(ops[m.op], m.case)
+    }
+
+
+def _kinships(op: Op, case: Case) -> list[str]:
+    """Siblings are the calls of one op, and methods of the same name."""
+    return [op.name, *re.findall(r"^module(\.\w+)\(", case.invocation)]
+
+
+def fault_symptoms(
+    op: Op, measurements: Sequence[Measurement], accepted: set[tuple[str, str]], *, confirmed: bool
+) -> Iterator[Symptom]:
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
-    faults = [(m.confirms, m.case, fault) for m in measurements if m.case for fault in m.faults]
-    first_seen = [(case, fault) for confirms, case, fault in faults if not confirms]
+
+    def weighed(case: Case, fault: Fault) -> Fault:
+        has_sibling = any((kin, fault.inputs) in accepted for kin in _kinships(op, case))
+        return replace(fault, minor=None) if fault.minor == NO_SIBLING and has_sibling else fault
+
+    faults = [
+        (m.confirms, m.case, weighed(m.case, fault)) for m in measurements if m.case for fault in m.faults
+    ]
+    first_seen = [(case, _cause(case, fault)) for confirms, case, fault in faults if not confirms]
     named_holders: dict[tuple[str, ...], str] = {}
-    for confirms, case, fault in sorted(faults, key=lambda entry: str(_cause(entry[2]))):
-        showed_it = [seen_in for seen_in, earlier in first_seen if _cause(earlier) == _cause(fault)]
+    for confirms, case, fault in sorted(faults, key=lambda entry: str(_cause(*entry[1:]))):
+        cause = _cause(case, fault)
+        showed_it = [seen_in for seen_in, earlier in first_seen if earlier == cause]
         if confirms != confirmed or case not in showed_it:
             continue
+        if cause[-1] and any(earlier == (*cause[:-1], "") for _, earlier in first_seen):
+            continue  # The plain call shows it too.
         # A tensor that a module leaves behind fails each of its methods, and is still one cause.
-        holder = _holder(fault)
+        holder = () if cause[-1] else _holder(fault)
         if (
             holder
             and fault.culprit
@@ -38,15 +67,25 @@ def _holder(fault: Fault) -> tuple[str, ...]:
     return (fault.culprit.function.rpartition(".")[0], *held) if held and fault.culprit else ()
 
 
-def _cause(fault: Fault) -> tuple[str, str | None]:
+def _cause(case: Case, fault: Fault) -> tuple[str, str | None, str]:
     # A hang is caught wherever it happens to be, and a death is located only when it is confirmed.
-    return fault.kind, fault.culprit.function if fault.culprit and not fault.fatal else None
+    culprit = fault.culprit.function if fault.culprit and not fault.fatal else None
+    return fault.kind, culprit, _family(case, fault)
+
+
+def _family(case: Case, fault: Fault) -> str:
+    """A minor fault is a finding of its own, so that an issue closes when only such a one is left."""
+    family = "" if case.setting == Setting.PLAIN else FAMILIES.get(case.setting, case.setting)
+    return f"{family} minor".strip() if fault.minor else family
 
 
 def _symptoms(op: Op, case: Case, fault: Fault, showed_it: list[Case]) -> Iterator[Symptom]:
     evidence = Evidence(op=op.name, placement=case.placement, shape=case.shape, fault=fault)
     # Issues store the sightings, so each placement and shape keeps only its first call.
-    seen = (Sighting.of(case, "probe") for case in sorted(showed_it, key=lambda case: -case.call))
+    seen = (
+        Sighting.of(case, "probe", _family(case, fault))
+        for case in sorted(showed_it, key=lambda case: -case.call)
+    )
     sightings = tuple({sighting.any_call: sighting for sighting in seen}.values())
     in_library = Symptom(
         kind=fault.kind,
@@ -56,6 +95,7 @@ def _symptoms(op: Op, case: Case, fault: Fault, showed_it: list[Case]) -> Iterat
         case=case,
         evidence=evidence,
         sightings=sightings,
+        tracker_only=fault.minor is not None,
     )
     kernel = fault.aten_op if fault.in_kernel else None
     if kernel:

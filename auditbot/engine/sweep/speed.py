@@ -59,7 +59,7 @@ def speed_symptoms(
         if measured := measured_shapes(call.shapes, of_call):
             rules = _SpeedRules(op, measured, config, timings_needed=2 if confirmed else 1)
             recounted = {shape.case.shape for shape in measured if shape.recounted}
-            for symptom in (*rules.launch_bound(), *rules.waste()):
+            for symptom in (*rules.launch_bound(), *rules.waste(), *rules.upload()):
                 if not confirmed or all(sighting.shape in recounted for sighting in symptom.sightings):
                     yield symptom
             yield from rules.slow_path(
@@ -107,6 +107,14 @@ class _SpeedRules:
         if shape and (waste := shape.counts.waste):
             symptom = self._symptom("inefficient", waste.frame, [shape], "count", waste=waste)
             yield replace(symptom, aten_op=waste.kernel, tracker_only=True)
+
+    def upload(self) -> Iterator[Symptom]:
+        """Yield full-size work on the CPU. For random numbers that is often deliberate, to repeat a seed."""
+        shape = self.measured[0]
+        if upload := shape.counts.upload:
+            symptom = self._symptom("device-placement", upload.frame, [shape], "count", upload=upload)
+            sightings = (Sighting.of(shape.case, "count", "upload"),)
+            yield replace(symptom, sightings=sightings, tracker_only=upload.is_kept or shape.case.random)
 
     def slow_path(self, *, is_heavy: bool) -> Iterator[Symptom]:
         """Yield a loss at a large shape. If a larger one was too heavy to run, the smallest counts."""
@@ -232,7 +240,7 @@ def figures_of(shape: AtShape, *, timed: bool) -> ShapeFigures:
     attribution = shape.attribution
     if attribution:  # A finding shows one kernel's script at most.
         attribution = replace(attribution, kernels=tuple(replace(k, alone=None) for k in attribution.kernels))
-    counts = replace(shape.counts, functions=(), waste=None)
+    counts = replace(shape.counts, functions=(), waste=None, upload=None)
     return with_timings(
         ShapeFigures(shape.case.shape, counts, attribution=attribution), shape.timings if timed else ()
     )

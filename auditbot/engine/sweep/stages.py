@@ -1,19 +1,21 @@
-"""The stages of a sweep, most useful first: errors, counts, times, then rewrites."""
+"""The stages of a sweep, most useful first: errors, counts, times, settings, then rewrites."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.pool.pool import Ask, Pool
 from auditbot.engine.sweep.explaining import find_fixes, may_have_a_fix, with_fixes, worth_attributing
-from auditbot.engine.sweep.faults import fault_symptoms
+from auditbot.engine.sweep.faults import accepted_arguments, fault_symptoms
 from auditbot.engine.sweep.known_calls import KnownCall, missing_from
 from auditbot.engine.sweep.speed import kernel_alone, speed_symptoms
-from auditbot.protocol.cases import make_case, volume
-from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
+from auditbot.protocol.cases import at_sizes, make_case, volume
+from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time, TrySetting
 from auditbot.records.base import GB
-from auditbot.records.cases import Call, Case, Op, Placement, Shape
+from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.digests import digest
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS
@@ -23,6 +25,10 @@ from auditbot.records.runs import Environment
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
 _USABLE_MEMORY = 0.4
+_WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
+_LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
+_SIDE = Setting.SIDE_ARGUMENTS
+_MINOR_TOGETHER = 20
 
 
 class SweepStages:
@@ -32,23 +38,28 @@ class SweepStages:
         environment: Environment,
         pool: Pool,
         config: Config,
+        settings: Sequence[Setting] = (),
         known_calls: Sequence[KnownCall] = (),
     ) -> None:
         self._ops = {op.name: op for op in ops}
         self._environment, self._known_calls = environment, known_calls
+        self._settings = settings or SETTINGS
         self._pool, self._journal, self._config = pool, pool.journal, config
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
 
     def run(self) -> list[Finding]:
         """Return the confirmed findings."""
         ops = list(self._ops.values())
-        self._pool.run("Calling", ops, self._probe)
+        self._pool.run("Calling", ops, self._probe)  # Every setting is judged against these calls.
         self._reread()
-        self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
-        self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
-        self._confirm("Confirming waste", lambda symptom: symptom.evidence.waste is not None)
-        if self._environment.timed:
-            self._time()
+        if Setting.PLAIN in self._settings:
+            self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
+            self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
+            self._confirm("Confirming waste", lambda symptom: symptom.evidence.waste is not None)
+            if self._environment.timed:
+                self._time()
+        self._pool.run("Trying settings", [op for op in ops if any(self._working(op))], self._try_settings)
+        self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
         causes = self._causes(confirmed=True)
         self._fix(causes)
         return as_findings(causes, ops, self._environment)
@@ -65,25 +76,47 @@ class SweepStages:
         for index, call in enumerate(calls):
             for placement in call.builds:
                 case = make_case(op.name, call, placement, index=index)
-                measurement = ask(Probe(case, self._config.sweep.seeds if case.random else 1))
+                needs_seeds = case.random and call.origin not in ("option", "method")
+                measurement = ask(Probe(case, self._config.sweep.seeds if needs_seeds else 1))
                 if any(fault.fatal for fault in measurement.faults):
                     return  # Each further death would cost a start, or a whole timeout.
 
-    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
-        """Yield each call that has sizes, with the first placement under which it ran to its end."""
+    def _working(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
+        """Yield each call with the first placement under which its plain case ran to its end."""
         measured = self._measured.get(op.name, [])
         working = {
             (m.case.call, m.case.placement)
             for m in measured
-            if m.case and m.case.shape == Shape.BASE and m.on_device and m.ran_to_its_end
+            if m.case and m.case.shape == Shape.BASE and m.case.setting == Setting.PLAIN
+            if m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults)
         }
+        # A default device would stay set for the CPU's side of a timing too.
+        unfit = (Placement.DEFAULT_DEVICE, Placement.AFTER_USE)
         for index, call in enumerate(calls_of(measured)):
-            # A default device would stay set for the CPU's side of a timing too.
-            placements = [
-                name for name in call.builds if (index, name) in working and name != Placement.DEFAULT_DEVICE
-            ]
-            if call.sizes and placements:
-                yield index, call, placements[0]
+            placements = [name for name in call.builds if (index, name) in working and name not in unfit]
+            yield from ((index, call, placement) for placement in placements[:1])
+
+    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
+        return (entry for entry in self._working(op) if entry[1].sizes)
+
+    def _try_settings(self, op: Op, ask: Ask) -> None:
+        tried = set()
+        for index, call, placement in self._working(op):
+            if call.plain_only or (call.outline in tried and call.origin != "earlier"):
+                continue
+            tried.add(call.outline)
+            for setting in self._settings:
+                job = self._setting_job(op.name, index, placement, setting if setting in FAMILIES else _SIDE)
+                if (setting in FAMILIES or call.inputs) and any(fault.fatal for fault in ask(job).faults):
+                    return
+
+    def _setting_job(self, op: str, index: int, placement: Placement, setting: Setting) -> TrySetting:
+        call = calls_of(self._measured[op])[index]
+        sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
+        case = at_sizes(op, call, placement, index, sizes)
+        is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
+        wide = at_sizes(op, call, placement, index, _WIDE) if is_main and "W" in call.sizes else None
+        return TrySetting(replace(case, setting=setting), is_main, wide)
 
     def _count(self, op: Op, ask: Ask) -> None:
         for index, call, placement in self._scalable(op):
@@ -128,6 +161,8 @@ class SweepStages:
 
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
         def again(symptom: Symptom) -> list[Job]:
+            if (case := symptom.case).setting != Setting.PLAIN:
+                return [self._setting_job(case.op, case.call, case.placement, case.setting)]
             if fault := symptom.evidence.fault:
                 return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
             shown_at = {sighting.shape for sighting in symptom.sightings}
@@ -135,6 +170,12 @@ class SweepStages:
 
         causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
         causes.sort(key=lambda cause: (cause[0].tracker_only, cause[0].evidence.fault is None))
+        # Minor faults are many and never filed, so several share a fresh process.
+        minor = [s for cause in causes for s in cause if s.evidence.fault and s.evidence.fault.minor]
+        causes = [
+            cause for cause in causes if not (cause[0].evidence.fault and cause[0].evidence.fault.minor)
+        ]
+        causes += [minor[start : start + _MINOR_TOGETHER] for start in range(0, len(minor), _MINOR_TOGETHER)]
         with self._pool.using_the_reserve():
             self._pool.run(title, causes, _asking_for(again), confirms=True)
 
@@ -191,9 +232,10 @@ class SweepStages:
     def _causes(self, *, confirmed: bool) -> list[list[Symptom]]:
         self._reread()
         symptoms: list[Symptom] = []
+        accepted = accepted_arguments(self._ops, self._journal.measurements())
         for name, measured in self._measured.items():
             op = self._ops[name]
-            symptoms += fault_symptoms(op, measured, confirmed=confirmed)
+            symptoms += fault_symptoms(op, measured, accepted, confirmed=confirmed)
             symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
         return by_cause(symptoms)
 

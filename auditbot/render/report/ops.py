@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from auditbot.records.cases import Placement
+from auditbot.records.cases import FAMILIES, Placement, Setting
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Counts, Measurement, Timing
@@ -72,7 +72,7 @@ def _row(name: str, measured: list[Measurement], findings: list[Finding], skippe
         for m in measured
         if m.step in ("probe", "count", "time", "replay")
         and m.reason not in (None, reason)
-        and m.code != Reason.NEVER_ON_DEVICE
+        and m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
     )
     return OpRow(name, status, reason, findings, _figures(measured), list(gaps))
 
@@ -89,7 +89,9 @@ def _status(
         return "skipped", skipped
     if any(m.faults for m in measured):
         return "unknown", _UNCONFIRMED
-    if unjudged := next((m for m in measured if m.code == Reason.NOT_JUDGED), None):
+    if unjudged := next(
+        (m for m in measured if m.code == Reason.NOT_JUDGED and _shape(m) not in FAMILIES), None
+    ):
         return "unknown", unjudged.reason
     on_device = [m for m in measured if m.step != "catalog"]
     if any(m.outcome == "pass" for m in on_device):
@@ -110,4 +112,5 @@ def _figures(measured: list[Measurement]) -> list[Figures]:
 
 
 def _shape(measurement: Measurement) -> str:
-    return measurement.case.shape if measurement.case else measurement.step
+    case = measurement.case
+    return measurement.step if not case else case.shape if case.setting == Setting.PLAIN else case.setting

@@ -25,15 +25,22 @@ def discover(library: ModuleType, source: LibrarySource) -> tuple[list[Op], dict
     broken: dict[str, str] = {}
     modules = {module.__name__: module for module in _public_modules(library, broken)}
     names_by_object: dict[Any, set[str]] = {}
-    public = set()
+    public, imported, defined = set(), set(), []
     for module in modules.values():
         for name, value in _definitions(module, library):
             target = _aliased(value, library)
             if _is_exported(module, name, value, modules, library):
                 public.add(target)
             elif value.__module__ != module.__name__:
+                imported.add(target)
                 continue  # Imported for the module's own use.
+            elif value.__doc__ and not hasattr(module, "__all__"):
+                defined.append((module, name, target))
             names_by_object.setdefault(target, set()).add(f"{module.__name__}.{name}")
+    # What is documented, and never used by the library itself, can only be there for its users.
+    public |= {
+        target for module, name, target in defined if target not in imported and name not in _used_in(module)
+    }
     ops = [_op(target, names_by_object[target], source) for target in public]
     return sorted(ops, key=lambda op: op.name), broken
 
@@ -78,6 +85,21 @@ def _is_exported(
     # With no list of exports, a module is the API unless its package offers one of its own.
     package = modules[module.__name__.rpartition(".")[0]]
     return package is library or not any(_definitions(package, library))
+
+
+@functools.cache
+def _used_in(module: ModuleType) -> set[str]:
+    """Return the names that a module's code reads, outside the definition of that name."""
+    try:
+        tree = ast.parse(inspect.getsource(module))
+    except (OSError, SyntaxError):
+        return set(vars(module))
+    return {
+        node.id
+        for statement in tree.body
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name) and node.id != getattr(statement, "name", None)
+    }
 
 
 def _aliased(value: Any, library: ModuleType) -> Any:

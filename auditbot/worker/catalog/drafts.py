@@ -24,6 +24,7 @@ class CallDraft:
     sizes: dict[str, int] = field(default_factory=BASE_SIZES.copy)
     trusted: bool = True
     in_eval_mode: bool = False
+    factory: str | None = None  # the static method that builds the instance, in place of the constructor
 
 
 def parameters_of(target: Any, method: str | None = None) -> list[inspect.Parameter]:

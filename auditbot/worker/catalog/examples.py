@@ -2,9 +2,11 @@
 
 import doctest
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from fractions import Fraction
 from types import CodeType, FrameType
 from typing import Any
 
@@ -31,6 +33,9 @@ from auditbot.worker.core.work import WorkLimit
 
 _Values = dict[str, Any]
 _EXAMPLE = "<example>"
+_OUTPUT_SIZE = re.compile(
+    r"d?size|(out|output|new|target|dst)_(size|shape)|(out_|output_|new_)?(height|width)"
+)
 _MAX_ELEMENTS, _ELEMENTS_A_CALL, _LARGE_WEIGHT = 2**22, 2**10, 2**14
 
 
@@ -146,7 +151,16 @@ class _Recorder:
                 "H": image.shape[-2],
                 "W": image.shape[-1],
             }
-            self.drafts.append(draft(lambda tensor: _growing_with(image, tensor), sizes))
+            counts = {
+                id(value): value.shape[1]
+                for name, value in values.items()
+                if getattr(value, "ndim", 0) > 2
+                and documented_shape(self._target, method, name)[1:2] == ["N"]
+            }
+            sizes |= {"N": max(counts.values())} if counts else {}
+            self.drafts.append(
+                draft(lambda tensor: _growing_with(image, tensor, id(tensor) in counts), sizes)
+            )
         self.drafts.append(draft(tensor_source, {}))
 
     def _leading_image(self, values: _Values, method: str | None) -> Tensor | None:
@@ -169,11 +183,34 @@ class _Recorder:
             return f"{dotted(type(value))}({written(arguments, parameters_of(type(value)))})"
 
         def one(name: str, value: Any) -> str:
-            if sizes and type(value) is tuple and value == (sizes["H"], sizes["W"]) and "kernel" not in name:
-                return "(H, W)"
+            if sizes and (grown := _growing_size(name, value, sizes)):
+                return grown
             return source_of(map_tensors(value, lambda tensor: _Source(write(tensor))), of_object)
 
         return {name: one(name, value) for name, value in values.items()}
+
+
+def _growing_size(name: str, value: Any, sizes: dict[str, int]) -> str | None:
+    """Write the size of an output in proportion to the image, or a large shape would write a few pixels."""
+
+    def in_proportion(size: int, symbol: str) -> str:
+        ratio = Fraction(size, sizes[symbol]).limit_denominator(8) or Fraction(1, 8)
+        return f"{symbol} * {ratio.numerator} // {ratio.denominator}".replace(" * 1 ", " ").removesuffix(
+            " // 1"
+        )
+
+    items = list(value) if isinstance(value, tuple | list) else [value]
+    if not items or not all(type(item) is int and item > 0 for item in items):
+        return None
+    is_the_images = items == [sizes["H"], sizes["W"]] and "kernel" not in name
+    if not is_the_images and not _OUTPUT_SIZE.fullmatch(name):
+        return None
+    if type(value) is int:
+        return in_proportion(value, "W" if "width" in name else "H")
+    if len(items) < 2:
+        return None
+    grown = [*map(str, items[:-2]), in_proportion(items[-2], "H"), in_proportion(items[-1], "W")]
+    return f"({', '.join(grown)})"
 
 
 def _is_copy(function: Any) -> bool:
@@ -203,8 +240,11 @@ def _arguments(variables: Any, parameters: list[inspect.Parameter]) -> Iterator[
             yield parameter.name, value
 
 
-def _growing_with(image: Tensor, tensor: Tensor) -> str:
-    """Write a tensor in terms of B, H and W, so that masks, matrices and boxes grow with the image."""
+def _growing_with(image: Tensor, tensor: Tensor, has_count: bool) -> str:
+    """Write a tensor in terms of B, H and W, so that masks, matrices and boxes grow with the image.
+
+    With `has_count`, its second axis counts things such as boxes, and grows as N.
+    """
     shape = [str(size) for size in tensor.shape]
     is_batched = image.dim() > 3 and tensor.dim() > 0 and tensor.shape[0] == image.shape[0]
     is_like_image = tensor.dim() >= image.dim() - 1 and tensor.shape[-2:] == image.shape[-2:]
@@ -215,6 +255,8 @@ def _growing_with(image: Tensor, tensor: Tensor) -> str:
         shape[1:3] = "H", "W"
     if "H" in shape:
         return random_like(tensor, ["B", *shape[1:]] if is_batched else shape)
+    if is_batched and has_count and tensor.dim() > 2:
+        return f"{tensor_source(tensor[:1, :1])}.repeat({', '.join(['B', 'N'] + ['1'] * (tensor.dim() - 2))})"
     if is_batched:
         return f"{tensor_source(tensor[:1])}.repeat({', '.join(['B'] + ['1'] * (tensor.dim() - 1))})"
     return tensor_source(tensor)

@@ -3,22 +3,38 @@
 import ast
 import inspect
 import itertools
+import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from auditbot.worker.catalog.drafts import BASE_SIZES, Arguments, CallDraft, called_parameters, parameters_of
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
-from auditbot.worker.catalog.signatures import accepts, annotated_types, documented_shape, fits, type_name
+from auditbot.worker.catalog.signatures import (
+    accepts,
+    annotated_types,
+    description,
+    documented_shape,
+    fits,
+    type_name,
+)
 from auditbot.worker.core.bench import CASE_ERRORS
+from auditbot.worker.core.literals import Unwritable, dotted
+from auditbot.worker.core.work import WorkLimit
 
 # Some networks need more than 32 pixels to get through their strides, or take one image at a time.
 _LARGER = BASE_SIZES | {"B": 1, "H": 96, "W": 96}
 _SYMBOL_SIZES = {"B": "B", "*": "B", "...": "B", "H": "H", "W": "W", "N": "N", "M": "N", "C": "3", "D": "4"}
 _MAX_CHOICES = 4
+_MAX_VALUES = 5  # of one option
+_MAX_DEPTH = 2
+_ARGUMENT_GB = 0.02  # An argument may be a model, but not a large one.
 _MAX_COMBINATIONS = 5000
 
 
@@ -33,12 +49,13 @@ class Guesser:
     target: Any
     knowledge: Knowledge
     scripts: Scripts
+    depth: int = 0  # of an argument that is built for another call
 
     def drafts(self, method: str | None, known_constructor: Arguments | None) -> Iterator[CallDraft]:
         """Yield calls, likeliest first."""
         is_built = inspect.isclass(self.target) and not self._is_static(method)
-        built = _required(parameters_of(self.target)) if is_built and known_constructor is None else []
-        called = _required(called_parameters(self.target, method))
+        built = required(parameters_of(self.target)) if is_built and known_constructor is None else []
+        called = required(called_parameters(self.target, method))
         choices = [self._choices(p, "__init__") for p in built] + [self._choices(p, method) for p in called]
         for index, picked in enumerate(_combinations(choices)):
             sources = [choice.source for choice in picked]
@@ -73,25 +90,103 @@ class Guesser:
             if "Tensor" in map(type_name, annotated_types(parameter)) and _is_numeric(current):
                 yield parameter.name, _Choice(f"torch.tensor({current})")
 
+    def options(self, draft: CallDraft) -> Iterator[list[CallDraft]]:
+        """Yield a working call with one other value of an option. Each list holds tries at the same thing."""
+        option = replace(draft, origin="option")
+        if draft.constructor is not None and not draft.factory:
+            for name, values in self._other_values(parameters_of(self.target), draft.constructor, "__init__"):
+                yield [replace(option, constructor=draft.constructor | {name: value}) for value in values]
+        parameters = called_parameters(self.target, draft.method)
+        for name, values in self._other_values(parameters, draft.arguments, draft.method):
+            yield [replace(option, arguments=draft.arguments | {name: value}) for value in values]
+
+    def _other_values(
+        self, parameters: list[inspect.Parameter], given: Arguments, method: str | None
+    ) -> Iterator[tuple[str, list[str]]]:
+        for parameter in parameters:
+            name, default = parameter.name, parameter.default
+            current = given.get(
+                name,
+                dotted(type(default)) + f".{default.name}" if isinstance(default, Enum) else repr(default),
+            )
+            if self.knowledge.leaves_alone(name):
+                continue
+            if current in ("True", "False"):
+                yield name, [repr(current == "False")]
+            elif "Tensor" in map(type_name, annotated_types(parameter)) and "torch." not in current:
+                tensors = [c.source for c in self._choices(parameter, method, tensors_only=True) if c.trusted]
+                yield name, tensors
+            else:
+                others = [
+                    value
+                    for value in self._named_values(parameter, method, current)
+                    if value.lower() != current.lower()
+                ]
+                yield from ((name, [value]) for value in others[:_MAX_VALUES])
+
+    def _named_values(self, parameter: inspect.Parameter, method: str | None, current: str) -> list[str]:
+        """Return the values that an option's annotation, else its documentation, else its name suggests."""
+        is_text = current.startswith("'")
+        values: list[str] = []
+        for member in annotated_types(parameter):
+            if isinstance(member, ast.Subscript) and type_name(member) == "Literal":
+                values += map(ast.unparse, getattr(member.slice, "elts", [member.slice]))
+            elif (cls := self._class_named(member)) and issubclass(cls, Enum):
+                values += [repr(item.name) if is_text else f"{dotted(cls)}.{item.name}" for item in cls]
+        if values or not is_text:
+            return values
+        words = re.findall(r"""[`'"]([\w-]{2,30})[`'"]""", description(self.target, method, parameter.name))
+        words = words if len(set(words)) > 1 else self.knowledge.options_for(parameter.name)
+        return [repr(word) for word in dict.fromkeys(words)]
+
+    def _class_named(self, member: ast.expr) -> type | None:
+        """Return the library's own class that an annotation names."""
+        modules = (sys.modules[base.__module__] for base in getattr(self.target, "__mro__", [self.target]))
+        found = next(filter(None, (vars(module).get(type_name(member)) for module in modules)), None)
+        is_own = (
+            inspect.isclass(found) and found.__module__.split(".")[0] == self.target.__module__.split(".")[0]
+        )
+        return found if is_own else None
+
+    def _instances(self, member: ast.expr) -> list[str]:
+        """Guess how to build an argument whose annotation is one of the library's classes."""
+        cls = self._class_named(member)
+        if cls is None or self.depth >= _MAX_DEPTH or (issubclass(cls, nn.Module) and self.depth):
+            return []
+        if issubclass(cls, Enum):
+            return [f"{dotted(cls)}.{item.name}" for item in cls][:1]
+        inner, needed = replace(self, target=cls, depth=self.depth + 1), required(parameters_of(cls))
+        picks = _combinations([inner._choices(parameter, "__init__") for parameter in needed])
+        with suppress(Unwritable):
+            return [
+                f"{dotted(cls)}({', '.join(c.source for c in picked)})"
+                for picked in itertools.islice(picks, _MAX_CHOICES)
+            ]
+        return []
+
     def _is_static(self, method: str | None) -> bool:
         return isinstance(inspect.getattr_static(self.target, method or "", None), staticmethod | classmethod)
 
     def _shape(self, parameter: inspect.Parameter, method: str | None) -> list[str]:
         return documented_shape(self.target, method, parameter.name)
 
-    def _choices(self, parameter: inspect.Parameter, method: str | None) -> list[_Choice]:
+    def _choices(
+        self, parameter: inspect.Parameter, method: str | None, *, tensors_only: bool = False
+    ) -> list[_Choice]:
         shape = self._shape(parameter, method)
         named = self.knowledge.values_for(parameter.name)
         typed = [source for member in annotated_types(parameter) for source in self._for_type(member)]
+        typed = [] if tensors_only else typed  # For an optional tensor, any shape is too wild a guess.
         documented = [_random_of(shape)] if shape else []
-        fallback = [] if typed or named else self.knowledge.values_for("Tensor")
+        fallback = [] if typed or named or tensors_only else self.knowledge.values_for("Tensor")
         choices = []
         for source in dict.fromkeys([*named, *documented, *typed, *fallback]):
             try:
-                value = self.scripts.evaluate(source, BASE_SIZES)
+                with WorkLimit(_ARGUMENT_GB):
+                    value = self.scripts.evaluate(source, BASE_SIZES)
             except CASE_ERRORS:
                 continue
-            if accepts(parameter, value):
+            if accepts(parameter, value) and (isinstance(value, Tensor) or not tensors_only):
                 is_documented = not isinstance(value, Tensor) or not shape or fits(tuple(value.shape), shape)
                 choices.append(_Choice(source, is_documented))
         return sorted(choices, key=lambda choice: not choice.trusted)[:_MAX_CHOICES]
@@ -100,12 +195,13 @@ class Guesser:
         if isinstance(member, ast.Subscript) and type_name(member) == "Literal":
             return [ast.unparse(getattr(member.slice, "elts", [member.slice])[0])]
         spelled = ast.unparse(member).lower().replace("typing.", "").replace("torch.", "")
-        return self.knowledge.values_for(spelled.replace(", ", ";")) or self.knowledge.values_for(
+        known = self.knowledge.values_for(spelled.replace(", ", ";")) or self.knowledge.values_for(
             type_name(member)
         )
+        return known or self._instances(member)
 
 
-def _required(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
+def required(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
     needed = [
         p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     ]

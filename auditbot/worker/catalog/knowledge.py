@@ -22,6 +22,8 @@ class Knowledge:
         tables = [{"arguments": config.arguments, "recipes": config.recipes}, *files]
         self._arguments = [pair for table in tables for pair in table.get("arguments", {}).items()]
         self._recipes = [pair for table in tables for pair in table.get("recipes", {}).items()]
+        self._options = [pair for table in tables for pair in table.get("options", {}).items()]
+        self._left_alone = [pattern for table in tables for pattern in table.get("left_alone", ())]
         self.users_recipes = {text for texts in config.recipes.values() for text in texts}
 
     def values_for(self, name: str) -> list[str]:
@@ -31,6 +33,17 @@ class Knowledge:
         )
         found = (value for values in fitting for value in values)
         return list(dict.fromkeys(self._expanded(str(value)) for value in found))
+
+    def options_for(self, name: str) -> list[str]:
+        """Return the usual values of an option, for an op that documents none."""
+        fitting = (
+            values for key, values in self._options if any(fnmatchcase(name, p) for p in patterns_in(key))
+        )
+        return [value for values in fitting for value in values]
+
+    def leaves_alone(self, name: str) -> bool:
+        """Tell whether a flag is never flipped, or a method never called."""
+        return any(fnmatchcase(name, pattern) for pattern in self._left_alone)
 
     def _expanded(self, expression: str, nesting: int = 0) -> str:
         """Write out each bare name that heads a table entry, such as `image`."""
@@ -54,7 +67,7 @@ class Knowledge:
 
 
 def _draft(node: ast.expr, op: Op, target: Any) -> CallDraft | None:
-    """Read `op(...)`, `op(...)(...)`, `op(...).method(...)` or `op.static_method(...)`."""
+    """Read `op(...)` or `op.static_method(...)`, perhaps followed by `(...)` or `.method(...)`."""
     if not isinstance(node, ast.Call):
         return None
     method = node.func.attr if isinstance(node.func, ast.Attribute) else None
@@ -67,9 +80,12 @@ def _draft(node: ast.expr, op: Op, target: Any) -> CallDraft | None:
     is_for_a_class = isinstance(callee, ast.Call) or method is not None
     if is_for_a_class != inspect.isclass(target) or (method and not hasattr(target, method)):
         return None
-    constructor = _bound(callee, parameters_of(target), op) if isinstance(callee, ast.Call) else None
+    factory = getattr(callee.func, "attr", None) if isinstance(callee, ast.Call) else None
+    if factory and not hasattr(target, factory):
+        return None
+    constructor = _bound(callee, parameters_of(target, factory), op) if isinstance(callee, ast.Call) else None
     arguments = _bound(node, called_parameters(target, method), op)
-    return CallDraft("recipe", constructor, method, arguments, in_eval_mode=in_eval_mode)
+    return CallDraft("recipe", constructor, method, arguments, in_eval_mode=in_eval_mode, factory=factory)
 
 
 def _bound(call: ast.Call, parameters: list[inspect.Parameter], op: Op) -> Arguments:

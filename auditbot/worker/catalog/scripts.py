@@ -24,6 +24,7 @@ from auditbot.worker.catalog.drafts import (
     CallDraft,
     called_parameters,
     parameters_of,
+    substituted,
     written,
 )
 from auditbot.worker.core.tensors import named_tensors
@@ -118,7 +119,8 @@ class Scripts:
 
     def _builds(self, name: str, target: Any, draft: CallDraft) -> dict[Placement, str]:
         """Return each documented way for a module to reach the device. The first is the usual one."""
-        parameters, mode = parameters_of(target), ".eval()" if draft.in_eval_mode else ""
+        parameters, mode = parameters_of(target, draft.factory), ".eval()" if draft.in_eval_mode else ""
+        name += f".{draft.factory}" if draft.factory else ""
 
         def built(write: Callable[[str], str]) -> str:
             arguments = {key: write(source) for key, source in (draft.constructor or {}).items()}
@@ -157,6 +159,12 @@ class Scripts:
                     f"{builds[Placement.TO]}\n{each}        child.{method}({arguments})"
                 )
         return builds
+
+    def moved_after(self, use: Call, call: Call) -> dict[Placement, str]:
+        """Return the build in which a module first serves `use` on the CPU, and so may keep tensors."""
+        built = call.builds[Placement.TO].removesuffix(_MOVE.format(""))
+        on_cpu = substituted(use.invocation, use.inputs.get).replace(_MOVE.format(""), "")
+        return {Placement.AFTER_USE: f"{built}\n{on_cpu}\nmodule = {_MOVE.format('module')}"}
 
     def _imports(self, source: str) -> str:
         modules = {self._library}

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,7 +14,9 @@ from torch import nn
 
 from auditbot.protocol.cases import make_case, other_small_case, with_sizes
 from auditbot.protocol.error_kinds import classify, first_line
-from auditbot.records.cases import Call, Op
+from auditbot.records.base import GB, MB
+from auditbot.records.cases import Call, Case, Op, Placement
+from auditbot.records.digests import digest
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason, Unknown
 from auditbot.worker.catalog.discovery import resolve
@@ -26,15 +29,23 @@ from auditbot.worker.catalog.drafts import (
     parameters_of,
 )
 from auditbot.worker.catalog.examples import example_drafts
-from auditbot.worker.catalog.guesses import Guesser
+from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
-from auditbot.worker.catalog.signatures import public_methods
+from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
+from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.core.tensors import named_tensors
 from auditbot.worker.core.work import WorkLimit
 
 _MAX_EXAMPLES = 3
-_MAX_METHODS = 6
+_MAX_FIRST_METHODS, _MAX_METHODS = 6, 24
+_MAX_OPTIONS = 16
+_FEW_CALLS = 24
+_GUESSES_A_METHOD = 6
+# A call is heavy past either of these. It then gets no options, other methods or special inputs.
+_HEAVY_BYTES, _HEAVY_CALLS = 64 * MB, 4000
+_ROOM_FOR_RECIPES = 8  # times catalog.work_gb, so that a recipe can run a whole model
 _MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
 _MISFIT = "write op(...) for a function, op(...)(...) for a class, and only methods that the class has"
 _ADDS_NOTHING = "it repeats another, or has no tensor"
@@ -59,6 +70,7 @@ class _Search:
         defaults = {p.name: p.default for p in parameters_of(target)} if inspect.isclass(target) else {}
         self._chances = [name for name in chance_names if _is_chance(defaults.get(name))]
         self._found: list[tuple[CallDraft, Call]] = []
+        self._counted: dict[Case, int] = {}
         self._tried: set[str] = set()
         self._errors: list[str] = []
         self._refusal: Unknown | None = None
@@ -85,8 +97,13 @@ class _Search:
         self._add_some(map(self._with_defaults, examples[:1]), 1)
         self._add_some(examples, _MAX_EXAMPLES)
         growing = growing or self._best_to_scale(constructors)
-        if growing:
+        if growing and not growing[min(growing)].random_weights:
             self._add_variants(self._found[min(growing)][0])
+        if growing and not growing[min(growing)].heavy:
+            draft, main = self._found[min(growing)]
+            tried = (self._add_some(tries, 1) for tries in self._guesser.options(draft))
+            list(islice(filter(None, tried), _MAX_OPTIONS))
+            self._add_methods(draft, main)
         others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
         return (*growing.values(), *(frozen(call, call.sizes) for call in others))
 
@@ -130,12 +147,64 @@ class _Search:
         if self._chances:
             self._add(replace(draft, sizes=draft.sizes | {"B": _MIXED_BATCH}), chance=0.5)
 
+    def _add_methods(self, draft: CallDraft, main: Call) -> None:
+        """Call the other methods: on what the first call returns, as `inverse` wants, or on guesses."""
+        if not inspect.isclass(self._target):
+            return
+        called = {found.method or entry_point(self._target) for found, _ in self._found}
+        methods = [
+            m for m in public_methods(self._target) if m not in called and not self._knowledge.leaves_alone(m)
+        ]
+        is_callable = draft.method is None
+        for method in methods[:_MAX_METHODS]:
+            needed = required(called_parameters(self._target, method))
+            if (
+                is_callable
+                and len(needed) == 1
+                and accepts(needed[0], torch.zeros(()))
+                and annotated_types(needed[0])
+            ):
+                self._add_changed(draft, main, method, invocation=f"module.{method}({main.invocation})")
+            # What a callable class inherits is mostly the parts of its call, which ran already.
+            elif not is_callable or method in vars(self._target):
+                guesses = islice(self._guesser.drafts(method, draft.constructor), _GUESSES_A_METHOD)
+                like_main = (
+                    replace(g, origin="method", sizes=draft.sizes, factory=draft.factory) for g in guesses
+                )
+                if (
+                    self._add_some(like_main, 1)
+                    and Placement.AFTER_USE in self._found[-1][1].builds
+                    and Placement.TO in main.builds
+                ):
+                    builds = self._scripts.moved_after(self._found[-1][1], main)
+                    self._add_changed(draft, main, method, builds=builds)
+
+    def _add_changed(self, draft: CallDraft, main: Call, method: str, **changes: Any) -> None:
+        """Add the first call with changed lines, if it passes."""
+        call = msgspec.structs.replace(main, origin="method", **changes)
+        outline, builds = digest((method, main.outline, *changes)), dict(islice(call.builds.items(), 1))
+        call = msgspec.structs.replace(call, outline=outline, builds=builds)
+        with suppress(*CASE_ERRORS):
+            adds_little = self._aten_calls(call) - self._aten_calls(main) < _FEW_CALLS
+            self._found.append(
+                (replace(draft, method=method), msgspec.structs.replace(call, plain_only=adds_little))
+            )
+
+    def _aten_calls(self, call: Call) -> int:
+        case = make_case(self._op.name, call, next(iter(call.builds)))
+        if case not in self._counted:
+            with WorkLimit(self._limits.work_gb) as limit:
+                self._bench.run(case, CPU)
+            self._counted[case] = limit.calls
+        return self._counted[case]
+
     def _guess(self, constructors: list[Arguments]) -> None:
         entry = entry_point(self._target)
         is_callable = entry is None or any(
             entry in vars(base) for base in self._target.__mro__ if base is not nn.Module
         )
         methods: list[str | None] = [None] if is_callable else [*public_methods(self._target)]
+        methods = [method for method in methods if not (method and self._knowledge.leaves_alone(method))]
         found = 0
         for method in methods:
             for constructor in (*constructors[:1], None):
@@ -143,7 +212,7 @@ class _Search:
                 if self._add_some(drafts, 1):
                     found += 1
                     break
-            if found == _MAX_METHODS:
+            if found == _MAX_FIRST_METHODS:
                 return
 
     def _add_some(self, drafts: Iterable[CallDraft], limit: int) -> int:
@@ -154,19 +223,28 @@ class _Search:
             return False  # Other arguments would ask for the same download, or as much work.
         if draft.constructor is not None:
             draft = replace(draft, constructor=draft.constructor | dict.fromkeys(self._chances, repr(chance)))
+        stood_in = Weights.stood_in
+        limit = WorkLimit(self._limits.work_gb * (_ROOM_FOR_RECIPES if draft.origin == "recipe" else 1))
         try:
-            with WorkLimit(self._limits.work_gb):
+            with limit:
                 call = self._checked_either_way(self._with_device(draft))
         except Refused as refusal:
             self._refusal = refusal.why
             self._errors.append(str(refusal))
             return False
         except CASE_ERRORS as error:
-            self._errors.append(first_line(error))
+            self._errors.append(first_line(error) + " (with random weights)" * (Weights.stood_in > stood_in))
             return False
         if call:
-            outline = self._scripts.outline(self._target, draft)
-            self._found.append((draft, msgspec.structs.replace(call, outline=outline)))
+            is_model = limit.work.total_bytes > self._limits.work_gb * GB or Weights.stood_in > stood_in
+            call = msgspec.structs.replace(
+                call,
+                outline=self._scripts.outline(self._target, draft),
+                builds=_placements_worth_trying(call, is_model=is_model),
+                heavy=is_model or limit.work.total_bytes > _HEAVY_BYTES or limit.calls > _HEAVY_CALLS,
+                random_weights=is_model,
+            )
+            self._found.append((draft, call))
         return call is not None
 
     def _with_device(self, draft: CallDraft) -> CallDraft:
@@ -202,12 +280,26 @@ class _Search:
         self._tried.add(text)
         with self._bench.on(CPU):
             prepared = Prepared(case, CPU, 0)
-            before = torch.get_rng_state()
+            before, module = torch.get_rng_state(), prepared.variables.get("module")
+            held = dict(named_tensors(module, ""))
             prepared.invoke()
-        builds = self._scripts.with_placements(call, prepared.variables.get("module"))
+        builds = self._scripts.with_placements(call, module)
+        keeps_more = any(tensor is not held.get(name) for name, tensor in named_tensors(module, ""))
+        if keeps_more and Placement.TO in builds and (not self._found or call.origin == "method"):
+            builds |= self._scripts.moved_after(call, call)
         return msgspec.structs.replace(
             call, builds=builds, random=not torch.equal(before, torch.get_rng_state())
         )
+
+
+def _placements_worth_trying(call: Call, *, is_model: bool) -> dict[Placement, str]:
+    """The first call shows how a module takes each placement, so its options and methods need few."""
+    if is_model:
+        return dict(islice(call.builds.items(), 1))
+    if call.origin not in ("option", "method"):
+        return call.builds
+    kept = [next(iter(call.builds)), Placement.ARGUMENTS, *[Placement.AFTER_USE] * (call.origin == "method")]
+    return {name: lines for name, lines in call.builds.items() if name in kept}
 
 
 def _is_chance(default: Any) -> bool:
@@ -216,6 +308,8 @@ def _is_chance(default: Any) -> bool:
 
 def scalable(op: str, call: Call, bench: Bench) -> Call:
     """Return the call with only those size symbols left that can change."""
+    if call.random_weights:
+        return frozen(call, call.sizes)
     for free in _subsets(call.sizes):
         candidate = frozen(call, {symbol: size for symbol, size in call.sizes.items() if symbol not in free})
         try:

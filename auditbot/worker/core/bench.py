@@ -16,6 +16,7 @@ from auditbot.config import Config
 from auditbot.devices.base import Device, NeedsValues
 from auditbot.protocol.error_kinds import is_fallback
 from auditbot.protocol.library_source import LibrarySource
+from auditbot.protocol.messages import Message, Running
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.reasons import Reason, Unknown
@@ -42,11 +43,13 @@ class Prepared:
     def __init__(self, case: Case, device_type: str, seed: int, **given: Any) -> None:
         self.variables: dict[str, Any] = {"__name__": "__main__", **given}
         self._invocation = compile(case.invocation, "<case>", "eval")
+        self._context = case.context
         random.seed(seed)
         exec(compile(case.prelude(device_type, seed), "<case>", "exec"), self.variables)
 
     def invoke(self) -> Any:
-        return eval(self._invocation, self.variables)
+        with eval(self._context, self.variables) if self._context else nullcontext():
+            return eval(self._invocation, self.variables)
 
     def outputs(self, result: Any) -> dict[str, Tensor]:
         """Return the result's tensors, and the inputs as the call left them, each under its expression."""
@@ -59,19 +62,19 @@ class Prepared:
         random.seed(0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Bench:
     device: Device
     source: LibrarySource
     config: Config
-    # Tells the parent what is running, in case this process dies: a device type, and perhaps a kernel.
-    announce: Callable[[str, str | None], None]
+    # Tells the parent what is running, in case this process dies.
+    announce: Callable[[Message], None]
     sides_used: set[str] = field(default_factory=set)  # by any case, in this process
 
     @contextmanager
     def on(self, device_type: str) -> Iterator[None]:
         """Give a case the CPU or the device, and undo what it changes in torch's global state."""
-        self.announce(device_type, None)
+        self.announce(Running(device_type, None))
         self.sides_used.add(device_type)
         pid, restore = os.getpid(), _saved_defaults()
         with nullcontext() if device_type == CPU else self.device.active():

@@ -56,9 +56,10 @@ class Work:
 class WorkLimit(aten.Watcher):
     def __init__(self, limit_gb: float) -> None:
         super().__init__()
-        self.work = Work(limit_gb)
+        self.work, self.calls = Work(limit_gb), 0
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.calls += 1
         return self.work.run(op, args, kwargs)[0] if aten.does_work(op) else op(*args, **kwargs)
 
 

@@ -30,12 +30,17 @@ from auditbot.worker.judge.verdicts import (
     worst,
 )
 
+_FEW = 64  # elements. So few integers are sizes, and so few parameters are no learnt weights.
+
 
 @dataclass(frozen=True)
 class Outputs:
     tensors: dict[str, Tensor]  # copied to the CPU, as `Prepared.outputs` names them
     random_state: Tensor
     used_device: bool
+    has_weights: bool
+    keeps_cpu_tensors: bool  # the module does
+    on_cpu: tuple[str, ...]  # the floating results, and the large others, that were there already
 
     def drew_the_same_as(self, other: "Outputs") -> bool:
         return torch.equal(self.random_state, other.random_state)
@@ -56,12 +61,25 @@ def outputs_of(
         prepared = Prepared(case, device_type, seed)
         if adjust:
             adjust(prepared)
-        found = prepared.outputs(prepared.invoke())
+        result = prepared.invoke()
+        found = prepared.outputs(result)
         held = {name: value for name, value in prepared.variables.items() if not name.startswith("__")}
         reachable = itertools.chain(found.items(), named_tensors(held, "", depth=6))
         # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
         tensors = {name: tensor.detach().cpu() for name, tensor in found.items() if not tensor.is_sparse}
-        return Outputs(tensors, torch.get_rng_state(), any(not tensor.is_cpu for _, tensor in reachable))
+        module = prepared.variables.get("module")
+        return Outputs(
+            tensors,
+            torch.get_rng_state(),
+            used_device=any(not tensor.is_cpu for _, tensor in reachable),
+            keeps_cpu_tensors=any(t.is_cpu and t.dim() for _, t in named_tensors(module, "", depth=3)),
+            has_weights=isinstance(module, nn.Module) and any(p.numel() > _FEW for p in module.parameters()),
+            on_cpu=tuple(
+                name
+                for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
+                if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
+            ),
+        )
 
 
 def judge_outputs(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: Bench) -> Verdict:
@@ -73,6 +91,8 @@ def judge_outputs(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: B
         return SAME
     if not device.drew_the_same_as(cpu):
         return Verdict(unknown=Unknown(Reason.RANDOM_VALUES))
+    if case.random_weights:
+        return Verdict(unknown=Unknown(Reason.RANDOM_VALUES, "its weights are random"))
     if not case.trusted:
         return not_judged("the call is a guess that may be invalid")
     other_runs = functools.cache(lambda: _other_runs(case, seed, cpu, bench))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from auditbot.protocol import aten_facts
 from auditbot.protocol.error_kinds import describe
+from auditbot.protocol.messages import Running
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.digests import error_gist
@@ -21,7 +22,7 @@ from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Difference
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.core.tensors import flat_tensors, map_tensors
+from auditbot.worker.core.tensors import flat_tensors, map_tensors, storage_of
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
 from auditbot.worker.judge.verdicts import SAME, is_close
 from auditbot.worker.kernels.capture import kernel_case
@@ -59,7 +60,7 @@ class Shadow(aten.Watcher):
         return self.wrong if kind == "wrong-result" else self.raised
 
     def freedom_of(self, tensor: Tensor) -> Freedom:
-        return self._by_storage.get(_storage_of(tensor), Freedom.NONE)
+        return self._by_storage.get(storage_of(tensor), Freedom.NONE)
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         arguments = aten.named_arguments(op, args, kwargs)
@@ -82,7 +83,7 @@ class Shadow(aten.Watcher):
             # Where a tie went another way, the values are the same and only their places differ.
             is_choice = is_free and (name not in aten_facts.RETURN_PLACES or index == len(outputs) - 1)
             own = Freedom.ANY if is_factor or is_draw or is_choice else Freedom(name in aten_facts.ORDERING)
-            self._by_storage[_storage_of(output)] = max(inherited, own)
+            self._by_storage[storage_of(output)] = max(inherited, own)
         return result
 
     def _beside_the_cpu(self, op: Any, arguments: dict[str, Any]) -> tuple[Any, bool]:
@@ -95,7 +96,7 @@ class Shadow(aten.Watcher):
                 cpu = run_on_cpu(op, on_cpu, Tensor.clone)
         except Exception:  # The CPU lacks this kernel, or the call is invalid.
             return op(**arguments), False
-        self._bench.announce(device.type, aten.kernel_name(op))
+        self._bench.announce(Running(device.type, aten.kernel_name(op)))
         try:
             result = op(**arguments)
             device.synchronize()
@@ -103,7 +104,7 @@ class Shadow(aten.Watcher):
             self.raised = self._bad(op, arguments, error=error_gist(describe(error)))
             raise
         finally:
-            self._bench.announce(device.type, None)
+            self._bench.announce(Running(device.type, None))
         found = KernelRun(map_tensors(result, Tensor.cpu))
         verdict = judge_kernel(op, on_cpu, KernelRun(cpu.result), found, limits)
         if verdict.wrong:
@@ -118,10 +119,6 @@ class Shadow(aten.Watcher):
         with suppress(RuntimeError):  # After a fault, the device may not give its values back.
             alone = kernel_case(self._case, op, arguments)
         return BadKernel(aten.kernel_name(op), self._bench.source.stack(), alone, **evidence)
-
-
-def _storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def shadowed(case: Case, seed: int, bench: Bench) -> Shadow:

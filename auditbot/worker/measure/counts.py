@@ -16,15 +16,16 @@ from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.base import MB, Frame
 from auditbot.records.cases import Case
-from auditbot.records.explanations import Waste
+from auditbot.records.explanations import Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import Bench, Prepared
-from auditbot.worker.core.tensors import flat_tensors, named_tensors
+from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
 from auditbot.worker.core.work import Work, stored_bytes
 
 _TOP_KERNELS = 8
 _TOP_FUNCTIONS = 24
+_FULL_SIZE_BYTES = 256 * 256 * 4  # one float32 plane at the smallest shape
 _TOP_LINES = 6
 # A line that enters library functions this often, as `map` does, is a loop without the keyword.
 _REPEATS = 8
@@ -45,7 +46,7 @@ def _count(case: Case, bench: Bench, warm: bool, *, skips_arithmetic: bool) -> C
         counts = _count_once(prepared, bench)
         limits = bench.config.launch_bound
         # A first call may fill caches. That matters only where the counts could make a finding.
-        could_matter = counts.events >= limits.growth_min or counts.tiny >= limits.tiny_calls
+        could_matter = counts.events >= limits.growth_min or counts.tiny >= limits.tiny_calls or counts.upload
         if warm and could_matter:
             counts = _count_once(prepared, bench)
     return counts
@@ -88,6 +89,10 @@ class _Tally:
         self._infers_syncs = not bench.device.reports_syncs
         self.aten_calls = 0
         self.largest_reduced: Waste | None = None
+        self.upload: Upload | None = None  # the first
+        self._computed_on_host: dict[
+            int, Frame | None
+        ] = {}  # large tensors by storage, with their first line
         self._total = _Share(0)
         self._kernels: Counter[str] = Counter()
         self._lines = LineTally(bench.source)
@@ -109,6 +114,20 @@ class _Tally:
         )
         if is_largest and (frame := self._source.innermost_culprit(self._source.stack())):
             self.largest_reduced = Waste(frame, aten.kernel_name(op), tuple(tensor.shape), size, 0)
+
+    def note_transfers(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Follow the large tensors on the CPU, and note the first that goes to the device."""
+        large = [tensor for tensor in inputs if tensor.is_cpu and stored_bytes(tensor) >= _FULL_SIZE_BYTES]
+        made = [tensor for tensor in outputs if tensor.is_cpu and stored_bytes(tensor) >= _FULL_SIZE_BYTES]
+        if self.upload or not (large or made):
+            return
+        origin = next(
+            filter(None, (self._computed_on_host.get(storage_of(tensor)) for tensor in large)), None
+        )
+        frame = origin or self._source.innermost_culprit(self._source.stack())
+        self._computed_on_host |= dict.fromkeys(map(storage_of, made), frame)
+        if frame and large and not all(tensor.is_cpu for tensor in outputs):
+            self.upload = Upload(frame, tuple(large[0].shape), stored_bytes(large[0]), is_kept=not origin)
 
     def add_host_call(self, tensors: list[Tensor]) -> None:
         if self._is_tiny(tensors):
@@ -156,6 +175,7 @@ class _Tally:
             kernels=dict(self._kernels.most_common(_TOP_KERNELS)),
             lines=self._lines.busiest(),
             functions=self._functions(),
+            upload=self.upload,
         )
 
     def _functions(self) -> tuple[FunctionCount, ...]:
@@ -193,6 +213,7 @@ class _Calls(aten.Watcher):
         result, written = self._tally.work.run(op, args, kwargs)
         outputs = flat_tensors(result)
         tensors = flat_tensors(args) + outputs
+        self._tally.note_transfers(flat_tensors(args), outputs)
         if all(tensor.is_cpu for tensor in tensors):
             self._tally.add_host_call(tensors)
             return result

@@ -1,15 +1,16 @@
 """Finds where a crash or a wrong result begins: in one kernel, or else in one library function."""
 
+import sys
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
-from types import FrameType
+from dataclasses import dataclass, field
+from itertools import takewhile
+from types import CodeType, FrameType
 from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
 
-from auditbot.protocol.library_source import watching_calls
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.kinds import KINDS
@@ -20,6 +21,7 @@ from auditbot.worker.judge.shadow import BadKernel, shadowed
 from auditbot.worker.judge.verdicts import is_close
 
 _SAMPLED_VALUES = 256
+_MAX_REPEATS = 16  # of one line in one call, and of one function
 
 
 def located(fault: Fault, case: Case, bench: Bench) -> Fault:
@@ -30,7 +32,7 @@ def located(fault: Fault, case: Case, bench: Bench) -> Fault:
         return fault
     kernel = shadowed(case, fault.seed, bench).kernel_showing(fault.kind)
     if fault.kind == "wrong-result":
-        frames = kernel.frames if kernel else _first_wrong_return(case, fault.seed, bench)
+        frames = kernel.frames if kernel else first_wrong_line(case, case, CPU, fault.seed, 0, bench)
         fault = replace(fault, frames=frames, culprit=bench.source.innermost_culprit(frames))
     if not kernel:
         return fault
@@ -52,45 +54,79 @@ def _shown_alone(kernel: BadKernel, fault: Fault, bench: Bench) -> BadKernel | N
     return again if again and (again.name, again.error) == (kernel.name, kernel.error) else None
 
 
-@dataclass(frozen=True)
-class _Return:
-    stack: tuple[Frame, ...]
-    arguments: list[Tensor]  # samples of their values
-    result: list[Tensor]
+_Values = dict[str, list[Tensor]]  # samples of the tensors in each variable
 
 
-def _first_wrong_return(case: Case, seed: int, bench: Bench) -> tuple[Frame, ...]:
-    """Return the library's stack where a function first gets the CPU's values and returns others."""
+@dataclass
+class _Invocation:
+    """One call of a library function: its variables before each line that ran, and its result."""
 
-    def agree(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-        return all(is_close(*pair, bench.config.values) for pair in zip(ours, theirs, strict=False))
+    callers: tuple[Frame, ...]
+    steps: dict[tuple[int, int], _Values] = field(default_factory=dict)  # by line, and which time it ran
+    result: _Values = field(default_factory=dict)
 
-    expected = _returns(case, CPU, seed, bench)
-    for call, found in _returns(case, bench.device.type, seed, bench).items():
-        on_cpu = expected.get(call)
-        if on_cpu and agree(found.arguments, on_cpu.arguments) and not agree(found.result, on_cpu.result):
-            return found.stack
+
+def first_wrong_line(
+    case: Case, reference: Case, reference_on: str, seed: int, tolerance: float, bench: Bench
+) -> tuple[Frame, ...]:
+    """Return the stack at the first function that gets the reference's values and returns others.
+
+    Its line is the last that both runs reached with the same values. So where only the failing run
+    takes a branch, it is the `if`.
+    """
+    limits = replace(bench.config.values, min_error=max(tolerance, bench.config.values.min_error))
+
+    def agree(ours: _Values, theirs: _Values) -> bool:
+        pairs = (
+            pair
+            for name in ours.keys() & theirs.keys()
+            for pair in zip(ours[name], theirs[name], strict=False)
+        )
+        return all(is_close(*pair, limits) for pair in pairs)
+
+    expected = _invocations(reference, reference_on, seed, bench)
+    for (code, number), found in _invocations(case, bench.device.type, seed, bench).items():
+        other = expected.get((code, number))
+        if other and not agree(found.result, other.result):
+            shared = (step for step in found.steps if step in other.steps)
+            if alike := list(takewhile(lambda step: agree(found.steps[step], other.steps[step]), shared)):  # noqa: B023
+                return (*found.callers, bench.source.frame_of(code, alike[-1][0]))
     return ()
 
 
-def _returns(case: Case, device_type: str, seed: int, bench: Bench) -> dict[tuple[Any, int], _Return]:
-    returns: dict[tuple[Any, int], _Return] = {}
-    calls: Counter[Any] = Counter()
-    arguments: dict[FrameType, list[Tensor]] = {}
+def _invocations(
+    case: Case, device_type: str, seed: int, bench: Bench
+) -> dict[tuple[CodeType, int], _Invocation]:
+    """Return the library's calls in the order in which they returned."""
+    returned: dict[tuple[CodeType, int], _Invocation] = {}
+    calls: Counter[CodeType] = Counter()
 
-    def on_event(frame: FrameType, event: str, value: Any) -> None:
-        if event == "call" and bench.source.file_of(frame.f_code.co_filename):
-            arguments[frame] = _samples(list(frame.f_locals.values()))
-        elif event == "return" and frame in arguments:
-            calls[frame.f_code] += 1
-            found = _Return(bench.source.stack(), arguments.pop(frame), _samples(value))
-            returns[frame.f_code, calls[frame.f_code]] = found
+    def on_call(frame: FrameType, *_: Any) -> Any:
+        if not bench.source.file_of(frame.f_code.co_filename) or calls[frame.f_code] >= _MAX_REPEATS:
+            return None
+        invocation, lines = _Invocation(bench.source.stack()[:-1]), Counter[int]()
+
+        def on_event(frame: FrameType, event: str, value: Any) -> Any:
+            if event == "line" and lines[frame.f_lineno] < _MAX_REPEATS:
+                lines[frame.f_lineno] += 1
+                variables = {name: _samples(value) for name, value in frame.f_locals.items()}
+                invocation.steps[frame.f_lineno, lines[frame.f_lineno]] = variables
+            elif event == "return":
+                calls[frame.f_code] += 1
+                invocation.result["result"] = _samples(value)
+                returned[frame.f_code, calls[frame.f_code]] = invocation
+            return on_event
+
+        return on_event
 
     with suppress(*CASE_ERRORS), bench.on(device_type):
         prepared = Prepared(case, device_type, seed)
-        with watching_calls(on_event):
+        sys.settrace(on_call)
+        try:
             prepared.invoke()
-    return returns
+        finally:
+            sys.settrace(None)
+    return returned
 
 
 def _samples(values: Any) -> list[Tensor]:

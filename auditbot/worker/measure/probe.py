@@ -1,5 +1,6 @@
 """Runs a case on the CPU and on the device, and says what went wrong on the device alone."""
 
+import re
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,15 +12,17 @@ from msgspec.structs import replace
 from auditbot.protocol import error_kinds
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Shape
-from auditbot.records.kinds import KINDS
+from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.reasons import Reason, Unknown
+from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.judge.verdicts import explain
 from auditbot.worker.measure.blame import blame_placement, is_misplacement
 from auditbot.worker.measure.locating import located
+from auditbot.worker.measure.origins import origin_of
 
 
 @dataclass
@@ -32,6 +35,7 @@ class _Attempt:
     values_checked: bool = False
 
 
+_FOR_THE_HOST = re.compile(r"\b(to|on|returns?|as) (a |the )?(cpu|numpy|host)\b|^cpu\b", re.IGNORECASE)
 _CLEAN = _Attempt(values_checked=True)
 # The CPU's outputs for the call that was probed last. Its other placements should give the same.
 _on_cpu: dict[tuple[object, ...], Outputs] = {}
@@ -89,7 +93,12 @@ def _agreeing(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt | N
     """Spare a run on the CPU. Anything but a clean result is left to the full comparison."""
     with suppress(*CASE_ERRORS), bench.catching_fallbacks() as fallbacks:
         device = outputs_of(case, bench.device.type, seed, bench)
-        if device.used_device and not fallbacks and device.differing_from(cpu, bench.config.values) == []:
+        if (
+            device.used_device
+            and not fallbacks
+            and not device.on_cpu
+            and device.differing_from(cpu, bench.config.values) == []
+        ):
             return _Attempt(values_checked=True)
     return None
 
@@ -114,6 +123,8 @@ def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
         verdict = judge_outputs(case, seed, cpu, device, bench)
         attempt.used_device, attempt.doubt = device.used_device, verdict.unknown
         attempt.values_checked = not verdict.unknown
+        if device.on_cpu and not _converts(case):
+            attempt.faults.append(_left_on_cpu(device, case, seed, bench))
         if wrong := verdict.wrong:
             attempt.faults.append(
                 Fault(kind="wrong-result", error=explain(wrong), difference=wrong, seed=seed)
@@ -121,10 +132,53 @@ def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
     return attempt
 
 
+def _converts(case: Case) -> bool:
+    """Tell whether the documentation of what a case calls says that it gives something for the host."""
+    target, method = resolve(case.op), re.match(r"(?:module|[\w.]+)\.(\w+)\(", case.invocation)
+    called = getattr(target, method[1], target) if method else target
+    return bool(_FOR_THE_HOST.search(f"{called.__name__} {called.__doc__ or ''}".replace("_", " ")))
+
+
+def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:
+    name = device.on_cpu[0]
+    # If nothing at all was moved, the class is to blame, and not each of its methods.
+    was_left = device.keeps_cpu_tensors and not device.used_device
+    frames = () if was_left else origin_of(case, seed, lambda tensor: tensor.is_cpu, bench)
+    # With no tensor to follow, an op may be meant to draw or build on the CPU.
+    has_a_lead = (
+        re.search(r"torch\.(rand|tensor|eye|ones|zeros|full)", case.setup) or "device=" in case.invocation
+    )
+    return Fault(
+        kind="device-placement",
+        error=f"{name} comes back on the CPU",
+        assertion=f"assert {name}.device.type == device",
+        minor=None if has_a_lead else "no tensor of the call is on the device",
+        frames=frames,
+        culprit=bench.source.innermost_culprit(frames),
+        seed=seed,
+    )
+
+
 def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Fault | Unknown:
-    """Return the fault that an error shows, or why it shows none."""
     text = error_kinds.describe(error)
     kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify(text)
+    fault = fault_of(error, kind, case, bench)
+    if isinstance(fault, Unknown):
+        return fault
+    steps = traceback.extract_tb(error.__traceback__)
+    # Under `Module._apply`, it is a weight or a buffer that the module made.
+    if kind == "unsupported-dtype" and not fault.frames and not any(step.name == "_apply" for step in steps):
+        return Unknown(Reason.OTHER, f"the case's own inputs have a dtype that the device lacks: {text}")
+    if kind != "device-placement":
+        return replace(fault, seed=seed)
+    if blamed := blame_placement(case, seed, bench):
+        return replace(fault, culprit=blamed[0], tensors=blamed[1], seed=seed)
+    return Unknown(Reason.CASE_MISPLACED, text)
+
+
+def fault_of(error: BaseException, kind: Kind | Reason, case: Case, bench: Bench) -> Fault | Unknown:
+    """Return the fault that an error of this kind shows, or why it shows none."""
+    text = error_kinds.describe(error)
     frames = tuple(frame for _, frame in bench.source.raised_through(error))
     if isinstance(error, Refused):
         return error.why
@@ -141,19 +195,10 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
         return Unknown(Reason.NOT_EMULATED, f"its tensors are a subclass, which may be the cause: {text}")
     if kind == "crash" and not case.trusted:
         return Unknown(Reason.UNTRUSTED_GUESS, text)
-    fault = Fault(
-        kind=kind, error=text, frames=frames, culprit=bench.source.innermost_culprit(frames), seed=seed
+    named = error_kinds.named_kernel(text) if kind == "missing-op" else None
+    return Fault(
+        kind=kind, error=text, aten_op=named, frames=frames, culprit=bench.source.innermost_culprit(frames)
     )
-    if kind == "missing-op":
-        return replace(fault, aten_op=error_kinds.named_kernel(text))
-    # Under `Module._apply`, it is a weight or a buffer that the module made.
-    if kind == "unsupported-dtype" and not frames and not any(step.name == "_apply" for step in steps):
-        return Unknown(Reason.OTHER, f"the case's own inputs have a dtype that the device lacks: {text}")
-    if kind != "device-placement":
-        return fault
-    if blamed := blame_placement(case, seed, bench):
-        return replace(fault, culprit=blamed[0], tensors=blamed[1])
-    return Unknown(Reason.CASE_MISPLACED, text)
 
 
 def _arose_in_torchs_python(path: str) -> bool:

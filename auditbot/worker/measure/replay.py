@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from auditbot.protocol import error_kinds
-from auditbot.protocol.messages import Replay, TimeCall, WriteCall, answer_to, unknown
+from auditbot.protocol.messages import Replay, Running, TimeCall, WriteCall, answer_to, unknown
 from auditbot.protocol.recording import VALUES
 from auditbot.records.calls import Stored
 from auditbot.records.cases import Case
@@ -25,7 +25,7 @@ from auditbot.worker.measure.timing import time_case
 
 
 def replay_job(job: Replay | TimeCall | WriteCall, bench: Bench) -> Measurement:
-    bench.announce(CPU, None)
+    bench.announce(Running(CPU, None))
     read = functools.partial(read_storage, Path(job.folder))
     if isinstance(job, WriteCall):
         return replace(answer_to(job), case=script_of([*job.before, job.call], read))
@@ -73,7 +73,7 @@ def _replay(job: Replay, case: Case, values: list[Tensor], bench: Bench) -> Meas
         Fault(kind="missing-op", error=warning, aten_op=error_kinds.named_kernel(warning), fallback=True)
         for warning in fallbacks.values()
     ]
-    bench.announce(CPU, None)
+    bench.announce(Running(CPU, None))
     untouched = Prepared(case, CPU, 0, values=values).variables
     arguments = {name: eval(source, untouched) for name, source in argument_sources(job.call).items()}
     verdict = judge_kernel(aten.resolve(job.call), arguments, cpu, device, bench.config.values)

@@ -22,11 +22,13 @@ arguments:
   "matrix, mat, transform, transformation*": ["torch.eye(3).repeat(B, 1, 1)", "torch.eye(2, 3).repeat(B, 1, 1)", "torch.eye(4).repeat(B, 1, 1)", "torch.eye(3, 4).repeat(B, 1, 1)"]
   "kernel": ["torch.ones(3, 3)", "torch.ones(1, 3, 3)", "torch.ones(1, 3, 3, 3)"]
   "weights": ["torch.rand(B, N)"]
+  "weight, pos_weight, class_weights": ["torch.rand(3) + 0.5", "torch.rand(1) + 0.5", "torch.rand(5) + 0.5"]
   "grid": ["torch.rand(B, H, W, 2)"]
   "boxes, boxes_?, bbox*":
     - torch.tensor([[[1.0, 1.0], [9.0, 1.0], [9.0, 9.0], [1.0, 9.0]]]).repeat(B, 1, 1)
     - torch.tensor([[1.0, 1.0, 9.0, 9.0]]).repeat(N, 1)
-    - torch.tensor([[[1.0, 1.0, 9.0, 9.0]]]).repeat(B, 1, 1)
+    - torch.tensor([[[1.0, 1.0, 9.0, 9.0]]]).repeat(B, N, 1)
+    - torch.tensor([[[1.0, 1.0], [9.0, 1.0], [9.0, 9.0], [1.0, 9.0]]]).repeat(B, N, 1, 1)
   "angle, angles, yaw, pitch, roll": ["torch.rand(B) * 30", "30.0"]
   "center": ["torch.full((B, 2), 8.0)", "torch.full((B, 3), 2.0)"]
   "translation, translations": ["torch.rand(B, 2)", "torch.rand(B, 3)"]
@@ -48,6 +50,7 @@ arguments:
   "factor, *_factor, alpha, beta, gamma, threshold*": ["0.5", "torch.full((B,), 0.5)", "2"]
   "scale": ["(0.8, 1.0)", "torch.full((B, 2), 0.8)", "2.0"]
   "padding": ["1", "(1, 1, 1, 1)"]
+  "padding_size, pad_size": ["torch.ones(B, 4)"]
   "mode, interpolation": ["'bilinear'"]
   "dtype": ["torch.float32"]
   "device": ["torch.device(device)"]
@@ -68,3 +71,16 @@ arguments:
   "list?int?, sequence?int?, tuple?int;...?": ["[1, 1, 1, 1]", "[3, 3]"]
   "list?tensor?, sequence?tensor?": ["[image, image]"]
   "Module": ["torch.nn.Identity()"]
+
+# The usual values of an option, for an op whose documentation lists none.
+options:
+  "padding_mode, pad_mode": [zeros, border, reflection, constant, reflect, replicate]
+  "border_type": [constant, reflect, replicate, circular]
+  "mode, interpolation, resample": [nearest, bilinear, bicubic]
+  "reduction": [none, mean, sum]
+
+# Flags that are never flipped, and methods that are never called. They leave the tensors' world.
+left_alone:
+  [pretrained*, "*download*", progress, verbose, debug, "*compile*", "show*", "save*", "load*", "print*",
+   "plot*", "visuali?e*", "*onnx*", "export*", "from_pretrained", "write", "*_file", to, cpu, cuda, train, eval,
+   "*numpy*", "*pil*", "*dlpack*", "register_*", "set_rng_*"]

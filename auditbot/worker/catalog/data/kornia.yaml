@@ -32,8 +32,33 @@ arguments:
   "So3": ["kornia.geometry.liegroup.So3(Quaternion)"]
   "Vector2": ["kornia.geometry.vector.Vector2(torch.rand(B, 2))"]
   "Vector3": ["kornia.geometry.vector.Vector3(torch.rand(B, 3) + 1)"]
+  "Scalar": ["kornia.geometry.vector.Scalar(torch.rand(B))"]
+  "corners": ["torch.tensor([[1.0, 1.0], [9.0, 1.0], [9.0, 9.0], [1.0, 9.0]]).repeat(B, N, 1, 1)"]
+  "float_mask": ["(torch.rand(B, 1, H, W) > 0.5).float()"]
+  "pipeline": ["kornia.augmentation.RandomAffine(15.0, p=1.0)"]
 
 recipes:
+  # Containers, with all that they can carry
+  "*.AugmentationSequential":
+    - op(pipeline, kornia.augmentation.RandomHorizontalFlip(p=1.0), data_keys=['input', 'mask', 'bbox', 'keypoints'])(image, float_mask, corners, torch.rand(B, N, 2) * H)
+    - op(kornia.augmentation.RandomVerticalFlip(p=1.0), data_keys=['input', 'mask'])(image, float_mask)
+    - op(kornia.augmentation.RandomCrop((H // 2, W // 2), padding=2), kornia.augmentation.RandomPerspective(p=0.5), data_keys=['input', 'mask', 'bbox_xyxy', 'keypoints'])(image, torch.randint(0, 3, (B, 1, H, W)), torch.tensor([1.0, 1.0, 9.0, 9.0]).repeat(B, N, 1), torch.rand(B, N, 2) * H)
+    - op(kornia.augmentation.RandomResizedCrop((H, W)), kornia.augmentation.ColorJiggle(0.1, 0.1, p=1.0), kornia.augmentation.RandomErasing(p=1.0), data_keys=['input', 'mask', 'bbox_xywh'])(image, mask, torch.tensor([1.0, 1.0, 8.0, 8.0]).repeat(B, N, 1))
+  "*.Hyperplane": ["op(Vector3, Scalar).signed_distance(Vector3)"]
+
+  # Whole models, with random weights
+  "*.SOLD2, *.SOLD2_detector": ["op(False).eval()(torch.rand(1, 1, 64, 64))"]
+  "*.DeDoDe": ["op('L', 'B').eval()(torch.rand(1, 3, 32, 32), n=16)"]
+  "*.DeFMO": ["op(False).eval()(torch.rand(1, 6, 32, 32))"]
+  "*.LightGlueMatcher":
+    - "op('disk', {'n_layers': 1}).eval()(torch.rand(16, 128), torch.rand(16, 128), (laf)[:1], (laf)[:1])"
+  "*.?*HardNet": ["op(16).eval()(torch.rand(1, 1, 64, 64))"]
+  "*.FaceDetector": ["op().eval()(torch.rand(1, 3, 64, 64) * 255)"]
+  "*.Sam":
+    - "op.from_config(kornia.models.sam.SamConfig('mobile_sam')).eval()(torch.rand(1, 3, 1024, 1024), [{'points': (torch.rand(1, 2, 2) * 1024, torch.ones(1, 2))}], False)"
+  "*.RTDETR": ["op.from_config(kornia.models.rt_detr.RTDETRConfig('resnet18d', 4, head_num_queries=16)).eval()(torch.rand(1, 3, 64, 64))"]
+  "*.MobileViT": ["op('xxs').eval()(torch.rand(1, 3, 64, 64))"]
+
   "*.draw_line":
     - op(torch.zeros(3, H, W), torch.tensor([0, 0]), torch.tensor([W - 1, H // 2]), torch.ones(3))
   "*.KMeans":
@@ -77,6 +102,7 @@ recipes:
   "*.ScaleSpaceDetector": ["op(64)(gray)"]
 
   # Geometry
+  "*.average_quaternions": ["op(Quaternion)"]
   "*.RANSAC":
     - op('homography', max_iter=2, batch_size=64)(torch.rand(N, 2) * 32, torch.rand(N, 2) * 32)
     - op('fundamental', max_iter=2, batch_size=64)(torch.rand(N, 2) * 32, torch.rand(N, 2) * 32)

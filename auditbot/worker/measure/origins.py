@@ -1,0 +1,53 @@
+"""Finds the line at which a result first became what it should not be: not finite, or on the CPU."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from auditbot.records.base import Frame
+from auditbot.records.cases import Case
+from auditbot.worker.core import aten
+from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared
+from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
+
+
+class _Origins(aten.Watcher):
+    """A bad tensor inherits the origin of a bad input. With no such input, it begins here."""
+
+    def __init__(self, is_bad: Callable[[Tensor], bool], bench: Bench) -> None:
+        super().__init__()
+        self._is_bad, self._source = is_bad, bench.source
+        self.by_storage: dict[int, tuple[Frame, ...]] = {}
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not aten.does_work(op):
+            return op(*args, **kwargs)
+        inputs = [tensor for tensor in flat_tensors(args) if self._is_bad(tensor)]
+        inherited = next(filter(None, (self.by_storage.get(storage_of(tensor)) for tensor in inputs)), None)
+        result = op(*args, **kwargs)
+        for output in filter(self._is_bad, flat_tensors(result)):
+            self.by_storage[storage_of(output)] = inherited or self._source.stack()
+        return result
+
+
+def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Bench) -> tuple[Frame, ...]:
+    """Return the library's stack where the first bad tensor of the result began."""
+    with suppress(*CASE_ERRORS), bench.on(bench.device.type):
+        with _Origins(is_bad, bench) as origins:
+            result = Prepared(case, bench.device.type, seed).invoke()
+        bad = (tensor for _, tensor in named_tensors(result, "") if is_bad(tensor))
+        return next(filter(None, (origins.by_storage.get(storage_of(tensor)) for tensor in bad)), ())
+    return ()
+
+
+def origin_in_backward(case: Case, bench: Bench) -> tuple[Frame, ...]:
+    """Return the forward line whose gradient raises or first has a NaN. torch's anomaly mode warns of it."""
+    recording = warnings.catch_warnings(record=True, action="always")
+    with recording as said, suppress(*CASE_ERRORS), torch.autograd.set_detect_anomaly(True):
+        bench.run(case, bench.device.type)
+    stacks = (bench.source.printed_frames(str(warning.message)) for warning in said or ())
+    return next(filter(None, stacks), ())

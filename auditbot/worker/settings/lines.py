@@ -1,0 +1,104 @@
+"""Finds the expressions that a case moves to the device, and writes the case again with them changed."""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from auditbot.records.cases import Case
+from auditbot.worker.core.bench import CPU
+
+MOVE = ".to(device)"
+
+
+@dataclass(frozen=True)
+class Moved:
+    """An expression that a case moves to the device."""
+
+    name: str  # of the variable that holds it
+    source: str
+    tensor: Tensor | None  # None for a module
+
+    @property
+    def is_float(self) -> bool:
+        return self.tensor is not None and self.tensor.is_floating_point()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return () if self.tensor is None else tuple(self.tensor.shape)
+
+
+# Gives new source for a moved expression, or for what follows it. None changes nothing.
+Change = Callable[[Moved], str | None]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A case, split at the expressions that it moves."""
+
+    case: Case
+    moved: tuple[Moved, ...]
+    places: tuple[tuple[int, int], ...]  # where each expression ends in the setup
+    values: tuple[str, ...]  # the source of each, which a special input replaces
+
+    @classmethod
+    def of(cls, case: Case) -> "Lines":
+        variables: dict[str, object] = {"device": CPU}
+        exec(case.imports, variables)
+        moved, places = [], []
+        for name, node in _moves(ast.parse(case.setup)):
+            source = ast.unparse(node)
+            value = eval(source, variables) if "torch." in source and name != "" else None
+            if isinstance(value, Tensor | nn.Module | None):
+                moved.append(Moved(name or "module", source, value if isinstance(value, Tensor) else None))
+                places.append((node.end_lineno or 0, node.end_col_offset or 0))
+        return cls(case, tuple(moved), tuple(places), tuple(each.source for each in moved))
+
+    @property
+    def main(self) -> Moved | None:
+        """The first floating tensor of the greatest rank: the image, if there is one."""
+        return max((each for each in self.moved if each.is_float), key=lambda m: len(m.shape), default=None)
+
+    def is_like_main(self, moved: Moved) -> bool:
+        return self.main is not None and moved.is_float and moved.shape == self.main.shape
+
+    def with_values(self, edit: Change) -> "Lines":
+        values = tuple(
+            edit(Moved(m.name, v, m.tensor)) or v for m, v in zip(self.moved, self.values, strict=True)
+        )
+        return Lines(self.case, self.moved, self.places, values)
+
+    def written(self, suffix: Change = lambda _: None, *, move: Change = lambda _: MOVE) -> Case:
+        """Return the case, with `suffix` after each move."""
+        by_place = dict(zip(self.places, zip(self.moved, self.values, strict=True), strict=True))
+
+        class Rewrite(ast.NodeTransformer):
+            def visit_Call(self, node: ast.Call) -> ast.AST:
+                inner = _moved_by(node)
+                found = inner and by_place.get((inner.end_lineno or 0, inner.end_col_offset or 0))
+                if not inner or not found:
+                    return self.generic_visit(node)
+                moved, value = found
+                value = ast.unparse(self.visit(inner)) if moved.tensor is None else value
+                return ast.parse(f"({value}){move(moved) or ''}{suffix(moved) or ''}", mode="eval").body
+
+        return replace(self.case, setup=ast.unparse(Rewrite().visit(ast.parse(self.case.setup))))
+
+
+def _moved_by(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Call(func=ast.Attribute(value=inner, attr="to"), args=[ast.Name(id="device")]):
+            return inner
+    return None
+
+
+def _moves(tree: ast.Module) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each moved expression with its variable. The case's module has none, so it is never built."""
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign):
+            name = ast.unparse(statement.targets[0])
+            for node in ast.walk(statement.value):
+                if inner := _moved_by(node):
+                    yield "" if name == "module" and node is statement.value else name, inner
