@@ -8,7 +8,7 @@ from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest
 from auditbot.engine.pool.pool import Pool
 from auditbot.engine.running import Runner, config_digest, opened
-from auditbot.engine.sweep.known_calls import read_known_calls, write_known_calls
+from auditbot.engine.sweep.known_calls import poorer_calls, read_known_calls, write_known_calls
 from auditbot.engine.sweep.selection import choose, failed_recipes, unmatched_names, with_totals
 from auditbot.engine.sweep.stages import SweepStages
 from auditbot.errors import AuditError
@@ -30,9 +30,11 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
             folder.set_aside(out)
 
         def stages(run: Run, pool: Pool) -> tuple[Run, list[Finding]]:
-            findings = SweepStages(ops, run.environment, pool, config, request.settings, known).run()
+            findings = SweepStages(ops, run.environment, pool, config, request.settings, known.calls).run()
             measurements = pool.journal.measurements()
-            run = replace(run, notes=(*run.notes, *failed_recipes(measurements)))
+            run = replace(
+                run, notes=(*run.notes, *failed_recipes(measurements), *poorer_calls(known, measurements))
+            )
             return with_totals(run, measurements), findings
 
         sweep = runner.measure(run, out, stages)

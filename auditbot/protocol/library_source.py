@@ -17,6 +17,7 @@ from typing import Any
 from auditbot.records.base import Frame
 
 _MAX_STATEMENT = 400
+_EXACT_TYPE = re.compile(r"\btype\(.*\) (is|==|!=|in|not in) .*Tensor\b")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -56,6 +57,13 @@ class LibrarySource:
                 frames.append(frame)
             frame = frame.f_back
         return frames[::-1]
+
+    def running_line(self) -> tuple[str, int] | None:
+        """Return the file and line of the library's innermost frame."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and not self.file_of(frame.f_code.co_filename):
+            frame = frame.f_back
+        return frame and (frame.f_code.co_filename, frame.f_lineno)
 
     def stack(self) -> tuple[Frame, ...]:
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
@@ -114,9 +122,7 @@ class LibrarySource:
     def tests_exact_type(self, frame: Frame) -> bool:
         """Tell whether a line's function asks `type(x) is Tensor`, which no subclass passes."""
         functions = [ast.unparse(node) for node in self._around(frame) if isinstance(node, _Function)]
-        return any(
-            re.search(r"\btype\(.*\) (is|==|!=|in|not in) .*Tensor\b", text) for text in functions[-1:]
-        )
+        return any(map(_EXACT_TYPE.search, functions[-1:]))
 
     def docstring_at(self, frame: Frame) -> str:
         functions = [node for node in self._around(frame) if isinstance(node, _Function)]
@@ -165,6 +171,12 @@ def forwarded_call(function: _Function) -> ast.Call | None:
     callee = ast.unparse(call.func)
     is_torch = callee.partition(".")[0] in {"torch", "F", *parameters} - {"self", "cls"} or "(" in callee
     return call if is_plain and passed and not is_torch else None
+
+
+@functools.cache
+def has_exact_type_test(path: str) -> bool:
+    """Tell whether a file asks `type(x) is Tensor` anywhere."""
+    return any(map(_EXACT_TYPE.search, linecache.getlines(path)))
 
 
 @functools.cache

@@ -72,6 +72,7 @@ class Op(Record):
     definition: str  # "kornia.image.draw:draw_line"
     location: str  # "kornia/image/draw.py:draw_line"
     aliases: tuple[str, ...] = ()  # "kornia.utils.draw_line"
+    exported: bool = True  # False for one that is only documented, and so may be a leftover helper
 
     def matches(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in (self.name, *self.aliases))
@@ -101,7 +102,7 @@ class Call(Record, kw_only=True, omit_defaults=True):
     builds: dict[Placement, str]  # the lines that make `module`; one empty entry for a function
     invocation: str
     outline: str = ""  # see CallId
-    plain_only: bool = False  # it adds so little to the first call that settings would show nothing new
+    plain_only: bool = False  # it runs only what the op's earlier calls run, or is too costly for settings
     heavy: bool = False  # so costly that it gets fewer cases
     random_weights: bool = False  # it is a whole model, not trained, so its values mean nothing
 

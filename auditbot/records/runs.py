@@ -10,6 +10,9 @@ from auditbot.records.replays import ReplayTotals
 # Why a shard skips an op. When shards are merged, any other reason wins over this one.
 IN_ANOTHER_SHARD = "in another shard"
 
+# By subpackage and setting: how many ops fail, and how many were tried.
+SettingsTable = dict[str, dict[str, tuple[int, int]]]
+
 
 class LaunchCost(Record):
     """Seconds for one tiny kernel."""

@@ -39,6 +39,13 @@ def rehearsed_templates(filing: FilingConfig) -> Templates:
 def _rehearse(templates: Templates, filing: FilingConfig) -> None:
     findings = [_finding(kind) for kind in get_args(Kind)]
     findings.append(replace(_finding("missing-op"), id="kernel", owner="torch"))
+    case = Case(
+        op=_OP, placement=Placement.FUNCTION, shape=Shape.BASE, imports="", setup="", invocation="op()"
+    )
+    fault = Fault(kind="wrong-result", error="Error", assertion="assert result")
+    for name, silent in (("left-on-cpu", fault), ("setting", replace(fault, case=case))):
+        evidence = Evidence(op=_OP, placement="function", shape="base", fault=silent)
+        findings.append(replace(_finding("wrong-result"), id=name, evidence=evidence))
     audit = Audit.from_sweep(Sweep(_run(), _measurements(), tuple(findings)))
     renderer = Renderer(templates, filing, audit)
     matches = {finding.id: Match("new") for finding in findings}

@@ -66,7 +66,8 @@ def _autocast(op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _ask_torch(original: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Let torch's kernel cast stand-ins that are on MPS, and stop it at the first op that is no cast."""
-    with _disable_current_modes(), torch.no_grad(), suppress(_CastsAreDone):
+    # A composite may fail before that, as attention does when it looks for an MPS kernel.
+    with _disable_current_modes(), torch.no_grad(), suppress(_CastsAreDone, RuntimeError):
         original.call_boxed(AUTOCAST, *args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """The symptoms that errors and wrong values amount to."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -11,20 +11,14 @@ from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
 
 
-def accepted_arguments(ops: Mapping[str, Op], measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
-    """Return each side argument that some op takes without a fault, with the ways to be its sibling."""
-    return {
-        (kin, inputs)
-        for m in measurements
-        if m.case
-        for inputs in m.accepted
-        for kin in _kinships(ops[m.op], m.case)
-    }
+def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
+    """Return each side argument that a call takes without a fault, with the name of what was called."""
+    return {(_called(m.case), inputs) for m in measurements if m.case for inputs in m.accepted}
 
 
-def _kinships(op: Op, case: Case) -> list[str]:
-    """Siblings are the calls of one op, and methods of the same name."""
-    return [op.name, *re.findall(r"^module(\.\w+)\(", case.invocation)]
+def _called(case: Case) -> str:
+    """Siblings are methods of the same name, in any class. A function or a module's call has none."""
+    return "".join(re.findall(r"^module\.(\w+)\(", case.invocation))
 
 
 def fault_symptoms(
@@ -33,7 +27,9 @@ def fault_symptoms(
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
 
     def weighed(case: Case, fault: Fault) -> Fault:
-        has_sibling = any((kin, fault.inputs) in accepted for kin in _kinships(op, case))
+        if case.setting != Setting.PLAIN and not op.exported:
+            return replace(fault, minor=fault.minor or "no package of the library exports the op")
+        has_sibling = _called(case) and (_called(case), fault.inputs) in accepted
         return replace(fault, minor=None) if fault.minor == NO_SIBLING and has_sibling else fault
 
     faults = [

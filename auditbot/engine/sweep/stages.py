@@ -27,7 +27,6 @@ from auditbot.records.runs import Environment
 _USABLE_MEMORY = 0.4
 _WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
 _LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
-_SIDE = Setting.SIDE_ARGUMENTS
 _MINOR_TOGETHER = 20
 
 
@@ -100,14 +99,15 @@ class SweepStages:
         return (entry for entry in self._working(op) if entry[1].sizes)
 
     def _try_settings(self, op: Op, ask: Ask) -> None:
-        tried = set()
+        # A call that once showed a finding is always tried, so that the finding can pass.
+        known = {entry.call.identity(op.name) for entry in self._known_calls if entry.op == op.name}
         for index, call, placement in self._working(op):
-            if call.plain_only or (call.outline in tried and call.origin != "earlier"):
-                continue
-            tried.add(call.outline)
-            for setting in self._settings:
-                job = self._setting_job(op.name, index, placement, setting if setting in FAMILIES else _SIDE)
-                if (setting in FAMILIES or call.inputs) and any(fault.fatal for fault in ask(job).faults):
+            is_wanted = not call.plain_only or call.identity(op.name) in known
+            settings = [setting for setting in self._settings if setting in FAMILIES and is_wanted]
+            if Setting.PLAIN in self._settings and call.inputs and not call.random_weights:
+                settings.append(Setting.SIDE_ARGUMENTS)
+            for setting in settings:
+                if any(f.fatal for f in ask(self._setting_job(op.name, index, placement, setting)).faults):
                     return
 
     def _setting_job(self, op: str, index: int, placement: Placement, setting: Setting) -> TrySetting:
@@ -232,7 +232,7 @@ class SweepStages:
     def _causes(self, *, confirmed: bool) -> list[list[Symptom]]:
         self._reread()
         symptoms: list[Symptom] = []
-        accepted = accepted_arguments(self._ops, self._journal.measurements())
+        accepted = accepted_arguments(self._journal.measurements())
         for name, measured in self._measured.items():
             op = self._ops[name]
             symptoms += fault_symptoms(op, measured, accepted, confirmed=confirmed)

@@ -16,6 +16,7 @@ from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
 from auditbot.runs.ranking import busiest
+from auditbot.runs.settings_table import settings_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,7 @@ def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = 
         actions=[(action, counts[action]) for action in get_args(Action) if counts[action]],
         absent=[decision for decision in decisions if decision.finding not in places],
         rows=rows,
+        settings=settings_table(audit.sweep) if audit.sweep else {},
         row_numbers={row.name: number for number, row in enumerate(rows, 1)},
         statuses=STATUSES,
         floor_s=floor_s,
@@ -104,4 +106,6 @@ def _group(finding: Finding) -> str:
         return "noted"
     if finding.owner == "torch":
         return "torch"
+    if finding.settings:
+        return "settings"
     return "slow" if KINDS[finding.kind].is_speed else "broken"

@@ -38,10 +38,10 @@ def discover(library: ModuleType, source: LibrarySource) -> tuple[list[Op], dict
                 defined.append((module, name, target))
             names_by_object.setdefault(target, set()).add(f"{module.__name__}.{name}")
     # What is documented, and never used by the library itself, can only be there for its users.
-    public |= {
+    unused = {
         target for module, name, target in defined if target not in imported and name not in _used_in(module)
     }
-    ops = [_op(target, names_by_object[target], source) for target in public]
+    ops = [_op(target, names_by_object[target], target in public, source) for target in public | unused]
     return sorted(ops, key=lambda op: op.name), broken
 
 
@@ -121,7 +121,7 @@ def _aliased(value: Any, library: ModuleType) -> Any:
     return value
 
 
-def _op(target: Any, names: set[str], source: LibrarySource) -> Op:
+def _op(target: Any, names: set[str], exported: bool, source: LibrarySource) -> Op:
     def rank(name: str) -> tuple[bool, bool, int, str]:
         module, _, last = name.rpartition(".")
         is_above_definition = f"{target.__module__}.".startswith(f"{module}.")
@@ -134,7 +134,7 @@ def _op(target: Any, names: set[str], source: LibrarySource) -> Op:
     name, *aliases = sorted(names, key=rank)
     path = getattr(inspect.getmodule(target), "__file__", None) or ""
     frame = source.frame(path, target.__qualname__, 0)
-    return Op(name, frame.function, frame.location, tuple(aliases))
+    return Op(name, frame.function, frame.location, tuple(aliases), exported)
 
 
 def resolve(name: str) -> Any:

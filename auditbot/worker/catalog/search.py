@@ -15,7 +15,7 @@ from torch import nn
 from auditbot.protocol.cases import make_case, other_small_case, with_sizes
 from auditbot.protocol.error_kinds import classify, first_line
 from auditbot.records.base import GB, MB
-from auditbot.records.cases import Call, Case, Op, Placement
+from auditbot.records.cases import Call, Op, Placement
 from auditbot.records.digests import digest
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason, Unknown
@@ -36,16 +36,16 @@ from auditbot.worker.catalog.signatures import accepts, annotated_types, public_
 from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.core.tensors import named_tensors
-from auditbot.worker.core.work import WorkLimit
+from auditbot.worker.core.work import Reach, WorkLimit
 
 _MAX_EXAMPLES = 3
 _MAX_FIRST_METHODS, _MAX_METHODS = 6, 24
 _MAX_OPTIONS = 16
-_FEW_CALLS = 24
 _GUESSES_A_METHOD = 6
 # A call is heavy past either of these. It then gets no options, other methods or special inputs.
 _HEAVY_BYTES, _HEAVY_CALLS = 64 * MB, 4000
-_ROOM_FOR_RECIPES = 8  # times catalog.work_gb, so that a recipe can run a whole model
+_ROOM_FOR_RECIPES = 16  # times catalog.work_gb, so that a recipe can run a whole model
+_ROOM_FOR_SETTINGS = 6  # times catalog.work_gb. A model past it gets the plain call alone.
 _MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
 _MISFIT = "write op(...) for a function, op(...)(...) for a class, and only methods that the class has"
 _ADDS_NOTHING = "it repeats another, or has no tensor"
@@ -70,7 +70,7 @@ class _Search:
         defaults = {p.name: p.default for p in parameters_of(target)} if inspect.isclass(target) else {}
         self._chances = [name for name in chance_names if _is_chance(defaults.get(name))]
         self._found: list[tuple[CallDraft, Call]] = []
-        self._counted: dict[Case, int] = {}
+        self._reaches: list[Reach] = []  # of each call that was found
         self._tried: set[str] = set()
         self._errors: list[str] = []
         self._refusal: Unknown | None = None
@@ -92,6 +92,8 @@ class _Search:
         growing = {
             index: scalable(self._op.name, call, self._bench) for index, (_, call) in enumerate(self._found)
         }
+        if any(call.heavy for call in growing.values()):  # Its examples would cost even more.
+            return tuple(self._thinned(growing))
         examples, constructors = example_drafts(self._target, self._bench)
         # Examples favour toy settings, so the defaults are what gets scaled.
         self._add_some(map(self._with_defaults, examples[:1]), 1)
@@ -104,8 +106,18 @@ class _Search:
             tried = (self._add_some(tries, 1) for tries in self._guesser.options(draft))
             list(islice(filter(None, tried), _MAX_OPTIONS))
             self._add_methods(draft, main)
-        others = [call for index, (_, call) in enumerate(self._found) if index not in growing]
-        return (*growing.values(), *(frozen(call, call.sizes) for call in others))
+        others = {i: frozen(call, call.sizes) for i, (_, call) in enumerate(self._found) if i not in growing}
+        return tuple(self._thinned(growing | others))
+
+    def _thinned(self, calls: dict[int, Call]) -> Iterator[Call]:
+        """A call that runs only what earlier ones ran would show nothing new in a setting."""
+        reached: set[object] = set()
+        for index, call in calls.items():
+            steps, work = self._reaches[index].steps.keys(), self._reaches[index].work
+            is_repeat = bool(reached) and steps <= reached and call.origin != "recipe"
+            is_huge = work.total_bytes > self._limits.work_gb * GB * _ROOM_FOR_SETTINGS
+            reached |= steps
+            yield msgspec.structs.replace(call, plain_only=is_repeat or is_huge)
 
     def _add_recipes(self) -> None:
         """A shipped recipe may be for another version. One of the user's is expected to work."""
@@ -184,19 +196,10 @@ class _Search:
         call = msgspec.structs.replace(main, origin="method", **changes)
         outline, builds = digest((method, main.outline, *changes)), dict(islice(call.builds.items(), 1))
         call = msgspec.structs.replace(call, outline=outline, builds=builds)
-        with suppress(*CASE_ERRORS):
-            adds_little = self._aten_calls(call) - self._aten_calls(main) < _FEW_CALLS
-            self._found.append(
-                (replace(draft, method=method), msgspec.structs.replace(call, plain_only=adds_little))
-            )
-
-    def _aten_calls(self, call: Call) -> int:
-        case = make_case(self._op.name, call, next(iter(call.builds)))
-        if case not in self._counted:
-            with WorkLimit(self._limits.work_gb) as limit:
-                self._bench.run(case, CPU)
-            self._counted[case] = limit.calls
-        return self._counted[case]
+        with suppress(*CASE_ERRORS), Reach(self._limits.work_gb, self._bench.source) as reach:
+            self._bench.run(make_case(self._op.name, call, next(iter(builds))), CPU)
+            self._found.append((replace(draft, method=method), call))
+            self._reaches.append(reach)
 
     def _guess(self, constructors: list[Arguments]) -> None:
         entry = entry_point(self._target)
@@ -224,7 +227,8 @@ class _Search:
         if draft.constructor is not None:
             draft = replace(draft, constructor=draft.constructor | dict.fromkeys(self._chances, repr(chance)))
         stood_in = Weights.stood_in
-        limit = WorkLimit(self._limits.work_gb * (_ROOM_FOR_RECIPES if draft.origin == "recipe" else 1))
+        room = _ROOM_FOR_RECIPES if draft.origin == "recipe" else 1
+        limit = Reach(self._limits.work_gb * room, self._bench.source)
         try:
             with limit:
                 call = self._checked_either_way(self._with_device(draft))
@@ -241,10 +245,11 @@ class _Search:
                 call,
                 outline=self._scripts.outline(self._target, draft),
                 builds=_placements_worth_trying(call, is_model=is_model),
-                heavy=is_model or limit.work.total_bytes > _HEAVY_BYTES or limit.calls > _HEAVY_CALLS,
+                heavy=is_model or limit.work.total_bytes > _HEAVY_BYTES or limit.steps.total() > _HEAVY_CALLS,
                 random_weights=is_model,
             )
             self._found.append((draft, call))
+            self._reaches.append(limit)
         return call is not None
 
     def _with_device(self, draft: CallDraft) -> CallDraft:

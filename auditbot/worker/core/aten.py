@@ -1,13 +1,23 @@
 """Watching aten calls, and reading their schemas. Both need torch's private API."""
 
 import functools
-from typing import Any
+import sys
+from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from auditbot.protocol import aten_facts
 from auditbot.records.calls import AtenCall
+
+_count_modes = torch._C._len_torch_dispatch_stack
+
+
+def _modes_as_the_caller_should_see() -> int:
+    """torch needs the true number of dispatch modes. For anyone else, ours do not count."""
+    modes = [torch._C._get_dispatch_stack_at(index) for index in range(_count_modes())]
+    is_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
+    return sum(is_torch or not isinstance(mode, Watcher) for mode in modes)
 
 
 class Watcher(TorchDispatchMode):
@@ -19,6 +29,11 @@ class Watcher(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first call imports dynamo, which takes seconds.
+
+    def __enter__(self) -> Self:
+        # A library may ask whether a mode is on, and take a path that an ordinary call never takes.
+        torch._C._len_torch_dispatch_stack = _modes_as_the_caller_should_see
+        return super().__enter__()  # type: ignore[no-any-return, no-untyped-call]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():

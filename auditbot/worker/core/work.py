@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from auditbot.protocol import aten_facts
+from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.base import GB
 from auditbot.records.reasons import Reason
 from auditbot.worker.core import aten
@@ -56,11 +58,24 @@ class Work:
 class WorkLimit(aten.Watcher):
     def __init__(self, limit_gb: float) -> None:
         super().__init__()
-        self.work, self.calls = Work(limit_gb), 0
+        self.work = Work(limit_gb)
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.calls += 1
         return self.work.run(op, args, kwargs)[0] if aten.does_work(op) else op(*args, **kwargs)
+
+
+class Reach(WorkLimit):
+    """Also notes which aten ops each line of the library calls."""
+
+    def __init__(self, limit_gb: float, source: LibrarySource) -> None:
+        super().__init__(limit_gb)
+        self._source = source
+        self.steps: Counter[tuple[tuple[str, int], Any]] = Counter()
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if line := self._source.running_line():
+            self.steps[line, op] += 1
+        return super().on_call(op, args, kwargs)
 
 
 def stored_bytes(tensor: Tensor) -> int:

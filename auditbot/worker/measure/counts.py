@@ -13,13 +13,14 @@ from torch.overrides import TorchFunctionMode
 
 from auditbot.devices.base import NeedsValues
 from auditbot.protocol import aten_facts
-from auditbot.protocol.library_source import LibrarySource, name_in_source
+from auditbot.protocol.library_source import LibrarySource, has_exact_type_test, name_in_source
 from auditbot.records.base import MB, Frame
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
+from auditbot.records.reasons import Reason
 from auditbot.worker.core import aten
-from auditbot.worker.core.bench import Bench, Prepared
+from auditbot.worker.core.bench import Bench, Prepared, Refused
 from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
 from auditbot.worker.core.work import Work, stored_bytes
 
@@ -57,6 +58,11 @@ def _count_once(prepared: Prepared, bench: Bench) -> Counts:
     tally = _Tally(bench)
     with bench.device.watching_syncs(tally.add_sync), _HiddenReads(tally), _Calls(tally):
         result = prepared.invoke()
+    if bench.device.predicted and tally.could_be_misled():
+        raise Refused(
+            "it asks whether a tensor is a subclass, so its counts may be of another path",
+            Reason.NOT_EMULATED,
+        )
     held = named_tensors(
         [result, {name: value for name, value in prepared.variables.items() if name[0] != "_"}], ""
     )
@@ -161,6 +167,9 @@ class _Tally:
             share.tiny += tiny
             share.written_bytes += written_bytes
         self._last_stack = stack
+
+    def could_be_misled(self) -> bool:
+        return any(has_exact_type_test(code.co_filename) for code in self._shares)
 
     def counts(self) -> Counts:
         launches = self._kernels.total()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from auditbot.protocol import aten_facts
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.worker.core import aten
@@ -44,10 +45,16 @@ def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Be
     return ()
 
 
-def origin_in_backward(case: Case, bench: Bench) -> tuple[Frame, ...]:
-    """Return the forward line whose gradient raises or first has a NaN. torch's anomaly mode warns of it."""
+def origin_in_backward(case: Case, bench: Bench) -> tuple[tuple[Frame, ...], bool]:
+    """Return the forward line whose gradient raises or first has a NaN, and whether that decomposes a matrix.
+
+    torch's anomaly mode warns of the line, and names its gradient's function, such as `LinalgSvdBackward0`.
+    """
     recording = warnings.catch_warnings(record=True, action="always")
     with recording as said, suppress(*CASE_ERRORS), torch.autograd.set_detect_anomaly(True):
         bench.run(case, bench.device.type)
-    stacks = (bench.source.printed_frames(str(warning.message)) for warning in said or ())
-    return next(filter(None, stacks), ())
+    for text in (str(warning.message) for warning in said or ()):
+        if frames := bench.source.printed_frames(text):
+            functions = (f"{name.title().replace('_', '')}Backward" for name in aten_facts.DECOMPOSITIONS)
+            return frames, any(function in text for function in functions)
+    return (), False

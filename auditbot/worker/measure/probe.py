@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from auditbot.protocol import error_kinds
 from auditbot.records.base import Frame
-from auditbot.records.cases import Case, Shape
+from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.reasons import Reason, Unknown
@@ -145,9 +145,9 @@ def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:
     was_left = device.keeps_cpu_tensors and not device.used_device
     frames = () if was_left else origin_of(case, seed, lambda tensor: tensor.is_cpu, bench)
     # With no tensor to follow, an op may be meant to draw or build on the CPU.
-    has_a_lead = (
-        re.search(r"torch\.(rand|tensor|eye|ones|zeros|full)", case.setup) or "device=" in case.invocation
-    )
+    moves_an_input = re.search(r"^(?!module ).*\.to\(device\)", case.setup, re.MULTILINE)
+    names_the_device = case.placement == Placement.ARGUMENTS or "device=" in case.invocation
+    has_a_lead = was_left or moves_an_input or names_the_device
     return Fault(
         kind="device-placement",
         error=f"{name} comes back on the CPU",

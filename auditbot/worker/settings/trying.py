@@ -33,6 +33,7 @@ _ACCEPTS = re.compile(r"\bcpu\b|any device|\bmoved\b|\bcast\b|numpy", re.IGNOREC
 _LIMIT = re.compile(
     r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|raises?|limited)\b"
 )
+_NO_GRADIENT = "a decomposition has no gradient where two of its values are equal"
 _NAMES_THE_FAMILY = {
     "precision": re.compile(r"float16|half[- ]precision|autocast", re.IGNORECASE),
     "backward": re.compile(r"gradient|differentiable", re.IGNORECASE),
@@ -59,7 +60,7 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
     return measured.with_faults(list(faults.values()), doubt)
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=32)
 def _outputs_on_cpu(case: Case, bench: Bench) -> Outputs | str:
     """Return the outputs, or the error. All settings of a call share those of its plain cases."""
     try:
@@ -245,7 +246,8 @@ class _Trial:
         if frames or fault.minor:
             return fault
         if case.setting == Setting.BACKWARD:
-            frames = origin_in_backward(case, bench)
+            frames, decomposition = origin_in_backward(case, bench)
+            fault = replace(fault, minor=_NO_GRADIENT) if decomposition and fault.assertion else fault
         elif fault.reference:
             frames = first_wrong_line(
                 case, fault.reference, bench.device.type, 0, _GROSS[self._way.dtype] / 5, bench
@@ -263,6 +265,9 @@ class _Trial:
         names = _NAMES_THE_FAMILY.get(FAMILIES[self._case.setting])
         texts = [inspect.getdoc(target) or "", *map(self._bench.source.docstring_at, fault.frames)]
         sentences = (sentence for text in texts for sentence in re.split(r"(?<=\.)\s", text))
-        if names and any(names.search(sentence) and _LIMIT.search(sentence) for sentence in sentences):
+        # A value that differs may be meant to, so for that any word about the setting counts.
+        if names and any(
+            names.search(said) and (fault.reference or _LIMIT.search(said)) for said in sentences
+        ):
             return "its documentation states such a limit"
         return None

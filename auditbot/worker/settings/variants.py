@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -51,7 +52,7 @@ def _special(
     def images(template: str) -> Change:
         # A flat image or a zero vector is ordinary. Points or a matrix of one value are just invalid.
         shape = first.shape if first else ()
-        is_ordinary = shape[-1] > 4 if len(shape) > 2 else math.prod(shape) <= 8
+        is_ordinary = shape[-1] > 8 if len(shape) > 2 else math.prod(shape) <= 8
         return lambda m: template.format(shape=shape) if is_ordinary and lines.is_like_main(m) else None
 
     def identity(m: Moved) -> str | None:
@@ -93,8 +94,8 @@ def _half(dtype: torch.dtype, lines: Lines, job: TrySetting, bench: Bench) -> It
     for name, plain in _special(lines, job, names):
         yield Way(plain, functools.partial(_cast, dtype=dtype), name, dtype)
     has_image = lines.main and len(lines.main.shape) > 3
-    for side in lines.moved if has_image and dtype == torch.float16 else ():
-        if side.is_float and side.name != "module" and side.shape[-2:] != lines.main.shape[-2:]:  # type: ignore[union-attr]
+    for side in _sides(lines) if has_image and dtype == torch.float16 else ():
+        if side.is_float and side.shape[-2:] != lines.main.shape[-2:]:  # type: ignore[union-attr]
             write = functools.partial(_cast, dtype=dtype, only=lambda m, side=side: m.name != side.name)  # type: ignore[misc]
             before = functools.partial(_cast, dtype=dtype)
             yield Way(lines, write, f"`{side.name}` in float32", dtype, True, write_before=before)
@@ -190,14 +191,20 @@ def _channels_last(lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Way]
     yield Way(lines, lambda plain: plain.written(lambda m: formats.get(len(m.shape))))
 
 
+def _sides(lines: Lines) -> list[Moved]:
+    """Return the call's tensors, without the first argument: the op works on that one."""
+    first = re.match(r"(?!module\.)[\w.]+\((\w+)", lines.case.invocation)
+    return [m for m in lines.moved if m.tensor is not None and m.name not in ("module", first and first[1])]
+
+
 def _side_arguments(lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Way]:
     def leaving(name: str, cast: str) -> Callable[[Lines], Case]:
         return lambda plain: plain.written(move=lambda m: cast if m.name == name else MOVE)
 
-    for side in lines.moved:
-        is_small = side.tensor is not None and side.tensor.numel() <= _SMALL and len(side.shape) <= 2
+    for side in _sides(lines):
+        is_small = 0 < math.prod(side.shape) <= _SMALL and len(side.shape) <= 2
         has_more = any(len(other.shape) > len(side.shape) for other in lines.moved)
-        if is_small and side.name != "module" and (has_more or "device=" in job.case.invocation):
+        if is_small and (has_more or "device=" in job.case.invocation):
             on_cpu = leaving(side.name, "")
             yield Way(lines, on_cpu, f"`{side.name}` on the CPU", is_side_argument=True)
             if side.is_float:

@@ -47,7 +47,7 @@ recipes:
   "*.Hyperplane": ["op(Vector3, Scalar).signed_distance(Vector3)"]
 
   # Whole models, with random weights
-  "*.SOLD2, *.SOLD2_detector": ["op(False).eval()(torch.rand(1, 1, 64, 64))"]
+  "*.SOLD2, *.SOLD2_detector": ["op(False).eval()(torch.rand(1, 1, 32, 32))"]
   "*.DeDoDe": ["op('L', 'B').eval()(torch.rand(1, 3, 32, 32), n=16)"]
   "*.DeFMO": ["op(False).eval()(torch.rand(1, 6, 32, 32))"]
   "*.LightGlueMatcher":
@@ -57,12 +57,27 @@ recipes:
   "*.Sam":
     - "op.from_config(kornia.models.sam.SamConfig('mobile_sam')).eval()(torch.rand(1, 3, 1024, 1024), [{'points': (torch.rand(1, 2, 2) * 1024, torch.ones(1, 2))}], False)"
   "*.RTDETR": ["op.from_config(kornia.models.rt_detr.RTDETRConfig('resnet18d', 4, head_num_queries=16)).eval()(torch.rand(1, 3, 64, 64))"]
+  "*.VisualPrompter": ["op(kornia.models.sam.SamConfig('mobile_sam')).preprocess_image(image)"]
+  "*.EfficientViT": ["op(kornia.models.efficient_vit.backbone.efficientvit_backbone_b0()).eval()(torch.rand(1, 3, 64, 64))"]
+  "*.MoonViT": ["op(kornia.models.kimi_vl.MoonViTConfig(28, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32))(torch.rand(B, 3, 28, 28))"]
+  "*.SigLip2VisionModel": ["op(kornia.models.siglip2.config.SigLip2VisionConfig(32, 8, 3, 32, 1, 2, 32))(torch.rand(B, 3, 32, 32))"]
+  "*.SmolVLM2": ["op(16, 16)(torch.rand(B, N, 16), torch.rand(B, N, 16))"]
+  "*.DETRPostProcessor": ["op(0.5, 4, 8)(torch.randn(B, 16, 4), torch.rand(B, 16, 4), torch.tensor([32, 32]).repeat(B, 1))"]
+  "*.ImageEncoderViT": ["op(32, patch_size=8, embed_dim=16, depth=2, num_heads=2, out_chans=8, use_rel_pos=True, window_size=2, global_attn_indexes=(1,))(torch.rand(B, 3, 32, 32))"]
+  "*.TwoWayTransformer": ["op(1, 16, 2, 32)(torch.rand(B, 16, 4, 4), torch.rand(B, 16, 4, 4), torch.rand(B, N, 16))"]
+  "*.PromptEncoder": ["op(16, (4, 4), (16, 16), 8)((points, torch.ones(B, N)), torch.rand(B, 4), torch.rand(B, 1, 16, 16))"]
+  "*.HybridEncoder": ["op([4, 4], 32, 32).eval()([torch.rand(B, 4, 8, 8), torch.rand(B, 4, 4, 4)])"]
+  "*.MemEffAttention": ["op(16, 2)(torch.rand(B, N, 16))"]
   "*.MobileViT": ["op('xxs').eval()(torch.rand(1, 3, 64, 64))"]
 
   "*.draw_line":
     - op(torch.zeros(3, H, W), torch.tensor([0, 0]), torch.tensor([W - 1, H // 2]), torch.ones(3))
   "*.KMeans":
     - op(8, None, tolerance=0.0, max_iterations=10, seed=0).fit(torch.rand(16 * N, 32))
+  "*.Rotation90Generator": ["op((-3, 3))(batch_shape)"]
+  "*.PolicySequential": ["op(kornia.augmentation.auto.operations.Rotate(initial_probability=0.99), kornia.augmentation.auto.operations.Invert(0.99))(image)"]
+  "*.Lambda": ["op(kornia.color.rgb_to_grayscale)(image)"]
+  "*.contrib.interp": ["op(torch.rand(N), torch.linspace(0, 1, 8), torch.rand(8))"]
   "*.MKDDescriptor":
     - op(32, whitening=None)(patch)
   "*.RandomCrop": ["op((H // 2, W // 2))(image)", "op((H, W), padding=4, cropping_mode='resample')(image)"]
@@ -86,6 +101,10 @@ recipes:
   "*.LAFDescriptor": ["op(kornia.feature.SIFTDescriptor(32))(gray, laf)"]
   "*.SIFTFeatureScaleSpace": ["op(64)(torch.rand(1, 1, 2 * H, 2 * W))"]
   "*.match_adalam": ["op(desc1, desc1, (laf)[:1], (laf)[:1])"]
+  "*.AdalamFilter": ["op().match_and_filter(torch.rand(16, 2) * 32, torch.rand(16, 2) * 32, torch.rand(16, 32), torch.rand(16, 32), (32, 32), (32, 32), torch.rand(16), torch.rand(16), torch.ones(16), torch.ones(16))"]
+  "*.DescriptorMatcherWithSteerer": ["op(kornia.feature.steerers.DiscreteSteerer(torch.eye(32).roll(8, 0)), 4)(desc1, desc1)"]
+  "*.ALIKEDFeatures, *.DISKFeatures": ["op(torch.rand(N, 2), desc1, torch.rand(N)).to(device)"]
+  "*.sift_describe": ["op(patch, 32)"]
   "*.LoFTR": ["op(None).eval()({'image0': torch.rand(1, 1, 32, 32), 'image1': torch.rand(1, 1, 32, 32)})"]
   "*.KeyNet": ["op(False)(gray)"]
   "*.KeyNetDetector": ["op(False, 64)(torch.rand(1, 1, 2 * H, 2 * W))"]
@@ -120,6 +139,8 @@ recipes:
   "*.cam2pixel": ["op(torch.rand(B, H, W, 3) + 1, pose)"]
   "*.crop_by_transform_mat3d": ["op(torch.rand(B, 1, 4, H, W), pose, (2, 8, 8))"]
   "*.get_affine_matrix3d": ["op(torch.rand(B, 3), torch.rand(B, 3), torch.ones(B, 3), torch.rand(B, 3))"]
+  "*.PinholeCamerasList": ["op([PinholeCamera, PinholeCamera]).get_pinhole(0)"]
+  "*.validate_bbox3d": ["op(kornia.geometry.bbox_generator3d(*torch.ones(6, B)))"]
   "*.random_intrinsics": ["op(torch.tensor(0.0), torch.tensor(100.0))"]
   "*.multiply_deg_one_poly": ["op(torch.rand(B, 4), torch.rand(B, 4))"]
   "*.multiply_deg_two_one_poly": ["op(torch.rand(B, 10), torch.rand(B, 4))"]
