@@ -1,5 +1,7 @@
 """One cause, with the ops that it affects and the evidence for it."""
 
+from datetime import datetime
+
 from msgspec.structs import replace
 
 from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
@@ -79,6 +81,8 @@ class Finding(Record, kw_only=True):
     # A file given to --findings may lack all that follows.
     culprit: str | None = None  # "module:Class.method", or the kernel for torch
     aliases: tuple[str, ...] = ()  # other public names of the subjects
+    settings: tuple[Setting, ...] = ()  # those that showed it; empty for the plain call
+    audited: datetime | None = None  # the date of the audited code
     tracker_only: bool = False  # too weak for an issue of its own
     rests_on_timing: bool = False  # without the times it would be no finding, or tracker_only
     sightings: tuple[Sighting, ...] = ()

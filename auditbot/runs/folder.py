@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -130,12 +131,16 @@ def read_findings(path: Path) -> tuple[Finding, ...]:
 
 
 def _fold_keywords(data: Any) -> None:
-    """People who write this file by hand spell the device MPS."""
+    """People who write this file by hand spell the device MPS, and give a date with no time or zone."""
     findings = data.get("findings") if isinstance(data, dict) else None
     for finding in findings if isinstance(findings, list) else ():
         for key in ("kind", "owner", "device"):
             if isinstance(finding, dict) and isinstance(finding.get(key), str):
                 finding[key] = finding[key].strip().lower()
+        if isinstance(finding, dict) and isinstance(finding.get("audited"), str):
+            with suppress(ValueError):  # The decoder says what is wrong with it.
+                audited = datetime.fromisoformat(finding["audited"].strip())
+                finding["audited"] = audited if audited.tzinfo else audited.replace(tzinfo=UTC)
 
 
 def read_run(folder: Path) -> Run:
