@@ -127,16 +127,11 @@ def test_a_profile_does_not_report_every_kernel_in_it():
     assert found.kind == "new"
 
 
-def test_a_failure_in_another_method_of_the_op_is_only_possible():
-    finding = replace(
-        LOOP,
-        kind="device-placement",
-        subjects=("kornia.augmentation.RandomTilt",),
-        location="kornia/augmentation/tilt.py:compute_transformation",
-    )
-    title = "RandomTilt mixes devices on CUDA"
-    assert match(finding, issue(1, title, "See `RandomTilt.compute_transformation`.")).kind == "duplicate"
-    assert match(finding, issue(1, title, "See `TiltSampler.draw`.")).kind == "possible"
+def test_an_op_that_only_calls_the_culprit_may_fail_in_other_code():
+    finding = replace(LOOP, kind="device-placement", location="kornia/core/grid.py:_make_grid")
+    title = "fill_holes mixes devices on CUDA"
+    assert match(finding, issue(1, title, "See `_make_grid` in kornia/utils/grid.py.")).kind == "duplicate"
+    assert match(finding, issue(1, title, "See kornia/image/holes.py.")).kind == "possible"
 
 
 @pytest.mark.parametrize(
@@ -217,7 +212,24 @@ def test_any_finding_can_be_matched_and_searched_for(finding, subjects, location
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "A", "_", "1.", "a/", "<!--", " ", "fill_holes ", "not ", ".py ", "Error: "]
+    "unit",
+    [
+        *["a", "A", "_", "1.", "a/", "<!--", " ", "fill_holes ", "not ", ".py ", "Error: ", "1 ms ", "a_* "],
+        *[
+            "> ",
+            "- ",
+            "- a\n  ",
+            "|a",
+            "|a|\n|-|\n",
+            "[",
+            "{a,b}",
+            "```\n",
+            "a\n",
+            "File kornia/a.py ",
+            "A.",
+            "1",
+        ],
+    ],
 )
 def test_a_huge_repetitive_body_is_still_read(unit):
     body = "It makes a sync for each pixel.\n" + unit * (100_000 // len(unit))

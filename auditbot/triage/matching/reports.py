@@ -1,185 +1,227 @@
-"""What an issue says, read once and without any finding in mind."""
+"""What does an issue say? It is read once, with no finding in mind."""
 
 import re
-from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
-from auditbot.records.issues import Issue
-from auditbot.records.kinds import Complaint
-from auditbot.triage.matching.messages import QuotedError, quoted_message
-from auditbot.triage.matching.passages import Passage, passages_of
-from auditbot.triage.matching.symptoms import FAILS, REQUEST, Cues, cues_in
+from markdown_it import MarkdownIt
 
+from auditbot.records.issues import Issue
+from auditbot.triage.matching.symptoms import BACKENDS, FAILS, Cues, Error, any_of, cues_in, named_in
+
+# GitHub's own limits. A file of issues may hold more.
+MAX_TITLE = 1024
+MAX_BODY = 65_536
+WRAPPED = 50  # characters; a line this long with no full stop goes on in the next
 MANY_KERNELS = 8  # an issue that asks for this many is a wish list
 MANY_SYMPTOMS = 3  # in one title
 
-_TRACKER = re.compile(
-    r"^\W{0,3}(?:tracking|epic)\b|\b(?:tracker|(?:tracking|meta)[ -]issue|umbrella|roadmap|wish ?list"
-    r"|checklist|op(?:erator)? coverage|most (?:requested|wanted)"
-    r"|list (?:of )?(?:failing|crashing|missing|unsupported|known|slow|ops|operators))\b",
-    re.IGNORECASE,
+# Only blocks are parsed. Backticks stay in the text, since they mark a word as a name.
+_MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable(["inline", "reference"])
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+_SETUP_HEADING = re.compile(r"\W{0,12}(?:versions?|environment|system info\w{0,7})\W{0,4}$", re.I)
+_SETUP_LINE = re.compile(
+    r"cc @|\[pip3?\]|\[conda\]|[\w-]{1,20}-by:|is \w{1,12} available|cud\w\w? \w{1,9} version", re.I
 )
-_KERNEL = re.compile(r"aten::(\w{1,80})")
-_BACKENDS = {
-    "mps": re.compile(r"(?<![a-z])(?:mps|metal|apple|mac(?:book|os)?\b|m[1-5]\b)", re.IGNORECASE),
-    # "CUDA 12.1" describes an installation, not where something went wrong.
-    "cuda": re.compile(
-        r"(?<![a-z])(?:cuda(?! ?v?\d{1,2}\.)|cudnn|cublas|nvidia|rtx|[ahv]100\b)", re.IGNORECASE
-    ),
-    "other": re.compile(r"\b(?:rocm|xpu|xla|tpu|npu|vulkan|directml)\b", re.IGNORECASE),
-}
-_GPU = re.compile(r"\b(?:gpus?|accelerators?)\b", re.IGNORECASE)
-_CPU = re.compile(r"\bcpu\b", re.IGNORECASE)
+_LOG_LINE = re.compile(r"File |Traceback|[\w.]{0,60}(?:Error|Exception|Warning): |\|")
+_SENTENCE_END = re.compile(r"(?<=\S\S[.!?]) (?=[A-Z`#\d])")
+_PIECE = re.compile(r".{1,1000}(?: |$)|.{1,1000}")  # bounds the cost of reading one passage
+_BRACES = re.compile(r"(?<![\w{])(\w{0,40})\{(\w{1,30}(?:, ?\w{1,30}){1,9})\}(\w{0,40})")
+_SCOPE = re.compile(r"^(\w{1,12})\(([^()]{1,60})\)!?:")  # "perf(color):" calls no function
+
+_TRACKER = any_of(
+    r"^\W{0,3}(?:tracking|epic)|tracker|(?:tracking|meta)[ -]issue|umbrella|roadmap|wish ?list|checklist",
+    r"op(?:erator)? coverage|most (?:requested|wanted)|list of",
+)
 _SOURCE_FILE = re.compile(r"(?<![\w./-])[\w./-]{1,300}\.py\b")
-_FRAME = re.compile(r"\.py\b.{0,100}?\bin (?:[\w<>]{1,100}\.){0,4}(\w{1,100})")
-_IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_][\w.]{0,200}")
-_CODE_SHAPED = re.compile(
-    r"[A-Za-z\d]_[A-Za-z\d]|^[A-Z].{0,60}[a-z][A-Z]|^[A-Z]{2,9}[a-z]{3}|[a-z]\.[a-z]{2}"
-)
+_FRAME = re.compile(r"(?:File |/|\w:/).{0,300}?/(\w{1,80}\.py)\b.{0,100}?\bin (?:[\w<>]{1,99}\.){0,4}(\w+)")
+_IDENTIFIER = re.compile(r"(?<![\w./])[A-Za-z_]\w{0,80}(?:(?:\.|::)\w{1,80}){0,8}")
+_CLASS = re.compile(r"[A-Z][a-z]{1,30}[A-Z]|[A-Z]{2,9}[a-z]{3}")
+_NO_MODULE = re.compile(r"[\w.]{1,200}?(?:\.[A-Z]|[_\d(])")
+CODE_SHAPED = re.compile(rf"[A-Za-z\d]_[A-Za-z\d]|^_|\b(?:{_CLASS.pattern})|[a-z]{{2}}[123][dD]$")
+TORCH_MODULE = re.compile(r"(?:torch|F|nn|aten|linalg|functional)(?:\.|::)")
 _NOT_AN_OP = re.compile(
-    r"(?:Error|Exception|Warning|Tensor|\.py)$|^(?:PyTorch|Mac|MPS|NaN|GitHub|OpenCV|NumPy|ComfyUI)|^[A-Z_]+$"
-    r"|(?:^|\.)(?:b?float\d{0,2}|u?int\d{0,2}|cuda|mps|device|to|nn|channels_last|no_grad|inference_mode)$"
+    r"(?:Error|Exception|Warning|Tensor|Type)$|^(?:PyTorch|Torch[A-Z]|Mac|MPS|NaN|GitHub|Open[A-Z]|NumPy|Comfy|test_)"
+    r"|^(?:[A-Z_\d]{1,60}|b?float\d{0,2}|u?int\d{0,2}|cuda|mps|cpu|d?type|device|tensor|to|py|nn|backends?|backward"
+    r"|channels_last|no_grad|autocast|half|compile|export|contiguous|item|size|shape|main)$"
 )
-# LIBRARY stands for the audited package. People also import it under a few capitals.
-_CALLED = r"\b(?:LIBRARY|torch|nn|aten|[A-Z]{1,3})(?:\.|::)([\w.]{1,200})"
-_LIBRARY_NAME = (
-    r"(?<![\w./])(?:(?:LIBRARY|[A-EG-Z][A-Z]?)\.[A-Za-z][\w.]{2,200}|[A-Z][a-z]{1,30}[A-Z]\w{1,60})"
-)
-_PRIVATE_NAME = re.compile(r"(?<![\w/])_[a-z]{1,30}_\w{1,60}")
-_METHOD = re.compile(r"\b[A-Z][a-z]{1,30}[A-Z]\w{1,60}\.(?!to\b|cuda\b)[a-z_]{2,60}")
-_KEYWORD = re.compile(r"\b(\w{1,60})=")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A sentence, a row of a table, or a line of code."""
+
+    text: str
+    line: int  # the title is 0; the sentences of a paragraph or list item share one
+    is_code: bool = False
+    lead: str = ""  # the heading, outer list item or introduction that it stands under
+
+    @property
+    def is_title(self) -> bool:
+        return self.line == 0
+
+    @cached_property
+    def error(self) -> Error | None:
+        return Error.quoted_in(self.text)
+
+    @cached_property
+    def cues(self) -> Cues:
+        if self.error and not self.is_title:
+            return {self.error.symptom: self.error.text}
+        return {} if self.is_code else cues_in(self.text)
+
+
+def passages_of(issue: Issue) -> list[Passage]:
+    """Return the title, then the body in order, without template text and environment dumps."""
+    passages = [Passage(_SCOPE.sub(r"\1: \2:", _tidy(issue.title[:MAX_TITLE])), 0)]
+    for number, (line, is_code, lead) in enumerate(_lines(issue.body[:MAX_BODY]), start=1):
+        # A box left empty in a pull request is its template speaking.
+        if not _SETUP_LINE.match(line) and not (issue.is_pull_request and line.startswith("[ ]")):
+            for sentence in [line] if is_code else _SENTENCE_END.split(line):
+                passages += [
+                    Passage(piece, number, is_code, lead[:300]) for piece in _PIECE.findall(sentence)
+                ]
+    return passages
+
+
+def _lines(body: str) -> Iterator[tuple[str, bool, str]]:
+    """Yield each line of a body, whether it is code, and its lead."""
+    tokens = _MARKDOWN.parse(_COMMENT.sub("", body))
+    heading, last, leads, cells = "", "", [], []
+    for index, token in enumerate(tokens):
+        opener = tokens[index - 1].type
+        lines = []
+        if token.type in ("bullet_list_open", "ordered_list_open", "table_open"):
+            leads.append(last if token.level or last.endswith(":") else "")
+        elif token.type in ("bullet_list_close", "ordered_list_close", "table_close"):
+            leads.pop()
+        elif token.type == "inline" and opener == "heading_open":
+            heading = _tidy(token.content)
+        elif token.type == "inline" and opener in ("th_open", "td_open"):
+            cells.append(token.content)
+        elif token.type == "tr_close":
+            lines, cells = [_tidy(f"| {' | '.join(cells)} |")], []
+        elif token.type == "inline":
+            lines = _unwrapped(token.content)
+        elif token.type in ("fence", "code_block"):
+            lines = [_tidy(line) for line in token.content.splitlines()]
+        for last in () if _SETUP_HEADING.match(heading) else lines:
+            yield last, token.tag == "code", next(filter(None, reversed(leads)), heading)
+
+
+def _unwrapped(paragraph: str) -> list[str]:
+    """Join the lines that an editor broke, and keep apart those of a log that has no fence."""
+    parts, goes_on = [], False
+    for line in map(_tidy, paragraph.splitlines()):
+        is_log = _LOG_LINE.match(line)
+        parts += [" " if goes_on and not is_log else "\n", line]
+        goes_on = len(line) >= WRAPPED and not is_log and not line.endswith((".", ":", "!", "?"))
+    return "".join(parts).strip().splitlines()
+
+
+def _tidy(text: str) -> str:
+    """Write out `rgb_to_{hsv,hls}`, and drop what differs between systems."""
+    text = " ".join(text.replace("\\", "/").replace("\u2019", "'").replace("**", "").split())
+    return _BRACES.sub(
+        lambda set_: ", ".join(set_[1] + each.strip() + set_[3] for each in set_[2].split(",")), text
+    )
 
 
 class Report:
-    def __init__(self, issue: Issue, library: str) -> None:
-        self.issue = issue
-        self._package = re.escape(library.partition(".")[0])
+    def __init__(self, issue: Issue, package: str, *, in_torch: bool) -> None:
+        self.issue, self.package, self.in_torch = issue, package, in_torch
         self.passages = passages_of(issue)
         self.title = self.passages[0].text
+        self.labels = ", ".join(issue.labels)[:MAX_TITLE]
         self.text = "\n".join(passage.text for passage in self.passages)
-        self._cues: dict[Passage, Cues] = {}
-
-    def cues(self, passage: Passage) -> Cues:
-        if passage not in self._cues:
-            message = None if passage.is_title else quoted_message(passage.text)
-            if message:
-                self._cues[passage] = {message.symptom: message.text}
-            elif passage.is_title:
-                request = REQUEST.search(passage.text)
-                self._cues[passage] = cues_in(passage.text) or ({"missing": request[0]} if request else {})
-            else:
-                self._cues[passage] = {} if passage.is_code else cues_in(passage.text)
-        return self._cues[passage]
+        self.prose = "\n".join(passage.text for passage in self.passages if not passage.is_code)
 
     @cached_property
-    def messages(self) -> list[QuotedError]:
-        return [message for passage in self.passages if (message := quoted_message(passage.text))]
+    def errors(self) -> list[Error]:
+        return [passage.error for passage in self.passages if passage.error]
 
     @cached_property
     def headline(self) -> Cues:
         """The symptoms in its title and its errors, or else in its labels."""
-        quoted = {message.symptom: message.text for message in reversed(self.messages)}
-        return self.cues(self.passages[0]) | quoted or cues_in(", ".join(self.issue.labels)[:1000])
+        quoted = {error.symptom: error.text for error in reversed(self.errors)}
+        return self.passages[0].cues | quoted or cues_in(self.labels)
 
     @cached_property
     def symptoms(self) -> Cues:
-        """What the issue complains of: its headline, or else the first thing that it says."""
-        return self.headline or next(filter(None, map(self.cues, self.passages)), {})
-
-    @cached_property
-    def remarks(self) -> Counter[Complaint]:
-        """How many passages speak of each symptom."""
-        return Counter(symptom for passage in self.passages for symptom in self.cues(passage))
+        """What it complains of: its headline, or else the first thing that it says."""
+        return self.headline or next((passage.cues for passage in self.passages if passage.cues), {})
 
     @cached_property
     def failure(self) -> str:
         """The words that say that a call fails, if any do."""
-        said = FAILS.search(self.prose)
-        return said[0] if said else ""
+        return said[0] if (said := FAILS.search(self.prose)) else ""
+
+    @cached_property
+    def kernels(self) -> set[str]:
+        return set(re.findall(r"aten::(\w{1,80})", self.text))
 
     @cached_property
     def is_tracker(self) -> bool:
         return (
-            any(_TRACKER.search(text) for text in (self.title, *self.issue.labels))
-            or len(self.cues(self.passages[0])) >= MANY_SYMPTOMS
+            bool(_TRACKER.search(self.title) or _TRACKER.search(self.labels))
+            or len(self.passages[0].cues) >= MANY_SYMPTOMS
             or (len(self.kernels) >= MANY_KERNELS and "missing" in self.symptoms)
         )
 
     @cached_property
-    def kernels(self) -> set[str]:
-        return set(_KERNEL.findall(self.text))
-
-    @cached_property
-    def prose(self) -> str:
-        return "\n".join(passage.text for passage in self.passages if not passage.is_code)
-
-    @cached_property
     def headline_backends(self) -> set[str]:
-        return _backends_in(self.title) or _backends_in(" ".join(self.issue.labels))
+        return named_in(BACKENDS, self.title) or named_in(BACKENDS, self.labels)
 
     @cached_property
     def backends(self) -> set[str]:
         """Where it went wrong. The body comes last, because it also names the backends that are fine."""
-        if named := self.headline_backends or _backends_in(self.text):
-            return named
-        return {"gpu"} if _GPU.search(self.text) else {"cpu"} if _CPU.search(self.text) else set()
+        named = self.headline_backends or named_in(BACKENDS, self.text)
+        # Those who write only "GPU" nearly always mean CUDA.
+        return named or ({"cuda"} if re.search(r"\b(?:gpu|accelerator)s?\b", self.text, re.I) else set())
 
     @cached_property
-    def files(self) -> list[tuple[Passage, str]]:
-        with_files = (passage for passage in self.passages if ".py" in passage.text)
-        return [(passage, path) for passage in with_files for path in _SOURCE_FILE.findall(passage.text)]
-
-    def frames(self, package: str) -> list[str]:
-        """Return the functions of a package that a traceback passes through, in its order."""
-        lines = (passage.text for passage in self.passages if f"{package}/" in passage.text)
-        return [
-            frame[1]
-            for line in lines
-            if line.startswith(("File", "[", "/", "~")) and (frame := _FRAME.search(line))
-        ]
+    def files(self) -> list[str]:
+        """The source files that it names, other than tests and other packages' files."""
+        paths = _SOURCE_FILE.findall(self.text) if ".py" in self.text else []
+        return [path for path in paths if f"{self.package}/" in path or not re.search("test|packages/", path)]
 
     @cached_property
-    def private_names(self) -> list[str]:
-        return _PRIVATE_NAME.findall(self.text)
+    def frames(self) -> list[tuple[str, str]]:
+        """The names of the library's files and functions in a traceback, outermost first."""
+        ours = (passage.text for passage in self.passages if f"{self.package}/" in passage.text)
+        return [(frame[1], frame[2]) for line in ours if (frame := _FRAME.match(line))]
 
     @cached_property
-    def methods(self) -> list[str]:
-        """The methods that its prose names with their class."""
-        return _METHOD.findall(self.prose)
-
-    @cached_property
-    def called(self) -> set[str]:
-        """The last part of each name that is reached through a module, as in `K.Resize`."""
-        return {name.lower() for name in self._names_like(_CALLED)}
-
-    @cached_property
-    def library_names(self) -> set[str]:
-        """The classes, and what is reached through a module, that are not torch's."""
-        names = self._names_like(_LIBRARY_NAME)
-        return {name for name in names if name != "py" and not _NOT_AN_OP.search(name)}
-
-    def _names_like(self, pattern: str) -> list[str]:
-        """Return the last part of each dotted name that the pattern finds."""
-        found = re.findall(pattern.replace("LIBRARY", self._package), self.text)
-        return [name.strip(".").rpartition(".")[2] for name in found]
-
-    @cached_property
-    def keywords(self) -> set[str]:
-        """The names of the arguments that it passes."""
-        return set(_KEYWORD.findall(self.text))
+    def ops(self) -> list[str]:
+        """The ops of its repository that it names beyond doubt: classes, and calls through a module."""
+        module = (
+            TORCH_MODULE if self.in_torch else re.compile(rf"(?:{re.escape(self.package)}|[A-EG-Z][A-Z]?)\.")
+        )
+        names = (
+            found[0]
+            for found in _IDENTIFIER.finditer(self.text)
+            if _CLASS.match(found[0])
+            or (module.match(found[0]) and (self.in_torch or _NO_MODULE.match(self.text, found.start())))
+        )
+        return [name for name in dict.fromkeys(names) if not _NOT_AN_OP.search(last_part(name))]
 
     @cached_property
     def title_ops(self) -> list[str]:
-        """The words of the title that look like the name of an op."""
-        words = (word.rstrip(".") for word in _IDENTIFIER.findall(self.title))
+        """The words of the title that name an op, and not an argument or a family."""
+        known = {last_part(name).lower() for name in self.ops}
         return [
-            word
-            for word in words
-            if (_CODE_SHAPED.search(word) or f"`{word}`" in self.title or word.lower() in self.called)
-            and not _NOT_AN_OP.search(word)
-            and word not in self.keywords
+            name
+            for name in _IDENTIFIER.findall(self.title)
+            if CODE_SHAPED.search(name)
+            or TORCH_MODULE.match(name)
+            or f"`{name}" in self.title
+            or name.lower() in known
+            if not (_NOT_AN_OP.search(last_part(name)) or f"{name}=" in self.text or f"{name}*" in self.title)
         ]
 
 
-def _backends_in(text: str) -> set[str]:
-    return {name for name, pattern in _BACKENDS.items() if pattern.search(text)}
+def last_part(dotted: str) -> str:
+    """Return the last part of a name, or the class if that part is a method."""
+    parts = re.split(r"\.|::", dotted)
+    return next((part for part in parts if re.match(r"_?[A-Z]\w{2}", part) and part != "Tensor"), parts[-1])

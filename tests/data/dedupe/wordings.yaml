@@ -55,12 +55,30 @@ findings:
     subjects: [kornia.filters.median_blur, kornia.filters.MedianBlur]
     aten_op: aten::median
     location: kornia/filters/median.py:median_blur
-  canny-wrong:
+  canny-wrong: &wrong
     kind: wrong-result
     owner: library
     device: mps
     subjects: [kornia.filters.canny]
     location: kornia/filters/canny.py:canny
+  canny-half: { <<: *wrong, settings: [float16] }
+  canny-backward: { <<: *wrong, settings: [backward] }
+  canny-strided:
+    <<: *wrong
+    kind: crash
+    settings: [strided]
+    error: "RuntimeError: view size is not compatible with input tensor's size and stride. Use .reshape(...) instead."
+  raw-wrong: { <<: *wrong, subjects: [kornia.color.raw_to_rgb], location: "kornia/color/raw.py:raw_to_rgb" }
+  edges-loop: { <<: *wrong, kind: launch-bound, subjects: [kornia.EdgeDetector], location: "kornia/distort.py:EdgeDetector.forward" }
+  normalize-device: { <<: *placement, subjects: [kornia.enhance.Normalize], location: "kornia/enhance/normalize.py:Normalize.forward" }
+  gamma-device: { <<: *placement, subjects: [kornia.enhance.AdjustGamma], location: "kornia/enhance/adjust.py:AdjustGamma.forward" }
+  dice-device: { <<: *placement, subjects: [kornia.losses.DiceLoss], location: "kornia/losses/dice.py:DiceLoss.forward" }
+  fit-missing:
+    <<: *wrong
+    kind: missing-op
+    subjects: [kornia.geometry.Homography]
+    location: kornia/geometry/registration.py:Homography.forward
+    aten_op: aten::geqrf
   cumsum-wrong: &kernel
     kind: wrong-result
     owner: torch
@@ -68,6 +86,7 @@ findings:
     subjects: []
     aten_op: aten::cumsum
   conv-wrong: { <<: *kernel, aten_op: "aten::convolution" }
+  clamp-wrong: { <<: *kernel, aten_op: "aten::clamp" }
   where-wrong: { <<: *kernel, aten_op: "aten::where.self" }
   norm-backward-wrong: { <<: *kernel, aten_op: "aten::native_layer_norm_backward" }
   sort-slow: { <<: *kernel, kind: slow-path, aten_op: "aten::sort.stable" }
@@ -473,7 +492,7 @@ cases:
     title: "A scalar `rotate` keeps `RandomRotateBox(rotate=...)` on the CPU"
     body: Its range is made on the CPU, so CUDA batches fail.
   - finding: rotate-device
-    same: held
+    same: false
     pull: true
     title: "fix: rotate ranges stay on the right device"
     body: "`RandomRotateBox` made them on the CPU."
@@ -485,3 +504,106 @@ cases:
     same: true
     title: "`_bins` syncs for each channel"
     body: That is slow on a GPU.
+  # Names: whole ones, wildcards, families and aliases.
+  - { finding: edges-loop, same: false, pull: true, title: "perf: vectorize edge padding of tiles", body: "" }
+  - { finding: edges-loop, same: false, pull: true, title: vectorize distort step of the lens demo, body: "" }
+  - { finding: normalize-device, same: false, title: keep normalize constants on the right device, body: "`HardNet` made them on the CPU." }
+  - { finding: raw-wrong, same: true, title: "raw_to_*: colours on MPS disagree with the CPU", body: "" }
+  - { finding: raw-wrong, same: true, title: "`raw_to_{rgb,yuv}` is wrong on MPS", body: "" }
+  - { finding: raw-wrong, same: false, title: "rgb_to_*: colours on MPS disagree with the CPU", body: "" }
+  - finding: gamma-device
+    same: held
+    title: Modules forget their tensors on .cuda()
+    body: Take `AdjustHue`; all its neighbours do likewise.
+  - finding: gamma-device
+    same: held
+    title: "`AdjustHue` leaves its factor on the CPU"
+    body: The other modules in kornia/enhance/adjust.py are written alike.
+  - { finding: gamma-device, same: false, title: "`AdjustHue` leaves its factor on the CPU", body: See kornia/enhance/adjust.py. }
+  - finding: clamp-wrong
+    same: true
+    repository: pytorch/pytorch
+    title: Clipping gives wrong values on MPS
+    body: "```\nx = torch.randn(4, device='mps')\ntorch.clip(x, 0, 1)\n```"
+  - finding: dice-device
+    same: true
+    title: Losses ignore .to(device)
+    body: "`FocalLoss` keeps its weights on the CPU, and so do all other losses."
+  - finding: dice-device
+    same: false
+    title: Losses ignore .to(device)
+    body: Well, only `FocalLoss` does.
+  # The op and the symptom in one passage.
+  - finding: edges-loop
+    same: false
+    pull: true
+    title: Spring cleaning
+    body: |
+      * vectorized the colour tables
+      * removed a Python loop from the docs builder
+      * mention `EdgeDetector` in the index
+  - finding: edges-loop
+    same: true
+    pull: true
+    title: Spring cleaning
+    body: |
+      * mention the colour tables in the index
+      * while here, rewrite the tiling of `EdgeDetector` so that it
+        no longer makes a host sync for each tile
+  - finding: edges-loop
+    same: true
+    title: "Tracking: GPU follow-ups"
+    body: |
+      - Too many kernel launches
+        - `EdgeDetector`
+      - Device mismatch
+        - `RandomSnow`
+  - { finding: edges-loop, same: false, title: "`EdgeDetector`: for loop skips the last pixel", body: "" }
+  # Several symptoms in one report.
+  - finding: exp-missing
+    same: true
+    repository: pytorch/pytorch
+    pull: true
+    title: "[MPS] matrix_exp support"
+    body: "A known limit, past 2**16 rows: failed assertion `buffer is not large enough'"
+  - finding: edges-loop
+    same: true
+    pull: true
+    title: Let EdgeDetector pass torch.compile
+    body: This removes the Python loop over the batch.
+  - finding: cumsum-wrong
+    same: true
+    repository: pytorch/pytorch
+    title: Support long inputs for cumsum on MPS
+    body: Past 65536 elements the results are wrong.
+  - finding: bins-loop
+    same: true
+    title: "`tone_map` is slow"
+    body: Nearly all of it is `_bins`, which makes a sync for each channel.
+  - finding: edges-loop
+    same: true
+    title: "`tone_map` is slow"
+    body: It loops over the batch. `EdgeDetector` makes a host sync for each image.
+  # The same kernel.
+  - { finding: fit-missing, same: false, title: "`Homography` needs `matrix_exp`, which MPS lacks", body: "" }
+  - { finding: fit-missing, same: true, title: "`Homography` needs `geqrf`, which MPS lacks", body: "" }
+  - { finding: fit-missing, same: false, pull: true, title: "[feat] Add Homography", body: Tested on CPU and MPS. }
+  # The same setting.
+  - { finding: canny-wrong, same: false, title: canny returns NaN in float16 on MPS, body: "" }
+  - { finding: canny-wrong, same: false, title: canny has NaN gradients on MPS, body: "" }
+  - { finding: canny-wrong, same: false, title: canny returns NaN on MPS, body: Only float16 inputs give NaN. }
+  - { finding: canny-half, same: true, title: canny returns NaN in float16, body: Seen on the CPU. }
+  - { finding: canny-half, same: true, title: canny returns NaN, body: The epsilon is zero in half precision. }
+  - { finding: canny-half, same: true, pull: true, title: Make canny work in fp16, body: "" }
+  - { finding: canny-half, same: false, title: canny returns NaN on MPS, body: The CPU is right. }
+  - { finding: canny-half, same: false, title: canny is slow in float16, body: "" }
+  - { finding: canny-half, same: false, title: canny is wrong for non-contiguous images, body: Also in float16. }
+  - { finding: canny-half, same: false, title: canny has NaN gradients in float16, body: The forward is finite. }
+  - { finding: canny-backward, same: true, title: canny has NaN gradients on flat images, body: "" }
+  - { finding: canny-backward, same: false, title: canny returns NaN in float16, body: "" }
+  - { finding: canny-strided, same: true, title: canny raises for non-contiguous images, body: It calls view(). }
+  - { finding: canny-strided, same: false, title: canny raises for an empty batch, body: "" }
+  - finding: canny-strided
+    same: true
+    title: canny rejects my crop
+    body: "RuntimeError: view size is not compatible with input tensor's size and stride"
