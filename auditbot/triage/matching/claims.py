@@ -20,7 +20,6 @@ _LIKEWISE = any_of(
 _FAMILY = any_of(
     r"siblings|neighbou?rs|(?:all|every|each|other) (?:\w{1,12} ){0,2}(?:others|modules?|classes|functions?)"
 )
-_FEATURE = re.compile(r"\W{0,3}(?:feat|add|new|implement)", re.I)
 
 
 class Level(IntEnum):
@@ -193,9 +192,8 @@ class Pair:
         if folder and re.search(rf"\b(?:all|every|other) {folder}e?s?\b", report.prose, re.I):
             is_topic = f"{folder}s" in report.title.lower() and not (self.rivals or report.files)
             return (yes if is_topic else maybe)(f"speaks of all ops in {target.path.parent.name}")
-        is_own_file = self.has_file and not self.other_ops and stem in "".join(target.subjects.keys)
         is_kin = self.has_file or any(key_of(last_part(op)).startswith(stem) for op in self.other_ops)
-        is_meant = is_own_file or (is_kin and _FAMILY.search(report.prose))
+        is_meant = is_kin and _FAMILY.search(report.prose)
         return maybe(f"speaks of the ops in {target.path.name}") if is_meant else NO
 
     def complaint(self) -> Likeness:
@@ -203,8 +201,7 @@ class Pair:
         report = self.report
         if self.has_error:
             return yes("gives the same error")
-        # New code is often praised for its speed, which is no complaint.
-        if self.is_speed and not report.headline and _FEATURE.match(report.title):
+        if self.is_speed and report.is_feature:
             return NO
         if self.kind == "launch-bound" and self.blames_loop and "speed" in (report.headline or ["speed"]):
             return yes(_says(self.blames_loop))
@@ -239,21 +236,24 @@ class Pair:
             if is_complaint and not report.failure and re.search(r"\bcpu\b", report.prose, re.I):
                 return yes("sets the device's result against the CPU's")
             return NO if FAILS.search(report.title) else unclear
-        if not (report.failure and report.backends):
+        # The text of a pull request has "error" for many reasons.
+        failure = report.failure if not is_pull_request else "fix" if is_complaint else ""
+        if not (failure and report.backends):
             return unclear
-        said = f"{_says(report.failure)} on the GPU"
         # CUDA has every kernel and dtype, so what fails only there has mixed its devices.
-        if self.kind == "device-placement" and "mps" not in report.backends:
-            return yes(said)
-        if "abort" in self.target.symptoms and "crash" in report.failure.lower():
-            return yes(said)
-        return unclear if is_pull_request else maybe(said)
+        is_placement = self.kind == "device-placement" and "mps" not in report.backends
+        is_abort = "abort" in self.target.symptoms and "crash" in failure.lower()
+        return (yes if is_placement or is_abort else maybe)(f"{_says(failure)} on the GPU")
 
     # One passage has both the op and the symptom.
 
     def _in_passages(self) -> Iterator[Likeness]:
         if self.report.is_tracker:
-            yield from (yes(f"lists `{each.written}`, and {said}") for each, said in self.entries)
+            for entry, said in self.entries:
+                # A list that has a whole module may be older than the op.
+                yield (maybe if entry.written.endswith(".*") else yes)(f"lists `{entry.written}`, and {said}")
+            return
+        if self.report.is_feature and self.report.issue.is_pull_request:
             return
         for mention in (*self.culprit, *self.in_body):
             passage, clause, named = mention.passage, mention.clause, f"names `{mention.written}`"

@@ -38,23 +38,18 @@ class _Candidate:
         return -self.level, report.is_tracker, report.in_torch != (self.pair.target.finding.owner == "torch")
 
     @property
-    def directness(self) -> tuple[bool, bool]:
-        return self.is_cited, not (self.pair.in_title or self.pair.culprit or self.pair.has_error)
+    def distance(self) -> int:
+        """How far the issue is from having the op's very name in its title."""
+        if self.is_cited or not self.pair.in_title:
+            return 4 if self.is_cited else 2 if self.pair.culprit or self.pair.has_error else 3
+        return int(self.pair.in_title.is_word)
 
     @property
     def rank(self) -> tuple[object, ...]:
-        pair, issue = self.pair, self.pair.report.issue
+        issue = self.pair.report.issue
         is_abandoned = issue.is_pull_request and issue.state == "closed" and not issue.merged
         state = is_abandoned, issue.state == "closed", issue.is_pull_request
-        return (
-            self.tier,
-            self.directness,
-            not pair.has_error,
-            not pair.in_title,
-            state,
-            -issue.number,
-            issue.repository,
-        )
+        return self.tier, self.distance > 2, state, self.distance, -issue.number, issue.repository
 
 
 class Matcher:
@@ -81,7 +76,7 @@ class Matcher:
         ranked = sorted(candidates, key=lambda candidate: candidate.rank)
         best = ranked[0]
         if best.level is Level.YES:
-            ranked = [each for each in ranked if (each.tier, each.directness) == (best.tier, best.directness)]
+            ranked = [each for each in ranked if each.tier == best.tier and each.distance <= best.distance]
             # A line in a list is thin evidence, so only the best list is linked.
             ranked = [best] if best.pair.report.is_tracker else ranked
         issues = tuple(dict.fromkeys(candidate.pair.report.issue for candidate in ranked))[:MAX_ISSUES]

@@ -275,7 +275,8 @@ def _occurrences(report: Report, target: Target, names: Names) -> Iterator[Menti
             if is_foreign or is_volume or _NO_NAME_BEFORE.search(before[-20:]) or _NO_NAME_AFTER.match(after):
                 continue
             is_path = f"{report.package}/" in before.rpartition(" ")[2]
-            is_marked = qualifier or is_path or before.endswith(("`", "| ")) or after.startswith(("(", "`"))
+            is_called = after.startswith(("(", "`")) and " " not in written
+            is_marked = qualifier or is_path or is_called or before.endswith(("`", "| "))
             # A short word in lower case may be an argument, or the function beside a class of that name.
             is_argument = f"{written}=" in report.text and not (qualifier or after.startswith("("))
             is_namesake = written.islower() and written not in names.all and written.capitalize() in names.all

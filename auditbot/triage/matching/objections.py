@@ -8,14 +8,15 @@ import re
 from auditbot.triage.matching.claims import NO, Likeness, Pair, maybe
 from auditbot.triage.matching.names import key_of
 from auditbot.triage.matching.reports import TORCH_MODULE
-from auditbot.triage.matching.symptoms import SETTINGS, any_of, named_in
+from auditbot.triage.matching.symptoms import BACKENDS, SETTINGS, any_of, named_in
 
 FEW_SUBJECTS = 4  # with more, a report of one of them may well have another cause
 
 _NOT_EAGER = any_of(
     r"compil\w{1,5}|dynamo|fullgraph|inductor|onnx|torchscript|jit|tensorrt|export\w{0,3}|dataparallel|ddp",
-    r"multi-gpu|doc(?:s|strings?|umentation)|bench(?:marks?)?",
+    r"multi-gpu",
 )
+_NOT_CODE = any_of(r"^\W{0,3}(?:docs?|bench|tests?|ci)|docstrings?|documentation")
 _MODES = re.compile(r"\b(nearest|(?:bi|tri)?linear|bicubic|reflect|replica|constan|circula)")
 _PLAIN = any_of(r"float32|fp32|forward")
 _DEVICE = any_of(r"cpus?|devices?")
@@ -51,7 +52,8 @@ def _other_code(pair: Pair) -> Likeness | None:
         return None
     has_code = not report.is_tracker and any(f"{report.package}/" in path for path in report.files)
     if len(target.subjects.keys) > FEW_SUBJECTS and len(named) == 1:
-        return NO if has_code else maybe(f"only that one of {len(target.subjects.keys)} ops")
+        is_named = not all(each.is_word for each in pair.mentions)
+        return NO if has_code or not is_named else maybe(f"only that one of {len(target.subjects.keys)} ops")
     return maybe(f"points at other code than `{target.function}`") if has_code else None
 
 
@@ -102,7 +104,8 @@ def _other_setting(pair: Pair) -> Likeness | None:
     if report.is_tracker and not ours:
         return None
     # Findings come from eager calls. A change for the compiler may still remove a loop.
-    if _NOT_EAGER.search(report.title) and not (pair.kind == "launch-bound" and pair.blames_loop):
+    removes_loop = pair.kind == "launch-bound" and pair.blames_loop
+    if _NOT_CODE.search(report.title) or (_NOT_EAGER.search(report.title) and not removes_loop):
         return NO
     # The setting is in the title. That of a failure may also stand beside the body's first complaint.
     text = report.title
@@ -114,7 +117,9 @@ def _other_setting(pair: Pair) -> Likeness | None:
     if ours:
         if not ours & SETTINGS.keys():
             return maybe("may be about another setting")
-        return None if ours & (named_in(SETTINGS, report.title) or named_in(SETTINGS, report.text)) else NO
+        # An issue may have it anywhere, as in its script. A pull request also lists what it tested.
+        in_any_place = not (report.issue.is_pull_request or named_in(SETTINGS, report.title))
+        return None if ours & (named_in(SETTINGS, report.text) if in_any_place else theirs) else NO
     if not theirs or _PLAIN.search(text):
         return None
     # A kernel is replayed in every layout and dtype, and its finding may not say in which it failed.
@@ -141,5 +146,7 @@ def _other_backend(pair: Pair) -> Likeness | None:
     if not is_here:
         return NO
     # A wrong result is a difference from the CPU. A mistake in the logic, seen on a GPU, is not.
-    is_logic = not (report.headline_backends or is_about_device) or "both cpu" in report.title.lower()
+    complaints = " ".join(each.text for each in report.passages if each.cues)
+    is_contrast = report.headline_backends or _DEVICE.search(complaints) or named_in(BACKENDS, complaints)
+    is_logic = not is_contrast or "both cpu" in report.title.lower()
     return maybe("not that the CPU differs") if pair.kind == "wrong-result" and is_logic else None

@@ -43,7 +43,7 @@ CODE_SHAPED = re.compile(rf"[A-Za-z\d]_[A-Za-z\d]|^_|\b(?:{_CLASS.pattern})|[a-z
 TORCH_MODULE = re.compile(r"(?:torch|F|nn|aten|linalg|functional)(?:\.|::)")
 _NOT_AN_OP = re.compile(
     r"(?:Error|Exception|Warning|Tensor|Type)$|^(?:PyTorch|Torch[A-Z]|Mac|MPS|NaN|GitHub|Open[A-Z]|NumPy|Comfy|test_)"
-    r"|^(?:[A-Z_\d]{1,60}|b?float\d{0,2}|u?int\d{0,2}|cuda|mps|cpu|d?type|device|tensor|to|py|nn|backends?|backward"
+    r"|^(?:[A-Z\d]{1,20}_[A-Z_\d]{1,60}|CPU|CUDA|b?float\d{0,2}|u?int\d{0,2}|cuda|mps|cpu|d?type|device|tensor|to|py|nn|backends?|backward"
     r"|channels_last|no_grad|autocast|half|compile|export|contiguous|item|size|shape|main)$"
 )
 
@@ -148,9 +148,16 @@ class Report:
         return self.passages[0].cues | quoted or cues_in(self.labels)
 
     @cached_property
+    def is_feature(self) -> bool:
+        """Whether it is about new code, whose speed and corner cases are told with no complaint."""
+        return bool(re.match(r"\W{0,3}(?:feat|add|new|implement)", self.title, re.I)) and not self.headline
+
+    @cached_property
     def symptoms(self) -> Cues:
         """What it complains of: its headline, or else the first thing that it says."""
-        return self.headline or next((passage.cues for passage in self.passages if passage.cues), {})
+        if self.headline or (self.is_feature and self.issue.is_pull_request):
+            return self.headline
+        return next((passage.cues for passage in self.passages if passage.cues), {})
 
     @cached_property
     def failure(self) -> str:
@@ -163,7 +170,7 @@ class Report:
 
     @cached_property
     def is_tracker(self) -> bool:
-        return (
+        return not self.issue.is_pull_request and (
             bool(_TRACKER.search(self.title) or _TRACKER.search(self.labels))
             or len(self.passages[0].cues) >= MANY_SYMPTOMS
             or (len(self.kernels) >= MANY_KERNELS and "missing" in self.symptoms)

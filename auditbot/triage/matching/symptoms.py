@@ -42,7 +42,7 @@ _CUES: dict[Complaint, re.Pattern[str]] = {
         r"mismatch\w{0,2} (?:\w{1,9} )?devices?|cross-device|\w{1,20}'s device|device of|^placement",
         rf"(?:ignor|respect|follow|preserv|propagat|honou?r|hard-?cod|fix|pass|miss)\w{{0,3}} {_GAP}device",
         r"(?:stay|remain|left|leav|keep|kept|stuck|creat|made|buil|allocat|generat|land|return|end)\w{0,4} "
-        rf"{_GAP}on (?:the )?(?:cpu|host)|(?:is|are) (?:still |always )?on (?:the )?cpu",
+        rf"{_GAP}on (?:the )?(?:cpu|host)(?!/)|(?:is|are) (?:still |always )?on (?:the )?cpu",
         r"(?:not|never|cannot|\w{1,5}n't) (?:\w{1,5} )?(?:move[ds]?|transferred)|without (?:a )?`?device",
         r"(?:output|result)s? to (?:the )?cpu|leaves? the cpu|plain (?:tensor )?attributes?",
         rf"(?:a|passed) cpu tensor|cpu (?:and|with|vs) {_GPU} tensors|either on cpu|to be (?:a )?buffers?",
@@ -121,7 +121,7 @@ SETTING_FAMILIES = {
     "channels_last": "layout",
 }
 SETTINGS = {
-    "precision": any_of(r"b?float16|[bf][fp]16|half(?! (?:an?|of|the|pixel)\b|-pixel)|autocast|amp"),
+    "precision": any_of(r"b?float16|[bf][fp]16|half(?! (?:an?|of|the|pixel)\b|-pixel)|autocast|(?<!\.)amp"),
     "layout": any_of(
         r"(?:non|not|dis)[ -]?contiguous|strided|channels.last|nhwc|memory.(?:format|layout)",
         r"(?:transposed|permuted|sliced) (?:inputs?|tensors?|images?|views?)",

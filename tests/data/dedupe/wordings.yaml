@@ -607,3 +607,10 @@ cases:
     same: true
     title: canny rejects my crop
     body: "RuntimeError: view size is not compatible with input tensor's size and stride"
+  # Text that is no complaint.
+  - { finding: edges-loop, same: false, pull: true, title: "docs: update the roadmap", body: "- `EdgeDetector` makes many kernel launches" }
+  - { finding: canny-half, same: false, pull: true, title: "feat: add edge metrics", body: "`canny` gives NaN for an empty float16 image." }
+  - { finding: edges-loop, same: held, title: "Tracking: GPU work", body: "Slow: `distort.*`" }
+  - { finding: fisheye-device, same: true, pull: true, title: RandomFisheye cuda fix, body: "" }
+  - { finding: fisheye-device, same: false, pull: true, title: Tidy RandomFisheye, body: A clearer error. Tested on CUDA. }
+  - { finding: canny-half, same: false, pull: true, title: Fix wrong edge order in canny, body: Tested in float16 too. }
