@@ -113,6 +113,12 @@ def test_a_doubtful_issue_is_not_linked_beside_a_sure_one():
     assert numbers(match(LOOP, doubtful, REPORT)) == [1]
 
 
+def test_a_report_with_the_op_in_its_body_is_not_linked_beside_one_with_it_in_the_title():
+    in_body = issue(3, "Morphology is slow", "`fill_holes` makes a sync for each pixel.")
+    assert numbers(match(LOOP, in_body)) == [3]
+    assert numbers(match(LOOP, in_body, REPORT)) == [1]
+
+
 def test_a_kernel_is_linked_in_torch_before_the_library():
     ours = issue(1, "torch.cumsum is slow on MPS")
     theirs = replace(ours, number=2, repository="pytorch/pytorch")

@@ -236,8 +236,8 @@ class Pair:
             if is_complaint and not report.failure and re.search(r"\bcpu\b", report.prose, re.I):
                 return yes("sets the device's result against the CPU's")
             return NO if FAILS.search(report.title) else unclear
-        # The text of a pull request has "error" for many reasons.
-        failure = report.failure if not is_pull_request else "fix" if is_complaint else ""
+        # A pull request has "error" in its text for many reasons, so only "fix" in its title counts.
+        failure = ("fix" if unclear.level else "") if is_pull_request else report.failure
         if not (failure and report.backends):
             return unclear
         # CUDA has every kernel and dtype, so what fails only there has mixed its devices.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import PurePosixPath
 
@@ -53,6 +53,7 @@ def words_in(text: str) -> list[str]:
     return " ".join(_WORD.findall(text)).lower().split()
 
 
+@lru_cache(maxsize=4096)
 def key_of(name: str) -> str:
     """Return what `max_pool2d`, `MaxPool2d` and "max pool 2d" have in common."""
     return "".join(words_in(name))
@@ -250,6 +251,8 @@ def _is_healthy(clause: str) -> bool:
 
 def mentions(report: Report, target: Target, names: Names) -> list[Mention]:
     """Return the places where an issue may blame one of some names."""
+    if not names.all:
+        return []
     found = list(islice(_occurrences(report, target, names), MAX_MENTIONS))
     kept = [mention for mention in found if not mention.is_blameless]
     # What the title holds up as a control stays one in the body.
@@ -260,7 +263,8 @@ def mentions(report: Report, target: Target, names: Names) -> list[Mention]:
 def _occurrences(report: Report, target: Target, names: Names) -> Iterator[Mention]:
     for passage in report.passages:
         text = passage.text
-        for found in _WILDCARD.finditer(text) if names is target.names and not passage.is_code else ():
+        has_wildcard = "*" in text and names is target.names and not passage.is_code
+        for found in _WILDCARD.finditer(text) if has_wildcard else ():
             if target.fits(found[0]):
                 yield Mention(found[0], passage, text[: found.start()], text[found.end() :])
         for found in names.pattern.finditer(text):
