@@ -113,6 +113,12 @@ def test_a_doubtful_issue_is_not_linked_beside_a_sure_one():
     assert numbers(match(LOOP, doubtful, REPORT)) == [1]
 
 
+def test_a_report_with_the_op_in_its_body_is_not_linked_beside_one_with_it_in_the_title():
+    in_body = issue(3, "Morphology is slow", "`fill_holes` makes a sync for each pixel.")
+    assert numbers(match(LOOP, in_body)) == [3]
+    assert numbers(match(LOOP, in_body, REPORT)) == [1]
+
+
 def test_a_kernel_is_linked_in_torch_before_the_library():
     ours = issue(1, "torch.cumsum is slow on MPS")
     theirs = replace(ours, number=2, repository="pytorch/pytorch")
@@ -127,16 +133,11 @@ def test_a_profile_does_not_report_every_kernel_in_it():
     assert found.kind == "new"
 
 
-def test_a_failure_in_another_method_of_the_op_is_only_possible():
-    finding = replace(
-        LOOP,
-        kind="device-placement",
-        subjects=("kornia.augmentation.RandomTilt",),
-        location="kornia/augmentation/tilt.py:compute_transformation",
-    )
-    title = "RandomTilt mixes devices on CUDA"
-    assert match(finding, issue(1, title, "See `RandomTilt.compute_transformation`.")).kind == "duplicate"
-    assert match(finding, issue(1, title, "See `TiltSampler.draw`.")).kind == "possible"
+def test_an_op_that_only_calls_the_culprit_may_fail_in_other_code():
+    finding = replace(LOOP, kind="device-placement", location="kornia/core/grid.py:_make_grid")
+    title = "fill_holes mixes devices on CUDA"
+    assert match(finding, issue(1, title, "See `_make_grid` in kornia/utils/grid.py.")).kind == "duplicate"
+    assert match(finding, issue(1, title, "See kornia/image/holes.py.")).kind == "possible"
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,24 @@ def test_any_finding_can_be_matched_and_searched_for(finding, subjects, location
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "A", "_", "1.", "a/", "<!--", " ", "fill_holes ", "not ", ".py ", "Error: "]
+    "unit",
+    [
+        *["a", "A", "_", "1.", "a/", "<!--", " ", "fill_holes ", "not ", ".py ", "Error: ", "1 ms ", "a_* "],
+        *[
+            "> ",
+            "- ",
+            "- a\n  ",
+            "|a",
+            "|a|\n|-|\n",
+            "[",
+            "{a,b}",
+            "```\n",
+            "a\n",
+            "File kornia/a.py ",
+            "A.",
+            "1",
+        ],
+    ],
 )
 def test_a_huge_repetitive_body_is_still_read(unit):
     body = "It makes a sync for each pixel.\n" + unit * (100_000 // len(unit))
