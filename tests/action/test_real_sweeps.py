@@ -8,7 +8,7 @@ import pytest
 
 from tests.action.runner_stand_in import ROOT
 from tests.support.github.world import HOME, TOKEN
-from tests.support.sweeping import LIBRARIES, Folder, auditbot, old_kornia, sweep
+from tests.support.sweeping import LIBRARIES, Folder, auditbot, needs_a_missing_kernel, old_kornia, sweep
 
 # ShearX and Invert share a cause, and fall into different shards.
 PATTERNS = ("*.RandomShear", "*.ShearX", "*.operations.Invert", "*draw_line")
@@ -108,12 +108,15 @@ def test_a_nightly_is_swept_beside_stable_and_the_comparison_leads(planted, gith
     assert not any(call["tokens"] for call in by_the_sweep)
 
 
+@needs_a_missing_kernel
 @pytest.mark.parametrize(("tests", "findings"), [("test_it.py", "1"), ("no_such_test.py", "0")])
 def test_a_replay_is_filed_with_the_sweep_and_its_failure_spares_the_sweep(planted, tests, findings):
     checkout = planted.workspace / "checkout"
     checkout.mkdir()
     (checkout / "pyproject.toml").touch()
-    (checkout / "test_it.py").write_text("import torch\ndef test_it(): torch.linalg.eig(torch.eye(2))")
+    (checkout / "test_it.py").write_text(
+        "import torch\ndef test_it(): torch.channel_shuffle(torch.ones(1, 2, 2), 2)"
+    )
     (planted.workspace / "planted.yaml").write_text("{library: kernel_users, workers: {count: 1}}")
     job = planted.job(PLANTED | {"kornia": "checkout", "replay": f"-q\n{tests}", "dry-run": "true"})
     assert (job.status, job.outputs["findings"]) == (0, findings), job.log

@@ -44,7 +44,8 @@ class Library:
 
     def script(self, name, shape="base", placement=None):
         call = self.calls(name)[0]
-        return make_case(name, call, placement or next(iter(call.builds)), shape).script("cpu")
+        case = make_case(name, call, placement or next(iter(call.builds)), shape)
+        return f"{case.prelude('cpu')}\n{case.invocation}"
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from torch import nn
 
 from auditbot.devices.emulated import kernels
 from auditbot.devices.emulated.device import EmulatedMps
+from tests.support.sweeping import needs_a_missing_kernel
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +58,10 @@ def test_what_mps_allows_stays_on_the_device(make):
         (lambda: on_device(2).numpy(), "to numpy"),
         (lambda: on_device(2).double(), "float64"),
         (lambda: on_device(2).sum(dtype=torch.float64), "float64"),
-        (
-            lambda: torch.linalg.eigvals(on_device(2, 2)),
-            "'aten::_linalg_eigvals' is not currently implemented",
+        pytest.param(
+            lambda: torch.channel_shuffle(on_device(1, 2, 2), 2),
+            "'aten::channel_shuffle' is not currently implemented",
+            marks=needs_a_missing_kernel,
         ),
     ],
 )

@@ -34,7 +34,8 @@ def test_ops_that_the_cpu_splits_up():
 
 def test_traces_and_compiles():
     x = torch.ones(2)
-    assert torch.jit.trace(lambda x: x * x.shape[0].view(1), x, check_trace=False)(x).tolist() == [2, 2]
+    if hasattr(torch.jit, "trace"):  # It is gone in torch 2.16.
+        assert torch.jit.trace(lambda x: x * x.shape[0].view(1), x, check_trace=False)(x).tolist() == [2, 2]
     assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(x).tolist() == [2, 2]
 
 def test_crashes():

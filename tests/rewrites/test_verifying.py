@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from auditbot.records.explanations import Edit, Gain
 from auditbot.worker.fixes.patching import edited
-from tests.support.sweeping import config_with_device, old_kornia, selecting, sweep
+from tests.support.sweeping import config_with_device, needs_a_missing_kernel, old_kornia, selecting, sweep
 
 PATTERNS = ("aborting", "hanging", "wrong_gradients", "wrong_values", "wrong_for_one_rank", "sound")
 
@@ -48,14 +48,15 @@ def test_two_stalls_before_a_rewrite_are_no_gain():
     assert stalled.sure_factor < 1 < 2 < stalled.factor
 
 
+@needs_a_missing_kernel
 def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):
-    (tmp_path / "spectra.py").write_text(
+    (tmp_path / "shuffles.py").write_text(
         "import torch\n"
-        "def both(matrix):\n"
-        "    first = torch.linalg.eigvals(matrix + 1).abs()\n"
-        "    return first - torch.linalg.eigvals(-matrix).abs()\n"
+        "def both(image):\n"
+        "    first = torch.channel_shuffle(image + 1, 1).abs()\n"
+        "    return first - torch.channel_shuffle(-image, 1).abs()\n"
     )
-    audit = sweep(tmp_path / "out", "--library", "spectra", path=[tmp_path])
+    audit = sweep(tmp_path / "out", "--library", "shuffles", path=[tmp_path])
     [fix] = audit.finding("missing-op", "both")["evidence"]["fixes"]
     assert fix["rewrite"]["diff"].count(".cpu()).to(") == 2
     assert "a real MPS device" in fix["unchecked"]

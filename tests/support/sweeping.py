@@ -26,12 +26,11 @@ def old_kornia():
     return Path(folder).absolute()
 
 
-def needs_missing(*overloads):
-    """Skip a test that is about these kernels being absent from MPS, once the installed torch has one."""
-    arrived = [overload for overload in overloads if support(overload)[0] != "missing"]
-    return pytest.mark.skipif(
-        bool(arrived), reason=f"torch {torch.__version__} has MPS kernels for {arrived}"
-    )
+# Tests of a missing kernel use channel_shuffle, which MPS lacks in torch 2.13 to 2.16.
+SHUFFLE_IS_MISSING = support("channel_shuffle")[0] == "missing"
+needs_a_missing_kernel = pytest.mark.skipif(
+    not SHUFFLE_IS_MISSING, reason=f"torch {torch.__version__} has an MPS kernel for channel_shuffle"
+)
 
 
 def environment(*search_path, **variables):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from auditbot.devices.emulated.kernels import falls_back
-from tests.support.sweeping import environment, sweep
+from tests.support.sweeping import SHUFFLE_IS_MISSING, environment, needs_a_missing_kernel, sweep
 
 
 @pytest.fixture(scope="module")
@@ -19,13 +19,12 @@ def test_exactly_the_planted_faults_are_found(audit):
         ("missing-op", "singular_vectors"): {"singular_vectors"},
         ("missing-op", "linalg_svd"): {"singular_vectors"},
     }
+    missing = {("missing-op", "shuffle"): {"shuffle"}, ("missing-op", "channel_shuffle"): {"shuffle"}}
     assert audit.causes() == {
         ("device-placement", "blend_with_ramp"): {"blend_with_ramp", "mirror"},
         ("device-placement", "Tint.forward"): {"Tint"},
         ("device-placement", "silent_check"): {"silent_check"},
         ("unsupported-dtype", "exact_mean"): {"exact_mean"},
-        ("missing-op", "spectrum"): {"spectrum"},
-        ("missing-op", "_linalg_eigvals"): {"spectrum"},
         ("launch-bound", "brighten_each"): {"brighten_each"},
         ("wrong-result", "_halve"): {"wrong_on_device"},
         ("wrong-result", "drifts"): {"drifts"},
@@ -34,17 +33,18 @@ def test_exactly_the_planted_faults_are_found(audit):
         ("crash", "refuses"): {"refuses"},
         ("crash", "aborts"): {"aborts", "Aborting"},
         ("crash", "hangs"): {"hangs"},
-    } | (fallback if falls_back("linalg_svd") else {})
+    } | (fallback if falls_back("linalg_svd") else {}) | (missing if SHUFFLE_IS_MISSING else {})
 
 
+@needs_a_missing_kernel
 def test_a_missing_kernel_is_one_finding_for_torch_and_one_for_the_library(audit):
     kernel, workaround = (
-        audit.finding("missing-op", "_linalg_eigvals"),
-        audit.finding("missing-op", "spectrum"),
+        audit.finding("missing-op", "channel_shuffle"),
+        audit.finding("missing-op", "shuffle"),
     )
     assert (kernel["owner"], workaround["owner"]) == ("torch", "library")
-    assert kernel["aten_op"] == workaround["aten_op"] == "aten::_linalg_eigvals"
-    assert workaround["location"] == "planted/faulty.py:spectrum"
+    assert kernel["aten_op"] == workaround["aten_op"] == "aten::channel_shuffle"
+    assert workaround["location"] == "planted/faulty.py:shuffle"
 
 
 def test_a_placement_finding_names_the_tensor_that_was_left_behind(audit):

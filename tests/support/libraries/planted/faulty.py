@@ -40,8 +40,8 @@ def exact_mean(image: Tensor) -> Tensor:
     return image.double().mean().float()
 
 
-def spectrum(matrix: Tensor) -> Tensor:
-    return torch.linalg.eigvals(matrix).abs()
+def shuffle(image: Tensor) -> Tensor:
+    return torch.channel_shuffle(image, 1).abs()
 
 
 def singular_vectors(matrix: Tensor) -> Tensor:
