@@ -30,10 +30,8 @@ QUICK_ALLOCATION = {
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
     "THP_MEM_ALLOC_ENABLE": "1",
 }
-# Whole words, so that TOKENIZERS_PARALLELISM is no secret and OPENAI_API_KEY is one.
-_SECRET = re.compile(
-    r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIAL|APIKEY)S?(?![A-Z])|(^|_)(KEY|PAT|AUTH)(_|$)", re.IGNORECASE
-)
+# The names of variables that hold secrets: OPENAI_API_KEY, but not TOKENIZERS_PARALLELISM or KEYBOARD.
+_SECRET = re.compile(r"(?i)TOKEN(?!IZ)|SECRET|PASSW(OR)?D|CREDENTIAL|APIKEY|(^|_)(KEY|PAT|AUTH)(_|$)")
 _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
 _THIS_HOST = (None, "", "localhost", "127.0.0.1", "::1")
 

@@ -106,7 +106,10 @@ def test_help_and_the_parent_of_a_sweep_import_no_torch():
 
 @pytest.mark.parametrize(
     ("name", "is_secret"),
-    [("TOKENIZERS_PARALLELISM", False), ("KEYBOARD", False), ("OPENAI_API_KEY", True), ("HF_TOKEN", True)],
+    [
+        *((name, False) for name in ("TOKENIZERS_PARALLELISM", "KEYBOARD")),
+        *((name, True) for name in ("OPENAI_API_KEY", "HF_TOKEN", "DJANGO_SECRETKEY", "vaultTokenFile")),
+    ],
 )
 def test_workers_and_recorded_suites_agree_on_what_a_secret_is(monkeypatch, name, is_secret):
     monkeypatch.setenv(name, "value")
