@@ -14,7 +14,7 @@ import yaml
 from yaml.composer import Composer
 
 from auditbot.errors import InputError
-from auditbot.records.base import FORMAT, MB
+from auditbot.records.base import FORMAT, MB, to_json
 
 MAX_JSON_BYTES = 512 * MB
 MAX_YAML_BYTES = 1 * MB
@@ -89,7 +89,7 @@ def read_json(
     except json.JSONDecodeError as error:
         problem = f"{error.msg}, at line {error.lineno}.{json_cause(text, error.pos)}"
         raise InputError(f"{path} is damaged: {problem} {remedy}") from None
-    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+    except msgspec.ValidationError as error:
         raise InputError(f"{path} is damaged: {error}. {remedy}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be one of auditbot's files. {remedy}") from None
@@ -108,7 +108,9 @@ def parse_json(text: str) -> Any:
     def real(number: str) -> float:
         return float(number) if math.isfinite(float(number)) else refuse(number)
 
-    return json.loads(text, parse_int=whole, parse_float=real, parse_constant=refuse)
+    data = json.loads(text, parse_int=whole, parse_float=real, parse_constant=refuse)
+    # An escape can spell half of a surrogate pair, which no issue or file can hold. It becomes "?".
+    return json.loads(to_json(data)) if re.search(r"\\u[dD]", text) else data
 
 
 def json_cause(text: str, position: int) -> str:

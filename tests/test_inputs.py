@@ -147,3 +147,9 @@ def test_a_journal_that_is_cut_anywhere_keeps_its_whole_lines(tmp_path_factory, 
     size = int(share * len(whole))
     (run / folder.JOURNAL).write_bytes(whole[:size])
     assert folder.read_journal(run) == list(sweep.measurements[: whole[: size + 1].count(b"\n")])
+
+
+def test_half_of_a_surrogate_pair_becomes_a_question_mark(tmp_path):
+    text = json.dumps({"findings": [FINDING | {"subjects": ["k.\udcff", "k.\U0001f600"]}]})
+    [finding] = read(tmp_path, "findings.json", text.encode())
+    assert finding.subjects == ("k.?", "k.\U0001f600")
