@@ -5,6 +5,7 @@ or of torch gets a Reason in place of a kind.
 """
 
 import re
+import traceback
 from typing import Literal
 
 from auditbot.records.kinds import Kind
@@ -20,6 +21,7 @@ _MACHINE = (
     # The operating system's own words for a full disk, a failing one, or a spent resource.
     r"|no space left on device|dis[ck] quota exceeded|read-only file system|input/output error"
     r"|too many open files|resource temporarily unavailable|can't start new thread"
+    r"|PytorchStreamWriter failed writing|inline_container\.cc.*unexpected pos"  # torch.save on a full disk
 )
 _MEMORY = (
     r"out of memory|invalid buffer size|can('t|not) allocate memory|bad_alloc|^MemoryError|_ALLOC_FAILED"
@@ -29,8 +31,9 @@ _REFUSAL = (
     r"not (currently? )?(supported|implemented)|(does ?n.t|not) (have )?support|unsupported|only support"
 )
 # Python refuses things too ("unsupported operand type"). A kernel's refusal is a RuntimeError or a
-# subclass of it, so an error of these classes counts as one only if it names a backend.
-_NOT_PYTHONS = r"^(?!(Type|Value|Attribute|Index|Key|Lookup|Assertion|OS)Error\b)|\b(MPS|CUDA|Metal)\b"
+# subclass of it, so an error of any other class counts as one only if it names a backend.
+_OTHER_CLASS = r"(?!(Runtime|NotImplemented|Accelerator)Error)(?-i:[A-Z][a-z]*)\w*: "
+_NOT_PYTHONS = rf"^(?!{_OTHER_CLASS})|\b(MPS|CUDA|Metal)\b"
 _GPU_FAULT = re.compile(r"command buffer (exited with error|was aborted)|SubmissionsIgnored", re.IGNORECASE)
 
 # The first rule whose patterns all match decides.
@@ -67,6 +70,12 @@ def classify(text: str) -> Kind | Reason:
     return "crash"
 
 
+def classify_error(error: BaseException) -> Kind | Reason:
+    """Return the kind of an exception. A fault of the machine stays one when a library wraps it."""
+    chain = "".join(traceback.format_exception(error, limit=0))
+    return Reason.MACHINE if re.search(_MACHINE, chain, re.IGNORECASE) else classify(describe(error))
+
+
 def classify_death(stderr: str) -> Literal["crash"] | Reason:
     """Return the kind of a process's death, from the end of its stderr. Dying of a refusal is a crash too."""
     if re.search(_MACHINE, stderr, re.IGNORECASE):
@@ -80,10 +89,7 @@ def silent_gpu_fault(stderr: str) -> str | None:
 
 
 def is_fallback(warning: str) -> bool:
-    return (
-        re.search(r"\bMPS\b", warning) is not None
-        and re.search(r"fall(ing)? back to .*CPU", warning) is not None
-    )
+    return bool(re.search(r"\bMPS\b", warning) and re.search(r"fall(ing)? back to .*CPU", warning))
 
 
 def named_kernel(text: str) -> str | None:

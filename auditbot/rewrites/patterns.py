@@ -9,7 +9,7 @@ from string import ascii_lowercase
 
 from torch import Tensor
 
-from auditbot.protocol.error_kinds import classify, describe
+from auditbot.protocol.error_kinds import classify_error
 from auditbot.rewrites.sites import Site, atom
 
 Proposals = Iterator[tuple[str, str]]
@@ -66,7 +66,7 @@ def contract_before_gathering(site: Site) -> Proposals:
 
 
 def round_trip(site: Site) -> Proposals:
-    if site.error is None or classify(describe(site.error)) != "missing-op":
+    if site.error is None or classify_error(site.error) != "missing-op":
         return
     call = ast.parse(ast.unparse(site.node), mode="eval").body
     assert isinstance(call, ast.Call)

@@ -16,7 +16,7 @@ from auditbot.config import Config
 from auditbot.devices.base import Device
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
-from auditbot.protocol.error_kinds import classify, describe
+from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.library_source import LibrarySource, root_of
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason
@@ -64,7 +64,7 @@ class Session:
         except Refused as refusal:
             measurement = messages.answer_to(request).as_unknown(refusal.why)
         except CASE_ERRORS as error:
-            kind = classify(describe(error))
+            kind = classify_error(error)
             code = kind if isinstance(kind, Reason) else Reason.OTHER
             measurement = messages.unknown(request, code, describe(error))
         is_healthy = bench.device.is_healthy()

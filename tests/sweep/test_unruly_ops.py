@@ -31,6 +31,15 @@ def full_disk(image):
         raise OSError(28, "No space left on device")
     return image
 
+def full_disk_in_other_words(image):
+    try:
+        return full_disk(image)
+    except OSError as error:
+        raise RuntimeError("could not write the cache") from error
+
+def sorts_backwards(image):
+    return image.flatten().sort(descending=not image.is_cpu).values
+
 def none_on_the_device(image):
     return (image if image.is_cpu else None) * 3.0
 
@@ -64,6 +73,7 @@ def test_exactly_the_real_faults_are_found(audit):
         ("device-placement", "later_bug"): {"later_bug"},
         ("crash", "odd_text"): {"odd_text"},
         ("crash", "none_on_the_device"): {"none_on_the_device"},
+        ("wrong-result", "sorts_backwards"): {"sorts_backwards"},
         ("wrong-result", "cosh"): {"wrong_beside_a_decomposition"},
         ("wrong-result", "wrong_branch_beside_a_tie"): {"wrong_branch_beside_a_tie"},
     }
@@ -79,7 +89,7 @@ def test_a_lone_surrogate_does_not_kill_the_worker(audit):
 
 
 def test_what_was_not_judged_did_not_pass(audit):
-    assert codes(audit, "full_disk") == {"machine"}
+    assert codes(audit, "full_disk") == codes(audit, "full_disk_in_other_words") == {"machine"}
     assert codes(audit, "depends_on_a_tie") == {"not-judged"}
 
 
@@ -96,9 +106,12 @@ def test_a_default_dtype_that_the_library_sets_at_import_is_kept(tmp_path):
     (tmp_path / "precise.py").write_text(
         "import torch\ntorch.set_default_dtype(torch.float64)\n"
         "def lift(image): return image + torch.ones(1, device=image.device)\n"
+        "def bend(image): return image.cosh()\n"
     )
-    audit = sweep(tmp_path / "out", "--library", "precise", path=[tmp_path])
-    assert audit.causes() == {("unsupported-dtype", "lift"): {"lift"}}
+    config = config_with_device(tmp_path, "planted_devices:BrokenKernels")
+    audit = sweep(tmp_path / "out", "--library", "precise", "--config", config, path=[tmp_path])
+    assert audit.causes() == {("unsupported-dtype", "lift"): {"lift"}, ("wrong-result", "cosh"): {"bend"}}
+    assert "precise" not in audit.finding("wrong-result", "cosh")["repro"]
 
 
 def test_a_worker_that_is_killed_from_outside_is_unknown_and_resume_tries_again(tmp_path):

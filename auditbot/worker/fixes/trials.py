@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from auditbot.protocol.error_kinds import classify, describe
+from auditbot.protocol.error_kinds import classify_error
 from auditbot.records.cases import Case
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CPU, Bench, Prepared
@@ -46,7 +46,7 @@ class CpuFallback(aten.Watcher):
         try:
             return op(*args, **kwargs)
         except RuntimeError as error:
-            if classify(describe(error)) != "missing-op":
+            if classify_error(error) != "missing-op":
                 raise
             return through_cpu(op, args, kwargs)
 

@@ -81,7 +81,10 @@ class Shadow(aten.Watcher):
             is_draw = not output.is_cpu and not self._bench.device.predicted and aten.is_random(op, arguments)
             # Where a tie went another way, the values are the same and only their places differ.
             is_choice = is_free and (name not in aten_facts.RETURN_PLACES or index == len(outputs) - 1)
-            own = Freedom.ANY if is_factor or is_draw or is_choice else Freedom(name in aten_facts.ORDERING)
+            # Rounding can swap the places of two close values, but sorted values stay sorted.
+            is_sorted = name in aten_facts.RETURN_PLACES and index == 0 and arguments.get("sorted", True)
+            may_swap = name in aten_facts.ORDERING and not is_sorted
+            own = Freedom.ANY if is_factor or is_draw or is_choice else Freedom(may_swap)
             self._by_storage[_storage_of(output)] = max(inherited, own)
         return result
 

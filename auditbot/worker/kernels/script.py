@@ -135,11 +135,9 @@ def _values(operand: Operand, shape: tuple[int, ...], read: Read, write: Write) 
     if not math.prod(shape):
         return literal(torch.empty(shape, dtype=dtype))
     if not operand.stored:
-        cast = (
-            f".to({dtype})"
-            if dtype != torch.float32 and (dtype.is_floating_point or dtype.is_complex)
-            else ""
-        )
+        # The lines run here, where the library may have changed the default dtype, and in a reproducer.
+        is_default = dtype == torch.float32 == torch.get_default_dtype()
+        cast = f".to({dtype})" if not is_default and (dtype.is_floating_point or dtype.is_complex) else ""
         return random_within(operand.bounds, dtype, [*map(str, shape)] or ["()"]) + cast
     recorded = operand.stored.layout
     view = read(operand.stored).as_strided(recorded.shape, recorded.strides, recorded.offset)

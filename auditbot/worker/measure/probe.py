@@ -95,10 +95,8 @@ def _agreeing(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt | N
 
 
 def _cpu_failure(error: BaseException) -> Unknown:
-    text = error_kinds.describe(error)
-    return Unknown(
-        Reason.MACHINE if error_kinds.classify(text) == Reason.MACHINE else Reason.FAILS_ON_CPU, text
-    )
+    is_machines = error_kinds.classify_error(error) == Reason.MACHINE
+    return Unknown(Reason.MACHINE if is_machines else Reason.FAILS_ON_CPU, error_kinds.describe(error))
 
 
 def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
@@ -124,7 +122,7 @@ def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
 def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Fault | Unknown:
     """Return the fault that an error shows, or why it shows none."""
     text = error_kinds.describe(error)
-    kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify(text)
+    kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify_error(error)
     frames = tuple(frame for _, frame in bench.source.raised_through(error))
     if isinstance(error, Refused):
         return error.why
