@@ -25,8 +25,8 @@ YAML_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 T = TypeVar("T")
 
-# What a parser's own message does not name, told from the text where it stopped.
 _TOO_DEEP = f"It is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it."
+# Common mistakes that parsers do not name: a pattern for the text where parsing stopped, and the advice.
 _FENCE = (r"\s*```", "It holds a Markdown code fence; remove the lines with ```.")
 _CURLY = (r"[\u2018\u2019\u201c\u201d]", "It has curly quotes; use straight ones.")
 _YAML_CAUSES = (
@@ -143,10 +143,8 @@ class _CheckedLoader(YAML_LOADER):  # type: ignore[misc]
     # libyaml builds nodes in C, where they cannot be checked. PyYAML's own code does it here.
     get_single_node, compose_document = Composer.get_single_node, Composer.compose_document
     compose_scalar_node = Composer.compose_scalar_node
-    compose_sequence_node, compose_mapping_node = (
-        Composer.compose_sequence_node,
-        Composer.compose_mapping_node,
-    )
+    compose_sequence_node = Composer.compose_sequence_node
+    compose_mapping_node = Composer.compose_mapping_node
 
     def __init__(self, text: str, path: Path) -> None:
         super().__init__(text)

@@ -33,11 +33,10 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
     recording = (out / folder.RECORDING).absolute()
     with opened(request, config, out) as runner:
         config = runner.config
-        digest = unordered_digest(
-            (config.replay, config.devices[config.device], config.values, config.timing)
-        )
+        limits = (config.replay, config.devices[config.device], config.values, config.timing)
+        digest = unordered_digest(limits)
         options = Options(select=tuple(arguments), timeout_s=config.sweep.timeout_s, config_digest=digest)
-        # A recording that was cut off starts over. The run in the folder is then an older one.
+        # If auditbot was stopped while it recorded, the folder still holds the run before, so none resumes.
         starts_over = was_cut_off(arguments, out / folder.PARTIAL_RECORDING)
         earlier = None if starts_over else runner.run_to_resume(options, out)
         if earlier and earlier.replay:
@@ -55,7 +54,7 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
             replaying, ops = ReplayStages(calls, recording, pool, config), runner.survey.ops
             causes = [as_symptoms(*cause, ops) for cause in replaying.run(run.launch_cost)]
             assert run.replay
-            totals = replace(run.replay, outcomes=replaying.outcomes, variants=replaying.variants_run)
+            totals = replaying.with_outcomes(run.replay)
             return replace(run, replay=totals), as_findings(causes, ops, run.environment)
 
         sweep = runner.measure(run, out, stages)

@@ -95,9 +95,7 @@ class Device:
         """Ask for a known answer. After a fault a GPU may return garbage, or ignore all work."""
         try:
             with self.active():
-                return bool(
-                    torch.arange(4.0, dtype=torch.float32).to(self.type).neg().cpu().tolist()
-                    == [0, -1, -2, -3]
-                )
+                negated = torch.arange(4.0, dtype=torch.float32).to(self.type).neg()
+                return negated.cpu().tolist() == [0, -1, -2, -3]
         except RuntimeError:
             return False

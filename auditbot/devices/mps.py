@@ -33,9 +33,8 @@ class Mps(Device):
             torch.mps.empty_cache()
 
     def is_virtual(self) -> bool:
-        return (
-            "virtual" in f"{self.chip()} {macos.ask('processor')}".lower() or macos.ask("hypervisor") == "1"
-        )
+        names = f"{self.chip()} {macos.ask('processor')}"
+        return "virtual" in names.lower() or macos.ask("hypervisor") == "1"
 
     def machine_state(self) -> dict[str, str]:
         return macos.machine_state()

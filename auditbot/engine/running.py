@@ -97,7 +97,7 @@ class Runner:
         return Sweep(run, tuple(measurements), tuple(findings))
 
     def _with_conditions(self, run: Run) -> Run:
-        """Add the launch cost the first time. After that, a change in it shows a machine that throttles."""
+        """Measure the launch cost. The run keeps the first, and gets a note if a later one has drifted."""
         if not self.environment.timed:
             return run
         found = ask_for(messages.ConditionsFound, self.worker, messages.Conditions())
@@ -133,7 +133,8 @@ def _unfinished(measurements: Sequence[Measurement]) -> Iterator[str]:
             yield f"{text.format(len(ops))} {_RESUME}"
 
 
-_MUST_MATCH = ("library", "library_version", "commit", "torch_version", "device", "chip")
+_VERSIONS = ("library", "library_version", "commit", "torch_version")
+_MUST_MATCH = (*_VERSIONS, "device", "chip")  # for a run to be resumed
 
 
 def config_digest(config: Config, library_root: str = "") -> str:
@@ -147,7 +148,7 @@ def config_digest(config: Config, library_root: str = "") -> str:
 
 
 def _sources(library_root: str) -> list[int]:
-    """A version number does not show an edit, and a commit does not show one that is uncommitted."""
+    """Return a checksum of each source file, since no version or commit shows an uncommitted edit."""
     root = Path(library_root)
     files = [root] if root.is_file() else sorted(root.rglob("*.py")) if library_root else []
     return [zlib.crc32(file.read_bytes()) for file in files if file.is_file()]
@@ -158,12 +159,7 @@ def sweep_id(environment: Environment, options: Options, started: datetime) -> s
         return uuid.uuid4().hex[:16]
     # Shards never meet before they are merged, so each derives the id from what they share.
     occasion = os.environ.get("AUDITBOT_SWEEP") or os.environ.get("GITHUB_RUN_ID") or f"{started:%G-W%V}"
-    versions = (
-        environment.library,
-        environment.library_version,
-        environment.commit,
-        environment.torch_version,
-    )
+    versions = [getattr(environment, name) for name in _VERSIONS]
     return unordered_digest(
         (occasion, versions, environment.device, options.select, options.shard[1], options.config_digest)
     )

@@ -53,7 +53,7 @@ def withheld_variables(config: Config) -> list[str]:
 
 
 def suite_environment() -> dict[str, str]:
-    """A test suite has settings of its own, so it keeps all but secrets and the ways to the network."""
+    """Return the variables for a recorded test suite: all of the user's, but for secrets and proxies."""
     kept = {n: v for n, v in os.environ.items() if not _SECRET.search(n) and not n.lower().endswith("_proxy")}
     return kept | _OFFLINE
 

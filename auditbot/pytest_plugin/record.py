@@ -29,7 +29,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class _Recording:
     def __init__(self, settings: Settings) -> None:
-        # Only now, since a conftest.py may set variables that torch reads as it loads.
+        # torch is imported this late because a conftest.py may set variables that it reads as it loads.
         from auditbot.worker.kernels.interception import intercept_composites
         from auditbot.worker.kernels.recorder import Recorder
 

@@ -61,10 +61,9 @@ class Operand(Record, tag=True, omit_defaults=True):
 
     def describe(self) -> str:
         at = self.layout
-        view = (
-            "" if at.is_plain else f" (strides {list(at.strides)}, offset {at.offset} of {at.storage_size})"
-        )
-        return f"{self.dtype}{list(at.shape)}{view}{' on the CPU' if self.on_cpu else ''}"
+        view = f" (strides {list(at.strides)}, offset {at.offset} of {at.storage_size})"
+        place = " on the CPU" if self.on_cpu else ""
+        return f"{self.dtype}{list(at.shape)}{'' if at.is_plain else view}{place}"
 
 
 class Number(Record, tag=True, omit_defaults=True):

@@ -9,9 +9,9 @@ class TimeChange(Record, kw_only=True):
     op: str
     placement: str
     shape: str
-    old_s: float  # medians
+    old_s: float  # the median time; new_s likewise
     new_s: float
-    old_launches: int  # with syncs
+    old_launches: int  # launches and syncs; new_launches likewise
     new_launches: int
 
     @property
@@ -23,8 +23,8 @@ class ComparisonFile(Record, kw_only=True):
     format: int = FORMAT
     new: tuple[str, ...]  # finding ids, by rank
     fixed: tuple[str, ...]
-    unknown: dict[str, str]  # in one run only, with why that proves nothing
+    unknown: dict[str, str]  # by id, why a finding that only one run has is neither new nor fixed
     slower: tuple[TimeChange, ...]
     faster: tuple[TimeChange, ...]
-    timed_ops: int  # with a case that both runs timed
-    times_not_compared: str | None  # why
+    timed_ops: int  # how many ops have a case that both runs timed
+    times_not_compared: str | None  # the reason, if no times were compared

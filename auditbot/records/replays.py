@@ -33,18 +33,18 @@ class Tally(Record, kw_only=True):
     failed: int = 0
     calls: int = 0
     left_out: dict[str, int] = {}  # signatures, by reason
-    uncounted_calls: int = 0  # that came after the limit on signatures, and matched none of them
+    uncounted_calls: int = 0  # calls with a new signature after replay.max_signatures was reached
     library_root: str | None = None
 
 
 class ReplayTotals(Record, kw_only=True):
     partial: bool  # the suite did not run to its end
     tally: Tally
-    signatures: int  # that were kept
+    signatures: int  # distinct calls that were recorded
     overloads: int
-    float64: int  # of the signatures; they are replayed in float32
-    outcomes: dict[str, int] = {}  # of the signatures
-    variants: int = 0  # that ran on the device
+    float64: int  # signatures that use float64, and are replayed in float32
+    outcomes: dict[str, int] = {}  # how many signatures had each outcome
+    variants: int = 0  # how many variants ran on the device
 
 
 class Replayed(Record, array_like=True):
@@ -62,6 +62,6 @@ class ReplayEvidence(Record, kw_only=True):
     backward: bool
     recorded: str  # the call that the suite made
     smallest: str  # the call in the reproducer
-    neighbour: str | None = None  # one that passes
+    neighbour: str | None = None  # a similar call that passes
     order_dependent: bool = False  # it fails only after the earlier calls in the reproducer
-    signatures: int = 1  # that showed it
+    signatures: int = 1  # how many recorded calls showed the finding

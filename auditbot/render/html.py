@@ -1,4 +1,4 @@
-"""What the report's templates can do with a value. Each result is still text, never markup of its own."""
+"""What the report's templates can do with a value. Each filter escapes its input."""
 
 import base64
 import hashlib

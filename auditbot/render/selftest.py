@@ -30,6 +30,7 @@ _TIMING = Timing((1.0,), (2.0,), 3.0, "slower")
 
 
 def rehearsed_templates(filing: FilingConfig) -> Templates:
+    """Return the templates, after a trial rendering if the user has replaced any."""
     templates = Templates(filing.templates)
     if filing.templates:
         _rehearse(templates, filing)

@@ -25,11 +25,8 @@ def flatten_then_reduce(site: Site) -> Proposals:
 def pool_windows(site: Site) -> Proposals:
     if site.kernel != "mean" or _trailing_dims(site) != 2:
         return
-    across = site.expanded(site.operands(site.node)[0])
-    if not (isinstance(across, ast.Call) and _is_call_of(across, "unfold")):
-        return
-    down = site.expanded(site.operands(across)[0])
-    if isinstance(down, ast.Call) and _is_call_of(down, "unfold"):
+    across = _call_of("unfold", site.expanded(site.operands(site.node)[0]))
+    if across and (down := _call_of("unfold", site.expanded(site.operands(across)[0]))):
         image = atom(site.operands(down)[0])
         size, step = (f"({ast.unparse(down.args[i])}, {ast.unparse(across.args[i])})" for i in (1, 2))
         # Pooling takes three or four dims, and the op may take any number.
@@ -40,29 +37,21 @@ def pool_windows(site: Site) -> Proposals:
 def contract(site: Site) -> Proposals:
     if product := _summed_product(site):
         left, right, letters, kept = product
-        equation = f"...{letters},...{letters}->...{kept}"
-        yield (
-            "Contract instead of multiplying and then summing",
-            f'torch.einsum("{equation}", {_promoted(site, left, right)})',
-        )
+        einsum = f'torch.einsum("...{letters},...{letters}->...{kept}", {_promoted(site, left, right)})'
+        yield "Contract instead of multiplying and then summing", einsum
 
 
 def contract_before_gathering(site: Site) -> Proposals:
-    """`(x.index_select(d, i) * w).sum(...)` copies rows of x; contracting first picks among sums."""
+    """`(x.index_select(d, i) * w).sum(...)` copies rows of x. Summing first leaves less to copy."""
     count, product = _trailing_dims(site), _summed_product(site)
-    if not count or not product:
-        return
-    gather = site.expanded(product[0])
-    if not (isinstance(gather, ast.Call) and _is_call_of(gather, "index_select")):
+    if not count or not product or not (gather := _call_of("index_select", site.expanded(product[0]))):
         return
     rows, dim, index = site.operands(gather)
     if site.value_of(dim) % site.args[0].dim() == site.args[0].dim() - count - 1:
         summed, picks = product[2], atom(index)
         every_pair = f'torch.einsum("...y{summed},...z{summed}->...yz", {_promoted(site, rows, product[1])})'
-        yield (
-            "Contract first, then gather from the small result",
-            f"{every_pair}[..., {picks}, torch.arange(len({picks}), device={picks}.device)]",
-        )
+        gathered = f"{every_pair}[..., {picks}, torch.arange(len({picks}), device={picks}.device)]"
+        yield "Contract first, then gather from the small result", gathered
 
 
 def round_trip(site: Site) -> Proposals:
@@ -90,24 +79,22 @@ def round_trip(site: Site) -> Proposals:
 
 
 def _promoted(site: Site, left: ast.expr, right: ast.expr) -> str:
-    """A product promotes its factors to one dtype, and einsum does not."""
+    """Return both factors cast to one dtype, as `*` would cast them and einsum does not."""
     site.preamble = f"common = torch.result_type({ast.unparse(left)}, {ast.unparse(right)})"
     return f"{atom(left)}.to(common), {atom(right)}.to(common)"
 
 
-def _is_call_of(call: ast.Call, name: str) -> bool:
-    return isinstance(call.func, ast.Attribute) and call.func.attr == name and not call.keywords
+def _call_of(name: str, node: ast.expr) -> ast.Call | None:
+    """Return the node if it calls a method or function of that name, with no keywords."""
+    is_named = getattr(getattr(node, "func", None), "attr", None) == name
+    return node if isinstance(node, ast.Call) and is_named and not node.keywords else None
 
 
 def _reduced_dims(site: Site) -> list[int]:
     """Return the dims of a reduction that is written out at the site, counted from the end."""
     is_written_here = getattr(site.node.func, "attr", None) == site.kernel
-    if (
-        not is_written_here
-        or len(site.args) < 2
-        or not isinstance(site.args[1], list)
-        or site.kwargs.get("dtype")
-    ):
+    has_dims = len(site.args) > 1 and isinstance(site.args[1], list)
+    if not is_written_here or not has_dims or site.kwargs.get("dtype"):
         return []
     rank = site.args[0].dim()
     return sorted(dim % rank - rank for dim in site.args[1]) if rank else []

@@ -9,6 +9,8 @@ from typing import Any
 
 from auditbot.records.explanations import Edit
 
+_MODULES = ("torch", "torch.linalg")
+
 
 @dataclass
 class Site:
@@ -27,10 +29,7 @@ class Site:
 
     def operands(self, call: ast.Call) -> list[ast.expr]:
         """Return `x` and then the arguments, for `x.f(...)` as for `torch.f(x, ...)`."""
-        if isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) not in (
-            "torch",
-            "torch.linalg",
-        ):
+        if isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) not in _MODULES:
             return [call.func.value, *call.args]
         return list(call.args)
 
@@ -48,7 +47,7 @@ class Site:
         return before.value
 
     def edits(self, replacement: str) -> list[Edit]:
-        """Return the edits that put an expression in the node's place, and drop what it took in."""
+        """Return the edits that put an expression in the node's place, and drop the statements it inlined."""
         dropped = [Edit(done.lineno, 0, (done.end_lineno or 0) + 1, 0, "") for done in self.inlined]
         if self.preamble:
             statement = _statement_holding(self.node, self.function)
@@ -57,7 +56,7 @@ class Site:
         return [*dropped, edit_of(self.node, replacement)]
 
 
-# Given a site, it yields a one-line summary and an expression for each rewrite that it knows.
+# A pattern takes a site, and yields a summary and a replacement expression for each rewrite that fits.
 Pattern = Callable[[Site], Iterator[tuple[str, str]]]
 
 
@@ -75,9 +74,7 @@ def running_call(frame: FrameType, function: ast.AST) -> ast.Call | None:
     """Return the call expression that a frame is in the middle of."""
     _, end_line, _, end_column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
     calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
-    return next(
-        (call for call in calls if (call.end_lineno, call.end_col_offset) == (end_line, end_column)), None
-    )
+    return next((c for c in calls if (c.end_lineno, c.end_col_offset) == (end_line, end_column)), None)
 
 
 def _blocks(function: ast.AST) -> Iterator[list[ast.stmt]]:
@@ -88,9 +85,8 @@ def _blocks(function: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def _statement_holding(node: ast.AST, function: ast.AST) -> ast.stmt:
-    return [statement for block in _blocks(function) for statement in block if node in ast.walk(statement)][
-        -1
-    ]
+    statements = (statement for block in _blocks(function) for statement in block)
+    return [statement for statement in statements if node in ast.walk(statement)][-1]
 
 
 def _statement_before(statement: ast.stmt, function: ast.AST) -> ast.stmt | None:
@@ -99,6 +95,4 @@ def _statement_before(statement: ast.stmt, function: ast.AST) -> ast.stmt | None
 
 
 def _assigns(statement: ast.stmt, name: str) -> bool:
-    return isinstance(statement, ast.Assign) and [ast.unparse(target) for target in statement.targets] == [
-        name
-    ]
+    return isinstance(statement, ast.Assign) and [*map(ast.unparse, statement.targets)] == [name]

@@ -146,6 +146,6 @@ def _has_twin(finding: Finding, others: Sequence[Finding]) -> bool:
 
 
 def _may_be_noise(finding: Finding, changes: Sequence[TimeChange]) -> bool:
-    """An op near the threshold crosses it in one sweep and not in the next."""
-    # Times only raise the rank of the other kinds; their counts make them findings.
+    """Tell whether a slow path came or went with no change in its times, as near the threshold it can."""
+    # The other kinds of slowness rest on counts, which have no noise.
     return finding.kind == "slow-path" and not any(change.op in finding.subjects for change in changes)

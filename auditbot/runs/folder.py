@@ -30,7 +30,7 @@ DRAFTS = "drafts"
 RECORDING = "recorded-calls"
 PARTIAL_RECORDING = f"{RECORDING}.partial"
 PREVIOUS = "previous"
-KNOWN_CALLS = "known-calls.json"  # It belongs to the folder, and outlasts each run.
+KNOWN_CALLS = "known-calls.json"  # stays in the folder when a new run replaces the old
 _PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)
 
 _REMEDY = "Use a folder that auditbot wrote, or sweep again."
@@ -166,7 +166,7 @@ def read_journal(folder: Path) -> list[Measurement]:
 
 
 def _with_call_ids(measurements: list[Measurement]) -> list[Measurement]:
-    """The first release gave a case only the place of its call in the op's catalog line."""
+    """Add the call ids that journals of the first release lack, from each op's list of calls."""
     calls = {(m.op, index): call for m in measurements for index, call in enumerate(m.calls)}
     return [
         replace(m, case=replace(m.case, call_id=call.identity(m.op)))

@@ -34,7 +34,7 @@ def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> bool:
         return False
     holds_another_run = target not in given and (out / folder.RUN).exists()
     if holds_another_run:
-        # Beside another run's journal, these findings would make that run say what it never saw.
+        # The other run moves away, or these findings would later be read as its own.
         previous = out / folder.PREVIOUS
         if previous.is_symlink() or any(source.is_relative_to(previous.resolve()) for source in given):
             raise InputError(

@@ -103,7 +103,7 @@ def _is_variant(finding: Finding) -> bool:
 
 
 def _merge_findings(parts: Sequence[Finding]) -> Finding:
-    """The strongest part gives the evidence, and one that needs no timing is the strongest."""
+    """Join what several runs found under one id. Evidence that needs no timing is preferred."""
     best = min(
         parts, key=lambda part: (part.tracker_only, part.rests_on_timing, _is_variant(part), rank(part))
     )

@@ -18,8 +18,8 @@ from auditbot.records.runs import Environment, Sweep
 
 _MIN_SAMPLES = 3
 _MIN_CHANGE_S = 1e-3  # Shorter calls double and halve by themselves.
-_BAR = 2.0  # when two cases of the op clear it
-_BAR_ALONE = 5.0  # One stall can last for all the samples of a case.
+_BAR = 2.0  # the factor by which a time must grow, if two cases of the op show it
+_BAR_ALONE = 5.0  # the factor for one case alone, since a stall can last for all its samples
 # Counts do not drift, so a time that moves with them needs less of a margin.
 _BAR_WITH_MORE_WORK = 1.3
 _HARDWARE = ("model", "processor", "memory_bytes")
@@ -29,8 +29,8 @@ _HARDWARE = ("model", "processor", "memory_bytes")
 class Times:
     slower: tuple[TimeChange, ...] = ()  # the largest change first
     faster: tuple[TimeChange, ...] = ()
-    ops: int = 0  # that were compared
-    not_compared: str | None = None  # why
+    ops: int = 0  # how many ops were compared
+    not_compared: str | None = None  # the reason, if no times were compared
 
 
 @dataclass
@@ -75,13 +75,13 @@ def _machine(on: Environment) -> dict[str, object]:
 
 def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
     cost = sweep.run.launch_cost.in_chain if sweep.run.launch_cost else None
-    # A case is its source text. Its number changes when the op gains an example.
+    # Cases are matched by their source text, since a call's number changes when its op gains an example.
     measured = [
         (replace(m.case, call=0, call_id=NO_CALL), m)
         for m in sweep.measurements
         if m.case and m.outcome == "pass"
     ]
-    # Every call of an op is counted before it is timed. What is only timed is one of its kernels.
+    # A case that was timed but never counted is a single kernel of an op, and is left out.
     by_case = {case: _Timed(m.counts, cost) for case, m in measured if m.counts}
     for case, measurement in measured:
         if measurement.timing and measurement.timing.has_samples and case in by_case:
@@ -116,7 +116,7 @@ def _does_more_work(slow: _Timed, fast: _Timed) -> bool:
 
 
 def _host_slowdown(slow: _Timed, fast: _Timed) -> float:
-    """The CPU's samples alternate with the device's, so they show a host that was busy just then."""
+    """Return how much slower the machine itself was, from its launch cost and the case's CPU times."""
     launch = slow.launch_cost / fast.launch_cost if slow.launch_cost and fast.launch_cost else 1
     return max(1, launch, median(slow.cpu) / median(fast.cpu))
 

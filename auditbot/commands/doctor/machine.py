@@ -27,8 +27,8 @@ class Check:
     # A problem stops a sweep or a filing, or makes it false. After a warning it still works.
     status: Literal["ok", "skipped", "warning", "problem"]
     subject: str
-    text: str  # of a warning or a problem, it ends with the remedy
-    exit_status: int = AuditError.exit_status  # of a problem
+    text: str  # for a warning or a problem, it ends with the remedy
+    exit_status: int = AuditError.exit_status  # used only for a problem
 
 
 def problem(subject: str, error: AuditError) -> Check:
@@ -113,7 +113,7 @@ def _conditions(seen: Environment, worker: Worker) -> Iterator[Check]:
 
 
 def check_power(seen: Environment) -> Check:
-    """No hazard is good news only where the machine answered."""
+    """Report a machine with no hazards as fine, unless it does not report its state at all."""
     if any(seen.machine.get(question, "unknown") == "unknown" for question in _STATE):
         return Check("skipped", "power", "this machine does not report its power and thermal state")
     return Check("ok", "power", "on mains power, with no Low Power Mode and no thermal pressure")

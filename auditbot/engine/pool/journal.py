@@ -15,7 +15,7 @@ from auditbot.runs.folder import JOURNAL, read_journal, write_text, writing_to
 
 
 def key_of(job: Job, *, confirms: bool) -> str:
-    """Name a job by its content. A call's identity follows from the rest, and released keys lack it."""
+    """Return a digest of a job. It leaves out the call id, so that runs of the first release resume."""
     if isinstance(job, CaseJob):
         job = replace(job, case=replace(job.case, call_id=NO_CALL))
     return digest((job, confirms))
@@ -28,7 +28,7 @@ class Journal:
         self._lock = threading.Lock()
         earlier = read_journal(folder) if folder and (folder / JOURNAL).exists() else []
         self._by_key = {entry.key: entry for entry in earlier if entry.code not in TRANSIENT}
-        if self._path:  # Rewritten, to lose a torn last line and the jobs that now get another chance.
+        if self._path:  # Drop a last line that was cut off, and the jobs that will be tried again.
             write_text(self._path, "".join(map(_line, self._by_key.values())))
 
     def get(self, key: str) -> Measurement | None:

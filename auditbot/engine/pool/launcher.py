@@ -14,7 +14,7 @@ import auditbot
 from auditbot.config import Config
 from auditbot.protocol.isolation import QUICK_ALLOCATION, worker_environment
 
-# Collecting garbage would be a fifth of the start, so `main` turns that on once all is loaded.
+# Garbage collection would take a fifth of the start-up time, so it is off until all is loaded.
 _BOOT = (
     "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); from auditbot.worker.main import main; "
     "main(*map(int, sys.argv[2:]))"
@@ -23,11 +23,11 @@ _LOG_TAIL_BYTES = 16_000
 
 
 class Launcher:
-    """It is the worker itself, or it forks one worker after another and reports how each ended."""
+    """A process that loads torch once, and then forks workers. Where it cannot fork, it is the worker."""
 
     def __init__(self, config: Config, first_on_path: Path | None, *, for_timing: bool) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="auditbot-", ignore_cleanup_errors=True)
-        self.home = Path(self._home.name)  # It lasts as long as the launcher, however the parent ends.
+        self.home = Path(self._home.name)  # The launcher removes it if the parent is killed.
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `close` closes it
         self.channel, their_channel = socket.socketpair()  # to the current worker
         self._control, their_control = socket.socketpair()

@@ -24,7 +24,7 @@ def survey_with(worker: Worker) -> messages.Surveyed:
                 note(line)
         worker.config = replace(worker.config, device=chosen)
         if worker.config.devices[chosen].variables:
-            worker.close()  # It started without them.
+            worker.close()  # The next worker starts with the device's variables.
     return ask_for(messages.Surveyed, worker, messages.Survey())
 
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from auditbot.engine.replay.variants import can_be_resized
 from auditbot.records.calls import AtenCall, Layout, Operand
 
-# "same" is the failure that is being shrunk. "other" is another one, an invalid call, or a spent budget.
+# How a candidate ended. "same": it shows the failure that is being shrunk.
+# "other": it shows another failure, is invalid, or was not tried for lack of steps.
 Reproduction = Literal["same", "pass", "other"]
 Try = Callable[[AtenCall], Reproduction]
 Axis = list[tuple[int, int]]  # the operands and dims that must keep one size

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
+
+from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.engine.pool.pool import Ask, Pool
@@ -16,10 +17,10 @@ from auditbot.records.cases import Case
 from auditbot.records.digests import error_gist
 from auditbot.records.measurements import Measurement, Timing
 from auditbot.records.reasons import Reason
-from auditbot.records.replays import Variant
+from auditbot.records.replays import ReplayTotals, Variant
 from auditbot.records.runs import LaunchCost
 
-# Each death costs a new process, and each hang a whole timeout.
+# Limits on calls that kill their worker: each costs a new process, and a hang costs a whole timeout.
 _MAX_DEATHS_IN_A_ROW = 10
 _MAX_DEATHS_TO_SHRINK = 2
 _MAX_SHRINKING_STEPS = 120
@@ -27,7 +28,9 @@ _EARLIER_CALLS = 3
 _TIMED_CALLS = 2
 _TIMED_ELEMENTS = 2**18
 
-Attempt = tuple[Suspect, AtenCall, tuple[AtenCall, ...]]  # with the call to confirm, and those before it
+Attempt = tuple[
+    Suspect, AtenCall, tuple[AtenCall, ...]
+]  # a suspect, the call to confirm, and the calls before it
 
 
 class ReplayStages:
@@ -36,26 +39,19 @@ class ReplayStages:
         self._by_overload: dict[tuple[str, str], list[Trial]] = {}
         for recorded in calls:
             call = variants.narrowed(recorded.call)
-            is_narrowed = call != recorded.call
-            trial = (
-                Trial(recorded, Variant.IN_FLOAT32, call)
-                if is_narrowed
-                else Trial(recorded, Variant.AS_RECORDED, recorded.call)
+            variant = Variant.AS_RECORDED if call == recorded.call else Variant.IN_FLOAT32
+            self._by_overload.setdefault((call.name, call.overload), []).append(
+                Trial(recorded, variant, call)
             )
-            self._by_overload.setdefault((call.name, call.overload), []).append(trial)
         self._passed: list[list[Trial]] = []  # by overload
         self._suspects: list[Suspect] = []
         self._proofs: dict[tuple[str, str], Proof] = {}
-        self._outcomes: list[str] = []
+        self._outcomes: list[str] = []  # Threads add to these lists, which needs no lock.
         self._variants_run: list[int] = []
 
-    @property
-    def outcomes(self) -> dict[str, int]:
-        return dict(sorted(Counter(self._outcomes).items()))
-
-    @property
-    def variants_run(self) -> int:
-        return sum(self._variants_run)
+    def with_outcomes(self, totals: ReplayTotals) -> ReplayTotals:
+        outcomes = dict(sorted(Counter(self._outcomes).items()))
+        return replace(totals, outcomes=outcomes, variants=sum(self._variants_run))
 
     def run(self, launch_cost: LaunchCost | None) -> list[tuple[Proof, list[Suspect]]]:
         """Return each confirmed cause, with all that showed it. Without a launch cost nothing is timed."""
@@ -74,9 +70,8 @@ class ReplayStages:
         measured = self._check_all(trials, ask)
         self._outcomes += [measurement.outcome for measurement in measured]
         self._outcomes += ["unknown"] * (len(trials) - len(measured))
-        if passed := [
-            trial for trial, m in zip(trials, measured, strict=False) if m.ran_to_its_end and not m.faults
-        ]:
+        ran = zip(trials, measured, strict=False)
+        if passed := [trial for trial, m in ran if m.ran_to_its_end and not m.faults]:
             self._passed.append(passed)
 
     def _vary(self, passed: list[Trial], ask: Ask) -> None:
@@ -199,8 +194,6 @@ def _largest(trials: list[Trial]) -> list[Trial]:
     largest = sorted(trials, key=lambda trial: (-trial.call.elements, trial.call.shapes))[:_TIMED_CALLS]
     first = largest[0]
     enlarged = variants.with_batch_past(first.call, _TIMED_ELEMENTS)
-    return (
-        largest
-        if enlarged == first.call
-        else [*largest, Trial(first.recorded, Variant.ENLARGED_TO_TIME, enlarged)]
-    )
+    if enlarged != first.call:
+        largest.append(Trial(first.recorded, Variant.ENLARGED_TO_TIME, enlarged))
+    return largest

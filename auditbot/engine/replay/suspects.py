@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
+from auditbot.records.base import Record
 from auditbot.records.calls import AtenCall, RecordedCall
 from auditbot.records.cases import Case, Op, Placement
 from auditbot.records.findings import Evidence, ShapeFigures, Sighting
@@ -26,7 +27,7 @@ class Trial:
     call: AtenCall
 
     def job_fields(self, folder: Path, call: AtenCall | None = None) -> tuple[AtenCall, Replayed, str]:
-        """A call that is given is a step of shrinking, which must not count as the trial itself."""
+        """Return the fields of a job for this trial, or for `call`, a shrunk form that is labelled so."""
         variant = Variant.SHRINKING if call else self.variant
         call = call or self.call
         return call, Replayed(self.recorded.signature, variant, call.shapes), str(folder)
@@ -34,6 +35,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Suspect:
+    """A trial that failed or was slow once, and is not yet confirmed."""
+
     trial: Trial
     fault: Fault | None = None
     timing: Timing | None = None
@@ -43,9 +46,8 @@ class Suspect:
         return cause_of(self.fault, self.trial.call) if self.fault else ("slow-path", self.trial.call.kernel)
 
 
-@dataclass(frozen=True)
-class Proof:
-    """What a fresh process showed, from the lines that the reproducer has."""
+class Proof(Record):
+    """A suspect that failed again, or was slow again, when a fresh process ran its reproducer."""
 
     suspect: Suspect
     call: AtenCall
@@ -57,7 +59,7 @@ class Proof:
 
 
 def cause_of(fault: Fault, call: AtenCall) -> tuple[Kind, str]:
-    # Without its overload, as in a sweep, so that both give one finding.
+    # The kernel is named without its overload, as in a sweep, so that both give the same finding id.
     return fault.kind, (fault.aten_op or call.kernel).partition(".")[0]
 
 
@@ -72,13 +74,8 @@ def by_kernel(suspects: list[Suspect]) -> list[list[Suspect]]:
 def _fitness_to_show(suspect: Suspect) -> tuple[bool, bool, float, str, str]:
     trial = suspect.trial
     weight = -suspect.timing.ratio if suspect.timing else trial.call.elements
-    return (
-        trial.variant != Variant.AS_RECORDED,
-        not trial.recorded.frames,
-        weight,
-        trial.recorded.signature,
-        trial.variant,
-    )
+    is_made_up = trial.variant != Variant.AS_RECORDED
+    return is_made_up, not trial.recorded.frames, weight, trial.recorded.signature, trial.variant
 
 
 def as_symptoms(proof: Proof, suspects: Sequence[Suspect], ops: Sequence[Op]) -> list[Symptom]:
@@ -105,7 +102,7 @@ def as_symptoms(proof: Proof, suspects: Sequence[Suspect], ops: Sequence[Op]) ->
             signatures=len({suspect.trial.recorded.signature for suspect in suspects}),
         ),
     )
-    # One sighting for each op is enough to tell later that it passes, and issues must hold them all.
+    # One sighting for each op is enough to tell later that it passes. More would bloat the issue's marker.
     shown_by: dict[str, Trial] = {}
     for suspect in (proof.suspect, *suspects):
         shown_by.setdefault(_subject(suspect.trial, names), suspect.trial)

@@ -53,7 +53,7 @@ def varied_sample(calls: Sequence[AtenCall], count: int) -> list[int]:
 
 
 def _smallness(call: AtenCall) -> tuple[bool, int, str]:
-    # A tensor of a few values has hardly any layout.
+    # Calls of under 8 values come last, since their layout can hardly be varied.
     return call.elements < 8, call.elements, call.shapes
 
 
@@ -68,7 +68,8 @@ def _fits(call: AtenCall) -> bool:
 
 
 def _with_layouts(call: AtenCall, layout_for: Callable[[tuple[int, ...]], Layout | None]) -> AtenCall:
-    # After the gradient and the input come what the forward kernel saved, in a layout of its own choice.
+    # A backward kernel takes the gradient and the input, and then tensors that the forward kernel saved.
+    # No user chooses the layout of those, so they are not varied.
     free = 2 if aten_facts.is_backward(call.name) else len(call.operands)
     varied = [o.laid_out(layout_for(o.layout.shape) or o.layout) for o in call.operands[:free]]
     return call.with_operands([*varied, *call.operands[free:]])
@@ -120,7 +121,7 @@ _LAYOUTS: dict[Variant, Callable[[tuple[int, ...]], Layout | None]] = {
 
 
 def _with_cpu_scalars(call: AtenCall) -> AtenCall:
-    """A trace on the CPU cannot tell which 0-dim operands would have stayed there."""
+    """Leave the 0-dim operands on the CPU. A recording cannot show which ones a library would not move."""
     first, *others = call.operands
     moved = [o if o.layout.shape else replace(o.laid_out(_offset(())), on_cpu=True) for o in others]
     return call.with_operands([first, *moved])
@@ -143,9 +144,7 @@ def with_batch_past(call: AtenCall, elements: int) -> AtenCall:
 def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
     """Grow dims of the first operand, counted from the last, and those that line up with them."""
     shape = call.operands[0].layout.shape
-    if not can_be_resized(call) or len(shape) < -min(sizes):
-        return call
-    if call.name in aten_facts.GROW_WITH_THE_SQUARE:
+    if not can_be_resized(call) or len(shape) < -min(sizes) or call.name in aten_facts.GROW_WITH_THE_SQUARE:
         return call
     has_parameters = any(name in _PARAMETERS for name in call.arguments)
     if has_parameters and 1 - len(shape) in sizes:

@@ -70,7 +70,7 @@ def resolve(call: AtenCall) -> Any:
 
 
 def is_random(op: Any, arguments: dict[str, Any]) -> bool:
-    """Attention and RNNs carry torch's tag for their dropout alone, so for them that rate decides."""
+    """Tell whether a call draws random numbers. Attention and RNNs do only with a dropout rate above 0."""
     if rates := [name for name in argument_names(op) if name in ("dropout", "dropout_p")]:
         return any(map(arguments.get, rates))
     return torch.Tag.nondeterministic_seeded in op.tags

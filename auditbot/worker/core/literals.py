@@ -19,7 +19,7 @@ class Unwritable(Exception):
 
 
 def source_of(value: Any, of_object: Callable[[Any], str]) -> str:
-    """`of_object` writes what is no literal and no tensor, or raises Unwritable."""
+    """Return source for a value. `of_object` writes any other kind of object, or raises Unwritable."""
     if isinstance(value, Enum):
         return f"{dotted(type(value))}.{value.name}"
     if isinstance(value, Tensor):
@@ -64,11 +64,8 @@ def tensor_source(tensor: Tensor) -> str:
     tensor = tensor.detach()
     if tensor.numel() > _MAX_LITERAL_VALUES or not tensor.numel() or _looks_random(tensor):
         return random_like(tensor, [str(size) for size in tensor.shape])
-    dtype = (
-        ""
-        if tensor.dtype in (torch.float32, torch.float64, torch.int64, torch.bool)
-        else f", dtype={tensor.dtype}"
-    )
+    is_inferred = tensor.dtype in (torch.float32, torch.float64, torch.int64, torch.bool)
+    dtype = "" if is_inferred else f", dtype={tensor.dtype}"
     return f"torch.tensor({_rounded(tensor.tolist())}{dtype})"
 
 

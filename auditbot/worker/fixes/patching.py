@@ -29,10 +29,8 @@ def source_of_file(function: FunctionType) -> str:
 def edited(source: str, edits: Iterable[Edit]) -> str:
     lines = source.encode().splitlines(keepends=True)
     for edit in sorted(edits, reverse=True):
-        after = lines[edit.end_line - 1][edit.end_column :]
-        lines[edit.line - 1 : edit.end_line] = [
-            lines[edit.line - 1][: edit.column] + edit.text.encode() + after
-        ]
+        before, after = lines[edit.line - 1][: edit.column], lines[edit.end_line - 1][edit.end_column :]
+        lines[edit.line - 1 : edit.end_line] = [before + edit.text.encode() + after]
     return b"".join(lines).decode()
 
 
@@ -50,10 +48,9 @@ class Patch:
         self._function = function_named(rewrite.function)
         self._default = rewrite.default
         old = self._function.__code__
-        # Compiled with its whole file, but not run, it keeps its closure and its `__future__` imports.
-        module = compile(
-            edited(source_of_file(self._function), rewrite.edits), old.co_filename, "exec", dont_inherit=True
-        )
+        # The whole file is compiled but not run, so the function keeps its closure and `__future__` imports.
+        source = edited(source_of_file(self._function), rewrite.edits)
+        module = compile(source, old.co_filename, "exec", dont_inherit=True)
         self._code = min(
             (code for code in _code_objects(module) if code.co_qualname == old.co_qualname),
             key=lambda code: abs(code.co_firstlineno - old.co_firstlineno),  # Overloads share the name.

@@ -34,11 +34,8 @@ def propose(case: Case, culprit: str, bench: Bench) -> list[Rewrite]:
 
 
 def _definition(function: Any) -> ast.FunctionDef:
-    line = function.__code__.co_firstlineno
-    definitions = (
-        node for node in ast.walk(ast.parse(source_of_file(function))) if isinstance(node, ast.FunctionDef)
-    )
-    return next(node for node in definitions if _first_line(node) == line)
+    line, nodes = function.__code__.co_firstlineno, ast.walk(ast.parse(source_of_file(function)))
+    return next(node for node in nodes if isinstance(node, ast.FunctionDef) and _first_line(node) == line)
 
 
 def _first_line(node: ast.FunctionDef) -> int:
@@ -71,9 +68,9 @@ class _Matcher(aten.Watcher):
         if not frames or (place := (frames[-1].f_code, frames[-1].f_lasti, op)) in self._seen:
             return
         self._seen.add(place)
-        node = running_call(frames[-1], self._definition)
-        for pattern in self._patterns if node else ():
-            assert node
+        if not (node := running_call(frames[-1], self._definition)):
+            return
+        for pattern in self._patterns:
             site = Site(aten.short_name(op), args, kwargs, error, node, self._definition, frames[-1])
             with suppress(Exception):  # The source is not of the form that the pattern expects.
                 for summary, replacement in pattern(site):

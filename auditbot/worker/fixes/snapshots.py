@@ -32,8 +32,8 @@ def snapshot(request: Snapshot, bench: Bench) -> SnapshotTaken:
                 torch.save((results.values, results.gradients), request.save_to)
             if request.compare_with and Path(request.compare_with).exists():
                 other_values, other_gradients = torch.load(request.compare_with, weights_only=True)
-                values = _difference(results.values, other_values)
-                gradients = _difference(results.gradients, other_gradients)
+                values = _compared(results.values, other_values)
+                gradients = _compared(results.gradients, other_gradients)
     return SnapshotTaken(seconds=seconds, counts=counts, values=values, gradients=gradients)
 
 
@@ -47,7 +47,7 @@ def _seconds(case: Case, bench: Bench) -> dict[str, float]:
         return {CPU: median(sample() for _ in range(bench.config.timing.min_samples))}
 
 
-def _difference(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None) -> Compared | None:
+def _compared(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None) -> Compared | None:
     if not ours and not theirs:
         return None
     verdict, largest = judge_edit(theirs or {}, ours)

@@ -21,7 +21,7 @@ class Scenario:
     name: str
     case: Case
     seed: int = 0
-    change: Callable[[Tensor], Tensor] | None = None  # of each input that is shaped like the first
+    change: Callable[[Tensor], Tensor] | None = None  # applied to each input shaped like the first
     dtype: torch.dtype = torch.float32
 
 
@@ -32,6 +32,7 @@ class Computed:
 
 
 def through_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an aten call on the CPU, and return its results on the device of its inputs."""
     like = next(tensor for tensor in flat_tensors(args) if not tensor.is_cpu)
     on_cpu, named = map_tensors((args, kwargs), Tensor.cpu)
     return map_tensors(
@@ -77,11 +78,9 @@ def results_of(trial: Scenario, device_type: str, bench: Bench) -> Computed:
 
 
 def _with_gradients(variables: dict[str, object], trial: Scenario) -> dict[str, Tensor]:
-    inputs = {
-        name: value
-        for name, value in variables.items()
-        if isinstance(value, Tensor) and value.is_floating_point()
-    }
+    """Put the trial's inputs into `variables`, and return the tensors whose gradients are compared."""
+    tensors = {name: value for name, value in variables.items() if isinstance(value, Tensor)}
+    inputs = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
     first_shape = next((tensor.shape for tensor in inputs.values()), None)
     leaves = {}
     for name, tensor in inputs.items():
@@ -91,9 +90,7 @@ def _with_gradients(variables: dict[str, object], trial: Scenario) -> dict[str, 
     if isinstance(module := variables.get("module"), nn.Module):
         if trial.dtype != torch.float32:
             nn.Module.to(module, trial.dtype)
-        leaves |= {
-            f"module.{name}": weight for name, weight in module.named_parameters() if weight.requires_grad
-        }
+        leaves |= {name: weight for name, weight in module.named_parameters("module") if weight.requires_grad}
     return leaves
 
 

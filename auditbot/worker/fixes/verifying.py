@@ -32,19 +32,19 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
     check = _Check(patch, bench, is_librarys_own=rewrite.default is not None)
     for trial in trials(small_cases, bench.config.sweep.seeds):
         check.run(trial)
-    if check.value_difference is None:
+    if not check.value_differences:
         raise Rejected("the op returns no tensor to compare")
     if bench.device.predicted:
         check.unchecked.append(f"a real {bench.device.type.upper()} device")
-    if check.gradient_difference is None:
+    if not check.gradient_differences:
         check.unchecked.append("gradients")
     return Fix(
         rewrite=rewrite,
         shape=(timed_case or small_cases[0]).shape,
         gains=gains,
-        value_difference=check.value_difference,
-        gradient_difference=check.gradient_difference,
-        checked=tuple(dict.fromkeys(check.checked)),
+        value_difference=max(check.value_differences),
+        gradient_difference=max(check.gradient_differences, default=None),
+        checked=tuple(name + reservation for name, reservation in check.checked.items()),
         unchecked=(*dict.fromkeys(check.unchecked), *_NEVER_CHECKED),
     )
 
@@ -54,9 +54,9 @@ class _Check:
     patch: Patch
     bench: Bench
     is_librarys_own: bool  # one of the op's documented alternatives
-    value_difference: float | None = None
-    gradient_difference: float | None = None
-    checked: list[str] = field(default_factory=list)
+    value_differences: list[float] = field(default_factory=list)  # in the float32 trials
+    gradient_differences: list[float] = field(default_factory=list)
+    checked: dict[str, str] = field(default_factory=dict)  # each trial's name, with any reservation
     unchecked: list[str] = field(default_factory=list)
 
     def run(self, trial: Scenario) -> None:
@@ -65,8 +65,7 @@ class _Check:
             self.unchecked.append(f"{trial.name}, which the op does not take")
             return
         self._compare(trial, CPU, on_cpu)
-        if not any(entry.startswith(trial.name) for entry in self.checked):
-            self.checked.append(trial.name)
+        self.checked.setdefault(trial.name, "")
         device_type = self.bench.device.type
         if on_device := self._original(trial, device_type):
             self._compare(trial, device_type, on_device)
@@ -96,34 +95,30 @@ class _Check:
         except CASE_ERRORS as error:
             raise Rejected(f"{where} it raises {describe(error):.200}") from None
         values = _difference(old.values, new.values, f"{where} the values differ")
-        gradients = None
+        gradients = []
         if new.gradients is None and not needs_backward:
             self.unchecked.append(f"gradients on {device_type.upper()}, whose backward pass fails")
         elif old.gradients is not None:
             try:
                 gradients = _difference(old.gradients, new.gradients, f"{where} the gradients differ")
             except Rejected:
-                # The library may choose which of equal values gets the gradient; the reader must know.
+                # A library's own alternative may give the gradient to another of several equal values.
                 if not (self.is_librarys_own and trial.name == TIED_VALUES):
                     raise
-                self.checked.append(f"{TIED_VALUES} (where the gradients differ: only the values agree)")
+                self.checked[trial.name] = " (where the gradients differ: only the values agree)"
                 return
         if trial.dtype == torch.float32:
-            self.value_difference = _larger(self.value_difference, values)
-            self.gradient_difference = _larger(self.gradient_difference, gradients)
+            self.value_differences += values
+            self.gradient_differences += gradients
 
 
-def _larger(first: float | None, second: float | None) -> float | None:
-    return max((number for number in (first, second) if number is not None), default=None)
-
-
-def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> float | None:
-    """Return the largest absolute difference, or raise Rejected unless the judge finds them the same."""
+def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
+    """Return the largest absolute difference, if there are tensors. Raise Rejected unless they agree."""
     verdict, largest = judge_edit(old, new)
     if verdict != SAME:
         where = f", by {largest:.3g} in {verdict.wrong.output}" if verdict.wrong and largest else ""
         raise Rejected(complaint + where)
-    return largest
+    return [] if largest is None else [largest]
 
 
 def _gains(patch: Patch, case: Case, bench: Bench) -> Iterator[Gain]:

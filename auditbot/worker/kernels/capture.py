@@ -16,10 +16,11 @@ from auditbot.worker.kernels.script import script_of
 _UNSUPPORTED = "an argument that is no dense tensor or plain value"
 # In a sweep, a storage up to this size keeps its values. A larger one gets random ones in its range.
 _KEPT_ELEMENTS = 128
+_IDENTITY = ("op", "call", "call_id", "shape", "setting")  # what a kernel's case keeps of the op's case
 
 
 def captured(op: Any, arguments: dict[str, Any], operand_of: Callable[[Tensor], Operand]) -> AtenCall:
-    """`operand_of` decides where a tensor's values are kept. Raise Unwritable for a call that has no form."""
+    """Return a live call as data, or raise Unwritable. `operand_of` decides where values are kept."""
 
     def described(value: Any) -> Any:
         match value:
@@ -47,9 +48,8 @@ def stored_operand(tensor: Tensor, file: str, position: int) -> Operand:
     """Return a tensor as a view of a whole storage that is kept at that place."""
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), size)
-    return Operand(
-        _torch_name(tensor.dtype), layout, Stored(file, position, _torch_name(tensor.dtype), layout)
-    )
+    dtype = _torch_name(tensor.dtype)
+    return Operand(dtype, layout, Stored(file, position, dtype, layout))
 
 
 def kernel_case(within: Case, op: Any, arguments: dict[str, Any]) -> Case | None:
@@ -68,15 +68,7 @@ def kernel_case(within: Case, op: Any, arguments: dict[str, Any]) -> Case | None
         case = script_of([captured(op, arguments, operand_of)], lambda stored: storages[stored.position])
     except Unwritable:
         return None
-    return replace(
-        within,
-        placement=case.placement,
-        imports=case.imports,
-        setup=case.setup,
-        invocation=case.invocation,
-        trusted=True,
-        random=False,
-    )
+    return replace(case, **{name: getattr(within, name) for name in _IDENTITY})
 
 
 def _torch_name(constant: object) -> str:

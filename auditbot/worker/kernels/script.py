@@ -21,12 +21,12 @@ from auditbot.worker.core.bench import Refused
 from auditbot.worker.core.literals import random_within
 
 _MAX_LITERAL_VALUES = 128
-# Between and around the values of a rebuilt view, so that a kernel that reads there goes wrong.
+# Fills the gaps in a rebuilt view's storage, so that a kernel that reads them gives wrong values.
 # Among integers the filler is 0, which is a valid index.
 _FLOAT_FILLER = 7
 
 Read = Callable[[Stored], Tensor]  # gives a whole storage
-Write = Callable[[Tensor], str]  # gives an expression for a contiguous copy of a tensor
+Spell = Callable[[Tensor], str]  # gives an expression for a contiguous copy of a tensor
 
 
 def literal(tensor: Tensor) -> str:
@@ -40,13 +40,13 @@ def literal(tensor: Tensor) -> str:
     return f"torch.frombuffer({data}, dtype={tensor.dtype}).reshape({tuple(tensor.shape)})"
 
 
-def script_of(calls: Sequence[AtenCall], read: Read, write: Write = literal) -> Case:
+def script_of(calls: Sequence[AtenCall], read: Read, spell: Spell = literal) -> Case:
     """Return the last call as a case, which makes the others first. The operands are x0, x1 and so on."""
     *earlier, call = calls
     lines = []
     for other in earlier:
-        lines += [*_setup(other, read, write), f"{_invocation(other)}  # an earlier call", ""]
-    setup = "\n".join([*lines, *_setup(call, read, write)])
+        lines += [*_setup(other, read, spell), f"{_invocation(other)}  # an earlier call", ""]
+    setup = "\n".join([*lines, *_setup(call, read, spell)])
     return Case(
         op=call.kernel,
         placement=Placement.KERNEL,
@@ -94,7 +94,7 @@ def _invocation(call: AtenCall) -> str:
     return f"torch.ops.aten.{call.name}.{call.overload}({', '.join(arguments)})"
 
 
-def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
+def _setup(call: AtenCall, read: Read, spell: Spell) -> list[str]:
     """Move whole storages and view them there: moving a view would close its gaps and lose its offset."""
     lines: list[str] = []
     storages: dict[object, str] = {}
@@ -102,21 +102,21 @@ def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
     for index, (operand, identity) in enumerate(zip(call.operands, identities, strict=True)):
         layout, move = operand.layout, "" if operand.on_cpu else ".to(device)"
         if layout.is_plain and identities.count(identity) == 1:
-            lines.append(f"x{index} = {_values(operand, layout.shape, read, write)}{move}")
+            lines.append(f"x{index} = {_values(operand, layout.shape, read, spell)}{move}")
             continue
         as_view = f".as_strided({layout.shape}, {layout.strides}, {layout.offset})"
         if identity not in storages:
             name, size, dtype = f"storage{index}", layout.storage_size, constant(operand.dtype)
             storages[identity] = name
             if not operand.stored:
-                lines.append(f"{name} = {_values(operand, (size,), read, write)}{move}")
+                lines.append(f"{name} = {_values(operand, (size,), read, spell)}{move}")
             elif not operand.rebuilt:
-                lines.append(f"{name} = {write(read(operand.stored).to(dtype))}{move}")
+                lines.append(f"{name} = {spell(read(operand.stored).to(dtype))}{move}")
             else:
                 filler = _FLOAT_FILLER if dtype.is_floating_point else 0
                 lines += [
                     f"{name} = torch.full(({size},), {filler}, dtype={dtype})",
-                    f"{name}[torch.arange({size}){as_view}] = {_values(operand, layout.shape, read, write)}",
+                    f"{name}[torch.arange({size}){as_view}] = {_values(operand, layout.shape, read, spell)}",
                     *([f"{name} = {name}{move}"] if move else []),
                 ]
         lines.append(f"x{index} = {storages[identity]}{as_view}")
@@ -124,12 +124,12 @@ def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
 
 
 def _storage_identity(operand: Operand, index: int) -> object:
-    """Return what is equal for operands that share a storage. An empty one has the next one's position."""
+    """Return a key that operands with one storage share. An empty storage has no position of its own."""
     is_shared = not operand.rebuilt and operand.layout.storage_size
     return (operand.stored.position, operand.dtype) if operand.stored and is_shared else index
 
 
-def _values(operand: Operand, shape: tuple[int, ...], read: Read, write: Write) -> str:
+def _values(operand: Operand, shape: tuple[int, ...], read: Read, spell: Spell) -> str:
     """Return a contiguous tensor of that shape: random, or the recorded view cut or repeated to fit."""
     dtype = constant(operand.dtype)
     if not math.prod(shape):
@@ -143,9 +143,9 @@ def _values(operand: Operand, shape: tuple[int, ...], read: Read, write: Write) 
     view = read(operand.stored).as_strided(recorded.shape, recorded.strides, recorded.offset)
     tile = view[tuple(map(slice, shape))].to(dtype)
     if tile.shape == shape:
-        return write(tile)
+        return spell(tile)
     repeats = [math.ceil(size / max(have, 1)) for size, have in zip(shape, tile.shape, strict=True)]
-    return f"{write(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
+    return f"{spell(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
 
 
 def _python(value: Any) -> str:
