@@ -12,9 +12,8 @@ from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest
 from auditbot.engine.findings import as_findings
 from auditbot.engine.pool.pool import Pool
-from auditbot.engine.replay.stages import ReplayStages
+from auditbot.engine.replay.stages import ReplayStages, as_symptoms
 from auditbot.engine.replay.suite import LOG, log_ending, record_suite, require_pytest, was_cut_off
-from auditbot.engine.replay.suspects import as_symptoms
 from auditbot.engine.replay.variants import narrowed
 from auditbot.engine.running import Runner, opened
 from auditbot.errors import AuditError, InputError

@@ -1,4 +1,7 @@
-"""Opens, resumes and finishes a run. `sweep`, `replay` and `check` all go through it."""
+"""Surveys the library and the device, and opens, resumes and finishes a run.
+
+`sweep`, `replay` and `check` all go through it.
+"""
 
 import os
 import shlex
@@ -9,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -18,8 +22,7 @@ from auditbot.config.overrides import SweepRequest, with_request
 from auditbot.engine.pool.journal import Journal
 from auditbot.engine.pool.pool import Pool
 from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.survey import ask_for, survey_with, warnings_about_the_copy
-from auditbot.errors import InputError
+from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import withheld_variables
 from auditbot.records.digests import unordered_digest
@@ -31,6 +34,10 @@ from auditbot.runs import folder
 from auditbot.terminal import note
 
 _RESUME = "--resume goes on with them."
+_VERSIONS = ("library", "library_version", "commit", "torch_version")
+_MUST_MATCH = (*_VERSIONS, "device", "chip")  # for a run to be resumed
+
+R = TypeVar("R", bound=messages.Message)
 
 
 class Runner:
@@ -133,10 +140,6 @@ def _unfinished(measurements: Sequence[Measurement]) -> Iterator[str]:
             yield f"{text.format(len(ops))} {_RESUME}"
 
 
-_VERSIONS = ("library", "library_version", "commit", "torch_version")
-_MUST_MATCH = (*_VERSIONS, "device", "chip")  # for a run to be resumed
-
-
 def config_digest(config: Config, library_root: str = "") -> str:
     """Return a digest of the settings that bear on what is measured, and of the library's source."""
     library = msgspec.structs.asdict(config.for_library(config.library))
@@ -186,3 +189,37 @@ def _as_typed(options: Options) -> tuple[str, str, str]:
         f"--shard {options.shard[0]}/{options.shard[1]}" if options.shard else "no --shard",
         f"--timeout {options.timeout_s:g}",
     )
+
+
+def survey_with(worker: Worker) -> messages.Surveyed:
+    """Settle the worker's device, then describe the environment and list the public ops."""
+    chosen = worker.start().device
+    if worker.config.device != chosen:
+        for line in worker.log.splitlines():
+            if line.startswith(messages.PASSED_OVER):
+                note(line)
+        worker.config = replace(worker.config, device=chosen)
+        if worker.config.devices[chosen].variables:
+            worker.close()  # The next worker starts with the device's variables.
+    return ask_for(messages.Surveyed, worker, messages.Survey())
+
+
+def warnings_about_the_copy(worker: Worker) -> Iterator[str]:
+    """Say when the copy of the library in use may not be the one that the user means to measure."""
+    root = Path(worker.start().library_root)
+    for part in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        if not Path(part).exists():
+            yield f"{part} is on PYTHONPATH, but does not exist. The copy in use is {root}."
+    for place in (Path(), Path("src")):
+        if (place / root.name / "__init__.py").is_file() and (place / root.name).resolve() != root.resolve():
+            yield f"The copy in use is {root}, not the checkout here. For that one, set PYTHONPATH={place}"
+
+
+def ask_for(reply_type: type[R], worker: Worker, request: messages.Request) -> R:
+    reply = worker.ask(request, worker.config.workers.start_timeout_s)
+    if not isinstance(reply, reply_type):
+        raise AuditError(
+            f"A worker died while it examined {worker.config.library} and the device; it printed: "
+            f"{worker.last_line}. Check that each module of the library can be imported."
+        )
+    return reply

@@ -26,8 +26,7 @@ from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.search import find_calls
 from auditbot.worker.core.bench import CASE_ERRORS, Bench, Refused
 from auditbot.worker.fixes.proposing import propose
-from auditbot.worker.fixes.snapshots import snapshot
-from auditbot.worker.fixes.verifying import verify
+from auditbot.worker.fixes.verifying import snapshot, verify
 from auditbot.worker.measure.attribution import attribute
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.environment import describe_environment

@@ -11,7 +11,7 @@ from auditbot.records.runs import OpTotals, Sweep
 from auditbot.records.state import LaneHistory, Stamp, TrackerState
 from auditbot.runs.comparison import compare_sweeps
 from auditbot.runs.coverage import Coverage
-from auditbot.runs.merging import merge_sweeps
+from auditbot.runs.loading import merge_sweeps
 from auditbot.triage import markers
 from tests.support.github.story import story
 from tests.support.github.sweeps import bug, missing_kernel, save, sweep

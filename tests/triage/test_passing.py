@@ -9,7 +9,7 @@ from auditbot.records.cases import CallId
 from auditbot.records.measurements import Fault, Timing
 from auditbot.records.state import LaneHistory, Stamp
 from auditbot.runs.coverage import Coverage
-from auditbot.runs.merging import merge_sweeps
+from auditbot.runs.loading import merge_sweeps
 from auditbot.runs.ordering import is_older, lane_name
 from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sweep
 

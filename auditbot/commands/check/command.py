@@ -10,8 +10,7 @@ from pkgutil import iter_modules
 from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest
 from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.survey import survey_with
-from auditbot.engine.running import opened
+from auditbot.engine.running import opened, survey_with
 from auditbot.engine.sweep.selection import failed_recipes, unmatched_names
 from auditbot.engine.sweep.stages import SweepStages
 from auditbot.errors import AuditError, InputError, did_you_mean

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from auditbot.config import Config
 from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.survey import ask_for, survey_with, warnings_about_the_copy
+from auditbot.engine.running import ask_for, survey_with, warnings_about_the_copy
 from auditbot.engine.sweep.selection import unmatched_names
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages

@@ -23,7 +23,7 @@ from auditbot.render.selftest import rehearsed_templates
 from auditbot.render.summary import describe_actions, print_decisions, print_diffs, print_findings
 from auditbot.runs import folder, loading
 from auditbot.runs.audit import Audit
-from auditbot.runs.merging import merge_sweeps
+from auditbot.runs.loading import merge_sweeps
 from auditbot.terminal import note, say
 from auditbot.triage.board import Known
 

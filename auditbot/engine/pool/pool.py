@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from auditbot.config import Config
 from auditbot.engine.pool.journal import Journal, key_of
 from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.progress import Progress
 from auditbot.engine.pool.supervision import run_job
 from auditbot.protocol import messages
 from auditbot.records.base import GB
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason
+from auditbot.terminal import Progress
 
 T = TypeVar("T")
 Ask = Callable[[messages.Job], Measurement]

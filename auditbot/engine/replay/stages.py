@@ -1,25 +1,34 @@
-"""The stages of a replay: recorded calls, their variants, shrinking, confirmation, then times."""
+"""The stages of a replay: recorded calls, their variants, shrinking, confirmation, then times.
+
+A call that is tried is a Trial. One that fails or is slow is a Suspect, and one that does so again
+in a fresh process is a Proof.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from msgspec.structs import replace
 
 from auditbot.config import Config
+from auditbot.engine.findings import Symptom
 from auditbot.engine.pool.pool import Ask, Pool
-from auditbot.engine.replay import shrinking, variants
-from auditbot.engine.replay.suspects import Proof, Suspect, Trial, by_kernel, cause_of
+from auditbot.engine.replay import variants
 from auditbot.protocol.messages import Replay, TimeCall, WriteCall
+from auditbot.records.base import Record
 from auditbot.records.calls import AtenCall, RecordedCall
-from auditbot.records.cases import Case
+from auditbot.records.cases import Case, Op, Placement
 from auditbot.records.digests import error_gist
-from auditbot.records.measurements import Measurement, Timing
+from auditbot.records.findings import Evidence, ShapeFigures, Sighting
+from auditbot.records.kinds import Kind
+from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.reasons import Reason
-from auditbot.records.replays import ReplayTotals, Variant
+from auditbot.records.replays import KERNEL_SUBJECT, Replayed, ReplayEvidence, ReplayTotals, Variant
 from auditbot.records.runs import LaunchCost
 
+_MAX_SUBJECTS = 20
 # Limits on calls that kill their worker: each costs a new process, and a hang costs a whole timeout.
 _MAX_DEATHS_IN_A_ROW = 10
 _MAX_DEATHS_TO_SHRINK = 2
@@ -27,6 +36,120 @@ _MAX_SHRINKING_STEPS = 120
 _EARLIER_CALLS = 3
 _TIMED_CALLS = 2
 _TIMED_ELEMENTS = 2**18
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A recorded call, or a variant of one."""
+
+    recorded: RecordedCall
+    variant: Variant
+    call: AtenCall
+
+    def job_fields(self, folder: Path, call: AtenCall | None = None) -> tuple[AtenCall, Replayed, str]:
+        """Return the fields of a job for this trial, or for `call`, a shrunk form that is labelled so."""
+        variant = Variant.SHRINKING if call else self.variant
+        call = call or self.call
+        return call, Replayed(self.recorded.signature, variant, call.shapes), str(folder)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A trial that failed or was slow once, and is not yet confirmed."""
+
+    trial: Trial
+    fault: Fault | None = None
+    timing: Timing | None = None
+
+    @property
+    def cause(self) -> tuple[Kind, str]:
+        return cause_of(self.fault, self.trial.call) if self.fault else ("slow-path", self.trial.call.kernel)
+
+
+class Proof(Record):
+    """A suspect that failed again, or was slow again, when a fresh process ran its reproducer."""
+
+    suspect: Suspect
+    call: AtenCall
+    script: Case
+    fault: Fault | None = None
+    timing: Timing | None = None
+    neighbour: AtenCall | None = None
+    order_dependent: bool = False
+
+
+def cause_of(fault: Fault, call: AtenCall) -> tuple[Kind, str]:
+    # The kernel is named without its overload, as in a sweep, so that both give the same finding id.
+    return fault.kind, (fault.aten_op or call.kernel).partition(".")[0]
+
+
+def by_kernel(suspects: list[Suspect]) -> list[list[Suspect]]:
+    """Group suspects by kernel and kind, each group with the best one to show first."""
+    groups: dict[tuple[Kind, str], list[Suspect]] = {}
+    for suspect in sorted(suspects, key=_fitness_to_show):
+        groups.setdefault(suspect.cause, []).append(suspect)
+    return [groups[cause] for cause in sorted(groups)]
+
+
+def _fitness_to_show(suspect: Suspect) -> tuple[bool, bool, float, str, str]:
+    trial = suspect.trial
+    weight = -suspect.timing.ratio if suspect.timing else trial.call.elements
+    is_made_up = trial.variant != Variant.AS_RECORDED
+    return is_made_up, not trial.recorded.frames, weight, trial.recorded.signature, trial.variant
+
+
+def as_symptoms(proof: Proof, suspects: Sequence[Suspect], ops: Sequence[Op]) -> list[Symptom]:
+    """Return a confirmed cause as each op shows it, with the proof first."""
+    (kind, kernel), trial = proof.suspect.cause, proof.suspect.trial
+    names = {op.definition: op.name for op in ops}
+    frame = trial.recorded.frames[-1] if trial.recorded.frames else None
+    figures = ShapeFigures(proof.call.shapes, timing=proof.timing, first_timing=proof.suspect.timing)
+    evidence = Evidence(
+        op=_subject(trial, names),
+        placement=Placement.KERNEL,
+        shape=proof.call.shapes,
+        fault=replace(proof.fault, aten_op=kernel, in_kernel=True) if proof.fault else None,
+        figures=(figures,) if proof.timing else (),
+        replay=ReplayEvidence(
+            variant=trial.variant,
+            test=trial.recorded.test,
+            frame=frame,
+            backward=trial.recorded.backward,
+            recorded=trial.recorded.call.describe(),
+            smallest=proof.call.describe(),
+            neighbour=proof.neighbour.describe() if proof.neighbour else None,
+            order_dependent=proof.order_dependent,
+            signatures=len({suspect.trial.recorded.signature for suspect in suspects}),
+        ),
+    )
+    # One sighting for each op is enough to tell later that it passes. More would bloat the issue's marker.
+    shown_by: dict[str, Trial] = {}
+    for suspect in (proof.suspect, *suspects):
+        shown_by.setdefault(_subject(suspect.trial, names), suspect.trial)
+    return [
+        Symptom(
+            kind=kind,
+            owner="torch",
+            culprit=kernel,
+            location=frame.location if frame else None,
+            aten_op=kernel,
+            case=proof.script,
+            evidence=replace(evidence, op=op),
+            sightings=(Sighting(op, "replay", seen.variant, seen.call.shapes),),
+            rests_on_timing=proof.timing is not None,
+        )
+        for op, seen in list(shown_by.items())[:_MAX_SUBJECTS]
+    ]
+
+
+def _subject(trial: Trial, names: dict[str, str]) -> str:
+    """Return the public op that made a call. Failing that, the kernel is the public name."""
+    for frame in trial.recorded.frames:
+        module, _, qualified = frame.function.partition(":")
+        if name := names.get(f"{module}:{qualified.partition('.')[0]}"):
+            return name
+    return KERNEL_SUBJECT + trial.call.name
+
 
 Attempt = tuple[
     Suspect, AtenCall, tuple[AtenCall, ...]
@@ -116,7 +239,7 @@ class ReplayStages:
         assert fault
         steps = deaths = 0
 
-        def attempt(call: AtenCall) -> shrinking.Reproduction:
+        def attempt(call: AtenCall) -> variants.Reproduction:
             nonlocal steps, deaths
             if steps >= _MAX_SHRINKING_STEPS or deaths >= _MAX_DEATHS_TO_SHRINK:
                 return "other"
@@ -129,9 +252,9 @@ class ReplayStages:
                     return "same"
             return "pass" if measurement.outcome == "pass" else "other"
 
-        smallest = shrinking.shrink(trial.call, attempt)
+        smallest = variants.shrink(trial.call, attempt)
         steps = deaths = 0
-        return smallest, shrinking.passing_neighbour(smallest, attempt)
+        return smallest, variants.passing_neighbour(smallest, attempt)
 
     def _calls_before(self, trial: Trial) -> tuple[AtenCall, ...]:
         """Return the first calls with its shapes, which would have filled a cache, and the latest ones."""
@@ -177,7 +300,7 @@ class ReplayStages:
 
         def confirm(group: list[Suspect], ask: Ask) -> None:
             suspect, trial = group[0], group[0].trial
-            for call in (shrinking.with_random_values(trial.call), trial.call):
+            for call in (variants.with_random_values(trial.call), trial.call):
                 timing = ask(TimeCall(*trial.job_fields(self._folder, call))).timing
                 if is_slow(timing) and (script := self._script(trial, call, (), ask)):
                     self._proofs[suspect.cause] = Proof(suspect, call, script, timing=timing)

@@ -17,11 +17,11 @@ import msgspec
 
 from auditbot.config import Config
 from auditbot.engine.pool.launcher import kill_group, tail_of
-from auditbot.engine.pool.progress import Progress
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol.isolation import suite_environment
 from auditbot.protocol.recording import SETTINGS_VARIABLE, Settings, read_tally
 from auditbot.runs.folder import writing_to
+from auditbot.terminal import Progress
 
 LOG = "pytest.log"
 _RUNNING = "running"  # holds pytest's arguments for as long as it runs

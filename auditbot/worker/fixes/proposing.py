@@ -17,7 +17,7 @@ from auditbot.worker.catalog.signatures import description
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.fixes.patching import function_named, make_rewrite, source_of_file
-from auditbot.worker.fixes.trials import through_cpu
+from auditbot.worker.fixes.verifying import through_cpu
 
 _MAX_CHOICES = 5
 

@@ -1,22 +1,125 @@
-"""Checks a rewrite on the real call: values, gradients, and time. One that fails is dropped."""
+"""Does edited code give the same values and gradients, and is it faster?
 
-from collections.abc import Iterator
+`verify` asks that of a proposed rewrite, and `snapshot` of two checkouts of the library.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from auditbot.protocol.error_kinds import describe
+from auditbot.protocol.error_kinds import classify_error, describe
+from auditbot.protocol.messages import Compared, Snapshot, SnapshotTaken
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Gain, Rewrite
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
+from auditbot.worker.core import aten
+from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.core.tensors import flat_tensors, map_tensors, named_tensors
 from auditbot.worker.fixes.patching import Patch
-from auditbot.worker.fixes.trials import TIED_VALUES, Computed, CpuFallback, Scenario, results_of, trials
 from auditbot.worker.judge.outputs import judge_edit
 from auditbot.worker.judge.verdicts import SAME
-from auditbot.worker.measure.timing import sampler, timing_conditions
+from auditbot.worker.measure.counts import count
+from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
+
+TIED_VALUES = "tied values"
 
 _NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    case: Case
+    seed: int = 0
+    change: Callable[[Tensor], Tensor] | None = None  # applied to each input shaped like the first
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Computed:
+    values: dict[str, Tensor]  # on the CPU
+    gradients: dict[str, Tensor] | None  # None if the backward pass failed
+
+
+def through_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an aten call on the CPU, and return its results on the device of its inputs."""
+    like = next(tensor for tensor in flat_tensors(args) if not tensor.is_cpu)
+    on_cpu, named = map_tensors((args, kwargs), Tensor.cpu)
+    return map_tensors(
+        op(*on_cpu, **named), lambda out: like.new_empty(out.shape, dtype=out.dtype).copy_(out)
+    )
+
+
+class CpuFallback(aten.Watcher):
+    """Lets the unchanged op run although the device lacks a kernel, as the baseline of a workaround."""
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if classify_error(error) != "missing-op":
+                raise
+            return through_cpu(op, args, kwargs)
+
+
+def trials(cases: list[Case], seeds: int) -> Iterator[Scenario]:
+    base, *others = cases
+    yield from (Scenario(f"{seeds} seeds", base, seed) for seed in range(seeds))
+    yield from (Scenario("another shape", case) for case in others)
+    # Rewrites that agree on random values often part ways on ties and at zero.
+    yield Scenario(TIED_VALUES, base, change=lambda tensor: (tensor * 4).round() / 4)
+    yield Scenario("one dim fewer", base, change=lambda tensor: tensor[0])
+    yield Scenario("one dim more", base, change=lambda tensor: torch.stack([tensor, tensor.flip(-1)]))
+    for dtype in (torch.float64, torch.float16, torch.bfloat16):
+        yield Scenario(str(dtype).removeprefix("torch."), base, dtype=dtype)
+
+
+def results_of(trial: Scenario, device_type: str, bench: Bench) -> Computed:
+    with bench.on(device_type):
+        prepared = Prepared(trial.case, device_type, trial.seed)
+        leaves = _with_gradients(prepared.variables, trial)
+        outputs = dict(named_tensors(prepared.invoke(), "result"))
+        values = {name: tensor.detach().to(CPU, copy=True) for name, tensor in outputs.items()}
+        try:
+            gradients = _gradients(outputs, leaves)
+        except (RuntimeError, TypeError):
+            gradients = None
+    return Computed(values, gradients)
+
+
+def _with_gradients(variables: dict[str, object], trial: Scenario) -> dict[str, Tensor]:
+    """Put the trial's inputs into `variables`, and return the tensors whose gradients are compared."""
+    tensors = {name: value for name, value in variables.items() if isinstance(value, Tensor)}
+    inputs = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    first_shape = next((tensor.shape for tensor in inputs.values()), None)
+    leaves = {}
+    for name, tensor in inputs.items():
+        changed = trial.change(tensor) if trial.change and tensor.shape == first_shape else tensor
+        leaves[name] = changed.to(trial.dtype).detach().requires_grad_()
+        variables[name] = leaves[name].clone()  # The op may write to its input.
+    if isinstance(module := variables.get("module"), nn.Module):
+        if trial.dtype != torch.float32:
+            nn.Module.to(module, trial.dtype)
+        leaves |= {name: weight for name, weight in module.named_parameters("module") if weight.requires_grad}
+    return leaves
+
+
+def _gradients(outputs: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    differentiable = [tensor for tensor in outputs.values() if tensor.requires_grad]
+    if not differentiable or not leaves:
+        return {}
+    # Unequal weights, since a plain sum hides a gradient that goes to the wrong element.
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.rand(out.shape, generator=generator, device=CPU).to(out) for out in differentiable]
+    found = torch.autograd.grad(differentiable, list(leaves.values()), weights, allow_unused=True)
+    return {
+        name: gradient.to(CPU) for name, gradient in zip(leaves, found, strict=True) if gradient is not None
+    }
 
 
 class Rejected(Refused):
@@ -142,3 +245,39 @@ def _gains(patch: Patch, case: Case, bench: Bench) -> Iterator[Gain]:
                 with patch.applied():
                     after.append(new())
         yield Gain(device_type, tuple(before), tuple(after))
+
+
+def snapshot(request: Snapshot, bench: Bench) -> SnapshotTaken:
+    case = request.case
+    try:
+        counts, seconds = count(case, bench), _seconds(case, bench)
+    except CASE_ERRORS as error:
+        return SnapshotTaken(error=describe(error))
+    values = gradients = None
+    if request.save_to or request.compare_with:
+        with suppress(*CASE_ERRORS):  # Some ops refuse inputs that need gradients.
+            results = results_of(Scenario("", case), bench.device.type, bench)
+            if request.save_to:
+                torch.save((results.values, results.gradients), request.save_to)
+            if request.compare_with and Path(request.compare_with).exists():
+                other_values, other_gradients = torch.load(request.compare_with, weights_only=True)
+                values = _compared(results.values, other_values)
+                gradients = _compared(results.gradients, other_gradients)
+    return SnapshotTaken(seconds=seconds, counts=counts, values=values, gradients=gradients)
+
+
+def _seconds(case: Case, bench: Bench) -> dict[str, float]:
+    if bench.device.timed:
+        timing = time_case(case, bench)
+        return {CPU: median(timing.cpu), bench.device.type: median(timing.device)}
+    with timing_conditions(bench.config.timing):
+        sample = sampler(case, CPU, bench)
+        sample()
+        return {CPU: median(sample() for _ in range(bench.config.timing.min_samples))}
+
+
+def _compared(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None) -> Compared | None:
+    if not ours and not theirs:
+        return None
+    verdict, largest = judge_edit(theirs or {}, ours)
+    return Compared(verdict == SAME, None if largest == torch.inf else largest)

@@ -24,7 +24,7 @@ from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.core.tensors import flat_tensors, map_tensors
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
 from auditbot.worker.judge.verdicts import SAME, is_close
-from auditbot.worker.kernels.capture import kernel_case
+from auditbot.worker.kernels.script import kernel_case
 
 
 class Freedom(IntEnum):

@@ -18,7 +18,7 @@ from auditbot.records.digests import short_hash
 from auditbot.worker.core import aten
 from auditbot.worker.core.literals import Unwritable
 from auditbot.worker.kernels import interception
-from auditbot.worker.kernels.capture import captured, stored_operand
+from auditbot.worker.kernels.script import captured, stored_operand
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout}

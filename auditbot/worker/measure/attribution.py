@@ -11,7 +11,7 @@ from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.core.tensors import flat_tensors
-from auditbot.worker.kernels.capture import kernel_case
+from auditbot.worker.kernels.script import kernel_case
 from auditbot.worker.measure.timing import sync_floor, timing_conditions
 
 _TOP_KERNELS = 6
