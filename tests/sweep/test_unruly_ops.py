@@ -114,6 +114,18 @@ def test_a_default_dtype_that_the_library_sets_at_import_is_kept(tmp_path):
     assert "precise" not in audit.finding("wrong-result", "cosh")["repro"]
 
 
+def test_a_count_does_not_time_out_over_the_import_of_dynamo(tmp_path):
+    (tmp_path / "cold.py").write_text(
+        "import sys, time, torch\n"
+        "def by_rows(image):\n"
+        "    if image.shape[-1] >= 256 and 'torch._dynamo' not in sys.modules:\n"
+        "        time.sleep(600)  # stands for a slow import\n"
+        "    return torch.stack([row.neg() for row in image[0, 0]])\n"
+    )
+    audit = sweep(tmp_path / "out", "--library", "cold", "--timeout", "6", path=[tmp_path])
+    assert audit.causes() == {("launch-bound", "by_rows"): {"by_rows"}}
+
+
 def test_a_worker_that_is_killed_from_outside_is_unknown_and_resume_tries_again(tmp_path):
     mark = tmp_path / "killed"
     (tmp_path / "victim.py").write_text(
