@@ -81,6 +81,7 @@ def verdict_on(work, change, change_operand=lambda operand: operand):
         (lambda: BELOW.to(torch.uint8), lambda r: r * 0, "unknown"),
         (lambda: BELOW.to(torch.int8), lambda r: r * 0, "fail"),
         (lambda: torch.searchsorted(REPEATS, DISTINCT), lambda r: r + 1000, "fail"),
+        (lambda: DISTINCT.topk(2, sorted=False), lambda r: (r[0], r[1] * 0), "fail"),
         (lambda: ZEROS_FIRST.argmax(), lambda r: r * 0, "fail"),
         (lambda: ZEROS_FIRST.argmin(), lambda r: 1 - r, "pass"),
         (lambda: TIED.sort(), lambda r: (r[0], r[1][[0, 2, 1]]), "pass"),

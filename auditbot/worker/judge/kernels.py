@@ -110,7 +110,8 @@ def _unique_parts(op: Any, arguments: dict[str, Any], cpu: Any, device: Any) -> 
         return {} if cpu is None else {"torch.tensor(result)": False}
     names = ["result"] if isinstance(cpu, Tensor) else _wanted_outputs(op, arguments, cpu, device)
     if arguments.get("sorted") is False:
-        return {f"{names[0]}.flatten().sort().values": False}
+        picked = [_values_at(names[-1], 0, arguments)] if name in aten_facts.RETURN_PLACES else []
+        return {f"{part}.flatten().sort().values": False for part in (names[0], *picked)}
     parts = dict.fromkeys(names, False)
     has_places = name in aten_facts.RETURN_PLACES and (len(names) == 2 or name in ("argmax", "argmin"))
     if has_places and not arguments.get("stable"):
