@@ -45,7 +45,7 @@ class Library:
     def script(self, name, shape="base", placement=None):
         call = self.calls(name)[0]
         case = make_case(name, call, placement or next(iter(call.builds)), shape)
-        return f"{case.prelude('cpu')}\n{case.invocation}"
+        return f"{case.prelude('cpu')}\nresult = {case.invocation}\n"
 
 
 @pytest.fixture
