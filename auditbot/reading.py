@@ -14,7 +14,7 @@ import yaml
 from yaml.composer import Composer
 
 from auditbot.errors import InputError
-from auditbot.records.base import FORMAT, MB
+from auditbot.records.base import FORMAT, MB, to_json
 
 MAX_JSON_BYTES = 512 * MB
 MAX_YAML_BYTES = 1 * MB
@@ -25,8 +25,8 @@ YAML_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 T = TypeVar("T")
 
-# What a parser's own message does not name, told from the text where it stopped.
 _TOO_DEEP = f"It is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it."
+# Common mistakes that parsers do not name: a pattern for the text where parsing stopped, and the advice.
 _FENCE = (r"\s*```", "It holds a Markdown code fence; remove the lines with ```.")
 _CURLY = (r"[\u2018\u2019\u201c\u201d]", "It has curly quotes; use straight ones.")
 _YAML_CAUSES = (
@@ -89,7 +89,7 @@ def read_json(
     except json.JSONDecodeError as error:
         problem = f"{error.msg}, at line {error.lineno}.{json_cause(text, error.pos)}"
         raise InputError(f"{path} is damaged: {problem} {remedy}") from None
-    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+    except msgspec.ValidationError as error:
         raise InputError(f"{path} is damaged: {error}. {remedy}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be one of auditbot's files. {remedy}") from None
@@ -108,7 +108,9 @@ def parse_json(text: str) -> Any:
     def real(number: str) -> float:
         return float(number) if math.isfinite(float(number)) else refuse(number)
 
-    return json.loads(text, parse_int=whole, parse_float=real, parse_constant=refuse)
+    data = json.loads(text, parse_int=whole, parse_float=real, parse_constant=refuse)
+    # An escape can spell half of a surrogate pair, which no issue or file can hold. It becomes "?".
+    return json.loads(to_json(data)) if re.search(r"\\u[dD]", text) else data
 
 
 def json_cause(text: str, position: int) -> str:
@@ -141,10 +143,8 @@ class _CheckedLoader(YAML_LOADER):  # type: ignore[misc]
     # libyaml builds nodes in C, where they cannot be checked. PyYAML's own code does it here.
     get_single_node, compose_document = Composer.get_single_node, Composer.compose_document
     compose_scalar_node = Composer.compose_scalar_node
-    compose_sequence_node, compose_mapping_node = (
-        Composer.compose_sequence_node,
-        Composer.compose_mapping_node,
-    )
+    compose_sequence_node = Composer.compose_sequence_node
+    compose_mapping_node = Composer.compose_mapping_node
 
     def __init__(self, text: str, path: Path) -> None:
         super().__init__(text)

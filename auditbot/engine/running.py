@@ -1,4 +1,7 @@
-"""Opens, resumes and finishes a run. `sweep`, `replay` and `check` all go through it."""
+"""Surveys the library and the device, and opens, resumes and finishes a run.
+
+`sweep`, `replay` and `check` all go through it.
+"""
 
 import os
 import shlex
@@ -9,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -18,8 +22,7 @@ from auditbot.config.overrides import SweepRequest, with_request
 from auditbot.engine.pool.journal import Journal
 from auditbot.engine.pool.pool import Pool
 from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.survey import ask_for, survey_with, warnings_about_the_copy
-from auditbot.errors import InputError
+from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import withheld_variables
 from auditbot.records.digests import unordered_digest
@@ -31,6 +34,10 @@ from auditbot.runs import folder
 from auditbot.terminal import note
 
 _RESUME = "--resume goes on with them."
+_VERSIONS = ("library", "library_version", "commit", "torch_version")
+_MUST_MATCH = (*_VERSIONS, "device", "chip")  # for a run to be resumed
+
+R = TypeVar("R", bound=messages.Message)
 
 
 class Runner:
@@ -97,7 +104,7 @@ class Runner:
         return Sweep(run, tuple(measurements), tuple(findings))
 
     def _with_conditions(self, run: Run) -> Run:
-        """Add the launch cost the first time. After that, a change in it shows a machine that throttles."""
+        """Measure the launch cost. The run keeps the first, and gets a note if a later one has drifted."""
         if not self.environment.timed:
             return run
         found = ask_for(messages.ConditionsFound, self.worker, messages.Conditions())
@@ -133,9 +140,6 @@ def _unfinished(measurements: Sequence[Measurement]) -> Iterator[str]:
             yield f"{text.format(len(ops))} {_RESUME}"
 
 
-_MUST_MATCH = ("library", "library_version", "commit", "torch_version", "device", "chip")
-
-
 def config_digest(config: Config, library_root: str = "") -> str:
     """Return a digest of the settings that bear on what is measured, and of the library's source."""
     library = msgspec.structs.asdict(config.for_library(config.library))
@@ -147,7 +151,7 @@ def config_digest(config: Config, library_root: str = "") -> str:
 
 
 def _sources(library_root: str) -> list[int]:
-    """A version number does not show an edit, and a commit does not show one that is uncommitted."""
+    """Return a checksum of each source file, since no version or commit shows an uncommitted edit."""
     root = Path(library_root)
     files = [root] if root.is_file() else sorted(root.rglob("*.py")) if library_root else []
     return [zlib.crc32(file.read_bytes()) for file in files if file.is_file()]
@@ -158,12 +162,7 @@ def sweep_id(environment: Environment, options: Options, started: datetime) -> s
         return uuid.uuid4().hex[:16]
     # Shards never meet before they are merged, so each derives the id from what they share.
     occasion = os.environ.get("AUDITBOT_SWEEP") or os.environ.get("GITHUB_RUN_ID") or f"{started:%G-W%V}"
-    versions = (
-        environment.library,
-        environment.library_version,
-        environment.commit,
-        environment.torch_version,
-    )
+    versions = [getattr(environment, name) for name in _VERSIONS]
     chosen = (*options.select, *options.settings)
     return unordered_digest(
         (occasion, versions, environment.device, chosen, options.shard[1], options.config_digest)
@@ -192,3 +191,37 @@ def _as_typed(options: Options) -> tuple[str, ...]:
         f"the settings {', '.join(options.settings)}" if options.settings else "all settings",
         f"--timeout {options.timeout_s:g}",
     )
+
+
+def survey_with(worker: Worker) -> messages.Surveyed:
+    """Settle the worker's device, then describe the environment and list the public ops."""
+    chosen = worker.start().device
+    if worker.config.device != chosen:
+        for line in worker.log.splitlines():
+            if line.startswith(messages.PASSED_OVER):
+                note(line)
+        worker.config = replace(worker.config, device=chosen)
+        if worker.config.devices[chosen].variables:
+            worker.close()  # The next worker starts with the device's variables.
+    return ask_for(messages.Surveyed, worker, messages.Survey())
+
+
+def warnings_about_the_copy(worker: Worker) -> Iterator[str]:
+    """Say when the copy of the library in use may not be the one that the user means to measure."""
+    root = Path(worker.start().library_root)
+    for part in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        if not Path(part).exists():
+            yield f"{part} is on PYTHONPATH, but does not exist. The copy in use is {root}."
+    for place in (Path(), Path("src")):
+        if (place / root.name / "__init__.py").is_file() and (place / root.name).resolve() != root.resolve():
+            yield f"The copy in use is {root}, not the checkout here. For that one, set PYTHONPATH={place}"
+
+
+def ask_for(reply_type: type[R], worker: Worker, request: messages.Request) -> R:
+    reply = worker.ask(request, worker.config.workers.start_timeout_s)
+    if not isinstance(reply, reply_type):
+        raise AuditError(
+            f"A worker died while it examined {worker.config.library} and the device; it printed: "
+            f"{worker.last_line}. Check that each module of the library can be imported."
+        )
+    return reply

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from auditbot.config import Config
 from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.survey import ask_for, survey_with, warnings_about_the_copy
+from auditbot.engine.running import ask_for, survey_with, warnings_about_the_copy
 from auditbot.engine.sweep.selection import unmatched_names
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
@@ -27,8 +27,8 @@ class Check:
     # A problem stops a sweep or a filing, or makes it false. After a warning it still works.
     status: Literal["ok", "skipped", "warning", "problem"]
     subject: str
-    text: str  # of a warning or a problem, it ends with the remedy
-    exit_status: int = AuditError.exit_status  # of a problem
+    text: str  # for a warning or a problem, it ends with the remedy
+    exit_status: int = AuditError.exit_status  # used only for a problem
 
 
 def problem(subject: str, error: AuditError) -> Check:
@@ -113,7 +113,7 @@ def _conditions(seen: Environment, worker: Worker) -> Iterator[Check]:
 
 
 def check_power(seen: Environment) -> Check:
-    """No hazard is good news only where the machine answered."""
+    """Report a machine with no hazards as fine, unless it does not report its state at all."""
     if any(seen.machine.get(question, "unknown") == "unknown" for question in _STATE):
         return Check("skipped", "power", "this machine does not report its power and thermal state")
     return Check("ok", "power", "on mains power, with no Low Power Mode and no thermal pressure")

@@ -1,22 +1,125 @@
-"""Checks a rewrite on the real call: values, gradients, and time. One that fails is dropped."""
+"""Does edited code give the same values and gradients, and is it faster?
 
-from collections.abc import Iterator
+`verify` asks that of a proposed rewrite, and `snapshot` of two checkouts of the library.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from auditbot.protocol.error_kinds import describe
+from auditbot.protocol.error_kinds import classify_error, describe
+from auditbot.protocol.messages import Compared, Snapshot, SnapshotTaken
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Gain, Rewrite
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
+from auditbot.worker.core import aten
+from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.core.tensors import flat_tensors, map_tensors, named_tensors
 from auditbot.worker.fixes.patching import Patch
-from auditbot.worker.fixes.trials import TIED_VALUES, Computed, CpuFallback, Scenario, results_of, trials
 from auditbot.worker.judge.outputs import judge_edit
 from auditbot.worker.judge.verdicts import SAME
-from auditbot.worker.measure.timing import sampler, timing_conditions
+from auditbot.worker.measure.counts import count
+from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
+
+TIED_VALUES = "tied values"
 
 _NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    case: Case
+    seed: int = 0
+    change: Callable[[Tensor], Tensor] | None = None  # applied to each input shaped like the first
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class Computed:
+    values: dict[str, Tensor]  # on the CPU
+    gradients: dict[str, Tensor] | None  # None if the backward pass failed
+
+
+def through_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an aten call on the CPU, and return its results on the device of its inputs."""
+    like = next(tensor for tensor in flat_tensors(args) if not tensor.is_cpu)
+    on_cpu, named = map_tensors((args, kwargs), Tensor.cpu)
+    return map_tensors(
+        op(*on_cpu, **named), lambda out: like.new_empty(out.shape, dtype=out.dtype).copy_(out)
+    )
+
+
+class CpuFallback(aten.Watcher):
+    """Lets the unchanged op run although the device lacks a kernel, as the baseline of a workaround."""
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError as error:
+            if classify_error(error) != "missing-op":
+                raise
+            return through_cpu(op, args, kwargs)
+
+
+def trials(cases: list[Case], seeds: int) -> Iterator[Scenario]:
+    base, *others = cases
+    yield from (Scenario(f"{seeds} seeds", base, seed) for seed in range(seeds))
+    yield from (Scenario("another shape", case) for case in others)
+    # Rewrites that agree on random values often part ways on ties and at zero.
+    yield Scenario(TIED_VALUES, base, change=lambda tensor: (tensor * 4).round() / 4)
+    yield Scenario("one dim fewer", base, change=lambda tensor: tensor[0])
+    yield Scenario("one dim more", base, change=lambda tensor: torch.stack([tensor, tensor.flip(-1)]))
+    for dtype in (torch.float64, torch.float16, torch.bfloat16):
+        yield Scenario(str(dtype).removeprefix("torch."), base, dtype=dtype)
+
+
+def results_of(trial: Scenario, device_type: str, bench: Bench) -> Computed:
+    with bench.on(device_type):
+        prepared = Prepared(trial.case, device_type, trial.seed)
+        leaves = _with_gradients(prepared.variables, trial)
+        outputs = dict(named_tensors(prepared.invoke(), "result"))
+        values = {name: tensor.detach().to(CPU, copy=True) for name, tensor in outputs.items()}
+        try:
+            gradients = _gradients(outputs, leaves)
+        except (RuntimeError, TypeError):
+            gradients = None
+    return Computed(values, gradients)
+
+
+def _with_gradients(variables: dict[str, object], trial: Scenario) -> dict[str, Tensor]:
+    """Put the trial's inputs into `variables`, and return the tensors whose gradients are compared."""
+    tensors = {name: value for name, value in variables.items() if isinstance(value, Tensor)}
+    inputs = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    first_shape = next((tensor.shape for tensor in inputs.values()), None)
+    leaves = {}
+    for name, tensor in inputs.items():
+        changed = trial.change(tensor) if trial.change and tensor.shape == first_shape else tensor
+        leaves[name] = changed.to(trial.dtype).detach().requires_grad_()
+        variables[name] = leaves[name].clone()  # The op may write to its input.
+    if isinstance(module := variables.get("module"), nn.Module):
+        if trial.dtype != torch.float32:
+            nn.Module.to(module, trial.dtype)
+        leaves |= {name: weight for name, weight in module.named_parameters("module") if weight.requires_grad}
+    return leaves
+
+
+def _gradients(outputs: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    differentiable = [tensor for tensor in outputs.values() if tensor.requires_grad]
+    if not differentiable or not leaves:
+        return {}
+    # Unequal weights, since a plain sum hides a gradient that goes to the wrong element.
+    generator = torch.Generator().manual_seed(0)
+    weights = [torch.rand(out.shape, generator=generator, device=CPU).to(out) for out in differentiable]
+    found = torch.autograd.grad(differentiable, list(leaves.values()), weights, allow_unused=True)
+    return {
+        name: gradient.to(CPU) for name, gradient in zip(leaves, found, strict=True) if gradient is not None
+    }
 
 
 class Rejected(Refused):
@@ -32,19 +135,19 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
     check = _Check(patch, bench, is_librarys_own=rewrite.default is not None)
     for trial in trials(small_cases, bench.config.sweep.seeds):
         check.run(trial)
-    if check.value_difference is None:
+    if not check.value_differences:
         raise Rejected("the op returns no tensor to compare")
     if bench.device.predicted:
         check.unchecked.append(f"a real {bench.device.type.upper()} device")
-    if check.gradient_difference is None:
+    if not check.gradient_differences:
         check.unchecked.append("gradients")
     return Fix(
         rewrite=rewrite,
         shape=(timed_case or small_cases[0]).shape,
         gains=gains,
-        value_difference=check.value_difference,
-        gradient_difference=check.gradient_difference,
-        checked=tuple(dict.fromkeys(check.checked)),
+        value_difference=max(check.value_differences),
+        gradient_difference=max(check.gradient_differences, default=None),
+        checked=tuple(name + reservation for name, reservation in check.checked.items()),
         unchecked=(*dict.fromkeys(check.unchecked), *_NEVER_CHECKED),
     )
 
@@ -54,9 +157,9 @@ class _Check:
     patch: Patch
     bench: Bench
     is_librarys_own: bool  # one of the op's documented alternatives
-    value_difference: float | None = None
-    gradient_difference: float | None = None
-    checked: list[str] = field(default_factory=list)
+    value_differences: list[float] = field(default_factory=list)  # in the float32 trials
+    gradient_differences: list[float] = field(default_factory=list)
+    checked: dict[str, str] = field(default_factory=dict)  # each trial's name, with any reservation
     unchecked: list[str] = field(default_factory=list)
 
     def run(self, trial: Scenario) -> None:
@@ -65,8 +168,7 @@ class _Check:
             self.unchecked.append(f"{trial.name}, which the op does not take")
             return
         self._compare(trial, CPU, on_cpu)
-        if not any(entry.startswith(trial.name) for entry in self.checked):
-            self.checked.append(trial.name)
+        self.checked.setdefault(trial.name, "")
         device_type = self.bench.device.type
         if on_device := self._original(trial, device_type):
             self._compare(trial, device_type, on_device)
@@ -96,34 +198,30 @@ class _Check:
         except CASE_ERRORS as error:
             raise Rejected(f"{where} it raises {describe(error):.200}") from None
         values = _difference(old.values, new.values, f"{where} the values differ")
-        gradients = None
+        gradients = []
         if new.gradients is None and not needs_backward:
             self.unchecked.append(f"gradients on {device_type.upper()}, whose backward pass fails")
         elif old.gradients is not None:
             try:
                 gradients = _difference(old.gradients, new.gradients, f"{where} the gradients differ")
             except Rejected:
-                # The library may choose which of equal values gets the gradient; the reader must know.
+                # A library's own alternative may give the gradient to another of several equal values.
                 if not (self.is_librarys_own and trial.name == TIED_VALUES):
                     raise
-                self.checked.append(f"{TIED_VALUES} (where the gradients differ: only the values agree)")
+                self.checked[trial.name] = " (where the gradients differ: only the values agree)"
                 return
         if trial.dtype == torch.float32:
-            self.value_difference = _larger(self.value_difference, values)
-            self.gradient_difference = _larger(self.gradient_difference, gradients)
+            self.value_differences += values
+            self.gradient_differences += gradients
 
 
-def _larger(first: float | None, second: float | None) -> float | None:
-    return max((number for number in (first, second) if number is not None), default=None)
-
-
-def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> float | None:
-    """Return the largest absolute difference, or raise Rejected unless the judge finds them the same."""
+def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
+    """Return the largest absolute difference, if there are tensors. Raise Rejected unless they agree."""
     verdict, largest = judge_edit(old, new)
     if verdict != SAME:
         where = f", by {largest:.3g} in {verdict.wrong.output}" if verdict.wrong and largest else ""
         raise Rejected(complaint + where)
-    return largest
+    return [] if largest is None else [largest]
 
 
 def _gains(patch: Patch, case: Case, bench: Bench) -> Iterator[Gain]:
@@ -147,3 +245,39 @@ def _gains(patch: Patch, case: Case, bench: Bench) -> Iterator[Gain]:
                 with patch.applied():
                     after.append(new())
         yield Gain(device_type, tuple(before), tuple(after))
+
+
+def snapshot(request: Snapshot, bench: Bench) -> SnapshotTaken:
+    case = request.case
+    try:
+        counts, seconds = count(case, bench), _seconds(case, bench)
+    except CASE_ERRORS as error:
+        return SnapshotTaken(error=describe(error))
+    values = gradients = None
+    if request.save_to or request.compare_with:
+        with suppress(*CASE_ERRORS):  # Some ops refuse inputs that need gradients.
+            results = results_of(Scenario("", case), bench.device.type, bench)
+            if request.save_to:
+                torch.save((results.values, results.gradients), request.save_to)
+            if request.compare_with and Path(request.compare_with).exists():
+                other_values, other_gradients = torch.load(request.compare_with, weights_only=True)
+                values = _compared(results.values, other_values)
+                gradients = _compared(results.gradients, other_gradients)
+    return SnapshotTaken(seconds=seconds, counts=counts, values=values, gradients=gradients)
+
+
+def _seconds(case: Case, bench: Bench) -> dict[str, float]:
+    if bench.device.timed:
+        timing = time_case(case, bench)
+        return {CPU: median(timing.cpu), bench.device.type: median(timing.device)}
+    with timing_conditions(bench.config.timing):
+        sample = sampler(case, CPU, bench)
+        sample()
+        return {CPU: median(sample() for _ in range(bench.config.timing.min_samples))}
+
+
+def _compared(ours: dict[str, Tensor] | None, theirs: dict[str, Tensor] | None) -> Compared | None:
+    if not ours and not theirs:
+        return None
+    verdict, largest = judge_edit(theirs or {}, ours)
+    return Compared(verdict == SAME, None if largest == torch.inf else largest)

@@ -1,6 +1,7 @@
-"""Writes aten calls as source that needs only torch, with the layout and values that each has.
+"""Captures a live aten call as data, and writes such data as source that needs only torch.
 
-A replay runs these same lines, so a reproducer cannot differ from what was judged.
+The source has the layout and values of each operand. A replay runs these same lines, so a
+reproducer cannot differ from what was judged.
 """
 
 import base64
@@ -12,21 +13,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from auditbot.records.calls import Argument, AtenCall, Constant, Number, Operand, Stored
+from auditbot.records.calls import Argument, AtenCall, Constant, Layout, Number, Operand, Stored
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import Refused
-from auditbot.worker.core.literals import random_within
+from auditbot.worker.core.literals import Unwritable, bounds_of, random_within
 
 _MAX_LITERAL_VALUES = 128
-# Between and around the values of a rebuilt view, so that a kernel that reads there goes wrong.
+# Fills the gaps in a rebuilt view's storage, so that a kernel that reads them gives wrong values.
 # Among integers the filler is 0, which is a valid index.
 _FLOAT_FILLER = 7
 
 Read = Callable[[Stored], Tensor]  # gives a whole storage
-Write = Callable[[Tensor], str]  # gives an expression for a contiguous copy of a tensor
+Spell = Callable[[Tensor], str]  # gives an expression for a contiguous copy of a tensor
+
+_UNSUPPORTED = "an argument that is no dense tensor or plain value"
+# In a sweep, a storage up to this size keeps its values. A larger one gets random ones in its range.
+_KEPT_ELEMENTS = 128
+_IDENTITY = ("op", "call", "call_id", "shape", "setting")  # what a kernel's case keeps of the op's case
 
 
 def literal(tensor: Tensor) -> str:
@@ -40,13 +47,13 @@ def literal(tensor: Tensor) -> str:
     return f"torch.frombuffer({data}, dtype={tensor.dtype}).reshape({tuple(tensor.shape)})"
 
 
-def script_of(calls: Sequence[AtenCall], read: Read, write: Write = literal) -> Case:
+def script_of(calls: Sequence[AtenCall], read: Read, spell: Spell = literal) -> Case:
     """Return the last call as a case, which makes the others first. The operands are x0, x1 and so on."""
     *earlier, call = calls
     lines = []
     for other in earlier:
-        lines += [*_setup(other, read, write), f"{_invocation(other)}  # an earlier call", ""]
-    setup = "\n".join([*lines, *_setup(call, read, write)])
+        lines += [*_setup(other, read, spell), f"{_invocation(other)}  # an earlier call", ""]
+    setup = "\n".join([*lines, *_setup(call, read, spell)])
     return Case(
         op=call.kernel,
         placement=Placement.KERNEL,
@@ -94,7 +101,7 @@ def _invocation(call: AtenCall) -> str:
     return f"torch.ops.aten.{call.name}.{call.overload}({', '.join(arguments)})"
 
 
-def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
+def _setup(call: AtenCall, read: Read, spell: Spell) -> list[str]:
     """Move whole storages and view them there: moving a view would close its gaps and lose its offset."""
     lines: list[str] = []
     storages: dict[object, str] = {}
@@ -102,21 +109,21 @@ def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
     for index, (operand, identity) in enumerate(zip(call.operands, identities, strict=True)):
         layout, move = operand.layout, "" if operand.on_cpu else ".to(device)"
         if layout.is_plain and identities.count(identity) == 1:
-            lines.append(f"x{index} = {_values(operand, layout.shape, read, write)}{move}")
+            lines.append(f"x{index} = {_values(operand, layout.shape, read, spell)}{move}")
             continue
         as_view = f".as_strided({layout.shape}, {layout.strides}, {layout.offset})"
         if identity not in storages:
             name, size, dtype = f"storage{index}", layout.storage_size, constant(operand.dtype)
             storages[identity] = name
             if not operand.stored:
-                lines.append(f"{name} = {_values(operand, (size,), read, write)}{move}")
+                lines.append(f"{name} = {_values(operand, (size,), read, spell)}{move}")
             elif not operand.rebuilt:
-                lines.append(f"{name} = {write(read(operand.stored).to(dtype))}{move}")
+                lines.append(f"{name} = {spell(read(operand.stored).to(dtype))}{move}")
             else:
                 filler = _FLOAT_FILLER if dtype.is_floating_point else 0
                 lines += [
                     f"{name} = torch.full(({size},), {filler}, dtype={dtype})",
-                    f"{name}[torch.arange({size}){as_view}] = {_values(operand, layout.shape, read, write)}",
+                    f"{name}[torch.arange({size}){as_view}] = {_values(operand, layout.shape, read, spell)}",
                     *([f"{name} = {name}{move}"] if move else []),
                 ]
         lines.append(f"x{index} = {storages[identity]}{as_view}")
@@ -124,30 +131,28 @@ def _setup(call: AtenCall, read: Read, write: Write) -> list[str]:
 
 
 def _storage_identity(operand: Operand, index: int) -> object:
-    """Return what is equal for operands that share a storage. An empty one has the next one's position."""
+    """Return a key that operands with one storage share. An empty storage has no position of its own."""
     is_shared = not operand.rebuilt and operand.layout.storage_size
     return (operand.stored.position, operand.dtype) if operand.stored and is_shared else index
 
 
-def _values(operand: Operand, shape: tuple[int, ...], read: Read, write: Write) -> str:
+def _values(operand: Operand, shape: tuple[int, ...], read: Read, spell: Spell) -> str:
     """Return a contiguous tensor of that shape: random, or the recorded view cut or repeated to fit."""
     dtype = constant(operand.dtype)
     if not math.prod(shape):
         return literal(torch.empty(shape, dtype=dtype))
     if not operand.stored:
-        cast = (
-            f".to({dtype})"
-            if dtype != torch.float32 and (dtype.is_floating_point or dtype.is_complex)
-            else ""
-        )
+        # The lines run here, where the library may have changed the default dtype, and in a reproducer.
+        is_default = dtype == torch.float32 == torch.get_default_dtype()
+        cast = f".to({dtype})" if not is_default and (dtype.is_floating_point or dtype.is_complex) else ""
         return random_within(operand.bounds, dtype, [*map(str, shape)] or ["()"]) + cast
     recorded = operand.stored.layout
     view = read(operand.stored).as_strided(recorded.shape, recorded.strides, recorded.offset)
     tile = view[tuple(map(slice, shape))].to(dtype)
     if tile.shape == shape:
-        return write(tile)
+        return spell(tile)
     repeats = [math.ceil(size / max(have, 1)) for size, have in zip(shape, tile.shape, strict=True)]
-    return f"{write(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
+    return f"{spell(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
 
 
 def _python(value: Any) -> str:
@@ -156,3 +161,65 @@ def _python(value: Any) -> str:
     if isinstance(value, complex):
         return f"complex({_python(value.real)}, {_python(value.imag)})"
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+
+def captured(op: Any, arguments: dict[str, Any], operand_of: Callable[[Tensor], Operand]) -> AtenCall:
+    """Return a live call as data, or raise Unwritable. `operand_of` decides where values are kept."""
+
+    def described(value: Any) -> Any:
+        match value:
+            case None | bool() | int() | str():
+                return value
+            case float() | complex():
+                return Number(repr(value), isinstance(value, complex))
+            case list() | tuple() if not any(isinstance(item, list | tuple) for item in value):
+                return tuple(map(described, value))
+            case torch.Generator():
+                return None
+            case torch.device() if value.type != "meta":
+                return Constant("device")
+            case torch.dtype() | torch.memory_format() | torch.strided:
+                return Constant(_torch_name(value))
+            case Tensor() if _is_dense(value):
+                return operand_of(value)
+        raise Unwritable(_UNSUPPORTED)
+
+    described_arguments = {name: described(value) for name, value in arguments.items()}
+    return AtenCall(aten.short_name(op), aten.overload_name(op), described_arguments)
+
+
+def stored_operand(tensor: Tensor, file: str, position: int) -> Operand:
+    """Return a tensor as a view of a whole storage that is kept at that place."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), size)
+    dtype = _torch_name(tensor.dtype)
+    return Operand(dtype, layout, Stored(file, position, dtype, layout))
+
+
+def kernel_case(within: Case, op: Any, arguments: dict[str, Any]) -> Case | None:
+    """Return one of a case's aten calls as a case that needs only torch, if it can be written."""
+    storages: dict[int, Tensor] = {}  # by address
+
+    def operand_of(tensor: Tensor) -> Operand:
+        address = tensor.untyped_storage().data_ptr()
+        operand = replace(stored_operand(tensor, "memory", address), on_cpu=tensor.is_cpu)
+        if (size := operand.layout.storage_size) > _KEPT_ELEMENTS:
+            return replace(operand, stored=None, bounds=bounds_of(tensor.cpu()))
+        storages[address] = tensor.detach().as_strided((size,), (1,), 0).cpu()
+        return operand
+
+    try:
+        case = script_of([captured(op, arguments, operand_of)], lambda stored: storages[stored.position])
+    except Unwritable:
+        return None
+    return replace(case, **{name: getattr(within, name) for name in _IDENTITY})
+
+
+def _torch_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Tell whether a tensor's values are just the bytes of its storage."""
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or is_lazy)

@@ -104,10 +104,8 @@ def _agreeing(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt | N
 
 
 def _cpu_failure(error: BaseException) -> Unknown:
-    text = error_kinds.describe(error)
-    return Unknown(
-        Reason.MACHINE if error_kinds.classify(text) == Reason.MACHINE else Reason.FAILS_ON_CPU, text
-    )
+    is_machines = error_kinds.classify_error(error) == Reason.MACHINE
+    return Unknown(Reason.MACHINE if is_machines else Reason.FAILS_ON_CPU, error_kinds.describe(error))
 
 
 def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
@@ -161,7 +159,7 @@ def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:
 
 def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Fault | Unknown:
     text = error_kinds.describe(error)
-    kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify(text)
+    kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify_error(error)
     fault = fault_of(error, kind, case, bench)
     if isinstance(fault, Unknown):
         return fault

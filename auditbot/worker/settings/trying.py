@@ -218,7 +218,7 @@ class _Trial:
             return error.why
         text = error_kinds.describe(error)
         is_about_dtypes = _ABOUT_DTYPES.search(text) and self._way.dtype != torch.float32
-        kind = error_kinds.classify(text)
+        kind = error_kinds.classify_error(error)
         kind = (
             "unsupported-dtype"
             if is_about_dtypes and kind in ("crash", "missing-op") and not error_kinds.named_kernel(text)
