@@ -19,7 +19,7 @@ inputs:
     description: A second torch to sweep on the same machine and compare with. Its findings are not filed.
     default: ""
   kornia:
-    description: latest, a whole version such as 0.8.3, or the folder of a checkout.
+    description: latest, a whole version such as 0.9.2, or the folder of a checkout.
     default: latest
   select:
     description: Patterns of dotted op names, one a line. By default, every op.
@@ -103,8 +103,9 @@ runs:
     - name: Install uv
       uses: astral-sh/setup-uv@20cfd1bf945f4377ade1205e4dbc17946fc9a30d # v10.0.1
       with:
-        version: 0.13.15
+        version: 0.12.4 # the newest whose checksum this release of setup-uv knows, and so verifies
         enable-cache: false
+        ignore-empty-workdir: true # The Action needs no checkout.
 
     - name: Make an environment without torch
       shell: bash

@@ -104,7 +104,8 @@ filing:
   max_new: 3 # issues created in one run
   max_open: 10 # the bot's open issues, trackers aside
   max_writes: 50 # writes to GitHub in one run
-  close_after: 3 # passing sweeps in a row, in every lane that saw the finding
+  recent_issues: 5 # a kind is held when most of this many of its newest issues were withdrawn; 0 is never
+  close_after: 3 # passing sweeps in a row, in every lane that saw the finding; four times as many if it is flaky
   lane_days: 60 # a lane that is not swept for this long stops counting
   tracker_rows: 200 # findings without an issue whose state a tracker keeps
   noise_ratio: 1.5 # a figure must change by this factor before an issue is refreshed
@@ -116,9 +117,10 @@ filing:
 github:
   logins: ["github-actions[bot]"] # the accounts that the bot writes as, and whose markers it trusts
   timeout_s: 30 # for one request
-  write_pause_s: 1 # between writes, as GitHub asks
+  write_pause_s: 1 # between writes, as GitHub asks; searches are 2.5 times as far apart
   max_wait_s: 120 # for a rate limit to lift; a longer wait ends the run
-  max_searches: 60 # in one run; a finding that is left unsearched is held
+  wait_budget_s: 360 # for all such waits of one run together
+  max_searches: 60 # in one run; the findings that are left go first in the next
   torch_repository: pytorch/pytorch # read for duplicates, never written
   torch_labels: { mps: "module: mps", cuda: "module: cuda" } # by device
 

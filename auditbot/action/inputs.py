@@ -144,7 +144,7 @@ class _Given:
             return value.lower()
         path = self._workspace / value
         if not any(os.path.isfile(path / name) for name in ("pyproject.toml", "setup.py")):  # noqa: PTH113
-            self.refuse("kornia", "Use latest, a whole version like 0.8.3, or the folder of a checkout.")
+            self.refuse("kornia", "Use latest, a whole version like 0.9.2, or the folder of a checkout.")
         return str(path.absolute())
 
     def replay(self) -> list[str]:

@@ -18,6 +18,7 @@ from auditbot.runs import folder
 from auditbot.runs.comparison import Comparison
 
 _PLAIN_URL = re.compile(r"https?://[\w.:/%-]+", re.ASCII)
+_MAX_WARNINGS = 10  # GitHub shows no more of one step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,12 @@ class JobResults:
 def publish(results: JobResults, templates: Templates) -> None:
     runner.set_outputs(_outputs(results))
     runner.add_summary(render_summary(results, templates))
+    warnings = [*results.notes, *results.sweep.run.notes]
+    if triage := results.triage:
+        halted = [triage.plan.halted] if triage.plan.halted and not results.dry_run else []
+        warnings = [*halted, *triage.warnings, *warnings]
+    for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
+        runner.warn(warning)
 
 
 def _outputs(results: JobResults) -> dict[str, object]:

@@ -35,11 +35,22 @@ def add_summary(markdown: str) -> None:
 
 
 def report_failure(title: str, reason: str) -> None:
-    reason = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", reason[:_MAX_FAILURE_CHARACTERS])
-    print(f"::error title={title}::" + reason.replace("%", "%25").replace("\n", "%0A"), flush=True)
+    reason = _annotate("error", title, reason)
     if os.environ.get("GITHUB_STEP_SUMMARY"):
         # Indented, it is code whatever it holds.
         add_summary(f"## {title}\n\n" + "\n".join(f"    {line}" for line in reason.split("\n")))
+
+
+def warn(text: str) -> None:
+    """Mark the run, which would otherwise look like any other green one."""
+    _annotate("warning", "The audit was degraded", text)
+
+
+def _annotate(level: str, title: str, text: str) -> str:
+    """Print a workflow command, and return its text without control characters."""
+    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text[:_MAX_FAILURE_CHARACTERS])
+    print(f"::{level} title={title}::" + text.replace("%", "%25").replace("\n", "%0A"), flush=True)
+    return text
 
 
 def _append(variable: str, text: str) -> None:

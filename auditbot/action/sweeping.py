@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from auditbot.errors import AuditError, InputError
 from auditbot.render.selftest import rehearsed_templates
 from auditbot.runs.folder import KNOWN_CALLS, PARTIAL_RECORDING, RECORDING
 from auditbot.runs.loading import read_merged
+from auditbot.runs.ordering import nightly_date
 
 
 def sweep(work: Workspace) -> None:
@@ -91,6 +93,7 @@ def _auditbot(python: Path, arguments: list[str], *, failure: str, folder: str |
 
 ACTION_ROOT = Path(__file__).parents[2]
 NIGHTLY_INDEX = "https://download.pytorch.org/whl/nightly/cpu"  # The `cpu` wheels have MPS.
+_MAX_NIGHTLY_DAYS = 3
 _PINS = Path(__file__).with_name("requirements.txt")
 
 
@@ -98,7 +101,7 @@ def make_environment(folder: Path, torch: str, kornia: str, *extra: str) -> Path
     """Return its Python."""
     failure = f"Cannot install torch {torch} and kornia {kornia}. Check those inputs and the network."
 
-    def uv(*arguments: object) -> None:
+    def uv(*arguments: object, failure: str = failure) -> None:
         # From the Action's own folder, so that no project in the workspace configures uv.
         run(["uv", "--directory", ACTION_ROOT, *arguments], failure=failure)
 
@@ -107,8 +110,10 @@ def make_environment(folder: Path, torch: str, kornia: str, *extra: str) -> Path
     wanted = "torch" if torch in ("stable", "nightly") else f"torch=={torch}"
     uv("venv", "--no-project", "--python", sys.executable, folder)
     if is_nightly(torch):
-        # Uncached, or each nightly would stay on the disk for good.
-        uv(*install, "--no-cache", "--prerelease=allow", f"--default-index={NIGHTLY_INDEX}", wanted)
+        # Uncached, or each nightly would stay on the disk for good. Without its dependencies, since
+        # uv would go back to an older nightly if that index lacked one. They come from PyPI below.
+        options = ("--no-cache", "--no-deps", "--prerelease=allow", f"--default-index={NIGHTLY_INDEX}")
+        uv(*install, *options, wanted, failure=f"{failure} PyTorch keeps a nightly for about 60 days.")
     uv(
         *install,
         "-r",
@@ -119,7 +124,11 @@ def make_environment(folder: Path, torch: str, kornia: str, *extra: str) -> Path
         *extra,
         *_kornia_arguments(kornia),
     )
-    _check_channel(torch, _installed_torch(folder))
+    installed = _installed_torch(folder)
+    _check_channel(torch, installed)
+    built = nightly_date(installed)
+    if torch == "nightly" and built and (days := (datetime.now(UTC) - built).days) > _MAX_NIGHTLY_DAYS:
+        runner.warn(f"The newest nightly for this machine, torch {installed}, is {days} days old.")
     return python
 
 

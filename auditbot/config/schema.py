@@ -96,6 +96,7 @@ class FilingConfig(Record):
     max_new: AtLeastZero
     max_open: AtLeastZero
     max_writes: AtLeastZero
+    recent_issues: AtLeastZero
     close_after: AtLeastOne
     lane_days: AtLeastOne
     tracker_rows: AtLeastZero
@@ -111,6 +112,7 @@ class GitHubConfig(Record):
     timeout_s: Positive
     write_pause_s: Amount
     max_wait_s: Amount
+    wait_budget_s: Amount
     max_searches: AtLeastZero
     torch_repository: Repository
     torch_labels: dict[str, str]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from auditbot.errors import InputError
 from auditbot.github.client import Client, GitHubError, RateLimited
-from auditbot.records.issues import Issue
+from auditbot.records.issues import Issue, is_app
 from auditbot.triage import markers
 from auditbot.triage.board import is_listed
 
@@ -45,10 +45,6 @@ def check_authors(issues: Iterable[Issue], logins: Sequence[str]) -> None:
                 f"{login} has filed auditbot's issues here, so nothing was written. "
                 f"If that is not this bot, close them. {how_to_list(login, logins)}"
             )
-
-
-def is_app(login: str) -> bool:
-    return login.endswith("[bot]")
 
 
 def how_to_list(login: str, logins: Sequence[str]) -> str:

@@ -17,6 +17,7 @@ from auditbot.github.client import GONE, Client, GitHubError
 from auditbot.github.reading import is_by, to_issue
 from auditbot.records.issues import Issue
 from auditbot.records.plan import TrackerChange, Write
+from auditbot.records.state import TrackerState
 from auditbot.render.issues import MAX_BODY, NoRoom, Renderer, is_unchanged
 from auditbot.triage import markers
 from auditbot.triage.board import is_listed
@@ -36,20 +37,55 @@ class Applier:
     numbers: dict[str, int] = field(default_factory=dict)  # of the issues created, by the key of the block
     skipped: list[Write] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    refusal: GitHubError | None = None  # of one issue's text; the run goes on, and fails at its end
+    _is_paused: bool = False
 
-    def apply(self, writes: Sequence[Write], trackers: Sequence[TrackerChange], renderer: Renderer) -> None:
+    def send_issues(self, writes: Sequence[Write], tracker: Issue | None) -> None:
         # Reading takes minutes, and a person may have closed the tracker since, to pause the bot.
-        switch = next((tracker.issue for tracker in trackers if tracker.name == "tracker"), None)
-        if writes and switch and self._as_it_is_now(switch) is None:
+        if writes and tracker and self._as_it_is_now(tracker) is None:
             self.skipped += writes
+            self._is_paused = True
             return
         for write in writes:
-            if write.issue is None:
-                self._create(write)
-            elif not self._edit(write, write.issue):
+            try:
+                if write.issue is None:
+                    self._create(write)
+                elif not self._edit(write, write.issue):
+                    self.skipped.append(write)
+            except GitHubError as error:
+                if error.status != 422:
+                    raise
                 self.skipped.append(write)
-        for tracker in trackers:
-            self._send_tracker(tracker, renderer)
+                self.refusal = error
+
+    def send_tracker(self, tracker: TrackerChange | None, renderer: Renderer) -> None:
+        if tracker is None or self._is_paused:
+            return
+        issue = tracker.issue and self._as_it_is_now(tracker.issue)
+        if tracker.issue and issue is None:
+            self._is_paused = tracker.name == "tracker"
+            return
+        try:  # Rendered again, for the new issues' numbers and for a box that was ticked a moment ago.
+            write = renderer.tracker(tracker.name, self._as_created(tracker), issue)
+        except (NoRoom, markers.UnreadableMarker):
+            self.problems.append(f"Left for the next run: the {tracker.name} was edited while the bot ran.")
+            return
+        if issue is None:
+            self._create(write)
+        elif not is_unchanged(write):
+            self._send("PATCH", f"/{issue.number}", {"body": markers.with_block(issue.body, write.block)})
+
+    def _as_created(self, tracker: TrackerChange) -> TrackerState:
+        """Give the new issues their numbers, and hold the findings whose issues could not be created."""
+        numbers = {row.id: self.numbers.get(markers.finding_key(row.id)) for row in tracker.to_file}
+        filed = (replace(row, number=row.number or numbers.get(row.id)) for row in tracker.state.filed)
+        reason = "its issue could not be created; the run's log says why"
+        held = (replace(row, reason=reason) for row in tracker.to_file if not numbers[row.id])
+        return replace(
+            tracker.state,
+            filed=tuple(row for row in filed if row.number or row.status == "gone"),
+            rows=(*held, *tracker.state.rows),
+        )
 
     def _create(self, write: Write) -> None:
         labels, logins = self.config.filing.labels, self.config.github.logins
@@ -79,25 +115,6 @@ class Applier:
         self._send("PATCH", f"/{issue.number}", {"body": body, **_STATE_FIELDS.get(write.action, {})})
         return True
 
-    def _send_tracker(self, tracker: TrackerChange, renderer: Renderer) -> None:
-        issue = tracker.issue and self._as_it_is_now(tracker.issue)
-        if tracker.issue and issue is None:
-            return
-        filed = tuple(
-            replace(row, number=row.number or self.numbers.get(markers.finding_key(row.id)))
-            for row in tracker.state.filed
-        )
-        state = replace(tracker.state, filed=tuple(row for row in filed if row.number))
-        try:  # Rendered again, for the new issues' numbers and for a box that was ticked a moment ago.
-            write = renderer.tracker(tracker.name, state, issue)
-        except (NoRoom, markers.UnreadableMarker):
-            self.problems.append(f"Left for the next run: the {tracker.name} was edited while the bot ran.")
-            return
-        if issue is None:
-            self._create(write)
-        elif not is_unchanged(write):
-            self._send("PATCH", f"/{issue.number}", {"body": markers.with_block(issue.body, write.block)})
-
     def _as_it_is_now(self, listed: Issue) -> Issue | None:
         """Read an issue again, since a person may have changed it after the listing."""
         try:
@@ -116,9 +133,9 @@ class Applier:
         return None
 
     def _has_comment(self, issue: Issue, comment: str) -> bool:
-        marker = comment.rpartition("\n")[2]
         return any(
-            marker in (posted.get("body") or "") and is_by(posted.get("user"), self.config.github.logins)
+            markers.occasion_of(posted.get("body") or "") == markers.occasion_of(comment)
+            and is_by(posted.get("user"), self.config.github.logins)
             for page in self.client.pages(self._path(f"/{issue.number}/comments"))
             for posted in page
         )

@@ -20,8 +20,9 @@ from auditbot.github.credentials import Credentials
 PAGE_SIZE = 100
 GONE = (301, 404, 410)  # An issue was transferred or deleted.
 _ATTEMPTS = 3
-_MAX_MESSAGE_CHARACTERS = 200
+_MAX_MESSAGE_CHARACTERS = 300
 _UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
+_SEARCH_PAUSES = 2.5  # times the pause between writes; GitHub allows 30 searches a minute
 _AGAIN = "What was written stays valid, and the next run finishes the job."
 
 
@@ -43,7 +44,12 @@ class Answer:
 
     @property
     def message(self) -> str:
-        return str(self.data.get("message", "")) if isinstance(self.data, dict) else ""
+        """Return GitHub's words. A 422 has its cause in `errors`."""
+        if not isinstance(self.data, dict):
+            return ""
+        errors = self.data.get("errors")
+        causes = [_cause(error) for error in errors] if isinstance(errors, list) else []
+        return "; ".join([str(self.data.get("message", "")), *causes])
 
     @property
     def next_page(self) -> str | None:
@@ -55,6 +61,8 @@ class Client:
     def __init__(self, credentials: Credentials, config: GitHubConfig) -> None:
         self._credentials = credentials
         self._config = config
+        self._wait_left_s = max(config.wait_budget_s, config.max_wait_s)
+        self._has_searched = False
         self._github = Github(
             base_url=credentials.api_url,
             auth=Auth.Token(credentials.token),
@@ -74,6 +82,14 @@ class Client:
     def send(self, verb: str, path: str, body: Mapping[str, object]) -> dict[str, Any]:
         return self._object(self._request(verb, path, {}, body), path)
 
+    def search(self, query: str) -> dict[str, Any]:
+        if self._has_searched:
+            time.sleep(_SEARCH_PAUSES * self._config.write_pause_s)
+        self._has_searched = True
+        # It leaves enough of the budget for the write that saves what was found.
+        path, parameters = "/search/issues", {"q": query, "per_page": PAGE_SIZE}
+        return self._object(self._request("GET", path, parameters, None, spare_s=_UNSTATED_WAIT_S), path)
+
     def pages(self, path: str, **query: str | int) -> Iterator[list[dict[str, Any]]]:
         """Follow the Link header: GitHub refuses page numbers deep in a list."""
         url: str | None = path
@@ -91,14 +107,16 @@ class Client:
             visited.add(url)
             url, query = reply.next_page, {}
 
-    def _request(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Answer:
+    def _request(
+        self, verb: str, url: str, query: Mapping[str, object], body: object, spare_s: float = 0
+    ) -> Answer:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 reply = self._once(verb, url, query, body)
                 if reply.status < 300:
                     return reply
                 failure = self._failure(verb, url, reply)
-                wait_s = _limit_wait_s(reply)
+                wait_s = _limit_wait_s(reply, attempt)
             except (requests.RequestException, OSError) as error:
                 problem = f"{self._credentials.api_url} did not answer {verb} {_path(url)}"
                 failure = GitHubError(f"{problem} ({type(error).__name__}). Check the network. {_AGAIN}")
@@ -106,8 +124,10 @@ class Client:
             # A write that was refused for a limit did not happen. After any other failure it may have.
             if wait_s is None and verb == "GET" and (failure.status or 500) >= 500:
                 wait_s = self._config.write_pause_s * attempt
-            if wait_s is None or wait_s > self._config.max_wait_s or attempt == _ATTEMPTS:
+            longest_s = min(self._config.max_wait_s, max(self._wait_left_s - spare_s, 0))
+            if wait_s is None or wait_s > longest_s or attempt == _ATTEMPTS:
                 break
+            self._wait_left_s -= wait_s
             time.sleep(wait_s)
         raise failure
 
@@ -135,6 +155,7 @@ class Client:
     def _failure(self, verb: str, url: str, reply: Answer) -> GitHubError:
         # Hidden before it is cut, or the token's first part would be left.
         message = reply.message.replace(self._credentials.token, "***")[:_MAX_MESSAGE_CHARACTERS]
+        message = " ".join(message.split())  # A new line in a job's log could be a workflow command.
         said = f" ({message})" if message else ""
         what = f"GitHub answered {verb} {_path(url)} with {reply.status}{said}."
         if (wait_s := _limit_wait_s(reply)) is not None:
@@ -142,15 +163,26 @@ class Client:
             return RateLimited(
                 f"{what} The rate limit is spent. Run again in {minutes} min. {_AGAIN}", reply.status
             )
-        return GitHubError(f"{what} {_remedy(verb, reply.status)}", reply.status)
+        return GitHubError(f"{what} {_remedy(verb, reply.status, message)}", reply.status)
 
 
-def _remedy(verb: str, status: int) -> str:
+def _cause(error: object) -> str:
+    if not isinstance(error, dict):
+        return str(error)
+    return str(error.get("message") or f"{error.get('field')} is {error.get('code')}")
+
+
+def _remedy(verb: str, status: int, message: str) -> str:
     if status == 401:
         return "The token is wrong or has expired. Put a valid one in GH_TOKEN."
+    if status == 403 and "not accessible" not in message:
+        return "The token was refused. An organisation can limit a token's type and lifetime."
     if status == 403 or (status == 404 and verb != "GET"):
         access = "read" if verb == "GET" else "write"
-        return f"The token lacks a permission: give it `issues: {access}` for this repository."
+        return (
+            f"The token lacks a permission: give it `issues: {access}` for this repository. "
+            "A fine-grained token must also be a member's, and approved by the organisation."
+        )
     if status == 404:
         return "Check the repository's name, and that the token may read it."
     if status == 410:
@@ -160,7 +192,7 @@ def _remedy(verb: str, status: int) -> str:
     return _AGAIN if status >= 500 or verb == "GET" else f"Check filing.labels and the templates. {_AGAIN}"
 
 
-def _limit_wait_s(reply: Answer) -> float | None:
+def _limit_wait_s(reply: Answer, attempt: int = 1) -> float | None:
     """Return how long a rate limit lasts, or None if the reply is about something else."""
     if reply.status not in (403, 429):
         return None
@@ -169,7 +201,8 @@ def _limit_wait_s(reply: Answer) -> float | None:
         return float(retry_after)
     if reply.headers.get("x-ratelimit-remaining") == "0" and reset.isdecimal():
         return max(float(reset) - time.time(), 0) + 1
-    return _UNSTATED_WAIT_S if reply.status == 429 or "rate limit" in reply.message.lower() else None
+    is_limit = reply.status == 429 or "rate limit" in reply.message.lower()
+    return _UNSTATED_WAIT_S * 2.0 ** (attempt - 1) if is_limit else None
 
 
 def _path(url: str) -> str:

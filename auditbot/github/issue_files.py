@@ -78,15 +78,18 @@ def issue_from_json(data: Mapping[str, Any], default_repository: str | None = No
     if not repository:
         raise InputError(f"#{entry.number} names no repository. Give it a `url`, or pass --repo OWNER/NAME.")
     merged_at = entry.pull_request.merged_at if entry.pull_request else entry.merged_at or entry.gh_merged_at
-    merged = state == "merged" or _is_set(merged_at)
-    labels = (label if isinstance(label, str) else label.name for label in entry.labels or ())
+    names = (label if isinstance(label, str) else label.name for label in entry.labels or ())
+    labels = tuple(filter(None, names))
+    # PyTorch's bot pushes the commit itself, closes the pull request, and labels it.
+    landed = state == "closed" and _is_pull_request(entry) and "merged" in map(str.lower, labels)
+    merged = state == "merged" or _is_set(merged_at) or landed
     return Issue(
         repository=repository,
         number=entry.number,
         title=entry.title,
         body=entry.body or "",
         author=_login(entry.user or entry.author),
-        labels=tuple(filter(None, labels)),
+        labels=labels,
         state="open" if state == "open" else "closed",
         state_reason=(entry.state_reason or entry.gh_state_reason or "").lower().replace(" ", "_") or None,
         closed_by=_login(entry.closed_by) or None,

@@ -30,6 +30,17 @@ class Issue(Record, kw_only=True):
     def reference(self) -> str:
         return f"{self.repository}#{self.number}"
 
+    @property
+    def closed_by_a_bot(self) -> bool:
+        """A search or a file does not say who closed an issue, but a stale bot leaves its label."""
+        if self.closed_by is None:
+            return self.state == "closed" and "stale" in map(str.lower, self.labels)
+        return is_app(self.closed_by)
+
+
+def is_app(login: str) -> bool:
+    return login.endswith("[bot]")
+
 
 class Match(Record):
     """Whether the problem is the same. The state of the matched issue plays no part in it."""

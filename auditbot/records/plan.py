@@ -5,7 +5,7 @@ from typing import Literal
 from auditbot.records.base import FORMAT, Record
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, MatchKind
-from auditbot.records.state import IssueState, Stamp, TrackerState
+from auditbot.records.state import IssueState, Row, Stamp, TrackerState
 
 Action = Literal["create", "update", "reopen", "close", "link", "hold", "list", "none"]
 TrackerName = Literal["tracker", "torch-tracker"]
@@ -29,7 +29,7 @@ class PlanFile(Record, kw_only=True):
 
 
 class Comment(Record):
-    name: Literal["closed", "removed", "reopened", "still-failing"]
+    name: Literal["closed", "removed", "lapsed", "reopened", "still-failing"]
     occasion: str  # the same however often it is planned, so that it is posted once
     last_good: Stamp | None = None
 
@@ -53,6 +53,7 @@ class TrackerChange(Record):
     issue: Issue | None
     state: TrackerState
     send: bool  # False if it is only drafted
+    to_file: tuple[Row, ...] = ()  # the rows of the planned issues, in case one cannot be created
 
 
 class Plan(Record, kw_only=True):

@@ -59,6 +59,7 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     id: str
     former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
     kind: Kind
+    family: str = ""  # of the settings that show it; empty for the plain call
     error: str  # without its numbers
     title: str  # the bot's own; the issue's title belongs to people
     rank: Rank
@@ -66,13 +67,20 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     shown: Shown
     filed_by: str | None = None  # the sweep whose filing.max_new it used; None after a tick
     closed: Stamp | None = None  # the sweep at which the bot closed it
+    lapsed: bool = False  # the bot closed it because no lane that saw it is swept any more
     reopened: bool = False  # by the bot
+    returns: int = 0  # how often it came back after the bot had closed it
     keep_open: bool = False  # a person reopened it
     told: bool = False  # the bot has commented that it still fails, after a person closed it as fixed
 
     @property
     def subjects(self) -> set[str]:
         return {subject for lane in self.history.values() for subject in lane.subjects}
+
+    @property
+    def is_flaky(self) -> bool:
+        """One return is a regression. A second one suggests that it never left."""
+        return self.returns >= 2
 
 
 class Row(Record, kw_only=True, omit_defaults=True):
@@ -86,20 +94,37 @@ class Row(Record, kw_only=True, omit_defaults=True):
     reason: str
     issues: tuple[str, ...] = ()  # "kornia/kornia#4415"
     history: History
+    searched: datetime | None = None  # the start of the last sweep that searched torch's issues for it
 
 
 class FiledRow(Record, kw_only=True, omit_defaults=True):
     """The tracker's line for an issue. It outlasts the issue, so a deleted one is not filed again."""
 
     id: str
-    number: int | None  # None until it is created
+    number: int | None  # None until it is created, and if it was lost with an earlier tracker
     kind: Kind
+    family: str = ""
+    ops: tuple[str, ...] = ()  # a few short names, which identify it after its culprit is renamed
     title: str
     rank: Rank
     status: FiledStatus
-    # By lane, the newest sweep that passed since the bot closed the issue. It is kept in the
-    # tracker, so that a closed issue need not be edited every week.
-    last_good: dict[str, Stamp] = {}
+    unproven: bool = False  # it lapsed or went stale, so its closing says nothing about a fix
+    # What sweeps saw since the issue was closed. It is kept here, so that a closed issue is not edited.
+    last_good: dict[str, Stamp] = {}  # by lane, the newest sweep that passed
+    failing: History = {}  # the lanes that still show it
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.status in ("fixed", "closed") and not self.unproven and not self.failing
+
+
+class Score(Record):
+    """What became of the bot's issues of one kind."""
+
+    fixed: int
+    withdrawn: int
+    open: int
+    held: str = ""  # why new findings of the kind are held, if they are
 
 
 class LaneSummary(Record, kw_only=True, omit_defaults=True):
@@ -115,6 +140,7 @@ class LaneSummary(Record, kw_only=True, omit_defaults=True):
     ops: OpTotals
     launch_cost: LaunchCost | None = None
     notes: tuple[str, ...] = ()
+    url: str | None = None  # of the workflow run that filed it
 
 
 class TrackerState(Record, kw_only=True, omit_defaults=True):
@@ -122,3 +148,5 @@ class TrackerState(Record, kw_only=True, omit_defaults=True):
     filed: tuple[FiledRow, ...] = ()
     rows: tuple[Row, ...] = ()
     problems: tuple[str, ...] = ()  # issues that the bot had to leave alone
+    scores: dict[Kind, Score] = {}
+    since: datetime | None = None  # its first sweep; it knows nothing of the lanes before that

@@ -18,10 +18,12 @@ from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from auditbot.runs.ranking import busiest, slowest
 from auditbot.triage import markers
+from auditbot.triage.history import passes_needed
 
 MAX_BODY = 65_536
 # What is left is for people's own text, and for the CRLF that an edit in a browser adds.
 _MAX_BLOCK = 60_000
+_MAX_UNLISTED = 500  # issues that a full tracker remembers without showing them
 
 
 class NoRoom(AuditError):
@@ -64,7 +66,7 @@ class Renderer:
         return self.finding(finding, brief=True)[0]
 
     def finding_block(self, state: IssueState, text: str) -> str:
-        status = self.templates.render("status", **self._shared(), state=state)
+        status = self.templates.render("status", **self._about(state))
         return markers.write_block(markers.finding_key(state.id), markers.Block(text, state, status))
 
     def write(self, change: Change, matches: Mapping[str, Match]) -> Write:
@@ -92,9 +94,10 @@ class Renderer:
         room = _room(issue)
 
         def block(dropped: int, *, brief: bool = True) -> str:
-            kept = _without_lowest(state, dropped, ticks)
+            shown, unlisted = _without_lowest(state, dropped, ticks)
+            text = self._tracker_text(name, shown, ticks, brief)[1]
             return markers.write_block(
-                name, markers.Block(self._tracker_text(name, kept, ticks, brief)[1], kept)
+                name, markers.Block(text, replace(shown, filed=shown.filed + unlisted))
             )
 
         title, fitted = self.tracker_title(name), block(0, brief=False)
@@ -113,13 +116,17 @@ class Renderer:
             return None
         text = self.templates.render(
             f"comment-{comment.name}",
-            **self._shared(),
-            state=change.state,
+            **self._about(change.state),
             sweep=self.audit.stamp,
             predicted=self.audit.predicted,
             last_good=comment.last_good,
         )
         return f"{text}\n\n{markers.comment_marker(comment.name, comment.occasion)}"
+
+    def _about(self, state: IssueState) -> dict[str, object]:
+        """`filing.close_after` is this issue's own, so that a user's template is right about a flaky one."""
+        filing = replace(self.filing, close_after=passes_needed(state, self.filing))
+        return self._shared() | {"state": state, "filing": filing}
 
     def _shared(self, brief: bool = False) -> dict[str, object]:
         return {"library": self.audit.library, "home": self.repository, "filing": self.filing, "brief": brief}
@@ -142,21 +149,28 @@ def _line_maker(ticks: Set[str]) -> Callable[[Row | FiledRow, str], Markup]:
         if marker in ticks:
             return Markup(f"- [x] {words} {marker}")
         # With no marker, the bot's tick is not read back as a person's.
-        return Markup(f"- [x] {words}" if row.status in ("fixed", "closed") else f"- [ ] {words} {marker}")
+        is_fixed = isinstance(row, FiledRow) and row.is_fixed
+        return Markup(f"- [x] {words}" if is_fixed else f"- [ ] {words} {marker}")
 
     return line
 
 
-def _without_lowest(state: TrackerState, count: int, ticks: Set[str]) -> TrackerState:
-    open_issues = [row for row in state.filed if row.status == "open"]
-    closed_issues = [row for row in state.filed if row.status != "open"]
-    by_worth: list[Row | FiledRow] = [*open_issues, *state.rows, *closed_issues]
+def _without_lowest(
+    state: TrackerState, count: int, ticks: Set[str]
+) -> tuple[TrackerState, tuple[FiledRow, ...]]:
+    """Return what is shown, and the least that keeps the other issues from being filed again if deleted."""
+    live = [row for row in state.filed if row.status == "open" or row.failing]
+    settled = [row for row in state.filed if row.status != "open" and not row.failing]
+    by_worth: list[Row | FiledRow] = [*live, *state.rows, *settled]
     dropped = {id(row) for row in [r for r in reversed(by_worth) if _box_marker(r) not in ticks][:count]}
-    return replace(
+    shown = replace(
         state,
         rows=tuple(row for row in state.rows if id(row) not in dropped),
         filed=tuple(row for row in state.filed if id(row) not in dropped),
     )
+    unlisted = [replace(r, title="", last_good={}, failing={}) for r in state.filed if id(r) in dropped]
+    unlisted.sort(key=lambda row: (row.status != "gone", -(row.number or 0)))
+    return shown, tuple(unlisted[:_MAX_UNLISTED])
 
 
 def _room(issue: Issue | None) -> int:

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 
-import msgspec
+from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
 from auditbot.records.digests import digest, error_gist
@@ -12,7 +13,7 @@ from auditbot.records.findings import Finding
 from auditbot.records.runs import Run, Sweep
 from auditbot.records.state import Stamp
 from auditbot.runs.coverage import Coverage
-from auditbot.runs.ordering import lane_name
+from auditbot.runs.ordering import lane_name, moment
 from auditbot.runs.ranking import ranked
 
 
@@ -22,19 +23,25 @@ class Audit:
     findings: tuple[Finding, ...]  # by rank
     stamp: Stamp
     sweep: Sweep | None  # None for a findings file
+    url: str | None = None  # of the workflow run that files it
 
     @classmethod
     def from_sweep(cls, sweep: Sweep) -> "Audit":
         run, on = sweep.run, sweep.run.environment
         stamp = Stamp(run.id, on.library_version, on.commit_date, on.torch_version, run.started)
-        findings = (msgspec.structs.replace(f, predicted=f.predicted or on.predicted) for f in sweep.findings)
-        return cls(on.library, tuple(ranked(findings)), stamp, sweep)
+        findings = (replace(f, predicted=f.predicted or on.predicted) for f in sweep.findings)
+        return cls(on.library, tuple(ranked(findings)), stamp, sweep).dated(on.commit_date)
 
     @classmethod
     def from_findings(cls, findings: tuple[Finding, ...], library: str) -> "Audit":
         """The same findings are the same sweep, so that giving them twice writes once."""
         in_order = tuple(ranked(findings))
         return cls(library, in_order, Stamp(digest(in_order)), None)
+
+    def dated(self, date: datetime | None) -> "Audit":
+        """Give the findings the date of the library's code, unless they have one."""
+        findings = (replace(f, audited=f.audited or (date and moment(date))) for f in self.findings)
+        return Audit(self.library, tuple(findings), self.stamp, self.sweep, self.url)
 
     @property
     def run(self) -> Run | None:

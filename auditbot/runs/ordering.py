@@ -36,6 +36,18 @@ def is_older(stamp: Stamp, other: Stamp) -> bool:
     return stamp.id != other.id and _order(stamp) < _order(other)
 
 
+def is_superseded(stamp: Stamp, other: Stamp, days: int) -> bool:
+    """Tell whether `other` overrides a sweep: it is later, or it had a newer library within `days`.
+
+    Torch's version plays no part, since people go back to an earlier torch and stay there.
+    """
+    if stamp.id == other.id:
+        return False
+    if library_age(stamp) == library_age(other):
+        return moment(stamp.started) < moment(other.started)
+    return library_age(stamp) < library_age(other) and days_between(other, stamp) < days
+
+
 def has_older_versions(stamp: Stamp, other: Stamp) -> bool:
     torch_is_older = version(stamp.torch_version) < version(other.torch_version)
     return torch_is_older or library_age(stamp) < library_age(other)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import get_args
+from typing import Literal, get_args
 
 from auditbot.config.schema import FilingConfig
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
 from auditbot.records.plan import Change, Decision, TrackerName
-from auditbot.records.state import FiledStatus, IssueState, LaneSummary, Rank, Row, TrackerState
+from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Rank, Row, TrackerState
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
 from auditbot.triage.matching import Matcher
@@ -16,9 +16,13 @@ from auditbot.triage.matching import Matcher
 
 @dataclass
 class Known:
+    """What was read from GitHub, or from a file that stands in for it."""
+
     issues: dict[str, Issue] = field(default_factory=dict)  # by reference
     unchecked: dict[str, str] = field(default_factory=dict)  # finding id: why a duplicate may be missing
     reopened_by_people: set[str] = field(default_factory=set)  # references of the bot's issues
+    vanished: int = 0  # deleted or transferred issues that may have been the bot's
+    searched: set[str] = field(default_factory=set)  # ids of the findings whose searches were sent
     warnings: list[str] = field(default_factory=list)
 
     def add(self, issues: Iterable[Issue]) -> None:
@@ -56,7 +60,8 @@ class Filed:
 
     issue: Issue
     state: IssueState
-    status: FiledStatus  # `fixed` if the bot closed it; `closed` if a person closed it as fixed
+    # `fixed` if the bot closed it, `closed` if a person closed it as fixed, `stale` if another bot did.
+    status: FiledStatus | Literal["stale"]
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,30 @@ class Board:
     trackers: dict[TrackerName, Tracker] = field(default_factory=dict)
     unreadable: dict[str, Issue] = field(default_factory=dict)  # by the key of the block
     others: list[Issue] = field(default_factory=list)
-    reopened_by_people: set[str] = field(default_factory=set)  # references
+    known: Known = field(default_factory=Known)
     problems: list[str] = field(default_factory=list)
 
     def tracker(self, name: TrackerName) -> Tracker:
         return self.trackers.get(name, Tracker())
+
+    def row_of(self, filed: Filed) -> FiledRow | None:
+        rows = self.tracker("tracker").state.filed
+        return next((row for row in rows if row.number == filed.issue.number), None)
+
+    @property
+    def gone(self) -> list[FiledRow]:
+        """Return the tracker's rows for the issues that were deleted or transferred."""
+        issues = [*(filed.issue for filed in self.filed), *self.unreadable.values()]
+        numbers = {issue.number for issue in issues}
+        return [row for row in self.tracker("tracker").state.filed if row.number not in numbers]
+
+    @property
+    def has_forgotten(self) -> bool:
+        """Tell whether an issue has vanished while there is no tracker to say what it was about."""
+        tracker = self.tracker("tracker")
+        if tracker.issue is None:
+            return self.known.vanished >= 2  # The tracker itself is one of them.
+        return not tracker.readable and self.known.vanished >= 1
 
 
 def read_board(
@@ -92,7 +116,7 @@ def read_board(
     tracker_titles: Mapping[str, TrackerName],
 ) -> Board:
     """Anyone can paste a marker, so one counts only in an issue that the bot wrote."""
-    board = Board(reopened_by_people=known.reopened_by_people)
+    board = Board(known=known)
     unmarked: dict[int, Issue] = {}
     # Where two issues have one key, the oldest open one is the bot's.
     for issue in sorted(known.issues.values(), key=lambda issue: (issue.state == "closed", issue.number)):
@@ -135,13 +159,16 @@ def _add(board: Board, key: str, issue: Issue, logins: Sequence[str]) -> None:
             board.trackers[name] = Tracker(issue, readable=False)
 
 
-def _status(issue: Issue, state: IssueState, logins: Sequence[str]) -> FiledStatus:
+def _status(issue: Issue, state: IssueState, logins: Sequence[str]) -> FiledStatus | Literal["stale"]:
     if issue.state == "open":
         return "open"
-    if issue.state_reason in ("not_planned", "duplicate"):
-        return "withdrawn"
-    by_bot = state.closed is not None and (issue.closed_by is None or is_listed(issue.closed_by, logins))
-    return "fixed" if by_bot else "closed"
+    withdrawn = issue.state_reason in ("not_planned", "duplicate")
+    # A stale bot may share the bot's login, but only the bot records its closing in the state.
+    if state.closed and not withdrawn and (issue.closed_by is None or is_listed(issue.closed_by, logins)):
+        return "fixed"
+    if issue.closed_by_a_bot:
+        return "stale"
+    return "withdrawn" if withdrawn else "closed"
 
 
 @dataclass(frozen=True)
@@ -162,4 +189,4 @@ class PlanStep:
     decision: Decision
     rank: Rank
     change: Change | None = None
-    row: Row | None = None  # its line in a tracker, for as long as it has no issue
+    row: Row | None = None  # its line in a tracker, for as long as it has no issue or waits for a tick

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from auditbot.records.digests import digest, error_gist
+from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.plan import Action, Change, Comment, Decision
-from auditbot.records.state import History, IssueState, Stamp
-from auditbot.runs.ordering import has_older_versions, is_older, library_age, moment, version
+from auditbot.records.state import History, IssueState, Row, Stamp
+from auditbot.runs.ordering import has_older_versions, is_older, is_superseded, library_age, moment, version
 from auditbot.runs.ranking import rank
-from auditbot.triage import history
+from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
 
 
@@ -23,41 +23,36 @@ def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         step = _leave(filed, "it is closed, and what is left is too weak for an issue")
     elif filed.status == "fixed":
         step = _came_back(filed, finding, now)
+    elif filed.status == "stale":
+        step = _went_stale(filed, finding, now)
     else:
-        step = _outlived_its_fix(filed, now)
-    return PlanStep(replace(step.decision, finding=finding.id), step.rank, step.change)
+        step = _outlived_its_fix(filed, finding, now)
+    return PlanStep(replace(step.decision, finding=finding.id), step.rank, step.change, step.row)
 
 
 def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
     """Return what happens to an issue whose finding this sweep does not show, if it is open."""
     if filed.status != "open":
         return None
-    audit, needed = now.audit, now.filing.close_after
-    state = _noting_a_reopen(filed, now)
-    state = replace(state, history=history.after_absence(state.history, state.kind, audit, now.filing))
+    state, needed = _noting_a_reopen(filed, now), history.passes_needed(filed.state, now.filing)
+    state = replace(state, history=history.after_absence(state.history, state.kind, now, needed))
     if not state.keep_open:
-        occasion = digest(sorted(lane.seen.id for lane in state.history.values()))
-        closed = replace(state, closed=audit.stamp, reopened=False)
-        if history.subjects_are_removed(state.history, audit):
+        closed = replace(state, closed=now.audit.stamp, reopened=False)
+        # One closing comment for each time that it is open, even if an earlier try at closing failed.
+        occasion = f"closing-{state.returns}"
+        if history.subjects_are_removed(state.history, now.audit):
             return _write(filed, "close", "its ops were all removed", closed, Comment("removed", occasion))
-        if _has_passed(state, now):
+        if history.has_passed(state.history, now, needed):
             reason = f"it passed in {needed} sweeps in a row"
             return _write(filed, "close", reason, closed, Comment("closed", occasion))
-    reason = _why_open(state, now)
+        if history.has_lapsed(state.history, state.kind, now):
+            reason = "no lane that saw it is swept any more, and it passes in this one"
+            return _write(filed, "close", reason, replace(closed, lapsed=True), Comment("lapsed", occasion))
+    reason = _why_open(state, needed, now)
     return _leave(filed, reason) if state == filed.state else _write(filed, "update", reason, state)
 
 
-def _has_passed(state: IssueState, now: Situation) -> bool:
-    # A lane that keeps failing in the same way does not edit the issue. Only the tracker records that
-    # such a lane is still swept, so without the tracker no lane may be taken for abandoned.
-    if not now.board.tracker("tracker").readable and any(
-        len(lane.passes) < now.filing.close_after for lane in state.history.values()
-    ):
-        return False
-    return history.has_passed(state.history, now.audit, now.swept, now.filing)
-
-
-def _why_open(state: IssueState, now: Situation) -> str:
+def _why_open(state: IssueState, needed: int, now: Situation) -> str:
     lane = state.history.get(now.audit.lane or "")
     if state.keep_open:
         return "a person reopened it, so it stays open"
@@ -66,12 +61,15 @@ def _why_open(state: IssueState, now: Situation) -> str:
     if ops := now.audit.coverage.in_doubt(state.kind, lane):
         others = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
         return f"no pass, since {ops[0]}{others} did not run clean where it was seen"
-    return f"it has passed {len(lane.passes)} of {now.filing.close_after} sweeps in this lane"
+    if len(lane.passes) >= needed:
+        return "it passes here, but was last seen in another lane or with a newer torch"
+    flaky = "it is flaky, and" if state.is_flaky else "it"
+    return f"{flaky} has passed {len(lane.passes)} of {needed} sweeps in this lane"
 
 
 def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     lane = filed.state.history.get(now.audit.lane_of(finding))
-    if lane and is_older(now.audit.stamp, lane.latest):
+    if lane and is_superseded(now.audit.stamp, lane.latest, now.filing.lane_days):
         return _leave(filed, "a newer sweep has already reported on it")
     state, whole = _with_sighting(_noting_a_reopen(filed, now), finding, now)
     if _has_better_evidence(state, whole, now):
@@ -84,22 +82,50 @@ def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
 
 
 def _came_back(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
-    stamp, closed = now.audit.stamp, filed.state.closed
+    stamp, closed, lapsed = now.audit.stamp, filed.state.closed, filed.state.lapsed
     assert closed is not None
     good = _last_good(filed, now.audit.lane_of(finding), now) or closed
     if stamp.library_version is None:
         return _leave(filed, "it was fixed, and a findings file does not say which versions fail")
-    if has_older_versions(stamp, good) or is_older(stamp, good) or library_age(stamp) < library_age(closed):
+    # A lapsed issue passed only with the other channel of torch, whose version says nothing here.
+    predates_the_fix = not lapsed and (has_older_versions(stamp, good) or is_older(stamp, good))
+    if predates_the_fix or library_age(stamp) < library_age(closed):
         return _leave(filed, "it was fixed, and this sweep is older than the one that passed")
+    state, whole = _reopened(filed, finding, now)
+    state = replace(state, returns=state.returns + 1)
+    reason = "it came back again, so it is flaky" if state.is_flaky else "it came back"
+    return _write(filed, "reopen", reason, state, Comment("reopened", closed.id, good), shows=whole)
+
+
+def _went_stale(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
+    """Wait for a person. Reopened unasked, the issue would only go stale again."""
+    state, whole = _reopened(filed, finding, now)
+    reason, references = "another bot closed its issue, and it still fails", (filed.issue.reference,)
+    row = Row(
+        id=state.id,
+        kind=state.kind,
+        title=state.title,
+        rank=state.rank,
+        status="held",
+        reason=reason,
+        issues=references,
+        history=state.history,
+    )
+    if markers.box_marker(finding.id, files=True) not in now.board.tracker("tracker").ticks:
+        return PlanStep(Decision(finding.id, "own", references, "hold", reason), row.rank, row=row)
+    step = _write(filed, "reopen", "a person ticked its box in the tracker", state, shows=whole)
+    return PlanStep(step.decision, step.rank, step.change, row)
+
+
+def _reopened(filed: Filed, finding: Finding, now: Situation) -> tuple[IssueState, Finding]:
     state, whole = _with_sighting(filed.state, finding, now)
-    state = replace(_showing(state, whole, now), closed=None, reopened=True)
-    return _write(filed, "reopen", "it came back", state, Comment("reopened", closed.id, good), shows=whole)
+    return replace(_showing(state, whole, now), closed=None, lapsed=False, reopened=True), whole
 
 
-def _outlived_its_fix(filed: Filed, now: Situation) -> PlanStep:
+def _outlived_its_fix(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     if filed.state.told:
         return _leave(filed, "a person closed it as fixed, and has been told that it still fails")
-    if not _should_have_the_fix(filed, now.audit.stamp):
+    if not _should_have_the_fix(filed, finding, now.audit.stamp):
         return _leave(filed, "a person closed it as fixed; the fix may be newer than this version")
     if filed.issue.locked:
         return _leave(filed, "it still fails in a later version, but the issue is locked")
@@ -107,11 +133,11 @@ def _outlived_its_fix(filed: Filed, now: Situation) -> PlanStep:
     return _write(filed, "update", reason, replace(filed.state, told=True), Comment("still-failing", "once"))
 
 
-def _should_have_the_fix(filed: Filed, stamp: Stamp) -> bool:
+def _should_have_the_fix(filed: Filed, finding: Finding, stamp: Stamp) -> bool:
     failed = [lane.seen for lane in filed.state.history.values()]
-    if stamp.commit_date and filed.issue.closed_at:
+    if finding.audited and filed.issue.closed_at:
         is_later = all(library_age(stamp) > library_age(seen) for seen in failed)
-        return is_later and moment(stamp.commit_date) > moment(filed.issue.closed_at)
+        return is_later and moment(finding.audited) > moment(filed.issue.closed_at)
     return all(
         seen.library_version and version(stamp.library_version) > version(seen.library_version)
         for seen in failed
@@ -119,9 +145,8 @@ def _should_have_the_fix(filed: Filed, stamp: Stamp) -> bool:
 
 
 def _last_good(filed: Filed, lane: str, now: Situation) -> Stamp | None:
-    for row in now.board.tracker("tracker").state.filed:
-        if row.number == filed.issue.number and lane in row.last_good:
-            return row.last_good[lane]
+    if (row := now.board.row_of(filed)) and lane in row.last_good:
+        return row.last_good[lane]
     return filed.state.history[lane].passed if lane in filed.state.history else None
 
 
@@ -129,14 +154,14 @@ def _noting_a_reopen(filed: Filed, now: Situation) -> IssueState:
     """The bot closes and reopens in the write that saves its state, so any other reopening is a person's."""
     state = filed.state
     unexplained = state.closed or (filed.issue.state_reason == "reopened" and not state.reopened)
-    if unexplained or filed.issue.reference in now.board.reopened_by_people:
-        return replace(state, closed=None, keep_open=True)
+    if unexplained or filed.issue.reference in now.board.known.reopened_by_people:
+        return replace(state, closed=None, lapsed=False, keep_open=True)
     return state
 
 
 def _with_sighting(state: IssueState, finding: Finding, now: Situation) -> tuple[IssueState, Finding]:
     """Return the new state, and the finding with the subjects that a partial sweep left out."""
-    lanes = history.after_sighting(state.history, finding, now.audit)
+    lanes = history.after_sighting(state.history, finding, now.audit, now.filing.lane_days)
     former = tuple(sorted({*state.former_ids, state.id} - {finding.id}))
     whole = replace(finding, subjects=lanes[now.audit.lane_of(finding)].subjects)
     return replace(state, id=finding.id, former_ids=former, history=lanes), whole
@@ -149,7 +174,7 @@ def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) ->
         return history.differs(old, new, now.filing.noise_ratio)
     if old.predicted != new.predicted:
         return old.predicted
-    lanes = history.counting_lanes(state.history, now.audit, now.swept, now.filing)
+    lanes = history.counting_lanes(state.history, now)
     return old.lane not in lanes or bool(lanes[old.lane].passes)
 
 

@@ -1,23 +1,39 @@
 """How a sweep changes what is remembered about a finding: its sightings, passes and evidence."""
 
-from collections.abc import Mapping
-
 from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
 from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import Kind
-from auditbot.records.state import History, IssueState, LaneHistory, LaneSummary, Shown
+from auditbot.records.state import History, IssueState, LaneHistory, Shown
 from auditbot.runs.audit import Audit
-from auditbot.runs.ordering import days_between, is_older, library_age
+from auditbot.runs.ordering import days_between, is_older, is_superseded, library_age, moment
 from auditbot.runs.ranking import figures_of, rank
+from auditbot.triage.board import Situation
+
+# A finding that shows in one sweep of four passes three in a row 42% of the time, and twelve 3%.
+_FLAKY_FACTOR = 4
+_FAMILIES = {
+    "plain": "",
+    **dict.fromkeys(("float16", "bfloat16", "autocast"), "precision"),
+    **dict.fromkeys(("strided", "channels_last"), "layout"),
+}
 
 
-def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
+def family(finding: Finding) -> str:
+    """Return the family of a finding's settings. Findings of two families are never one problem."""
+    return min((_FAMILIES.get(setting, str(setting)) for setting in finding.settings), default="")
+
+
+def passes_needed(state: IssueState, filing: FilingConfig) -> int:
+    return filing.close_after * (_FLAKY_FACTOR if state.is_flaky else 1)
+
+
+def after_sighting(history: History, finding: Finding, audit: Audit, lane_days: int = 0) -> History:
     name = audit.lane_of(finding)
     old = history.get(name) or LaneHistory(seen=audit.stamp, subjects=())
-    if is_older(audit.stamp, old.latest):
+    if is_superseded(audit.stamp, old.latest, lane_days):
         return history
     subjects, sightings = set(old.subjects), set(old.sightings)
     if coverage := audit.coverage:
@@ -37,37 +53,65 @@ def after_sighting(history: History, finding: Finding, audit: Audit) -> History:
     return history | {name: lane}
 
 
-def after_absence(history: History, kind: Kind, audit: Audit, filing: FilingConfig) -> History:
-    """Count a pass if the sweep is new to this lane, and proves one."""
-    if audit.coverage is None or audit.lane is None or audit.lane not in history:
-        return history
-    old = history[audit.lane]
-    counted = audit.stamp.id in (old.seen.id, *old.passes) or len(old.passes) >= filing.close_after
-    if counted or is_older(audit.stamp, old.latest) or not audit.coverage.passes(kind, old):
-        return history
-    lane = replace(old, timed=(), passes=(*old.passes, audit.stamp.id), passed=audit.stamp)
-    return history | {audit.lane: lane}
+def is_pass(history: History, kind: Kind, now: Situation) -> bool:
+    """Tell whether this sweep proves that the finding is gone from its lane."""
+    audit, lane = now.audit, history.get(now.audit.lane or "")
+    if lane is None or audit.coverage is None or audit.stamp.id == lane.seen.id:
+        return False
+    is_news = not is_superseded(audit.stamp, lane.latest, now.filing.lane_days)
+    return is_news and audit.coverage.passes(kind, lane)
 
 
-def counting_lanes(
-    history: History, audit: Audit, swept: Mapping[str, LaneSummary], filing: FilingConfig
-) -> History:
+def after_absence(history: History, kind: Kind, now: Situation, needed: int) -> History:
+    """Count a pass, once for each sweep and up to the number that is needed."""
+    name, stamp = now.audit.lane or "", now.audit.stamp
+    if not is_pass(history, kind, now):
+        return history
+    old = history[name]
+    if stamp.id in old.passes or len(old.passes) >= needed:
+        return history
+    return history | {name: replace(old, timed=(), passes=(*old.passes, stamp.id), passed=stamp)}
+
+
+def counting_lanes(history: History, now: Situation) -> History:
     """Return the lanes that saw the finding and are still swept."""
+    tracker, today = now.board.tracker("tracker"), moment(now.audit.stamp.started)
+    # A lane that keeps failing in the same way does not edit the issue. Only the tracker records
+    # that it is still swept, so without one, or with a new one, no lane is taken for abandoned.
+    if tracker.issue is None or not tracker.readable:
+        return history
 
     def counts(name: str) -> bool:
-        stamps = [history[name].latest, *([swept[name].stamp] if name in swept else [])]
-        return name == audit.lane or any(days_between(s, audit.stamp) < filing.lane_days for s in stamps)
+        swept = now.swept[name].stamp.started if name in now.swept else tracker.state.since
+        last = max(moment(swept), moment(history[name].latest.started))
+        return name == now.audit.lane or (today - last).days < now.filing.lane_days
 
     return {name: lane for name, lane in history.items() if counts(name)}
 
 
-def has_passed(
-    history: History, audit: Audit, swept: Mapping[str, LaneSummary], filing: FilingConfig
-) -> bool:
-    if audit.lane not in history or is_older(audit.stamp, history[audit.lane].latest):
+def has_passed(history: History, now: Situation, needed: int) -> bool:
+    stamp, days, lane = now.audit.stamp, now.filing.lane_days, history.get(now.audit.lane or "")
+    if lane is None or is_superseded(stamp, lane.latest, days):
         return False
-    lanes = counting_lanes(history, audit, swept, filing)
-    return all(len(lane.passes) >= filing.close_after for lane in lanes.values())
+    # Only the newer torch may have the fault, so its word stands for as long as a lane's does.
+    if is_older(stamp, lane.seen) and days_between(lane.seen, stamp) < days:
+        return False
+    return all(len(lane.passes) >= needed for lane in counting_lanes(history, now).values())
+
+
+def is_abandoned(history: History, now: Situation) -> bool:
+    """Tell whether sweeps saw the finding, and none of their lanes is swept any more."""
+    return all(lane.seen.started for lane in history.values()) and not counting_lanes(history, now)
+
+
+def has_lapsed(history: History, kind: Kind, now: Situation) -> bool:
+    """Tell whether an abandoned finding passes here, on the same device with torch's other channel."""
+    audit = now.audit
+    if audit.lane is None or audit.coverage is None or not is_abandoned(history, now):
+        return False
+    device = audit.lane.rpartition("/")[0]
+    siblings = (lane for name, lane in history.items() if name.rpartition("/")[0] == device)
+    return any(audit.coverage.passes(kind, lane) for lane in siblings)
 
 
 def subjects_are_removed(history: History, audit: Audit) -> bool:
@@ -117,6 +161,7 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
     return IssueState(
         id=finding.id,
         kind=finding.kind,
+        family=family(finding),
         error=error_gist(finding.error),
         title=title,
         rank=rank(finding),

@@ -66,6 +66,11 @@ def has_comment_marker(text: str, name: str) -> bool:
     return bool(re.search(rf"<!-- auditbot:comment v\d+ {name} ", text))
 
 
+def occasion_of(comment: str) -> str | None:
+    found = re.search(r"<!-- auditbot:comment v\d+ \S+ (\S+) -->", comment)
+    return found[1] if found else None
+
+
 def ticks_in(text: str) -> set[str]:
     """Return the markers of the boxes that are ticked."""
     return set(_TICKED.findall(text))

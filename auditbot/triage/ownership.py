@@ -1,6 +1,7 @@
 """Which of the bot's issues a finding belongs to."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -8,9 +9,11 @@ from msgspec.structs import replace
 from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
+from auditbot.records.state import FiledRow
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Board, Filed
+from auditbot.triage.history import family
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Claim:
 
 def claim_issues(audit: Audit, board: Board) -> list[Claim]:
     present = {finding.id for finding in audit.findings}
-    # Those whose own fingerprint is not in this audit. Each can be adopted once.
+    # An orphan is an issue whose own fingerprint is not in this audit. Each can be adopted once.
     orphans = [filed for filed in board.filed if filed.state.id not in present]
     claims = []
     for finding in audit.findings:
@@ -35,21 +38,27 @@ def claim_issues(audit: Audit, board: Board) -> list[Claim]:
     return claims
 
 
+def short_names(ops: Iterable[str]) -> set[str]:
+    return {op.rpartition(".")[2] for op in ops}
+
+
 def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -> Claim:
+    """Look for the issue that a finding had before its culprit was renamed or moved."""
     row = next((row for row in board.tracker("tracker").state.rows if row.id == finding.id), None)
-    issues = [
+    alike = [
         filed
         for filed in orphans
-        if _is_renamed(filed, finding)
-        # A finding that the tracker already lists was seen beside the issue, so it is another one.
-        and (row is None or filed.issue.reference in row.issues or filed.status == "withdrawn")
+        if _is_alike(filed, finding) and not (_outgrows(finding, filed) and _was_seen_fixed(filed, board))
     ]
-    if not issues and (alike := [filed.issue for filed in orphans if _may_be_renamed(filed, finding, audit)]):
-        reason = "its culprit may have been renamed, but that issue gives another error"
-        return Claim(finding, None, Match("possible", tuple(alike), reason))
-    if not issues and (unreadable := _unreadable_about(finding, audit, board)):
-        reason = "its culprit may have been renamed, but the marker of that issue cannot be read"
-        return Claim(finding, None, Match("possible", unreadable, reason))
+    issues = [
+        filed
+        for filed in alike
+        if filed.state.error == error_gist(finding.error) and not _outgrows(finding, filed)
+        # A finding that the tracker already lists was seen beside the issue, so it is another one.
+        if row is None or filed.issue.reference in row.issues or filed.status == "withdrawn"
+    ]
+    if not issues:
+        return Claim(finding, None, _doubt(finding, alike, audit, board))
     claim = _claim(finding, issues)
     filed, coverage = claim.filed, audit.coverage
     if filed and filed.status == "open" and coverage and any(map(coverage.left_out, filed.state.subjects)):
@@ -58,34 +67,72 @@ def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -
     return claim
 
 
-def _is_renamed(filed: Filed, finding: Finding) -> bool:
-    return _is_alike(filed, finding) and filed.state.error == error_gist(finding.error)
+def _outgrows(finding: Finding, filed: Filed) -> bool:
+    """Tell whether a person closed the issue as fixed, and the finding has ops that it never listed."""
+    return filed.status == "closed" and not short_names(finding.subjects) <= short_names(filed.state.subjects)
 
 
-def _may_be_renamed(filed: Filed, finding: Finding, audit: Audit) -> bool:
+def _was_seen_fixed(filed: Filed, board: Board) -> bool:
+    row = board.row_of(filed)
+    return row is not None and row.is_fixed and bool(row.last_good)
+
+
+def _doubt(finding: Finding, alike: list[Filed], audit: Audit, board: Board) -> Match | None:
+    """Return why a finding that adopts no issue may have had one all the same."""
+    candidates = {
+        "that issue was closed as fixed, for fewer ops": [f.issue for f in alike if _outgrows(finding, f)],
+        "that issue gives another error": [f.issue for f in alike if _may_be_reworded(f, finding, audit)],
+        "the marker of that issue cannot be read": _unreadable_about(finding, audit, board),
+    }
+    for reason, issues in candidates.items():
+        if issues:
+            return Match("possible", tuple(issues), f"its culprit may have been renamed, but {reason}")
+    if finding.owner == "torch":
+        return None
+    row = _gone_about(finding, audit, board)
+    if row and row.number:
+        filed_as = "it was filed as" if row.id == finding.id else "its ops were in"
+        return Match("possible", (), f"{filed_as} issue {row.number}, which was deleted or moved")
+    if row or board.has_forgotten:
+        return Match("possible", (), "an issue was deleted or moved, and the tracker's record of it is lost")
+    return None
+
+
+def _may_be_reworded(filed: Filed, finding: Finding, audit: Audit) -> bool:
     """Each device and each torch words an error in its own way, and an issue keeps only one wording."""
     state, lane = filed.state, audit.lane_of(finding)
-    if not _is_alike(filed, finding) or _is_renamed(filed, finding):
-        return False
-    return filed.status == "withdrawn" or (lane in state.history and lane != state.shown.lane)
+    in_other_words = filed.status == "withdrawn" or (lane in state.history and lane != state.shown.lane)
+    return in_other_words and state.error != error_gist(finding.error)
 
 
-def _unreadable_about(finding: Finding, audit: Audit, board: Board) -> tuple[Issue, ...]:
+def _gone_about(finding: Finding, audit: Audit, board: Board) -> FiledRow | None:
+    """Return the row of a deleted or transferred issue that had this finding, under any culprit."""
+    present, names = {other.id for other in audit.findings}, short_names(finding.subjects + finding.aliases)
+    for row in board.gone:
+        ops = row.ops or re.findall(r"\w+", row.title)  # The first release stored only the title.
+        is_alike = (row.kind, row.family) == (finding.kind, family(finding)) and names.intersection(ops)
+        if row.id == finding.id or (is_alike and row.id not in present):
+            return row
+    return None
+
+
+def _unreadable_about(finding: Finding, audit: Audit, board: Board) -> list[Issue]:
     """Return the issues with no state and no finding of their own, whose title names one of its ops."""
     taken = {*TRACKER_NAMES, *(markers.finding_key(other.id) for other in audit.findings)}
-    names = {op.rpartition(".")[2] for op in (*finding.subjects, *finding.aliases)}
-    return tuple(
+    names = short_names(finding.subjects + finding.aliases)
+    return [
         issue
         for key, issue in board.unreadable.items()
         if finding.owner == "library"
         and key not in taken
         and names.intersection(re.findall(r"\w+", issue.title))
-    )
+    ]
 
 
 def _is_alike(filed: Filed, finding: Finding) -> bool:
     overlap = filed.state.subjects & {*finding.subjects, *finding.aliases}
-    return finding.owner == "library" and filed.state.kind == finding.kind and bool(overlap)
+    same_sort = (filed.state.kind, filed.state.family) == (finding.kind, family(finding))
+    return finding.owner == "library" and same_sort and bool(overlap)
 
 
 def _claim(finding: Finding, issues: list[Filed]) -> Claim:
@@ -95,7 +142,7 @@ def _claim(finding: Finding, issues: list[Filed]) -> Claim:
         return Claim(finding, live)
     covered = {op for filed in withdrawn for op in filed.state.subjects}
     # An op that moved keeps its old name as an alias.
-    moved = {alias.rpartition(".")[2] for alias in covered.intersection(finding.aliases)}
+    moved = short_names(covered.intersection(finding.aliases))
     left = tuple(op for op in finding.subjects if op not in covered and op.rpartition(".")[2] not in moved)
     # An issue that is open beside its withdrawn twin is the one that people kept.
     if live and live.status == "open" and live.state.subjects & covered:

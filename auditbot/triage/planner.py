@@ -6,11 +6,12 @@ from msgspec.structs import replace
 
 from auditbot.records.plan import Decision, Plan, TrackerChange
 from auditbot.runs.audit import broken_runner
-from auditbot.runs.ordering import days_between, is_older
+from auditbot.runs.ordering import is_superseded
 from auditbot.runs.ranking import rank
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, PlanStep, Situation
 from auditbot.triage.filed import when_absent, when_seen
+from auditbot.triage.history import is_abandoned
 from auditbot.triage.ownership import claim_issues
 from auditbot.triage.tracking import tracker_state
 from auditbot.triage.unfiled import when_unfiled
@@ -24,11 +25,18 @@ def plan(now: Situation) -> Plan:
         steps = [_put_off(step, halted, hold=False) for step in steps]
     sent = [] if halted else _trackers_to_send(steps, now)
     steps = _within_write_cap(_within_issue_caps(steps, now), now.filing.max_writes - len(sent))
+    to_file = tuple(step.row for step in steps if step.row and step.change and not step.change.issue)
     return Plan(
         decisions=tuple(step.decision for step in steps),
         changes=tuple(step.change for step in steps if step.change),
         trackers=tuple(
-            TrackerChange(name, now.board.tracker(name).issue, tracker_state(name, steps, now), name in sent)
+            TrackerChange(
+                name,
+                now.board.tracker(name).issue,
+                tracker_state(name, steps, now),
+                send=name in sent,
+                to_file=to_file if name == "tracker" else (),
+            )
             for name in TRACKER_NAMES
         ),
         halted=halted,
@@ -47,7 +55,7 @@ def _halt(now: Situation) -> str | None:
     if audit.predicted and not now.filing.predicted:
         return "The findings are predicted, and are filed only with `filing.predicted: true`."
     newest = now.swept[audit.lane].stamp if audit.lane and audit.lane in now.swept else None
-    if newest and is_older(audit.stamp, newest) and days_between(newest, audit.stamp) < now.filing.lane_days:
+    if newest and is_superseded(audit.stamp, newest, now.filing.lane_days):
         return (
             f"A newer sweep has been applied ({audit.library} {newest.library_version}, "
             f"torch {newest.torch_version}), and an older one never overrides it."
@@ -77,7 +85,8 @@ def _trackers_to_send(steps: list[PlanStep], now: Situation) -> list[str]:
     torch = now.board.tracker("torch-tracker")
     if torch.readable and not torch.is_closed:
         state = tracker_state("torch-tracker", steps, now)
-        if state != torch.state and (torch.issue or state.rows):
+        # With rows it always has its write, so that what the searches find changes no other write.
+        if state.rows or (torch.issue and state != torch.state):
             names.append("torch-tracker")
     return names[: now.filing.max_writes]
 
@@ -87,11 +96,17 @@ def _within_issue_caps(steps: list[PlanStep], now: Situation) -> list[PlanStep]:
     filing, changes = now.filing, [step.change for step in steps if step.change]
     # What an earlier run of the same sweep created counts, or each retry would file more.
     new = sum(filed.state.filed_by == now.audit.stamp.id for filed in now.board.filed)
+    # An issue that no sweep looks at any more cannot close, and would keep its place for ever.
+    written = {change.issue.number: change.state for change in changes if change.issue}
+    closing = {change.issue.number for change in changes if change.issue and change.action == "close"}
     open_issues = (
-        sum(filed.status == "open" for filed in now.board.filed)
+        sum(
+            not is_abandoned(written.get(filed.issue.number, filed.state).history, now)
+            for filed in now.board.filed
+            if filed.status == "open" and filed.issue.number not in closing
+        )
         + sum(key not in TRACKER_NAMES and i.state == "open" for key, i in now.board.unreadable.items())
         + sum(change.action == "reopen" or not (change.issue or change.state.filed_by) for change in changes)
-        - sum(change.action == "close" for change in changes)
     )
     kept = []
     for step in steps:

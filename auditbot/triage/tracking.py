@@ -8,22 +8,33 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from auditbot.records.findings import Finding
 from auditbot.records.plan import TrackerName
-from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, Stamp, TrackerState
+from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
 from auditbot.runs.ordering import days_between, is_older
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
+from auditbot.triage.ownership import short_names
+from auditbot.triage.score import scores
 from auditbot.triage.unfiled import tracker_of
 
 _STATUS_AFTER: dict[str, FiledStatus] = {"close": "fixed", "reopen": "open"}
 _MAX_NOTES, _MAX_NOTE_CHARACTERS = 10, 300
+_MAX_OPS = 10  # of one issue, which are enough to know it by
 
 
 def tracker_state(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> TrackerState:
     state = TrackerState(lanes=_lanes(name, now), rows=_rows(name, steps, now))
     if name == "torch-tracker":
         return state
-    return replace(state, filed=_filed(steps, now), problems=tuple(now.board.problems[:_MAX_NOTES]))
+    tracker, filed = now.board.tracker(name), _filed(steps, now)
+    return replace(
+        state,
+        filed=filed,
+        problems=tuple(now.board.problems[:_MAX_NOTES]),
+        scores=scores(filed, now),
+        since=tracker.state.since if tracker.issue else now.audit.stamp.started,
+    )
 
 
 def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
@@ -48,6 +59,7 @@ def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
         ops=run.ops,
         launch_cost=run.launch_cost,
         notes=tuple(note[:_MAX_NOTE_CHARACTERS] for note in run.notes[:_MAX_NOTES]),
+        url=audit.url,
     )
     live = {k: v for k, v in lanes.items() if days_between(v.stamp, audit.stamp) < now.filing.lane_days}
     return dict(sorted((live | {audit.lane: summary}).items()))
@@ -57,14 +69,17 @@ def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple
     tracker = now.board.tracker(name)
     present = {finding.id: tracker_of(finding) for finding in now.audit.findings}
     rows = [step.row for step in steps if step.row and not step.change and present[step.row.id] == name]
-    has_issue = {filed.state.id for filed in now.board.filed if filed.status != "withdrawn"}
+    has_issue = {filed.state.id for filed in now.board.filed if filed.status not in ("withdrawn", "stale")}
+    needed = now.filing.close_after
     for row in tracker.state.rows:
         if row.id in present or row.id in has_issue:
             continue
-        lanes = history.after_absence(row.history, row.kind, now.audit, now.filing)
+        lanes = history.after_absence(row.history, row.kind, now, needed)
         if _has_moved(row, name, now):
             lanes = {lane: seen for lane, seen in lanes.items() if lane != now.audit.lane}
-        passed = not lanes or history.has_passed(lanes, now.audit, now.swept, now.filing)
+        passed = (
+            not lanes or history.has_passed(lanes, now, needed) or history.has_lapsed(lanes, row.kind, now)
+        )
         if not passed and not history.subjects_are_removed(lanes, now.audit):
             rows.append(replace(row, history=lanes))
     rows.sort(key=lambda row: (row.rank, row.id))
@@ -92,40 +107,58 @@ def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
 
 
 def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
-    changes = [step.change for step in steps if step.change]
-    by_number = {change.issue.number: change for change in changes if change.issue}
-    old = {row.number: row for row in now.board.tracker("tracker").state.filed}
-    rows = [_row(change.state, None, "open") for change in changes if change.issue is None]
-    for filed in now.board.filed:
-        number, before = filed.issue.number, old.pop(filed.issue.number, None)
-        change = by_number.get(number)
-        status = _STATUS_AFTER.get(change.action, filed.status) if change else filed.status
-        row = _row(change.state if change else filed.state, number, status)
-        if status == filed.status == "fixed":
-            row = replace(row, last_good=_last_good(filed, before.last_good if before else {}, now))
-        rows.append(row)
-    unreadable = {issue.number for issue in now.board.unreadable.values()}
-    ids = {row.id for row in rows}
+    board, findings = now.board, {finding.id: finding for finding in now.audit.findings}
+    by_issue = {step.decision.issues[0]: step for step in steps if step.decision.match == "own"}
+    rows = [_row(step.change.state, None, "open") for step in steps if step.change and not step.change.issue]
+    for filed in board.filed:
+        step = by_issue.get(filed.issue.reference)
+        change, seen = (step.change, findings.get(step.decision.finding)) if step else (None, None)
+        status = "closed" if filed.status == "stale" else filed.status
+        if change and change.action in _STATUS_AFTER:
+            rows.append(_row(change.state, filed.issue.number, _STATUS_AFTER[change.action]))
+            continue
+        row = _row(change.state if change else filed.state, filed.issue.number, status)
+        rows.append(_since_closing(row, filed, seen, now) if status in ("fixed", "closed") else row)
+
+    unreadable = {issue.number for issue in board.unreadable.values()}
+    ids, numbers = {row.id for row in rows}, {filed.issue.number for filed in board.filed}
     rows += [
-        replace(row, status="unreadable" if row.number in unreadable else "gone")
-        for row in old.values()
-        if row.id not in ids
+        replace(row, status="unreadable" if row.number in unreadable else "gone", last_good={}, failing={})
+        for row in board.tracker("tracker").state.filed
+        if row.id not in ids and row.number not in numbers
     ]
+    if board.has_forgotten:  # Any finding with no issue may be the one whose issue is gone.
+        held = (findings[s.row.id] for s in steps if s.row and s.decision.match == "possible")
+        rows += [_row(history.first_state(f, "", {}, now.audit), None, "gone", f.subjects) for f in held]
     return tuple(sorted(rows, key=lambda row: (row.rank, row.id, row.status)))
 
 
-def _row(state: IssueState, number: int | None, status: FiledStatus) -> FiledRow:
+def _row(state: IssueState, number: int | None, status: FiledStatus, ops: Sequence[str] = ()) -> FiledRow:
     return FiledRow(
-        id=state.id, number=number, kind=state.kind, title=state.title, rank=state.rank, status=status
+        id=state.id,
+        number=number,
+        kind=state.kind,
+        family=state.family,
+        ops=tuple(sorted(short_names(ops or state.subjects))[:_MAX_OPS]),
+        title=state.title,
+        rank=state.rank,
+        status=status,
+        unproven=state.lapsed,
     )
 
 
-def _last_good(filed: Filed, known: dict[str, Stamp], now: Situation) -> dict[str, Stamp]:
-    audit, state = now.audit, filed.state
-    if audit.coverage is None or audit.lane is None or audit.lane not in state.history:
-        return known
-    lane = state.history[audit.lane]
-    newest = known.get(audit.lane, lane.latest)
-    if audit.stamp.id in (newest.id, state.closed and state.closed.id) or is_older(audit.stamp, newest):
-        return known
-    return known | {audit.lane: audit.stamp} if audit.coverage.passes(state.kind, lane) else known
+def _since_closing(row: FiledRow, filed: Filed, seen: Finding | None, now: Situation) -> FiledRow:
+    """Add what the sweeps have shown of a closed issue, this one included."""
+    audit, state, before = now.audit, filed.state, now.board.row_of(filed) or row
+    failing, last_good = before.failing, before.last_good
+    if seen:
+        failing = history.after_sighting(failing, seen, audit, now.filing.lane_days)
+    elif history.subjects_are_removed(failing, audit):
+        failing = {}
+    elif audit.lane and history.is_pass(state.history | failing, state.kind, now):
+        failing = {name: lane for name, lane in failing.items() if name != audit.lane}
+        newest = last_good.get(audit.lane) or state.closed
+        if not newest or is_older(newest, audit.stamp):
+            last_good = last_good | {audit.lane: audit.stamp}
+    unproven = (state.lapsed or filed.status == "stale") and not last_good
+    return replace(row, failing=history.counting_lanes(failing, now), last_good=last_good, unproven=unproven)

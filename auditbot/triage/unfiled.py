@@ -1,7 +1,5 @@
 """The rules for a finding that has no issue of the bot's. The planner applies the caps."""
 
-from datetime import datetime
-
 from msgspec.structs import replace
 
 from auditbot.records.findings import Finding
@@ -14,6 +12,7 @@ from auditbot.triage import markers
 from auditbot.triage.board import PlanStep, Situation
 from auditbot.triage.history import after_sighting, first_state, is_timed_twice
 from auditbot.triage.ownership import Claim
+from auditbot.triage.score import why_held
 
 _ACTIONS: dict[RowStatus, Action] = {"held": "hold", "linked": "link", "listed": "list", "withdrawn": "list"}
 _MAX_LINKS = 3
@@ -28,8 +27,10 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     finding, audit = claim.finding, now.audit
     tracker = now.board.tracker(tracker_of(finding))
     old = next((row for row in tracker.state.rows if row.id == finding.id), None)
-    history = after_sighting(old.history if old else {}, finding, audit)
-    match = _match(claim, now)
+    history = after_sighting(old.history if old else {}, finding, audit, now.filing.lane_days)
+    match = now.matches[finding.id]
+    if claim.doubt and match.kind != "duplicate":
+        match = claim.doubt
     status, reason = _standing(finding, match, history, now)
     references = tuple(issue.reference for issue in match.issues)
     row = Row(
@@ -41,7 +42,10 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
         reason=reason[:_MAX_REASON_CHARACTERS],
         issues=references[:_MAX_LINKS],
         history=history,
+        searched=old.searched if old else None,
     )
+    if finding.id in now.board.known.searched:
+        row = replace(row, searched=max(moment(row.searched), moment(audit.stamp.started)))
     if old and old.history == history:  # Nothing is new, so another lane's figure stays.
         row = replace(row, title=old.title, rank=old.rank)
     if (
@@ -66,19 +70,6 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     return PlanStep(Decision(finding.id, match.kind, references, "create", reason), row.rank, change, row)
 
 
-def _match(claim: Claim, now: Situation) -> Match:
-    """Return the match among people's issues, unless the bot's own past casts a doubt."""
-    match = now.matches[claim.finding.id]
-    if match.kind == "duplicate":
-        return match
-    if claim.doubt:
-        return claim.doubt
-    for row in now.board.tracker("tracker").state.filed:
-        if row.id == claim.finding.id:
-            return Match("possible", (), f"it was filed as issue {row.number}, which was deleted or moved")
-    return match
-
-
 def _standing(
     finding: Finding, match: Match, history: History, now: Situation
 ) -> tuple[RowStatus | None, str]:
@@ -96,6 +87,8 @@ def _standing(
     # A findings file is taken as it is.
     if not status and finding.rests_on_timing and now.audit.sweep and not is_timed_twice(history):
         return "held", "it rests on timing, so it waits for a second sweep"
+    if not status and (unwanted := why_held(finding.kind, now)):
+        return "held", unwanted
     return status, reason
 
 
@@ -113,16 +106,15 @@ def _by_match(finding: Finding, match: Match, stamp: Stamp) -> tuple[RowStatus |
         return "held", f"reported before, but closed without a fix: {match.reason}"
     if closed.state_reason == "not_planned":
         return "withdrawn", f"closed as not planned: {match.reason}"
-    built = _built(finding, stamp)
+    built = nightly_date(stamp.torch_version) if finding.owner == "torch" else finding.audited
     if built and closed.closed_at and moment(closed.closed_at) > moment(built):
         return "linked", f"fixed after the audited version: {match.reason}"
     return "held", f"closed as fixed, so it may be a regression: {match.reason}"
 
 
 def _settles_it(issue: Issue) -> bool:
-    return issue.merged if issue.is_pull_request else issue.state_reason != "duplicate"
-
-
-def _built(finding: Finding, stamp: Stamp) -> datetime | None:
-    """Return the date of the audited code. A release does not carry one."""
-    return nightly_date(stamp.torch_version) if finding.owner == "torch" else stamp.commit_date
+    """Tell whether a closed issue or pull request was fixed, or refused by a person."""
+    if issue.is_pull_request:
+        return issue.merged
+    went_stale = issue.state_reason == "not_planned" and issue.closed_by_a_bot
+    return issue.state_reason != "duplicate" and not went_stale

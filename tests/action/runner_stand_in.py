@@ -81,6 +81,7 @@ class Workflow:
             "GITHUB_API_URL": api_url,
             "GITHUB_REPOSITORY": HOME,
             "GITHUB_RUN_ID": "4242",
+            "GITHUB_SERVER_URL": "https://github.test",
             "GITHUB_WORKSPACE": str(self.workspace),
             "RUNNER_TOOL_CACHE": str(folder),
             "UV_LOG": str(folder / "uv.jsonl"),

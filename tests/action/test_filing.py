@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from auditbot.action.results import JobResults, render_summary
 from auditbot.render.templates import Templates
 from auditbot.runs.comparison import compare_sweeps
+from tests.support.github.routes import error
 from tests.support.github.sweeps import bug, save, sweep
 from tests.support.github.world import HOME
 
@@ -31,7 +32,20 @@ def test_a_shard_that_was_cut_short_is_reported_and_the_rest_is_filed(workflow, 
     assert (job.outputs["findings"], job.outputs["created"]) == ("1", "1"), job.log
     assert "auditbot-run-2-of-3 was cut short" in job.summary
     assert "Missing shard 2/3, 3/3" in job.summary
-    assert any("Missing shard" in issue.body for issue in github.world.repository().issues)
+    assert "::warning title=The audit was degraded::Missing shard 2/3, 3/3" in job.log
+    tracker = github.world.repository().issues[-1].body
+    assert "Missing shard" in tracker
+    assert f"(https://github.test/{HOME}/actions/runs/4242)" in tracker
+
+
+def test_a_run_that_could_not_look_for_duplicates_is_marked(workflow, github):
+    upload(workflow, sweep(SHEAR))
+    github.fail("GET kornia/kornia/issues", error(403, "Refused 100%\n::error::forged"))
+    job = workflow.job(FILE)
+    (warning,) = [line for line in job.log.splitlines() if line.startswith("::")]
+    assert (job.status, job.outputs["created"]) == (0, "0")
+    assert warning.startswith("::warning title=The audit was degraded::Duplicates were not checked")
+    assert "Refused 100%25 ::error::forged" in warning
 
 
 def test_a_baseline_is_compared_but_never_filed(workflow, github):
@@ -40,6 +54,7 @@ def test_a_baseline_is_compared_but_never_filed(workflow, github):
     job = workflow.job(FILE)
     assert [job.outputs[name] for name in ("new", "fixed", "created")] == ["1", "1", "1"], job.log
     assert job.summary.startswith("## Comparison: 1 new, 1 fixed")
+    assert "::warning" not in job.log
     assert not any("RandomBlur" in issue.body for issue in github.world.repository().issues)
 
 

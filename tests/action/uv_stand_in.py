@@ -19,7 +19,7 @@ def main(arguments):
     if "venv" in arguments:
         venv.create(arguments[-1], symlinks=True)
         return
-    if "torch==9.9.9" in arguments:
+    if any(argument.startswith("torch==9.9.9") for argument in arguments):
         sys.exit("No solution found: there is no version of torch==9.9.9")
     python = Path(arguments[arguments.index("--python") + 1])
     [site] = python.parent.parent.glob("lib/*/site-packages")

@@ -1,3 +1,3 @@
-from tests.support.github.story import story
+from tests.support.github.story import story, waits
 
-__all__ = ["story"]
+__all__ = ["story", "waits"]

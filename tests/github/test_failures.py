@@ -2,7 +2,6 @@
 
 import pytest
 
-from auditbot.github import client
 from tests.support.github.routes import Reply, error, spent_limit
 from tests.support.github.sweeps import bug, looping
 from tests.support.github.world import HOME, TOKEN
@@ -68,12 +67,32 @@ def test_a_listing_that_breaks_on_a_later_page_writes_nothing(story):
         (spent_limit(seconds=-5), 1),
     ],
 )
-def test_a_short_rate_limit_is_waited_out(story, monkeypatch, reply, wait):
-    waits = []
-    monkeypatch.setattr(client.time, "sleep", waits.append)
+def test_a_short_rate_limit_is_waited_out(story, waits, reply, wait):
     story.configure("github", max_wait_s=120)
     story.github.fail("POST", reply)
     assert (file(story).exit_code, len(story.issues), waits) == (0, 1, [wait])
+
+
+def test_a_limit_that_names_no_time_is_waited_out_twice_as_long_the_second_time(story, waits):
+    story.configure("github", max_wait_s=120)
+    story.github.fail("POST", error(429, "Too many"), times=2)
+    assert (file(story).exit_code, waits) == (0, [60, 120])
+
+
+def test_a_refusal_that_is_not_about_permissions_does_not_ask_for_one(story):
+    story.github.fail("POST", error(403, "The organization forbids tokens that live over 366 days."))
+    output = file(story).output
+    assert ("366 days" in output, "issues: write" in output) == (True, False)
+
+
+def test_an_issue_that_github_refuses_says_why_and_keeps_nothing_else_back(story):
+    errors = [{"resource": "Issue", "field": "title", "code": "invalid"}, {"message": "body is spam"}]
+    refusal = Reply(422, {"message": "Validation Failed", "errors": errors})
+    story.github.fail(lambda request: "Shear" in (request.data or {}).get("title", ""), refusal)
+    result = file(story, SHEAR, looping("Rain"))
+    assert (result.exit_code, "title is invalid; body is spam" in result.output) == (3, True)
+    assert "Rain" in story.issue.title
+    assert "could not be created" in story.line("RandomShear")
 
 
 def test_an_unlisted_login_is_refused_with_the_line_to_add(story):

@@ -1,9 +1,13 @@
 """Getting the issues: what it costs, and that a poor search never makes a finding new."""
 
+import json
+from datetime import timedelta
+
 import pytest
 
-from tests.support.github.routes import error
-from tests.support.github.sweeps import bug, missing_kernel
+from tests.support.github.routes import Reply, error
+from tests.support.github.sweeps import FIRST_DAY, bug, missing_kernel
+from tests.support.github.world import HOME
 
 EIG = missing_kernel()
 
@@ -66,7 +70,7 @@ POOR_SEARCHES = {
     "refused": lambda story: story.github.fail("/search", error(422, "Validation Failed")),
     "over max_searches": lambda story: story.configure("github", max_searches=1),
     "too many hits": flood,
-    "no label listing": lambda story: story.github.fail("GET pytorch", error(404, "Not Found")),
+    "no label listing": lambda story: story.github.fail("GET pytorch/issues", error(404, "Not Found")),
 }
 
 
@@ -76,3 +80,77 @@ def test_a_poor_search_is_never_read_as_new(story, how):
     story.sweep(EIG)
     assert story.decision.match == "unchecked"
     assert "Duplicates were not checked" in story.result.warnings[0]
+
+
+def test_a_pull_request_that_pytorchs_bot_landed_is_a_fix(story):
+    landed = upstream_report(story, pull_request=True, labels=["Merged"])
+    landed.close(None, at=FIRST_DAY + timedelta(days=10))
+    assert story.sweep(EIG, torch="2.15.0.dev20260105") == ["link"]
+    assert "fixed after the audited version" in story.decision.reason
+
+
+def searches(story):
+    return [(request.query["q"], reply.status) for request, reply in story.github.log if "q" in request.query]
+
+
+def unsearched(story):
+    return story.torch_tracker.body.count("duplicates were not checked")
+
+
+def test_with_every_third_search_refused_the_library_comes_first_and_the_run_ends_in_time(story, waits):
+    story.configure("github", write_pause_s=1, max_wait_s=120)
+    story.world.searches_a_minute = 1000
+    refusal = error(403, "You have exceeded a secondary rate limit")
+    story.github.fail(lambda r: "q" in r.query and len(searches(story)) % 3 == 2, refusal, times=999)
+    story.sweep(bug("RandomShear"), *(missing_kernel(f"kernel{n}") for n in range(30)))
+
+    kinds = ["search" if "q" in request.query else request.verb for request, _ in story.github.log]
+    assert kinds[: kinds.index("search")].count("POST") == 2  # the issue and the tracker
+    assert (waits.count(60), set(waits)) == (5, {2.5, 60})
+    assert sum(waits) < 600
+    assert 0 < unsearched(story) < 30
+    assert "the search failed" in story.result.warnings[0]
+
+
+def test_the_findings_that_one_run_leaves_unsearched_go_first_in_the_next(story):
+    story.world.searches_a_minute = 1000
+    kernels = [missing_kernel(f"kernel{n}") for n in range(6)]
+    story.triage(story.measure(*kernels), dry_run=True)
+    every = set(searches(story))
+    story.configure("github", max_searches=len(every) // 3)
+    runs = []
+    for _ in range(4):
+        story.sweep(*kernels)
+        runs.append((set(searches(story)), unsearched(story)))
+    assert [left for _, left in runs] == [4, 2, 0, 0]
+    assert runs[0][0] | runs[1][0] | runs[2][0] == every
+    assert runs[3][0] == runs[0][0]
+
+
+def audited(story):
+    (finding,) = json.loads((story.out / "findings.json").read_text())["findings"]
+    return finding["audited"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "how", "date"),
+    [
+        ("v0.8.3", {}, "2026-01-01T00:00:00Z"),
+        ("0.8.3", {}, "2026-01-01T00:00:00Z"),
+        ("v0.8.3", {"commit_date": FIRST_DAY + timedelta(days=1)}, "2026-01-02T00:00:00Z"),
+        ("v0.8.2", {}, None),
+        ("v0.8.3", {"version": "0.8.3+local"}, None),
+    ],
+)
+def test_a_finding_is_dated_by_its_commit_or_by_the_tag_of_its_release(story, tag, how, date):
+    story.world.repository("kornia/kornia").tags[tag] = FIRST_DAY
+    story.out = story.measure(bug("RandomShear"), **how)
+    assert (story.triage(story.out).warnings, audited(story)) == ((), date)
+
+
+@pytest.mark.parametrize("reply", [error(502, "Bad Gateway"), Reply(200, {"commit": None})])
+def test_a_tag_that_cannot_be_read_is_a_warning(story, reply):
+    story.github.fail("/commits/", reply, times=3)
+    result = story.cli("--run", story.measure(bug("RandomShear")), "--repo", HOME)
+    assert (result.exit_code, audited(story), len(story.issues)) == (0, None, 1)
+    assert "The date of kornia/kornia v0.8.3 is unknown" in result.output

@@ -115,6 +115,39 @@ def test_someones_fix_is_linked_only_if_it_is_newer_than_the_audited_code(story,
     assert ("regression" in story.decision.reason) == (action == "hold")
 
 
+def test_someones_fix_after_the_tag_of_the_audited_release_is_linked(story):
+    story.world.repository("kornia/kornia").tags["v0.8.3"] = FIRST_DAY
+    report(story).close(at=FIRST_DAY + timedelta(days=10))
+    assert story.sweep(SHEAR) == ["link"]
+
+
+def test_someones_issue_that_a_stale_bot_closed_is_no_refusal(story):
+    report(story, repository=HOME).close("not_planned", by="stale[bot]")
+    assert story.sweep(SHEAR) == ["hold"]
+    # GitHub may tick a box when the #N on its line is closed, and this tick would file.
+    assert f"[`{HOME}#1`](https://redirect.github.com/{HOME}/issues/1)" in story.section("Held")
+
+
+def test_the_tracker_keeps_the_score_and_a_kind_that_is_mostly_withdrawn_is_held(story):
+    story.configure(max_new=5)
+    story.sweep(*FIVE)
+    first, second, third, fourth, _ = story.issues
+    first.close("not_planned")
+    second.close("duplicate")
+    fourth.close()
+    assert story.sweep(SHEAR, passing=FIVE).count("create") == 1
+    assert "| device-placement | 1 | 2 | 3 |" in story.section("Health")
+
+    third.close("not_planned")
+    story.issues[-1].close("not_planned")
+    assert sorted(story.sweep(bug("Snow"), looping("Rain"), unrun=FIVE)) == ["create", "hold", "none"]
+    why = "people withdrew 3 of the last 5 device-placement issues"
+    assert (why in story.line("Snow"), why in story.section("Health")) == (True, True)
+    story.tracker.tick("Snow")
+    assert story.sweep(bug("Snow"), unrun=[*FIVE, looping("Rain")]).count("create") == 1
+    assert story.sweep(bug("Fog"), unrun=[*FIVE, looping("Rain")]).count("create") == 1
+
+
 def test_a_pull_request_that_was_not_merged_is_no_fix(story):
     report(story, pull_request=True).close(None, at=FIRST_DAY + timedelta(days=10))
     assert story.sweep(SHEAR, commit_date=FIRST_DAY) == ["hold"]

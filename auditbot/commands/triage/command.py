@@ -1,12 +1,13 @@
 """`auditbot triage` as a function: findings and issues in; a plan, drafts and writes out."""
 
 from collections import Counter
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from auditbot.commands.triage.proposal import Proposal, propose
-from auditbot.commands.triage.request import TriageRequest, check_options, filing_repository
+from auditbot.commands.triage.request import TriageRequest, check_options, filing_repository, workflow_run_url
 from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
 from auditbot.github.access import check_login, check_repository
@@ -14,8 +15,10 @@ from auditbot.github.applier import Applier
 from auditbot.github.client import Client
 from auditbot.github.credentials import NO_TOKEN, find_credentials
 from auditbot.github.issue_files import read_issues
-from auditbot.github.reading import fetch_issues
+from auditbot.github.reading import fetch_issues, release_date
+from auditbot.github.searching import search_torch
 from auditbot.records.findings import Finding
+from auditbot.records.issues import Match
 from auditbot.records.plan import Action, Plan, PlanFile
 from auditbot.render.drafts import save_drafts
 from auditbot.render.report.page import Triaged, write_report
@@ -57,30 +60,67 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
     folder.prepare(out)
 
     with ExitStack() as stack:
-        client, web_url = None, None
+        client, applier, web_url = None, None, None
         if credentials:
-            client = Client(credentials, config.github)
-            stack.callback(client.close)
-            if not request.dry_run:
+            client = stack.enter_context(closing(Client(credentials, config.github)))
+            if repository and not request.dry_run:
                 check_login(client, config.github.logins)
+                applier = Applier(client, repository, config)
             web_url = check_repository(client, repository) if repository else None
-        audit = _with_findings_saved(audit, request, config, out)
+        audit = replace(_with_findings_saved(audit, request, config, out), url=workflow_run_url())
         if client:
-            known = fetch_issues(
-                client, audit.findings, home=repository, upstream=upstream, config=config.github
-            )
+            logins = config.github.logins
+            known = fetch_issues(client, audit.findings, home=repository, upstream=upstream, logins=logins)
+            audit = _dated(audit, upstream, client, known)
         elif not request.issues:
             known.give_up(audit.findings, "there is no token")
-        proposal = propose(audit, known, templates, config, repository)
-        _record(proposal, out, web_url, dry_run=request.dry_run)
-        applier = None
-        if client and repository and not request.dry_run:
-            applier = Applier(client, repository, config)
-            applier.apply(proposal.writes, proposal.trackers, proposal.renderer)
 
+        def decide(settled: Mapping[str, Match]) -> Proposal:
+            proposal = propose(audit, known, templates, config, repository, settled)
+            _record(proposal, out, web_url, dry_run=request.dry_run)
+            return proposal
+
+        proposal = _library_then_torch(decide, audit, known, client, applier, config)
+
+    print_decisions(proposal.plan, proposal.names)
+    if request.dry_run:
+        print_diffs([*proposal.writes, *proposal.tracker_writes])
     result = _result(proposal, applier, web_url, out)
     _print_ending(result, dry_run=request.dry_run)
+    if applier and applier.refusal:
+        raise applier.refusal
     return result
+
+
+def _dated(audit: Audit, repository: str | None, client: Client, known: Known) -> Audit:
+    """Give the findings in a release the date of its tag. Those in a checkout have its commit's."""
+    if audit.run is None or repository is None or all(finding.audited for finding in audit.findings):
+        return audit
+    return audit.dated(release_date(client, repository, audit.run.environment.library_version, known))
+
+
+def _library_then_torch(
+    decide: Callable[[Mapping[str, Match]], Proposal],
+    audit: Audit,
+    known: Known,
+    client: Client | None,
+    applier: Applier | None,
+    config: Config,
+) -> Proposal:
+    """GitHub may hold a search up for minutes, so the library's issues are written before the first."""
+    to_search = [finding for finding in audit.findings if client and finding.owner == "torch"]
+    waiting = {finding.id: Match("unchecked", (), "not searched yet") for finding in to_search}
+    proposal = decide(waiting)
+    tracker, torch_tracker = proposal.plan.trackers
+    if applier:
+        applier.send_issues(proposal.writes, tracker.issue if tracker.send else None)
+        applier.send_tracker(proposal.trackers.get("tracker"), proposal.renderer)
+    if client and to_search:
+        search_torch(client, to_search, torch_tracker.state.rows, known, config.github)
+        proposal = decide({key: match for key, match in proposal.matches.items() if key not in waiting})
+    if applier:
+        applier.send_tracker(proposal.trackers.get("torch-tracker"), proposal.renderer)
+    return proposal
 
 
 def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
@@ -104,19 +144,18 @@ def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Co
 
 
 def _record(proposal: Proposal, out: Path, web_url: str | None, *, dry_run: bool) -> None:
-    plan = proposal.plan
+    plan, audit = proposal.plan, proposal.renderer.audit
+    if audit.sweep and any(finding.audited for finding in audit.findings):
+        folder.write_findings(out, audit.findings)  # again, with their dates
     plan_file = PlanFile(decisions=plan.decisions, halted=plan.halted, problems=plan.problems)
     folder.write_json(out / folder.PLAN, plan_file)
     save_drafts(proposal.drafts, out)
     triaged = Triaged(
         plan=plan, dry_run=dry_run, names=proposal.names, warnings=proposal.warnings, repository_url=web_url
     )
-    write_report(proposal.renderer.audit, proposal.renderer.templates, out, triaged)
+    write_report(audit, proposal.renderer.templates, out, triaged)
     if plan.broken:
         raise AuditError(f"{plan.halted} Nothing was sent; the findings are in {out}.")
-    print_decisions(plan, proposal.names)
-    if dry_run:
-        print_diffs([*proposal.writes, *proposal.tracker_writes])
 
 
 def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, out: Path) -> TriageResult:

@@ -1,11 +1,13 @@
 """A plan with all of its text, so that a broken template stops a run before its first write."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.records.plan import Plan, TrackerChange, Write
+from auditbot.records.issues import Match
+from auditbot.records.plan import Plan, TrackerChange, TrackerName, Write
 from auditbot.records.state import IssueState
 from auditbot.render.drafts import render_drafts
 from auditbot.render.issues import NoRoom, Renderer, is_unchanged
@@ -21,17 +23,24 @@ from auditbot.triage.planner import plan
 class Proposal:
     renderer: Renderer
     plan: Plan
+    matches: dict[str, Match]
     drafts: dict[str, str]
     names: dict[str, str]  # finding id: a few words for the terminal
     warnings: list[str]
     writes: list[Write] = field(default_factory=list)
-    trackers: list[TrackerChange] = field(default_factory=list)  # those to send
+    trackers: dict[TrackerName, TrackerChange] = field(default_factory=dict)  # those to send
     tracker_writes: list[Write] = field(default_factory=list)  # their text, less the new issues' numbers
 
 
 def propose(
-    audit: Audit, known: Known, templates: Templates, config: Config, repository: str | None
+    audit: Audit,
+    known: Known,
+    templates: Templates,
+    config: Config,
+    repository: str | None,
+    settled: Mapping[str, Match],
 ) -> Proposal:
+    """`settled` has the matches that are given, by finding id. The other findings are matched here."""
     renderer = Renderer(templates, config.filing, audit, repository)
     board = read_board(
         known,
@@ -39,7 +48,9 @@ def propose(
         logins=config.github.logins,
         tracker_titles={renderer.tracker_title(name): name for name in TRACKER_NAMES},
     )
-    matches = match_findings(audit.findings, Matcher(board.others, config, audit.library), known)
+    matches = dict(settled)
+    unmatched = [finding for finding in audit.findings if finding.id not in matches]
+    matches |= match_findings(unmatched, Matcher(board.others, config, audit.library), known)
     decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
 
     names = {filed.state.id: _name(filed.state) for filed in board.filed}
@@ -47,7 +58,8 @@ def propose(
     warnings = [*known.warnings, *decided.problems]
     if audit.run and audit.run.options.shard:
         warnings += audit.run.notes
-    proposal = Proposal(renderer, decided, render_drafts(renderer, decided, matches), names, warnings)
+    drafts = render_drafts(renderer, decided, matches)
+    proposal = Proposal(renderer, decided, matches, drafts, names, warnings)
     for change in decided.changes:
         try:
             proposal.writes.append(renderer.write(change, matches))
@@ -60,7 +72,7 @@ def propose(
             warnings.append(str(problem))
         else:
             if not is_unchanged(write):
-                proposal.trackers.append(tracker)
+                proposal.trackers[tracker.name] = tracker
                 proposal.tracker_writes.append(write)
     return proposal
 

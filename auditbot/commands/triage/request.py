@@ -49,3 +49,12 @@ def filing_repository(request: TriageRequest, config: Config) -> str | None:
     if name.lower() in (_NEVER_WRITTEN, config.github.torch_repository.lower()):
         raise InputError(f"The bot never writes to {name}, which refuses that. Give --repo one of your own.")
     return name
+
+
+def workflow_run_url() -> str | None:
+    """Return the address of the workflow run, if this is one. It is safe in a Markdown link."""
+    server, repository, run = (
+        os.environ.get(f"GITHUB_{n}", "") for n in ("SERVER_URL", "REPOSITORY", "RUN_ID")
+    )
+    url = f"{server}/{repository}/actions/runs/{run}"
+    return url if re.fullmatch(r"https?://[\w.:/-]+/\d+", url, re.ASCII) else None

@@ -25,7 +25,9 @@ def _with_null(node):
 
 def violations(request, reply):
     """Return what is wrong with one exchange."""
-    if request.path == "/user":  # The description covers only issues and search.
+    if (
+        request.path == "/user" or "/commits/" in request.path
+    ):  # The description covers only issues and search.
         return []
     path = re.sub(r"^/(repos/[^/]+/[^/]+|repositories/\d+)", "/repos/{owner}/{repo}", request.path)
     operation = _description()["paths"][re.sub(r"/\d+", "/{issue_number}", path)][request.verb.lower()]

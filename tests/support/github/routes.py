@@ -62,11 +62,20 @@ class Routes:
             )
         if request.path == "/search/issues":
             return self.search(request.query)
+        if found := re.fullmatch(r"/repos/([^/]+/[^/]+)/commits/(.+)", request.path):
+            return self.commit(*found.groups())
         found = _PATH.fullmatch(request.path)
         for repository in self.world.repositories.values() if found else ():
             if repository.name.lower() == (found[1] or "").lower() or str(repository.id) == found[2]:
                 return self.in_repository(request, repository, *found.groups()[2:])
         return _NOT_FOUND
+
+    def commit(self, name, tag):
+        if name not in self.world.repositories:
+            return _NOT_FOUND
+        if (date := self.world.repository(name).tags.get(tag)) is None:
+            return error(422, f"No commit found for SHA: {tag}")
+        return Reply(200, {"sha": "0" * 40, "commit": {"committer": {"date": f"{date:%Y-%m-%dT%H:%M:%SZ}"}}})
 
     def in_repository(self, request, repository, tail, number, part):
         if repository.moved_to:

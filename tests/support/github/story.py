@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,7 @@ from auditbot.cli import main
 from auditbot.commands.triage.command import run_triage
 from auditbot.commands.triage.request import TriageRequest
 from auditbot.config import load_config
+from auditbot.github import client
 from auditbot.render.templates import Templates
 from tests.support.github import sweeps
 from tests.support.github.server import StandIn
@@ -71,7 +73,8 @@ class Story:
 
     def _marked(self, key):
         issues = self.world.repository().issues
-        return [i for i in issues if i.author == self.world.login and f" v1 {key}" in (i.body or "")]
+        own = [i for i in issues if i.author == self.world.login and f" v1 {key}" in (i.body or "")]
+        return [issue for issue in own if key == "finding:" or not issue.gone]
 
     @property
     def issues(self):
@@ -96,8 +99,23 @@ class Story:
     def section(self, heading):
         return self.tracker.body.replace("\r\n", "\n").partition(f"## {heading}")[2].partition("\n## ")[0]
 
+    def line(self, words):
+        """Return the tracker's one row that has these words."""
+        (line,) = [
+            line for line in self.tracker.body.splitlines() if line.startswith("- [") and words in line
+        ]
+        return line
+
     def writes_to(self, issue):
         return [write for write in self.github.writes if str(issue.number) in write.path.split("/")]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Stop the client's clock, and return the seconds of each sleep that it asks for."""
+    asked = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=asked.append, time=client.time.time))
+    return asked
 
 
 @pytest.fixture

@@ -54,6 +54,7 @@ class Repository:
     has_issues: bool = True
     archived: bool = False
     moved_to: str | None = None
+    tags: dict[str, datetime] = field(default_factory=dict)  # with the date of each one's commit
 
 
 @dataclass
