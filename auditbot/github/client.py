@@ -63,6 +63,7 @@ class Client:
         self._config = config
         self._wait_left_s = max(config.wait_budget_s, config.max_wait_s)
         self._has_searched = False
+        self.was_limited = False
         self._github = Github(
             base_url=credentials.api_url,
             auth=Auth.Token(credentials.token),
@@ -117,6 +118,7 @@ class Client:
                     return reply
                 failure = self._failure(verb, url, reply)
                 wait_s = _limit_wait_s(reply, attempt)
+                self.was_limited |= wait_s is not None
             except (requests.RequestException, OSError) as error:
                 problem = f"{self._credentials.api_url} did not answer {verb} {_path(url)}"
                 failure = GitHubError(f"{problem} ({type(error).__name__}). Check the network. {_AGAIN}")

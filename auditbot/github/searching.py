@@ -27,30 +27,45 @@ def search_torch(
                 known.give_up(of_device, f"{config.torch_repository} could not be listed", error)
     queue = sorted(rows, key=lambda row: (row.searched is not None, moment(row.searched)))
     places = {row.id: place for place, row in enumerate(queue)}
-    _search(client, sorted(findings, key=lambda f: places.get(f.id, len(places))), known, config)
+    in_turn = sorted(findings, key=lambda finding: places.get(finding.id, len(places)))
+    queries = {finding.id: _queries(finding, config.torch_repository) for finding in in_turn}
+    openers = [query for row in queue if not row.searched for query in queries.get(row.id, [])[:1]]
+    complete, failure = _search(client, [q for own in queries.values() for q in own], openers, known, config)
 
-
-def _search(client: Client, findings: Sequence[Finding], known: Known, config: GitHubConfig) -> None:
-    complete_by_query: dict[str, bool] = {}
-    for place, finding in enumerate(findings):
-        queries = _queries(finding, config.torch_repository)
-        fresh = [query for query in queries if query not in complete_by_query]
-        if len(complete_by_query) + len(fresh) > config.max_searches:
-            known.give_up([finding], "github.max_searches was reached")
-            continue
-        try:
-            for query in fresh:
-                complete_by_query[query] = _run_search(client, query, known, config.torch_repository)
-        except GitHubError as error:
-            if error.status == 422:  # Its query is at fault, and must not block the next run's queue.
-                known.searched.add(finding.id)
-            known.give_up(findings[place:], "the search failed", error)
-            return
-        known.searched.add(finding.id)
-        if not queries:
+    for finding in in_turn:
+        sent = [complete[query] for query in queries[finding.id] if query in complete]
+        is_finished = len(sent) == len(queries[finding.id])
+        if sent or is_finished:
+            known.searched[finding.id] = is_finished
+        if not queries[finding.id]:
             known.give_up([finding], "it has no name to search for")
-        elif not all(complete_by_query[query] for query in queries):
+        elif failure and not (is_finished and all(sent)):
+            known.give_up([finding], "the search failed", failure)
+        elif not is_finished:
+            known.give_up([finding], "github.max_searches was reached")
+        elif not all(sent):
             known.give_up([finding], "the search was incomplete")
+
+
+def _search(
+    client: Client, queries: list[str], openers: list[str], known: Known, config: GitHubConfig
+) -> tuple[dict[str, bool], GitHubError | None]:
+    """Return whether each query that was answered gave all its hits, and the last failure."""
+    complete: dict[str, bool] = {}
+    failure = None
+    while len(complete) < config.max_searches:
+        # Under a rate limit few searches get through, so each new finding gets its best one first.
+        order = openers + queries if client.was_limited else queries
+        if (query := next((query for query in order if query not in complete), None)) is None:
+            break
+        try:
+            complete[query] = _run_search(client, query, known, config.torch_repository)
+        except GitHubError as error:
+            failure = error
+            if error.status != 422:
+                break
+            complete[query] = False  # This query is at fault, and must not block the others in every run.
+    return complete, failure
 
 
 def _queries(finding: Finding, repository: str) -> list[str]:

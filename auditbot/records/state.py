@@ -94,7 +94,9 @@ class Row(Record, kw_only=True, omit_defaults=True):
     reason: str
     issues: tuple[str, ...] = ()  # "kornia/kornia#4415"
     history: History
-    searched: datetime | None = None  # the start of the last sweep that searched torch's issues for it
+    # The start of the last sweep that ran all its searches in torch's repository. The year 1 if only
+    # some have run, and None if none has.
+    searched: datetime | None = None
 
 
 class FiledRow(Record, kw_only=True, omit_defaults=True):

@@ -22,7 +22,7 @@ class Known:
     unchecked: dict[str, str] = field(default_factory=dict)  # finding id: why a duplicate may be missing
     reopened_by_people: set[str] = field(default_factory=set)  # references of the bot's issues
     vanished: int = 0  # deleted or transferred issues that may have been the bot's
-    searched: set[str] = field(default_factory=set)  # ids of the findings whose searches were sent
+    searched: dict[str, bool] = field(default_factory=dict)  # finding id: whether all its searches ran
     warnings: list[str] = field(default_factory=list)
 
     def add(self, issues: Iterable[Issue]) -> None:

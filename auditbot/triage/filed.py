@@ -6,7 +6,7 @@ from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.plan import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Row, Stamp
-from auditbot.runs.ordering import has_older_versions, is_older, is_superseded, library_age, moment, version
+from auditbot.runs.ordering import has_older_versions, is_superseded, library_age, moment, version
 from auditbot.runs.ranking import rank
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
@@ -82,14 +82,19 @@ def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
 
 
 def _came_back(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
-    stamp, closed, lapsed = now.audit.stamp, filed.state.closed, filed.state.lapsed
+    stamp, closed, lane = now.audit.stamp, filed.state.closed, now.audit.lane_of(finding)
     assert closed is not None
-    good = _last_good(filed, now.audit.lane_of(finding), now) or closed
     if stamp.library_version is None:
         return _leave(filed, "it was fixed, and a findings file does not say which versions fail")
+    row, seen = now.board.row_of(filed), filed.state.history.get(lane)
+    first_good = (seen and seen.passed) or closed
+    good = row.last_good.get(lane, first_good) if row else first_good
     # A lapsed issue passed only with the other channel of torch, whose version says nothing here.
-    predates_the_fix = not lapsed and (has_older_versions(stamp, good) or is_older(stamp, good))
-    if predates_the_fix or library_age(stamp) < library_age(closed):
+    predates_the_fix = not filed.state.lapsed and all(
+        has_older_versions(stamp, s) for s in (first_good, good)
+    )
+    is_old = library_age(stamp) < library_age(closed) or is_superseded(stamp, good, now.filing.lane_days)
+    if predates_the_fix or is_old:
         return _leave(filed, "it was fixed, and this sweep is older than the one that passed")
     state, whole = _reopened(filed, finding, now)
     state = replace(state, returns=state.returns + 1)
@@ -142,12 +147,6 @@ def _should_have_the_fix(filed: Filed, finding: Finding, stamp: Stamp) -> bool:
         seen.library_version and version(stamp.library_version) > version(seen.library_version)
         for seen in failed
     )
-
-
-def _last_good(filed: Filed, lane: str, now: Situation) -> Stamp | None:
-    if (row := now.board.row_of(filed)) and lane in row.last_good:
-        return row.last_good[lane]
-    return filed.state.history[lane].passed if lane in filed.state.history else None
 
 
 def _noting_a_reopen(filed: Filed, now: Situation) -> IssueState:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from auditbot.records.findings import Finding
 from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
-from auditbot.runs.ordering import days_between, is_older
+from auditbot.runs.ordering import days_between, is_superseded
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
 from auditbot.triage.ownership import short_names
@@ -128,18 +128,21 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
         if row.id not in ids and row.number not in numbers
     ]
     if board.has_forgotten:  # Any finding with no issue may be the one whose issue is gone.
-        held = (findings[s.row.id] for s in steps if s.row and s.decision.match == "possible")
-        rows += [_row(history.first_state(f, "", {}, now.audit), None, "gone", f.subjects) for f in held]
+        rows += [
+            _row(history.first_state(finding, "", step.row.history, now.audit), None, "gone")
+            for step in steps
+            if step.row and step.row.id not in ids and (finding := findings[step.row.id]).merits_issue
+        ]
     return tuple(sorted(rows, key=lambda row: (row.rank, row.id, row.status)))
 
 
-def _row(state: IssueState, number: int | None, status: FiledStatus, ops: Sequence[str] = ()) -> FiledRow:
+def _row(state: IssueState, number: int | None, status: FiledStatus) -> FiledRow:
     return FiledRow(
         id=state.id,
         number=number,
         kind=state.kind,
         family=state.family,
-        ops=tuple(sorted(short_names(ops or state.subjects))[:_MAX_OPS]),
+        ops=tuple(sorted(short_names(state.subjects))[:_MAX_OPS]),
         title=state.title,
         rank=state.rank,
         status=status,
@@ -150,15 +153,16 @@ def _row(state: IssueState, number: int | None, status: FiledStatus, ops: Sequen
 def _since_closing(row: FiledRow, filed: Filed, seen: Finding | None, now: Situation) -> FiledRow:
     """Add what the sweeps have shown of a closed issue, this one included."""
     audit, state, before = now.audit, filed.state, now.board.row_of(filed) or row
-    failing, last_good = before.failing, before.last_good
+    failing, last_good, days = before.failing, before.last_good, now.filing.lane_days
     if seen:
-        failing = history.after_sighting(failing, seen, audit, now.filing.lane_days)
+        failing = history.after_sighting(failing, seen, audit, days)
     elif history.subjects_are_removed(failing, audit):
         failing = {}
     elif audit.lane and history.is_pass(state.history | failing, state.kind, now):
         failing = {name: lane for name, lane in failing.items() if name != audit.lane}
         newest = last_good.get(audit.lane) or state.closed
-        if not newest or is_older(newest, audit.stamp):
+        if not newest or (audit.stamp.id != newest.id and not is_superseded(audit.stamp, newest, days)):
             last_good = last_good | {audit.lane: audit.stamp}
-    unproven = (state.lapsed or filed.status == "stale") and not last_good
-    return replace(row, failing=history.counting_lanes(failing, now), last_good=last_good, unproven=unproven)
+    failing = history.counting_lanes(failing, now)
+    unproven = (state.lapsed or filed.status == "stale") and bool(failing or not last_good)
+    return replace(row, failing=failing, last_good=last_good, unproven=unproven)

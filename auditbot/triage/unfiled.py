@@ -45,7 +45,8 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
         searched=old.searched if old else None,
     )
     if finding.id in now.board.known.searched:
-        row = replace(row, searched=max(moment(row.searched), moment(audit.stamp.started)))
+        finished = audit.stamp.started if now.board.known.searched[finding.id] else None
+        row = replace(row, searched=max(moment(row.searched), moment(finished)))
     if old and old.history == history:  # Nothing is new, so another lane's figure stays.
         row = replace(row, title=old.title, rank=old.rank)
     if (

@@ -1,7 +1,9 @@
 """Getting the issues: what it costs, and that a poor search never makes a finding new."""
 
 import json
+import re
 from datetime import timedelta
+from itertools import dropwhile
 
 import pytest
 
@@ -98,18 +100,21 @@ def unsearched(story):
 
 
 def test_with_every_third_search_refused_the_library_comes_first_and_the_run_ends_in_time(story, waits):
-    story.configure("github", write_pause_s=1, max_wait_s=120)
+    story.configure("github", write_pause_s=0.001, max_wait_s=120)  # PyGithub really sleeps between writes.
     story.world.searches_a_minute = 1000
     refusal = error(403, "You have exceeded a secondary rate limit")
     story.github.fail(lambda r: "q" in r.query and len(searches(story)) % 3 == 2, refusal, times=999)
-    story.sweep(bug("RandomShear"), *(missing_kernel(f"kernel{n}") for n in range(30)))
-
-    kinds = ["search" if "q" in request.query else request.verb for request, _ in story.github.log]
-    assert kinds[: kinds.index("search")].count("POST") == 2  # the issue and the tracker
-    assert (waits.count(60), set(waits)) == (5, {2.5, 60})
-    assert sum(waits) < 600
-    assert 0 < unsearched(story) < 30
-    assert "the search failed" in story.result.warnings[0]
+    answered = set()
+    for run in range(3):
+        waits.clear()
+        story.sweep(bug(f"Op{run}"), *(missing_kernel(f"kernel{n}") for n in range(30)))
+        late = dropwhile(lambda request: "q" not in request.query, (r for r, _ in story.github.log))
+        assert ["v1 torch-tracker" in request.data["body"] for request in late if request.data] == [True]
+        assert story.result.counts["create"] == 1
+        assert (waits.count(60), waits.count(0.0025), len(waits)) == (5, 12, 17)
+        assert "the search failed" in story.result.warnings[0]
+        answered |= {query for query, status in searches(story) if status == 200}
+    assert len(set(re.findall(r"kernel\d+", " ".join(answered)))) == 30
 
 
 def test_the_findings_that_one_run_leaves_unsearched_go_first_in_the_next(story):

@@ -80,6 +80,13 @@ def test_after_one_sweep_on_a_newer_torch_the_older_one_files_and_closes_again(s
     assert rain.state == "closed"
 
 
+def test_one_pass_on_a_newer_torch_does_not_keep_a_regression_closed(story):
+    story.sweep(SHEAR)
+    story.sweeps(3, passing=[SHEAR], version="0.9.0")
+    story.sweep(passing=[SHEAR], version="0.9.0", torch="2.14.0")
+    assert story.sweep(SHEAR, version="0.9.1") == ["reopen"]
+
+
 def test_passes_count_again_once_a_newer_library_has_not_been_swept_for_long(story):
     story.sweep(SHEAR, version="0.10.0")
     story.sweep(passing=[SHEAR], version="0.9.2", days_later=60)
@@ -116,6 +123,12 @@ def test_a_lost_tracker_holds_only_what_was_there_when_it_was_missed(story):
     story.issues[0].gone = story.tracker.gone = "deleted"
     assert sorted(story.sweep(SHEAR, SNOW)) == ["hold", "none"]
     assert sorted(story.sweep(SHEAR, SNOW, looping("Rain"))) == ["create", "hold", "none"]
+
+
+def test_a_deleted_tracker_alone_holds_nothing(story):
+    story.sweep(SHEAR)
+    story.tracker.gone = "deleted"
+    assert sorted(story.sweep(SHEAR, SNOW)) == ["create", "none"]
 
 
 def test_other_peoples_deleted_issues_hold_nothing_in_a_first_run(story):

@@ -160,7 +160,8 @@ class Years:
     def check_that_all_are_visible(self, shown):
         # The bot's own tick, which says "fixed", is the only one without a marker.
         rows = re.findall(r"^- \[.\] .*<!-- auditbot:", self.tracker.body, re.MULTILINE)
-        assert {b.op for b in shown} <= set(map(op_in, rows))
+        failing = [row for row in rows if "still fails" in row or not re.search("fix|passed in", row)]
+        assert {b.op for b in shown} <= set(map(op_in, failing))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("AUDITBOT_TEST_SEEDS", "1"))))
