@@ -6,6 +6,8 @@ Add fields with defaults. Never rename or remove one, or change what it means.
 from datetime import datetime
 from typing import Literal
 
+from msgspec.structs import replace
+
 from auditbot.records.base import Record
 from auditbot.records.findings import Sighting
 from auditbot.records.kinds import Kind
@@ -72,6 +74,8 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     returns: int = 0  # how often it came back after the bot had closed it
     keep_open: bool = False  # a person reopened it
     told: bool = False  # the bot has commented that it still fails, after a person closed it as fixed
+    # A copy of the tracker's rows for deleted and transferred issues, in case the tracker is lost too.
+    gone: tuple["FiledRow", ...] = ()
 
     @property
     def subjects(self) -> set[str]:
@@ -118,6 +122,11 @@ class FiledRow(Record, kw_only=True, omit_defaults=True):
     @property
     def is_fixed(self) -> bool:
         return self.status in ("fixed", "closed") and not self.unproven and not self.failing
+
+    @property
+    def trace(self) -> "FiledRow":
+        """Return the least that keeps its finding from being filed again."""
+        return replace(self, title="", last_good={}, failing={})
 
 
 class Score(Record):

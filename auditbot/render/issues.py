@@ -168,7 +168,7 @@ def _without_lowest(
         rows=tuple(row for row in state.rows if id(row) not in dropped),
         filed=tuple(row for row in state.filed if id(row) not in dropped),
     )
-    unlisted = [replace(r, title="", last_good={}, failing={}) for r in state.filed if id(r) in dropped]
+    unlisted = [row.trace for row in state.filed if id(row) in dropped]
     unlisted.sort(key=lambda row: (row.status != "gone", -(row.number or 0)))
     return shown, tuple(unlisted[:_MAX_UNLISTED])
 

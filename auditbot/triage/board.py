@@ -93,11 +93,19 @@ class Board:
         return next((row for row in rows if row.number == filed.issue.number), None)
 
     @property
+    def remembered(self) -> Sequence[FiledRow]:
+        """Return the tracker's rows for issues, or without a tracker the copies that the issues keep."""
+        tracker = self.tracker("tracker")
+        if tracker.issue and tracker.readable:
+            return tracker.state.filed
+        return list({row.id: row for filed in self.filed for row in filed.state.gone}.values())
+
+    @property
     def gone(self) -> list[FiledRow]:
-        """Return the tracker's rows for the issues that were deleted or transferred."""
+        """Return the rows of the issues that were deleted or transferred."""
         issues = [*(filed.issue for filed in self.filed), *self.unreadable.values()]
         numbers = {issue.number for issue in issues}
-        return [row for row in self.tracker("tracker").state.filed if row.number not in numbers]
+        return [row for row in self.remembered if row.number not in numbers]
 
     @property
     def has_forgotten(self) -> bool:

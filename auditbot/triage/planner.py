@@ -16,6 +16,8 @@ from auditbot.triage.ownership import claim_issues
 from auditbot.triage.tracking import tracker_state
 from auditbot.triage.unfiled import when_unfiled
 
+_MAX_COPIED_ROWS = 100
+
 
 def plan(now: Situation) -> Plan:
     broken = broken_runner(now.audit, now.filing)
@@ -26,9 +28,12 @@ def plan(now: Situation) -> Plan:
     sent = [] if halted else _trackers_to_send(steps, now)
     steps = _within_write_cap(_within_issue_caps(steps, now), now.filing.max_writes - len(sent))
     to_file = tuple(step.row for step in steps if step.row and step.change and not step.change.issue)
+    # The copy goes along with writes that are sent anyway.
+    gone = tuple(row.trace for row in now.board.gone[:_MAX_COPIED_ROWS])
+    changes = (step.change for step in steps if step.change)
     return Plan(
         decisions=tuple(step.decision for step in steps),
-        changes=tuple(step.change for step in steps if step.change),
+        changes=tuple(replace(change, state=replace(change.state, gone=gone)) for change in changes),
         trackers=tuple(
             TrackerChange(
                 name,

@@ -124,9 +124,10 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
     ids, numbers = {row.id for row in rows}, {filed.issue.number for filed in board.filed}
     rows += [
         replace(row, status="unreadable" if row.number in unreadable else "gone", last_good={}, failing={})
-        for row in board.tracker("tracker").state.filed
+        for row in board.remembered
         if row.id not in ids and row.number not in numbers
     ]
+    ids = {row.id for row in rows}
     if board.has_forgotten:  # Any finding with no issue may be the one whose issue is gone.
         rows += [
             _row(history.first_state(finding, "", step.row.history, now.audit), None, "gone")

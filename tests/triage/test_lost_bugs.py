@@ -125,6 +125,15 @@ def test_a_lost_tracker_holds_only_what_was_there_when_it_was_missed(story):
     assert sorted(story.sweep(SHEAR, SNOW, looping("Rain"))) == ["create", "hold", "none"]
 
 
+def test_other_issues_remember_a_deleted_one_for_a_tracker_that_is_deleted_later(story):
+    story.sweep(SHEAR)
+    story.issue.gone = "deleted"
+    story.sweep(SNOW, passing=[SHEAR])
+    story.tracker.gone = "deleted"
+    story.sweep(SNOW, passing=[SHEAR])
+    assert sorted(story.sweep(SNOW, RENAMED)) == ["hold", "none"]
+
+
 def test_a_deleted_tracker_alone_holds_nothing(story):
     story.sweep(SHEAR)
     story.tracker.gone = "deleted"

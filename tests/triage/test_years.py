@@ -49,7 +49,6 @@ class Years:
         self.titles = {}  # by issue number, for those that a person edited
         self.ticks = set()  # markers of the rows that a person ticked as done
         self.tracker_is_current = False
-        self.forgotten = set()  # ops whose issue vanished, and then the tracker
 
     def chance(self, share):
         return self.random.random() < share
@@ -107,7 +106,6 @@ class Years:
                 self.ticks.add(line[line.index("<!--") :])
         if self.chance(0.015):
             tracker.gone, self.tracker_is_current = "deleted", False
-            self.forgotten |= {op_in(issue.body) for issue in self.story.issues if issue.gone}
             self.ticks.clear()
 
     def sweep(self, *, nightly=False, release=None, faults=0.15):
@@ -124,16 +122,12 @@ class Years:
             position = self.random.randrange(16)
             reply, after = error(502, "Bad Gateway"), self.chance(0.5)
             story.github.fail(lambda _: len(story.github.log) >= position, reply, after=after, times=3)
-        had_tracker = self.tracker is not None
         try:
             halted = story.triage(run).plan.halted
         except AuditError as failure:
             assert "with 502" in str(failure)  # noqa: PT017 - most runs do not fail
             halted, self.tracker_is_current = True, False
         story.github.faults.clear()
-        if self.tracker and not had_tracker:  # A new tracker can hold only the findings that it is shown.
-            self.may_file.update(self.forgotten - {b.op for b in shown})
-            self.forgotten.clear()
         self.check_that_nothing_is_filed_twice()
         self.check_that_nothing_is_undone()
         if not halted:
