@@ -104,7 +104,8 @@ class Years:
                 self.may_file[op_in(line)] += 1
             else:
                 self.ticks.add(line[line.index("<!--") :])
-        if self.chance(0.015):
+        # Nothing can remember an issue if all that the bot ever wrote is deleted.
+        if self.chance(0.015) and self.issues("open"):
             tracker.gone, self.tracker_is_current = "deleted", False
             self.ticks.clear()
 
