@@ -23,6 +23,7 @@ class Message(Record, tag=True):
 class Start(Message):
     config: Config
     for_timing: bool
+    preloads: bool  # Load what torch loads late, once for all the workers that are forked from now on.
 
 
 class Survey(Message):
@@ -45,6 +46,14 @@ class CaseJob(Message):
 class Probe(CaseJob):
     seeds: int
     watch_kernels: bool = False
+    step = "probe"
+
+
+class TrySetting(CaseJob):
+    """The case has the plain call's lines, and names the setting to which the worker rewrites them."""
+
+    special_inputs: bool = False
+    wide: Case | None = None  # the same call on a very wide image
     step = "probe"
 
 
@@ -125,6 +134,12 @@ class Running(Message):
     kernel: str | None
 
 
+class Trying(Message):
+    """The lines of a setting that are about to run, for the reproducer if the process dies."""
+
+    case: Case
+
+
 class Surveyed(Message):
     environment: Environment
     ops: list[Op]
@@ -155,9 +170,21 @@ class Measured(Message):
     request: int  # which of this worker's requests it answers, counting from 1
 
 
-Job = FindCalls | Probe | Count | Time | Attribute | Propose | Verify | Replay | TimeCall | WriteCall
+Job = (
+    FindCalls
+    | Probe
+    | TrySetting
+    | Count
+    | Time
+    | Attribute
+    | Propose
+    | Verify
+    | Replay
+    | TimeCall
+    | WriteCall
+)
 Request = Start | Survey | Conditions | Snapshot | Job
-Reply = Forked | Ready | Unusable | Running | Surveyed | ConditionsFound | SnapshotTaken | Measured
+Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | SnapshotTaken | Measured
 
 
 def as_line(message: Message) -> bytes:
