@@ -61,7 +61,7 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     id: str
     former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
     kind: Kind
-    family: str = ""  # of the settings that show it; empty for the plain call
+    family: str = ""  # that of its finding; no finding of another family adopts the issue
     error: str  # without its numbers
     title: str  # the bot's own; the issue's title belongs to people
     rank: Rank

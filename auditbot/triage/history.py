@@ -14,16 +14,6 @@ from auditbot.triage.board import Situation
 
 # A finding that shows in one sweep of four passes three in a row 42% of the time, and twelve 3%.
 _FLAKY_FACTOR = 4
-_FAMILIES = {
-    "plain": "",
-    **dict.fromkeys(("float16", "bfloat16", "autocast"), "precision"),
-    **dict.fromkeys(("strided", "channels_last"), "layout"),
-}
-
-
-def family(finding: Finding) -> str:
-    """Return the family of a finding's settings. Findings of two families are never one problem."""
-    return min((_FAMILIES.get(setting, str(setting)) for setting in finding.settings), default="")
 
 
 def passes_needed(state: IssueState, filing: FilingConfig) -> int:
@@ -161,7 +151,7 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
     return IssueState(
         id=finding.id,
         kind=finding.kind,
-        family=family(finding),
+        family=finding.family,
         error=error_gist(finding.error),
         title=title,
         rank=rank(finding),

@@ -13,7 +13,6 @@ from auditbot.records.state import FiledRow
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Board, Filed
-from auditbot.triage.history import family
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ def _gone_about(finding: Finding, audit: Audit, board: Board) -> FiledRow | None
     present, names = {other.id for other in audit.findings}, short_names(finding.subjects + finding.aliases)
     for row in board.gone:
         ops = row.ops or re.findall(r"\w+", row.title)  # The first release stored only the title.
-        is_alike = (row.kind, row.family) == (finding.kind, family(finding)) and names.intersection(ops)
+        is_alike = (row.kind, row.family) == (finding.kind, finding.family) and names.intersection(ops)
         if row.id == finding.id or (is_alike and row.id not in present):
             return row
     return None
@@ -131,7 +130,7 @@ def _unreadable_about(finding: Finding, audit: Audit, board: Board) -> list[Issu
 
 def _is_alike(filed: Filed, finding: Finding) -> bool:
     overlap = filed.state.subjects & {*finding.subjects, *finding.aliases}
-    same_sort = (filed.state.kind, filed.state.family) == (finding.kind, family(finding))
+    same_sort = (filed.state.kind, filed.state.family) == (finding.kind, finding.family)
     return finding.owner == "library" and same_sort and bool(overlap)
 
 

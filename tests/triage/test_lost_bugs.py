@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.errors import AuditError
-from auditbot.records.cases import Setting
+from auditbot.records.cases import FAMILIES, Setting
 from tests.support.github.routes import error
 from tests.support.github.sweeps import FIRST_DAY, bug, looping
 from tests.support.github.world import BOT
@@ -183,8 +183,15 @@ def test_a_stale_bots_closing_is_no_verdict(story, closer, reason, lists_closed_
     assert story.sweeps(3, passing=[SHEAR])[-1] == "close"
 
 
+def in_setting(finding, setting):
+    sightings = (replace(s, setting=setting, family=FAMILIES.get(setting, "")) for s in finding.sightings)
+    return replace(finding, settings=(setting,), sightings=tuple(sightings))
+
+
+@pytest.mark.parametrize("gone", [None, "deleted"])
 @pytest.mark.parametrize(("setting", "issues"), [("bfloat16", 1), ("strided", 2), ("plain", 2)])
-def test_only_a_finding_of_the_same_family_of_settings_adopts_an_issue(story, setting, issues):
-    story.sweep(replace(SHEAR, settings=(Setting("float16"),)))
-    story.sweep(replace(RENAMED, settings=(Setting(setting),)))
+def test_a_finding_of_another_family_of_settings_is_no_rename(story, gone, setting, issues):
+    story.sweep(in_setting(SHEAR, Setting.FLOAT16))
+    story.issue.gone = gone
+    story.sweep(in_setting(RENAMED, Setting(setting)))
     assert len(story.issues) == issues

@@ -38,7 +38,7 @@ def propose(
     templates: Templates,
     config: Config,
     repository: str | None,
-    settled: Mapping[str, Match],
+    settled: Mapping[str, Match] | None = None,
 ) -> Proposal:
     """`settled` has the matches that are given, by finding id. The other findings are matched here."""
     renderer = Renderer(templates, config.filing, audit, repository)
@@ -48,7 +48,7 @@ def propose(
         logins=config.github.logins,
         tracker_titles={renderer.tracker_title(name): name for name in TRACKER_NAMES},
     )
-    matches = dict(settled)
+    matches = dict(settled or {})
     unmatched = [finding for finding in audit.findings if finding.id not in matches]
     matches |= match_findings(unmatched, Matcher(board.others, config, audit.library), known)
     decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
