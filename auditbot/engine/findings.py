@@ -119,6 +119,7 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
             rests_on_timing=shown.rests_on_timing,
             sightings=tuple(sightings),
             settings=tuple(name for name in FAMILIES if any(seen.setting == name for seen in sightings)),
+            audited=on.commit_date,
             evidence=shown.evidence,
         )
 

@@ -93,7 +93,7 @@ def issue_from_json(data: Mapping[str, Any], default_repository: str | None = No
         state="open" if state == "open" else "closed",
         state_reason=(entry.state_reason or entry.gh_state_reason or "").lower().replace(" ", "_") or None,
         closed_by=_login(entry.closed_by) or None,
-        closed_at=_moment(entry.closed_at or entry.gh_closed_at),
+        closed_at=_moment(entry.closed_at or entry.gh_closed_at or merged_at),
         locked=bool(entry.locked),
         is_pull_request=merged or _is_pull_request(entry),
         merged=merged,

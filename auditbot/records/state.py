@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from auditbot.records.base import Record
 from auditbot.records.findings import Sighting
 from auditbot.records.kinds import Kind
-from auditbot.records.runs import LaunchCost, OpTotals
+from auditbot.records.runs import LaunchCost, OpTotals, SettingsTable
 
 # Smaller comes first: a tier, then minus the size of the problem.
 Rank = tuple[int, float]
@@ -152,6 +152,7 @@ class LaneSummary(Record, kw_only=True, omit_defaults=True):
     launch_cost: LaunchCost | None = None
     notes: tuple[str, ...] = ()
     url: str | None = None  # of the workflow run that filed it
+    settings: SettingsTable = {}
 
 
 class TrackerState(Record, kw_only=True, omit_defaults=True):

@@ -74,7 +74,7 @@ def broken_runner(audit: Audit, filing: FilingConfig) -> str | None:
         return None
     ops_by_error: dict[str, set[str]] = defaultdict(set)
     for measurement in audit.sweep.measurements:
-        for fault in measurement.faults:
+        for fault in (fault for fault in measurement.faults if not fault.case):  # Settings fail alike.
             ops_by_error[error_gist(fault.error)].add(measurement.op)
     tried = set(audit.sweep.run.exercised).union(*ops_by_error.values())
     error, failed = max(ops_by_error.items(), key=lambda item: len(item[1]), default=("", set()))

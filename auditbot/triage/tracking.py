@@ -12,6 +12,7 @@ from auditbot.records.findings import Finding
 from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
 from auditbot.runs.ordering import days_between, is_superseded
+from auditbot.runs.settings_table import settings_table
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
 from auditbot.triage.ownership import short_names
@@ -60,6 +61,7 @@ def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
         launch_cost=run.launch_cost,
         notes=tuple(note[:_MAX_NOTE_CHARACTERS] for note in run.notes[:_MAX_NOTES]),
         url=audit.url,
+        settings=settings_table(audit.sweep) if audit.sweep and name != "torch-tracker" else {},
     )
     live = {k: v for k, v in lanes.items() if days_between(v.stamp, audit.stamp) < now.filing.lane_days}
     return dict(sorted((live | {audit.lane: summary}).items()))

@@ -20,6 +20,7 @@ from auditbot.rewrites.sites import edit_of
 from auditbot.worker.core.bench import Bench, Prepared
 from auditbot.worker.fixes.patching import Patch, make_rewrite
 from auditbot.worker.fixes.verifying import Rejected, snapshot, verify
+from auditbot.worker.judge.verdicts import judge
 from auditbot.worker.kernels.recorder import Recorder
 from auditbot.worker.measure.probe import probe
 from auditbot.worker.measure.replay import replay_job
@@ -112,3 +113,19 @@ def test_every_caller_gives_the_verdict(tmp_path, monkeypatch, dtype, change, ve
     callers = Callers(tmp_path, dtype, change)
     verdicts = {name: getattr(callers, name)() for name in ("sweep", "replay", "rewrites", "check")}
     assert verdicts == dict.fromkeys(verdicts, verdict)
+
+
+@pytest.mark.parametrize("factor", [0, 2])
+@pytest.mark.parametrize(
+    "exact",
+    [
+        lambda x: (x * 2).exp().bfloat16().double(),  # a few large values among small ones
+        lambda x: x * 1e-7,  # as small as a gradient
+    ],
+)
+def test_neither_a_large_value_nor_a_small_scale_excuses_a_wrong_result(exact, factor):
+    x = torch.randn(32, 32, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    dtype = torch.bfloat16 if exact(x).max() > 1 else torch.float32
+    runs = [exact(x), *(exact(x * (1 + sign * torch.finfo(dtype).eps)).to(dtype) for sign in (1, -1))]
+    right = exact(x).to(dtype)
+    assert judge("result", right * factor, right, CONFIG.values, lambda: runs).wrong

@@ -32,7 +32,7 @@ FIXED = {
 def old(tmp_path_factory):
     ops = selecting(*POLICIES, *LAUNCH_BOUND, *HEALTHY, "find_essential")
     ops += [word for name in FAIL_ON_CUDA for word in ("--select", name)]
-    return sweep(tmp_path_factory.mktemp("old"), *ops, path=[old_kornia()])
+    return sweep(tmp_path_factory.mktemp("old"), *ops, "--setting", "plain", path=[old_kornia()])
 
 
 def of_kind(audit, kind):
@@ -88,6 +88,15 @@ def test_a_deprecated_name_is_an_alias_and_no_op_of_its_own(old):
 
 
 def test_what_was_fixed_is_gone(tmp_path):
-    new = sweep(tmp_path, *selecting(*FIXED))
+    new = sweep(tmp_path, *selecting(*FIXED), "--setting", "plain")
     assert new.run["ops"]["exercised"] == len(FIXED)
     assert new.findings == []
+
+
+def test_faults_in_settings_are_found_in_the_newest_release(tmp_path):
+    ops = selecting("SIFTFeatureScaleSpace", "laf_to_boundary_points")
+    audit = sweep(tmp_path, *ops, "--setting", "autocast", "--setting", "channels_last")
+    assert {(*short_names(f), *f["settings"]) for f in audit.findings} == {
+        ("SIFTFeatureScaleSpace", "autocast"),
+        ("laf_to_boundary_points", "channels_last"),
+    }

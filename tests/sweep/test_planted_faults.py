@@ -11,7 +11,9 @@ from tests.support.sweeping import SHUFFLE_IS_MISSING, environment, needs_a_miss
 
 @pytest.fixture(scope="module")
 def audit(tmp_path_factory):
-    return sweep(tmp_path_factory.mktemp("planted"), "--library", "planted", "--timeout", "4")
+    return sweep(
+        tmp_path_factory.mktemp("planted"), "--library", "planted", "--timeout", "4", "--setting", "plain"
+    )
 
 
 def test_exactly_the_planted_faults_are_found(audit):

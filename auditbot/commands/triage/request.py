@@ -27,8 +27,8 @@ def check_options(request: TriageRequest) -> None:
         raise InputError("--run and --findings are two sources of findings. Give one of them.")
     if (request.runs or request.findings) and request.sweep != SweepRequest():
         raise InputError(
-            "With --run or --findings nothing is swept, so --device, --library, --select, --timeout, "
-            "--budget, --shard and --resume do not apply. Leave them out."
+            "With --run or --findings nothing is swept, so --device, --library, --select, --setting, "
+            "--timeout, --budget, --shard and --resume do not apply. Leave them out."
         )
     if request.issues and not request.dry_run:
         raise InputError("--issues stands in for GitHub in a dry run. Add --dry-run, or leave it out.")

@@ -20,7 +20,7 @@ from auditbot.records.runs import Run, Sweep
 from auditbot.runs import folder
 from auditbot.runs.ordering import moment
 
-_KEPT_FOR = timedelta(days=90)  # after it last showed a finding; closing takes a few weekly sweeps
+_KEPT_FOR = timedelta(days=120)  # after it last showed a finding; a flaky one needs twelve weekly passes
 _MANY_OPS = 10
 
 

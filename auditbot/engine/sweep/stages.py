@@ -18,7 +18,7 @@ from auditbot.records.base import GB
 from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.digests import digest
 from auditbot.records.findings import Finding
-from auditbot.records.kinds import KINDS
+from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.reasons import TRANSIENT, Reason
 from auditbot.records.runs import Environment
@@ -57,7 +57,9 @@ class SweepStages:
             self._confirm("Confirming waste", lambda symptom: symptom.evidence.waste is not None)
             if self._environment.timed:
                 self._time()
-        self._pool.run("Trying settings", [op for op in ops if any(self._working(op))], self._try_settings)
+        self._pool.run(
+            "Trying settings", [op for op in ops if any(self._for_settings(op))], self._try_settings
+        )
         self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
         causes = self._causes(confirmed=True)
         self._fix(causes)
@@ -80,14 +82,15 @@ class SweepStages:
                 if any(fault.fatal for fault in measurement.faults):
                     return  # Each further death would cost a start, or a whole timeout.
 
-    def _working(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
+    def _working(self, op: Op, *, but_for: Kind | None = None) -> Iterator[tuple[int, Call, Placement]]:
         """Yield each call with the first placement under which its plain case ran to its end."""
         measured = self._measured.get(op.name, [])
         working = {
             (m.case.call, m.case.placement)
             for m in measured
             if m.case and m.case.shape == Shape.BASE and m.case.setting == Setting.PLAIN
-            if m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults)
+            if (m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults))
+            or {fault.kind for fault in m.faults} == {but_for}
         }
         # A default device would stay set for the CPU's side of a timing too.
         unfit = (Placement.DEFAULT_DEVICE, Placement.AFTER_USE)
@@ -98,10 +101,14 @@ class SweepStages:
     def _scalable(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
         return (entry for entry in self._working(op) if entry[1].sizes)
 
+    def _for_settings(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
+        """A setting can break an op before it reaches a missing kernel, and then does so on any device."""
+        return self._working(op, but_for="missing-op")
+
     def _try_settings(self, op: Op, ask: Ask) -> None:
         # A call that once showed a finding is always tried, so that the finding can pass.
         known = {entry.call.identity(op.name) for entry in self._known_calls if entry.op == op.name}
-        for index, call, placement in self._working(op):
+        for index, call, placement in self._for_settings(op):
             is_wanted = not call.plain_only or call.identity(op.name) in known
             settings = [setting for setting in self._settings if setting in FAMILIES and is_wanted]
             if Setting.PLAIN in self._settings and call.inputs and not call.random_weights:

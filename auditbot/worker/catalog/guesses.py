@@ -19,6 +19,7 @@ from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import (
     accepts,
     annotated_types,
+    compared_with,
     description,
     documented_shape,
     fits,
@@ -125,7 +126,7 @@ class Guesser:
                 yield from ((name, [value]) for value in others[:_MAX_VALUES])
 
     def _named_values(self, parameter: inspect.Parameter, method: str | None, current: str) -> list[str]:
-        """Return the values that an option's annotation, else its documentation, else its name suggests."""
+        """Return the values that an option's annotation, documentation, code or name suggests."""
         is_text = current.startswith("'")
         values: list[str] = []
         for member in annotated_types(parameter):
@@ -136,7 +137,8 @@ class Guesser:
         if values or not is_text:
             return values
         words = re.findall(r"""[`'"]([\w-]{2,30})[`'"]""", description(self.target, method, parameter.name))
-        words = words if len(set(words)) > 1 else self.knowledge.options_for(parameter.name)
+        if len(set(words)) < 2:
+            words = compared_with(self.target, parameter.name) or self.knowledge.options_for(parameter.name)
         return [repr(word) for word in dict.fromkeys(words)]
 
     def _class_named(self, member: ast.expr) -> type | None:

@@ -113,7 +113,9 @@ class _Search:
         """A call that runs only what earlier ones ran would show nothing new in a setting."""
         reached: set[object] = set()
         for index, call in calls.items():
-            steps, work = self._reaches[index].steps.keys(), self._reaches[index].work
+            work = self._reaches[index].work
+            # A setting changes tensors and dtypes, so a new argument of either kind counts too.
+            steps = {*self._reaches[index].steps, *call.inputs, *re.findall("dtype=", call.invocation)}
             is_repeat = bool(reached) and steps <= reached and call.origin != "recipe"
             is_huge = work.total_bytes > self._limits.work_gb * GB * _ROOM_FOR_SETTINGS
             reached |= steps

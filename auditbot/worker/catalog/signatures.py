@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import textwrap
 from typing import Any
 
 from auditbot.worker.catalog.drafts import entry_point
@@ -96,3 +97,16 @@ def fits(sizes: tuple[int, ...], shape: list[str]) -> bool:
         return True
     pairs = zip(sizes, shape, strict=False)
     return len(sizes) == len(shape) and all(size == int(name) for size, name in pairs if name.isdigit())
+
+
+def compared_with(target: Any, name: str) -> list[str]:
+    """Return the words that the source compares an option with, as in `mode == "fast"`."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(target)))
+    except (OSError, TypeError, SyntaxError):
+        return []
+    tests = (node for node in ast.walk(tree) if isinstance(node, ast.Compare))
+    parts = (
+        part for test in tests if ast.unparse(test.left) in (name, f"self.{name}") for part in ast.walk(test)
+    )
+    return [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]

@@ -108,10 +108,17 @@ def _weigh(
         close = allowed = 0.0
         least_share = max(least_share, limits.error_factor * max(_share(run > 0) for run in cpu_errors))
     else:
-        # The second term is for a result that should be zero, and so has no scale of its own.
-        close = max(tolerance(expected.dtype, limits) * scale, 10 * limits.input_noise)
+        # A result that should be zero has no scale of its own. Rounding moves it by all that it is.
+        is_zero = scale <= 10 * cpu_error or not scale
+        close = max(tolerance(expected.dtype, limits) * scale, 10 * limits.input_noise * is_zero)
+        close = max(close, torch.finfo(expected.dtype).tiny)
         allowed = max(close, _error_factor(expected.dtype, limits) * cpu_error)
     wrong = errors > allowed
+    if allowed and errors.numel() and float(reference.abs().median()) < allowed:
+        # A few large values must not excuse the rest, so the typical error is weighed too.
+        typical = max(float(run.median()) for run in cpu_errors) * limits.error_factor
+        gross = errors > (reference.abs() / 2).clamp(min=max(typical, 10 * limits.input_noise))
+        wrong = wrong | gross if len(runs) > 1 and _share(gross) > 0.5 else wrong
     if wrong.any() and _share(wrong) >= least_share:
         return _wrong(name, _largest(errors), cpu_error, scale, wrong)
     if must_hold is not None:

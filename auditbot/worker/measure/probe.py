@@ -200,8 +200,11 @@ def fault_of(error: BaseException, kind: Kind | Reason, case: Case, bench: Bench
 
 
 def _arose_in_torchs_python(path: str) -> bool:
-    """Such code may check a tensor's exact type. Kernels raise through `_ops.py`."""
-    return Path(path).is_relative_to(Path(torch.__file__).parent) and Path(path).name != "_ops.py"
+    """Such code may check a tensor's exact type. Kernels raise through `_ops.py`, and in backward `graph.py`."""
+    return Path(path).is_relative_to(Path(torch.__file__).parent) and Path(path).name not in (
+        "_ops.py",
+        "graph.py",
+    )
 
 
 def _fallback(frames: tuple[Frame, ...], warning: str, seed: int, bench: Bench) -> Fault:

@@ -98,18 +98,19 @@ class _Trial:
         found = self._outcome(self._bench.device.type)
         if not isinstance(found, Fault):
             return found
-        if not self._works_before():
-            return Unknown(Reason.OTHER, "it goes wrong without this setting too")
         on_cpu = self._outcome(CPU)
-        fault = replace(found, on_cpu_too=isinstance(on_cpu, Fault) and on_cpu.kind == found.kind)
+        is_shared = isinstance(on_cpu, Fault) and (on_cpu.kind, on_cpu.culprit) == (found.kind, found.culprit)
+        if not self._works_before(CPU if is_shared else self._bench.device.type):
+            return Unknown(Reason.OTHER, "it goes wrong without this setting too")
+        fault = replace(found, on_cpu_too=is_shared)
         fault = self._located(replace(fault, case=self._case, inputs=self._way.inputs))
         return replace(fault, minor=fault.minor or self._why_minor(fault))
 
-    def _works_before(self) -> bool:
+    def _works_before(self, device_type: str) -> bool:
         """Tell whether the device is right without this setting. If not, that is the cause to report."""
         before = self._way.write_before(self._way.plain)
         try:
-            found = outputs_of(before, self._bench.device.type, 0, self._bench)
+            found = outputs_of(before, device_type, 0, self._bench)
         except CASE_ERRORS:
             return False
         if before == self._way.plain.written() and isinstance(plain := self._on_cpu(before), Outputs):
@@ -175,6 +176,8 @@ class _Trial:
         dtype = self._way.dtype
         if found.shape != expected.shape and dtype != torch.float32:
             return SAME  # Rounding decides how many points pass a threshold.
+        if expected.abs().max() < torch.finfo(dtype).tiny:
+            return SAME  # The dtype cannot hold so small a result.
         noise = max(torch.finfo(dtype).eps / 2, self._bench.config.values.input_noise)
         limits = ValuesConfig(
             error_factor=10, min_error=_GROSS[dtype], min_wrong_share=0.05, input_noise=noise

@@ -65,6 +65,10 @@ def _special(
         ramp = f"torch.rand({m.shape}, generator=torch.Generator().manual_seed(0)) / 4"
         return ramp if m.name == first.name else f"{ramp} + 0.002"
 
+    def in_pixels(m: Moved) -> str | None:
+        are_points = lines.is_like_main(m) and len(m.shape) == 3 and m.shape[1] > 4 and m.shape[2] == 2
+        return f"({m.source}) * 500" if are_points and m.source.startswith("torch.rand(") else None
+
     def large_labels(m: Moved) -> str | None:
         return f"({m.source}) * 3000" if m.tensor is not None and m.tensor.dtype == torch.int64 else None
 
@@ -74,6 +78,7 @@ def _special(
         "a nearly flat input": images("0.8 + 0.02 * torch.rand({shape})"),
         "an identity matrix": identity,
         "two nearly equal inputs": near_the_first,
+        "points in pixels": in_pixels,
         "large labels": large_labels,
     }
     for name in names or edits:
@@ -105,7 +110,9 @@ def _autocast(lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Way]:
     def write(plain: Lines) -> Case:
         return replace(plain.written(), context="torch.autocast(device, dtype=torch.float16)")
 
-    for name, plain in _special(lines, job, ["zeros", "a nearly flat input", "two nearly equal inputs"]):
+    for name, plain in _special(
+        lines, job, ["zeros", "a nearly flat input", "two nearly equal inputs", "points in pixels"]
+    ):
         yield Way(plain, write, name, torch.float16)
 
 

@@ -47,7 +47,7 @@ recipes:
   "*.Hyperplane": ["op(Vector3, Scalar).signed_distance(Vector3)"]
 
   # Whole models, with random weights
-  "*.SOLD2, *.SOLD2_detector": ["op(False).eval()(torch.rand(1, 1, 32, 32))"]
+  "*.SOLD2, *.SOLD2_detector": ["op(False, kornia.feature.sold2.structures.DetectorCfg(max_num_junctions=16)).eval()(torch.rand(1, 1, 64, 64))"]
   "*.DeDoDe": ["op('L', 'B').eval()(torch.rand(1, 3, 32, 32), n=16)"]
   "*.DeFMO": ["op(False).eval()(torch.rand(1, 6, 32, 32))"]
   "*.LightGlueMatcher":

@@ -1,0 +1,117 @@
+"""Ops that pass one default float32 forward call, and fail in ordinary use."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+
+def healthy(image: Tensor) -> Tensor:
+    return nn.functional.avg_pool2d(image, 2).sigmoid()
+
+
+def unit_length(image: Tensor) -> Tensor:
+    scaled = image / (image.abs().sum(1, keepdim=True) + 1e-8)
+    return scaled.mul(2)
+
+
+def sharpen(image: Tensor) -> Tensor:
+    return nn.functional.conv2d(image, torch.ones(1, 3, 3, 3, device=image.device))
+
+
+def paste_product(image: Tensor) -> Tensor:
+    out = image.new_zeros(image.shape[0], 4, 4)
+    out[torch.arange(len(out), device=image.device)] = image[:, 0, :4] @ image[:, 1, :4].mT
+    return out
+
+
+def variance(image: Tensor) -> Tensor:
+    mean = nn.functional.avg_pool2d(image, 4)
+    spread = nn.functional.avg_pool2d(image * image, 4) - mean * mean
+    return spread * 1000
+
+
+def magnitude(image: Tensor) -> Tensor:
+    length = image.square().sum(1).sqrt()
+    return length * 2
+
+
+def flatten(image: Tensor) -> Tensor:
+    return image.view(len(image), -1) * 2
+
+
+def refuses_half(image: Tensor) -> Tensor:
+    if image.dtype != torch.float32:
+        raise TypeError("Give float32.")
+    return image * 2
+
+
+def widens(image: Tensor) -> Tensor:
+    return image.float() * 2
+
+
+def comes_back_on_cpu(image: Tensor) -> Tensor:
+    copy = image.cpu()
+    return copy * 2
+
+
+def to_host(image: Tensor) -> Tensor:
+    """Return a copy on the CPU."""
+    return image.cpu()
+
+
+def vignette(image: Tensor) -> Tensor:
+    rows, columns = (torch.linspace(-1, 1, size) for size in image.shape[-2:])
+    falloff = (-(rows[:, None] ** 2 + columns**2)).exp()
+    return image * falloff.to(image)
+
+
+def shift(image: Tensor, mean: Tensor) -> Tensor:
+    """Subtract a mean.
+
+    Args:
+        mean: of shape (3,), on any device.
+    """
+    return image - mean[:, None, None]
+
+
+def divide(image: Tensor, std: Tensor) -> Tensor:
+    return image / std[:, None, None]
+
+
+def frame(image: Tensor, style: Literal["plain", "faded"] = "plain") -> Tensor:
+    return image * 2 if style == "plain" else image * torch.ones(image.shape[-1])
+
+
+def smooth(image: Tensor, way: str = "mean") -> Tensor:
+    if way == "ramp":
+        return image * torch.ones(image.shape[-1])
+    return image * 2
+
+
+def mirror(image: Tensor, vertical: bool = False) -> Tensor:
+    return image.index_select(-2, torch.arange(4)) if vertical else image.flip(-1)
+
+
+class Darken(nn.Module):
+    def forward(self, image: Tensor) -> Tensor:
+        return image * 0.5
+
+    def inverse(self, image: Tensor) -> Tensor:
+        return image * torch.full(image.shape[-1:], 2.0)
+
+
+class Pipeline(nn.Module):
+    def forward(self, image: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
+            return image * 2
+        return torch.where(mask, image, torch.zeros(image.shape))
+
+
+class Cached(nn.Module):
+    ramp = None
+
+    def forward(self, image: Tensor) -> Tensor:
+        if self.ramp is None:
+            self.ramp = torch.ones(image.shape[-1], device=image.device, dtype=image.dtype)
+        return image * self.ramp
