@@ -44,6 +44,7 @@ pins: .venv/dev
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "auditbot needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.platform == "darwin" and sys.version_info >= (3, 15) and print("kornia-rs may have no macOS wheel for this Python. If the install fails: make PYTHON=python3.14")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
@@ -58,7 +59,7 @@ $(OLD_KORNIA): | .venv/installed
 
 $(NEWEST): | .venv/dev
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --python $@ --editable . hypothesis pytest pytest-xdist || { rm -r $@; exit 1; }
+	$(BIN)/uv pip install --quiet --python $@ --editable . expecttest hypothesis pytest pytest-xdist || { rm -r $@; exit 1; }
 
 $(LINTERS): | .venv/installed
 	$(if $(MAMBA),,$(error lint-actions needs micromamba, mamba or conda. Install one, or name it: make MAMBA=PATH))

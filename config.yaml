@@ -25,10 +25,14 @@ workers:
 #   work_gb:   a shape is left out when one call would write more tensor data than this, or
 #              do as much arithmetic
 #   variables: set for its workers, before torch loads
+#   max_workers:  unless workers.count says otherwise, and always when confirming; 0 is no limit
+#   memory_share: of the machine's memory, for all workers together, if that is less than memory_gb each
 devices:
   mps:
     backend: auditbot.devices.mps:Mps
-    memory_gb: 6
+    max_workers: 1 # two processes on this GPU can fail each other's work
+    memory_gb: 16 # with the GPU's buffers
+    memory_share: 0.6
     work_gb: 16
     # By default torch lets the Mac swap before it raises. LOW must not exceed HIGH.
     variables: { PYTORCH_MPS_HIGH_WATERMARK_RATIO: "1.0", PYTORCH_MPS_LOW_WATERMARK_RATIO: "0.8" }
@@ -58,11 +62,11 @@ values:
 launch_bound:
   growth_factor: 3 # launches or syncs grow this many times from the smallest shape...
   growth_listed: 7 # ...and by at least this many: a line in the tracker
-  growth_min: 100 # by this many: an issue
+  growth_min: 100 # by this many: an issue on the emulator, if its estimate reaches timing.min_lost_ms
   tiny_elements: 64 # an aten call is tiny when none of its tensors is larger
   tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker,
   # if it also makes half as many launches and syncs;
-  decisive_ratio: 3 # and an issue, if the op is this much slower than the CPU at one shape
+  decisive_ratio: 3 # and an issue only if the op is this much slower than the CPU, or slower at every shape
 
 timing:
   slow_ratio: 1.4 # the device loses when it takes this many times the CPU's time
@@ -70,7 +74,9 @@ timing:
   min_samples: 3 # on each device
   max_samples: 30
   max_s: 0.5 # sampling one case stops after this, once it has min_samples
-  min_slow_ms: 1 # a shorter call is never a slow path
+  warm_ms: 30 # of device work before each block of samples, since an idle GPU slows its clock
+  min_slow_ms: 1 # a call that is shorter, net of its waits, is never a slow path
+  min_lost_ms: 3 # an issue needs this loss to the CPU, net of the launch floor; or a rewrite that saves it
   drift_ratio: 1.5 # the run gets a note if the launch cost changes this much while it is timing
   # For the CPU's side. 0 is torch's default, which is what users get. With another number, builds
   # of torch that use MKL can hang in a batch of large solves, and that case is then unknown.
@@ -81,10 +87,11 @@ explain:
   top_kernels: 3 # a loss is a slow path, and not launch-bound, when this many library lines...
   kernel_share: 0.5 # ...hold this share of the time
   min_kernel_ms: 0.2 # in calls this long; timing a call by itself adds tens of microseconds
+  copy_factor: 4 # a kernel is slow for torch only at this many times a copy of as many bytes
   waste_factor: 16 # a tensor that is reduced is waste at this many times the op's inputs and outputs...
   min_waste_mb: 4 # ...and this size
   min_gain: 1.2 # a rewrite is shown if it is this much faster on some device
-  issue_gain: 2 # waste gets an issue of its own if a rewrite is this much faster
+  issue_gain: 2 # a rewrite that is this much faster makes an issue of a tracker line
   alternative_arguments: [engine, backend, algorithm, implementation, method, solver] # whose choices are tried
   patterns: # see docs/rewrites.md
     - auditbot.rewrites.patterns:flatten_then_reduce

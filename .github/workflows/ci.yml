@@ -57,3 +57,11 @@ jobs:
         run: |
           jq -e '.environment | .device == "mps" and (.predicted | not)' "$RUN/run.json"
           jq -e '[.findings[].kind] | contains(["device-placement", "launch-bound"])' "$RUN/findings.json"
+      - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
+        with:
+          python-version: "3.13"
+      - name: Classify planted faults with the newest torch
+        run: |
+          python3 -m venv "$RUNNER_TEMP/doctor"
+          "$RUNNER_TEMP/doctor/bin/pip" install --quiet .
+          "$RUNNER_TEMP/doctor/bin/auditbot" doctor --device mps

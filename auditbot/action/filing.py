@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from auditbot.action.results import JobResults, downloaded_runs, publish, split_finished, with_replays
-from auditbot.action.runner import BASELINE, Workspace
+from auditbot.action.runner import Workspace
 from auditbot.commands.compare import compare_folders
 from auditbot.commands.triage.command import run_triage
 from auditbot.commands.triage.request import TriageRequest
@@ -12,6 +12,7 @@ from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
 from auditbot.records.runs import Run
 from auditbot.render.templates import Templates
+from auditbot.runs.folder import BASELINE
 from auditbot.runs.loading import read_merged
 
 

@@ -58,7 +58,6 @@ def _append(variable: str, text: str) -> None:
         file.write(text)
 
 
-BASELINE = "baseline"  # In a run folder, the sweep that it is compared with.
 REPLAY = "replay"  # In a run folder, the replay that is filed with it.
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from auditbot.action import runner
 from auditbot.action.inputs import VERSION, Inputs, is_nightly
 from auditbot.action.results import JobResults, publish, with_replays
-from auditbot.action.runner import BASELINE, REPLAY, Workspace, path_in
+from auditbot.action.runner import REPLAY, Workspace, path_in
 from auditbot.commands.compare import compare_folders
 from auditbot.config import load_config
 from auditbot.errors import AuditError, InputError
 from auditbot.render.selftest import rehearsed_templates
-from auditbot.runs.folder import KNOWN_CALLS, PARTIAL_RECORDING, RECORDING
+from auditbot.runs.folder import BASELINE, KNOWN_CALLS, PARTIAL_RECORDING, RECORDING
 from auditbot.runs.loading import read_merged
 from auditbot.runs.ordering import nightly_date
 
@@ -41,7 +41,8 @@ def sweep(work: Workspace) -> None:
         out: make_environment(work.root / f"{out.name}-environment", torch, inputs.kornia, *extra)
         for out, torch in torch_by_run.items()
     }
-    for out, python in pythons.items():
+    # The baseline comes first: it shows whether a library that does not import did so before.
+    for out, python in reversed(pythons.items()):
         _sweep_with(python, inputs, out, failure=f"The sweep with torch {torch_by_run[out]} did not finish.")
     if replays:
         _replay_with(pythons[work.run], inputs, work.run / REPLAY)

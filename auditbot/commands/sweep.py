@@ -5,9 +5,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.config.overrides import SweepRequest
+from auditbot.config.overrides import SweepRequest, with_request
 from auditbot.engine.pool.pool import Pool
+from auditbot.engine.pool.process import ImportFailed
 from auditbot.engine.running import Runner, config_digest, opened
+from auditbot.engine.sweep.broken_import import sweep_of_broken_import
 from auditbot.engine.sweep.known_calls import poorer_calls, read_known_calls, write_known_calls
 from auditbot.engine.sweep.selection import choose, failed_recipes, unmatched_names, with_totals
 from auditbot.engine.sweep.stages import SweepStages
@@ -20,10 +22,25 @@ from auditbot.terminal import note
 
 
 def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
+    try:
+        return _swept(request, config, out)
+    except ImportFailed as failure:
+        if not (sweep := sweep_of_broken_import(failure.how, with_request(config, request), out)):
+            raise
+    with folder.locked(out):
+        folder.set_aside(out)
+        (out / folder.JOURNAL).touch()
+        folder.write_findings(out, list(sweep.findings))
+        folder.write_json(out / folder.RUN, sweep.run)
+    note(f"Note: {sweep.run.notes[0]}")
+    return sweep
+
+
+def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
     with opened(request, config, out) as runner:
         config = runner.config
         run, ops = _new_run(runner)
-        known = read_known_calls(out, run)
+        known = read_known_calls(out, run.started)
         if earlier := runner.run_to_resume(run.options, out):
             run = replace(run, id=earlier.id, started=earlier.started, launch_cost=earlier.launch_cost)
         else:

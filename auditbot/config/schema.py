@@ -35,6 +35,8 @@ class DeviceConfig(Record):
     memory_gb: Positive
     work_gb: Positive
     variables: dict[str, str]
+    max_workers: AtLeastZero = 0
+    memory_share: Share = 0
 
 
 class CatalogConfig(Record):
@@ -65,7 +67,9 @@ class TimingConfig(Record):
     min_samples: AtLeastOne
     max_samples: AtLeastOne
     max_s: Positive
+    warm_ms: Amount
     min_slow_ms: Amount
+    min_lost_ms: Amount
     drift_ratio: Positive
     cpu_threads: AtLeastZero
 
@@ -75,6 +79,7 @@ class ExplainConfig(Record):
     top_kernels: AtLeastOne
     kernel_share: Share
     min_kernel_ms: Amount
+    copy_factor: Amount
     waste_factor: Positive
     min_waste_mb: Amount
     min_gain: Positive

@@ -43,6 +43,13 @@ class Device:
     def start(self) -> None:
         """Prepare this process, before any case runs."""
 
+    def is_expected(self) -> bool:
+        """Tell whether this kind of machine should have the device, so that its absence is news."""
+        return False
+
+    def limit_memory(self, size_bytes: float) -> None:
+        """Make torch raise before the device's buffers take the worker past its limit."""
+
     def active(self) -> AbstractContextManager[None]:
         """Return the context in which code may use the device."""
         return nullcontext()

@@ -1,9 +1,12 @@
 """Apple's GPU."""
 
 import torch
+from packaging.version import Version
 
 from auditbot.devices import macos
 from auditbot.devices.base import Device
+
+_FOR_BUFFERS = 0.75  # of a worker's memory. The rest is for torch, and the CPU's side of a case.
 
 
 class Mps(Device):
@@ -12,7 +15,19 @@ class Mps(Device):
     def absence(self) -> str | None:
         if not torch.backends.mps.is_built():
             return f"torch {torch.__version__} was built without MPS"
+        # The wheel still installs on macOS 14, and would run without its workarounds.
+        major = macos.ask("macos").partition(".")[0]
+        if major.isdigit() and int(major) < 15 and Version(torch.__version__).release >= (2, 15):
+            return f"torch {torch.__version__} needs macOS 15 or later, and this is macOS {major}"
         return None if torch.backends.mps.is_available() else "torch finds no Metal GPU, or macOS is too old"
+
+    def is_expected(self) -> bool:
+        return macos.ask("macos") != macos.UNKNOWN
+
+    def limit_memory(self, size_bytes: float) -> None:
+        torch.mps.set_per_process_memory_fraction(
+            min(1.0, _FOR_BUFFERS * size_bytes / torch.mps.recommended_max_memory())
+        )
 
     def start(self) -> None:
         macos.stay_awake()

@@ -133,7 +133,7 @@ def _unfinished(measurements: Sequence[Measurement]) -> Iterator[str]:
     causes = {
         Reason.OUT_OF_TIME: "The budget ran out with {} ops unfinished.",
         Reason.KILLED: "Something else killed the workers of {} ops, perhaps for lack of memory.",
-        Reason.MACHINE: "A fault of this machine, such as a full disk, stopped {} ops.",
+        Reason.MACHINE: "A fault of this machine, such as a full disk or a reset of the GPU, stopped {} ops.",
     }
     for code, text in causes.items():
         if ops := {m.op for m in measurements if m.code == code}:
@@ -203,6 +203,7 @@ def survey_with(worker: Worker) -> messages.Surveyed:
         worker.config = replace(worker.config, device=chosen)
         if worker.config.devices[chosen].variables:
             worker.close()  # The next worker starts with the device's variables.
+        worker.limit_memory()
     return ask_for(messages.Surveyed, worker, messages.Survey())
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,7 @@ def issue_from_json(data: Mapping[str, Any], default_repository: str | None = No
         state="open" if state == "open" else "closed",
         state_reason=(entry.state_reason or entry.gh_state_reason or "").lower().replace(" ", "_") or None,
         closed_by=_login(entry.closed_by) or None,
-        closed_at=_moment(entry.closed_at or entry.gh_closed_at or merged_at),
+        closed_at=_moment(entry.closed_at or entry.gh_closed_at or _parsed(merged_at)),
         locked=bool(entry.locked),
         is_pull_request=merged or _is_pull_request(entry),
         merged=merged,
@@ -178,6 +179,13 @@ def _login(account: _Account | str | None) -> str:
 
 def _is_set(moment: str | None) -> bool:
     return bool(moment and not moment.startswith("0001-"))
+
+
+def _parsed(moment: str | None) -> datetime | None:
+    """Any text marks a pull request as merged, also one that is no time."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(moment or "")
+    return None
 
 
 def _moment(moment: datetime | None) -> datetime | None:

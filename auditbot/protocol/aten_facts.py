@@ -9,6 +9,9 @@ NO_WORK = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("_unsafe_view", "unsafe_split", "resize_", "set_", "is_same_size", "_assert_tensor_metadata"),
 }
+COPIES = {"_to_copy", "copy_", "copy"}
+# The names of arguments that torch takes on the CPU beside tensors on a device.
+MAY_BE_ON_CPU = {"indices", "lengths", "batch_sizes", "input_lengths", "target_lengths"}
 REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "prod", "linalg_vector_norm"}
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 INDEX_WRITES = {"index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}

@@ -17,6 +17,9 @@ _MACHINE = (
     r"MPS allocated: 0 bytes|Error Domain=CompilerError|invalid \w+ watermark|backend is supported on macos"
     r"|not linked with support|not compiled with|without \w+ backend|deserialize object on"
     r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|_share_\w+: only available"
+    r"|backend is unavailable|requires macOS"
+    # Metal's reasons for dropping sound work: another's fault, earlier faults, and the watchdog.
+    r"|victim of GPU error|prior/excessive GPU errors|SubmissionsIgnored|Impacting ?Interactivity"
     r"|when fork\(\) was called|XPC_ERROR_CONNECTION_INVALID"
     # The operating system's own words for a full disk, a failing one, or a spent resource.
     r"|no space left on device|dis[ck] quota exceeded|read-only file system|input/output error"
@@ -24,17 +27,25 @@ _MACHINE = (
     r"|PytorchStreamWriter failed writing|inline_container\.cc.*unexpected pos"  # torch.save on a full disk
 )
 _MEMORY = (
-    r"out of memory|invalid buffer size|can('t|not) allocate memory|bad_alloc|^MemoryError|_ALLOC_FAILED"
+    r"out ?of ?memory|insufficient memory|invalid buffer size|(can't|cannot|failed to) allocate memory"
+    r"|bad_alloc|^MemoryError|_ALLOC_FAILED"
 )
-_DTYPE = r"\b(b?float\d+\w*|double|half|complex\w+|u?int\d+|dtypes?)\b"
+_DTYPE = (
+    r"\b(b?float\d*\w*|b?fp?16|double|half|complex\w*|u?int\d*|long|bool|byte|char|short|integral"
+    r"|dtypes?|scalar type)\b"
+)
 _REFUSAL = (
-    r"not (currently? )?(supported|implemented)|(does ?n.t|not) (have )?support|unsupported|only support"
+    r"not (currently? )?(supported|implemented)|(does ?n.t|not) (have )?(support|allow)|unsupported"
+    r"|only support|supports? .*(only|got)\b|supported only|only .* are supported"
 )
+# The limits of a Metal kernel, where the text does not say "support".
+_LIMIT = r"\bMPS\b.*(must be|must both|requires|too many)|Metal max|threadgroup memory|limit .* MPS\b"
 # Python refuses things too ("unsupported operand type"). A kernel's refusal is a RuntimeError or a
 # subclass of it, so an error of any other class counts as one only if it names a backend.
 _OTHER_CLASS = r"(?!(Runtime|NotImplemented|Accelerator)Error)(?-i:[A-Z][a-z]*)\w*: "
 _NOT_PYTHONS = rf"^(?!{_OTHER_CLASS})|\b(MPS|CUDA|Metal)\b"
 _GPU_FAULT = re.compile(r"command buffer (exited with error|was aborted)|SubmissionsIgnored", re.IGNORECASE)
+_FALLBACK = r"fall(ing)? back (to|on) .*CPU"
 
 # The first rule whose patterns all match decides.
 _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
@@ -45,7 +56,7 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
     (Reason.NEEDS_CPU_TENSOR, (r"should be a \dD CPU|expected \S+ to be on cpu\b",)),
     (
         "missing-op",
-        (r"operator '\S+' is not current|could not run '\w+::|missing kernel|fall(ing)? back to .*CPU",),
+        (r"operator '\S+' is not current|could not run '\w+::|missing kernel|" + _FALLBACK,),
     ),
     (
         "device-placement",
@@ -53,10 +64,11 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
     ),
     ("device-placement", (r"CPU tensor to|storage has not been allocated|device type for generator",)),
     ("device-placement", (r"is on \w+,? but expected|expected object of device type",)),
+    ("device-placement", (r"\.is_mps\(\)|be (an )?MPS (tensor|layout)|is not (on the )?MPS",)),
     ("device-placement", (r"type \(torch\.\w+Tensor\)", r"type \((MPS\w+Type|torch\.(cuda|mps)\.\w+)\)")),
-    ("unsupported-dtype", (r"not implemented for '\w+'|function state object for",)),
+    ("unsupported-dtype", (r"not implemented for '\w+'|function state object for|undefined type",)),
     ("unsupported-dtype", (_NOT_PYTHONS, _DTYPE, _REFUSAL, r"^(?!.*\bsizes?\b)")),
-    ("missing-op", (_NOT_PYTHONS, _REFUSAL + r"|currently supported|\bMPS: .*must be")),
+    ("missing-op", (_NOT_PYTHONS, f"{_REFUSAL}|currently supported|{_LIMIT}")),
     ("device-placement", (r"\bcpu\b", r"\b(mps|cuda):\d")),
 )
 
@@ -89,7 +101,11 @@ def silent_gpu_fault(stderr: str) -> str | None:
 
 
 def is_fallback(warning: str) -> bool:
-    return bool(re.search(r"\bMPS\b", warning) and re.search(r"fall(ing)? back to .*CPU", warning))
+    return bool(re.search(r"\bMPS\b", warning) and re.search(_FALLBACK, warning, re.IGNORECASE))
+
+
+def without_origin(warning: str) -> str:
+    return warning.partition(" (Triggered internally")[0]
 
 
 def named_kernel(text: str) -> str | None:

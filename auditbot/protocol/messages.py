@@ -7,7 +7,7 @@ from auditbot.records.base import Record, Step, to_json
 from auditbot.records.calls import AtenCall
 from auditbot.records.cases import Case, Op
 from auditbot.records.explanations import Rewrite
-from auditbot.records.measurements import Counts, Measurement
+from auditbot.records.measurements import Counts, Fault, Measurement
 from auditbot.records.reasons import Reason, Unknown
 from auditbot.records.replays import Replayed
 from auditbot.records.runs import Environment, LaunchCost
@@ -122,9 +122,15 @@ class Ready(Message):
     library_root: str
 
 
+class BrokenImport(Record):
+    environment: Environment
+    fault: Fault
+
+
 class Unusable(Message):
     reason: str
     is_input_error: bool
+    broken_import: BrokenImport | None = None
 
 
 class Running(Message):

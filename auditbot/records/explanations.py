@@ -7,7 +7,7 @@ from auditbot.records.cases import Case
 
 
 class KernelTime(Record, kw_only=True):
-    """The calls of one kernel from one library line, in seconds net of the sync floor."""
+    """The calls of one kernel from one library line, in seconds net of their waits."""
 
     kernel: str  # "aten::mean"
     frame: Frame | None
@@ -15,6 +15,7 @@ class KernelTime(Record, kw_only=True):
     calls: int
     device_s: float
     cpu_s: float | None  # None if the CPU takes another path
+    copy_s: float = 0  # that the device needs to copy as many bytes
     alone: Case | None = None  # its costliest call, with the exact shapes and strides
 
 
@@ -40,6 +41,23 @@ class Upload(Record):
     shape: tuple[int, ...]
     size_bytes: int
     is_kept: bool  # it was on the CPU before the call, although the module was moved
+
+
+class Estimate(Record):
+    """What a call might cost on an Apple GPU, from its counts. It is never a measurement."""
+
+    overhead_s: float  # in launches and waits, which the CPU does not pay
+    data_s: float  # in reading and writing
+
+
+class Suspect(Record):
+    """A kernel that is known to be slow on MPS, with an estimate of its time in one call of the op."""
+
+    frame: Frame
+    kernel: str
+    elements: int
+    seconds: float
+    source: str
 
 
 class Edit(Record, order=True):

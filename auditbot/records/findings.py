@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
 from auditbot.records.cases import FAMILIES, NO_CALL, CallId, Case, Setting
 from auditbot.records.digests import short_hash
-from auditbot.records.explanations import Attribution, Fix, KernelTime, Upload, Waste
+from auditbot.records.explanations import Attribution, Fix, KernelTime, Suspect, Upload, Waste
 from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Counts, Fault, Timing
 from auditbot.records.replays import ReplayEvidence
@@ -65,6 +65,8 @@ class Evidence(Record, kw_only=True):
     kernel: KernelTime | None = None  # the one that holds most of a slow path's time
     waste: Waste | None = None
     upload: Upload | None = None
+    suspect: Suspect | None = None
+    imported: str | None = None  # for a library that cannot be imported, the versions in which it could
     fixes: tuple[Fix, ...] = ()  # best first
     replay: ReplayEvidence | None = None
 

@@ -8,7 +8,7 @@ from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, Step
 from auditbot.records.cases import Call, Case
-from auditbot.records.explanations import Attribution, Fix, Rewrite, Upload, Waste
+from auditbot.records.explanations import Attribution, Estimate, Fix, Rewrite, Suspect, Upload, Waste
 from auditbot.records.kinds import Kind
 from auditbot.records.reasons import Reason, Unknown, code_of_released
 from auditbot.records.replays import Replayed
@@ -92,6 +92,9 @@ class Counts(Record, kw_only=True):
     functions: tuple[FunctionCount, ...] = ()
     waste: Waste | None = None
     upload: Upload | None = None
+    # Only for MPS where nothing is timed.
+    estimate: Estimate | None = None
+    suspect: Suspect | None = None
 
     @property
     def events(self) -> int:
@@ -105,6 +108,12 @@ class Timing(Record):
     device: tuple[float, ...]
     cold_device: float  # the first call, which may compile kernels
     verdict: Literal["slower", "not slower", "unclear"]
+    floor: float = 0  # one tiny kernel and a sync: the least that any call can take on the device
+
+    @property
+    def lost(self) -> float:
+        """Return the seconds that the device loses to the CPU, net of the floor."""
+        return median(self.device) - median(self.cpu) - self.floor
 
     @property
     def ratio(self) -> float:

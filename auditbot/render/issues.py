@@ -16,7 +16,7 @@ from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
 from auditbot.render import wording
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import busiest, slowest
+from auditbot.runs.ranking import busiest, slowest, time_estimated, time_lost
 from auditbot.triage import markers
 from auditbot.triage.history import passes_needed
 
@@ -60,6 +60,8 @@ class Renderer:
             needs_default_device=wording.needs_default_device(finding),
             slowest=slowest(finding),
             busiest=busiest(finding),
+            lost=time_lost(finding),
+            estimated=time_estimated(finding),
             related=[issue.reference for issue in match.issues] if match else [],
         )
 

@@ -47,6 +47,8 @@ def _rehearse(templates: Templates, filing: FilingConfig) -> None:
     for name, silent in (("left-on-cpu", fault), ("setting", replace(fault, case=case))):
         evidence = Evidence(op=_OP, placement="function", shape="base", fault=silent)
         findings.append(replace(_finding("wrong-result"), id=name, evidence=evidence))
+    evidence = Evidence(op=_OP, placement="function", shape="base", fault=fault, imported="lib 0.9")
+    findings.append(replace(_finding("crash"), id="broken-import", evidence=evidence))
     audit = Audit.from_sweep(Sweep(_run(), _measurements(), tuple(findings)))
     renderer = Renderer(templates, filing, audit)
     matches = {finding.id: Match("new") for finding in findings}

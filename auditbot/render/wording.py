@@ -5,8 +5,8 @@ import shlex
 from auditbot.records.cases import Case, Placement, Setting
 from auditbot.records.findings import Finding
 from auditbot.records.runs import Environment
-from auditbot.render.markdown import figure
-from auditbot.runs.ranking import busiest, figures_of, slowest
+from auditbot.render.markdown import duration, figure
+from auditbot.runs.ranking import busiest, figures_of, slowest, time_estimated, time_lost
 
 _IN_SETTING = {
     Setting.AUTOCAST: "under autocast",
@@ -45,6 +45,8 @@ def template_of(finding: Finding) -> str:
     fault = finding.evidence.fault if finding.evidence else None
     if finding.owner == "torch":
         return "torch-finding"
+    if finding.evidence and finding.evidence.imported:
+        return "broken-import"
     if fault and fault.case:
         return "setting"
     is_silent = (fault and fault.assertion) or (finding.evidence and finding.evidence.upload)
@@ -67,7 +69,9 @@ def where_it_ran(case: Case) -> str:
 
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
-    if not (op := main_op(finding)) or (finding.evidence and finding.evidence.replay):
+    if not (op := main_op(finding)) or (
+        finding.evidence and (finding.evidence.replay or finding.evidence.imported)
+    ):
         return None
     assumed = "emulated-mps" if finding.predicted else finding.device
     device = environment.device if environment else assumed
@@ -84,6 +88,11 @@ def headline(finding: Finding) -> str:
         return f"reduces a tensor {times:,}× the size of its data{faster}"
     if finding.evidence and (upload := finding.evidence.upload):
         return f"{'keeps' if upload.is_kept else 'computes'} a full-size tensor on the CPU, and uploads it"
+    if loss := time_lost(finding):
+        return f"loses {duration(loss[1])} to the CPU at {loss[0]}"
+    if cost := time_estimated(finding):
+        cause = finding.aten_op or "launches and waits"
+        return f"an estimated {duration(cost[1])} in {cause} at {cost[0]}"
     if loss := slowest(finding):
         return f"{figure(round(loss[1], 1))}× the CPU's time at {loss[0]}"
     if growth := finding.evidence and finding.evidence.growth:

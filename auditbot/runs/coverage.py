@@ -16,7 +16,7 @@ from auditbot.records.state import LaneHistory
 
 class Coverage:
     def __init__(self, sweep: Sweep) -> None:
-        self._public = sweep.run.public_ops
+        self._public, self._library = sweep.run.public_ops, sweep.run.environment.library
         # Ops of such a subpackage may be missing from the public ones, and still be in the library.
         self._unseen = tuple(".".join(module.split(".")[:2]) for module in sweep.run.broken_modules)
         self._found = {(f.kind, f.family, op) for f in sweep.findings for op in f.subjects}
@@ -32,7 +32,9 @@ class Coverage:
             self._by_last_name[op.rpartition(".")[2]].append(op)
 
     def is_removed(self, op: str) -> bool:
-        can_tell = bool(self._public) and not op.startswith((KERNEL_SUBJECT, *self._unseen))
+        can_tell = (
+            bool(self._public) and op != self._library and not op.startswith((KERNEL_SUBJECT, *self._unseen))
+        )
         return can_tell and self._name_now(op) not in self._public
 
     def passes(self, kind: Kind, lane: LaneHistory) -> bool:
@@ -43,10 +45,12 @@ class Coverage:
         return [op for op in lane.subjects if not self.is_removed(op) and not self._clears(kind, op, lane)]
 
     def left_out(self, op: str) -> bool:
-        return not self.is_removed(op) and not self._by_op[self._name_now(op)]
+        return op != self._library and not self.is_removed(op) and not self._by_op[self._name_now(op)]
 
     def _clears(self, kind: Kind, op: str, lane: LaneHistory) -> bool:
         """Return whether one subject ran as it did when it showed the finding, and did not show it."""
+        if op == self._library:  # It could not be imported.
+            return bool(self._public)
         name = self._name_now(op)
         sightings = [sighting for sighting in lane.sightings if sighting.op == op]
         # A replay ran the kernel alone, so what else is wrong with the op that called it does not count.

@@ -29,6 +29,7 @@ REPORT = "report.html"
 DRAFTS = "drafts"
 RECORDING = "recorded-calls"
 PARTIAL_RECORDING = f"{RECORDING}.partial"
+BASELINE = "baseline"  # the sweep that the Action compares this one with
 PREVIOUS = "previous"
 KNOWN_CALLS = "known-calls.json"  # stays in the folder when a new run replaces the old
 _PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)

@@ -12,6 +12,7 @@ _LOSES_TO_CPU, _ONLY_COUNTED = 5, 6
 _TORCH, _TRACKER_ONLY = 10, 20
 # An error in a setting comes after all plain findings, and a minor fault after all else.
 _IN_A_SETTING, _MINOR = 7, 30
+_LAUNCHES_A_MS = 100  # to order what has neither a time nor an estimate
 
 
 def figures_of(finding: Finding) -> tuple[ShapeFigures, ...]:
@@ -40,16 +41,40 @@ def busiest(finding: Finding) -> tuple[str, int] | None:
     return max(counted, key=lambda count: count[1], default=None)
 
 
+def time_lost(finding: Finding) -> tuple[str, float] | None:
+    """Return the shape at which the device loses most, and the seconds that it loses there."""
+    losses = {
+        at.shape: at.timing.lost for at in figures_of(finding) if at.timing and at.timing.verdict == "slower"
+    }
+    if finding.kind == "slow-path" and finding.evidence and finding.evidence.shape in losses:
+        losses = {finding.evidence.shape: losses[finding.evidence.shape]}
+    return max((loss for loss in losses.items() if loss[1] > 0), key=lambda loss: loss[1], default=None)
+
+
+def time_estimated(finding: Finding) -> tuple[str, float] | None:
+    """Return the shape with the greatest estimated cost on an Apple GPU, and those seconds."""
+    if finding.evidence and finding.evidence.suspect:
+        return finding.evidence.shape, finding.evidence.suspect.seconds
+    costs = [
+        (at.shape, at.counts.estimate.overhead_s)
+        for at in figures_of(finding)
+        if at.counts and at.counts.estimate
+    ]
+    return max(costs, key=lambda cost: cost[1], default=None) if finding.kind == "launch-bound" else None
+
+
 def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
     if (tier := KINDS[finding.kind].tier) is not None:
         if finding.family:
             demotion, tier = _MINOR if finding.tracker_only else demotion, _IN_A_SETTING
         return demotion + tier, -float(len(finding.subjects))
-    if loss := slowest(finding):
-        return demotion + _LOSES_TO_CPU, -round(loss[1], 2)
+    if loss := time_lost(finding):
+        return demotion + _LOSES_TO_CPU, -round(1000 * loss[1], 1)
+    if cost := time_estimated(finding):
+        return demotion + _ONLY_COUNTED, -round(1000 * cost[1], 1)
     count = busiest(finding)
-    return demotion + _ONLY_COUNTED, -float(count[1] if count else 0)
+    return demotion + _ONLY_COUNTED, -(count[1] if count else 0) / _LAUNCHES_A_MS
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:

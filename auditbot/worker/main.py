@@ -31,7 +31,7 @@ from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import refuse_network
 from auditbot.worker.core.bench import Refused
-from auditbot.worker.session import Session, can_start_before_forking, import_library
+from auditbot.worker.session import Session, broken_import, can_start_before_forking, import_library
 
 _DECODER = msgspec.json.Decoder(messages.Request)
 
@@ -79,7 +79,8 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
             start = channel.open(_next_channel(control, home))
         session = session or Session(start.config, channel.send)
     except AuditError as error:
-        channel.send(messages.Unusable(str(error), isinstance(error, InputError)))
+        broken = broken_import(start.config, error.__cause__)
+        channel.send(messages.Unusable(str(error), isinstance(error, InputError), broken))
         return
     with suppress(ConnectionError):
         _serve(session, channel)

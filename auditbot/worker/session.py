@@ -1,6 +1,6 @@
 """A worker's state: the library and the device, loaded once. It answers one request at a time."""
 
-import importlib
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -18,7 +18,8 @@ from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.library_source import LibrarySource, root_of
-from auditbot.records.measurements import Measurement
+from auditbot.protocol.resources import memory_limit
+from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.reasons import Reason
 from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.knowledge import Knowledge
@@ -115,11 +116,14 @@ def open_device(config: Config) -> tuple[str, Device]:
         device: Device = _load(config.devices[name].backend, f"devices.{name}.backend")()
         if absence := device.absence():
             problem = absence
+            if device.is_expected():
+                print(f"{messages.PASSED_OVER}{name}: {problem}", file=sys.stderr, flush=True)
             continue
         os.environ.update(config.devices[name].variables)  # Under `auto` the parent could not know them.
         try:
             device.start()
             device.preflight()
+            device.limit_memory(memory_limit(replace(config, device=name)))
         except Exception as error:
             problem = f"it failed a test calculation with {describe(error)}"
             print(f"{messages.PASSED_OVER}{name}: {problem}", file=sys.stderr, flush=True)
@@ -144,4 +148,24 @@ def import_library(name: str) -> ModuleType:
         raise InputError(
             f"Cannot import the library {name}: {describe(error)}. "
             "Check the name, then install it or put its checkout on PYTHONPATH."
-        ) from None
+        ) from error
+
+
+def broken_import(config: Config, error: BaseException | None) -> messages.BrokenImport | None:
+    """Describe an error in the library's own code. A package that is not installed is none."""
+    package = config.library.partition(".")[0]
+    is_absent = isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("torch.")
+    if not isinstance(error, Exception) or is_absent or classify_error(error) == Reason.MACHINE:
+        return None
+    if not (spec := importlib.util.find_spec(package)):
+        return None
+    root = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
+    source = LibrarySource(str(root), ())
+    if not (frames := tuple(frame for _, frame in source.raised_through(error))):
+        return None
+    with suppress(AuditError):
+        name, device = open_device(config)
+        bench = Bench(device, source, replace(config, device=name), lambda _: None)
+        fault = Fault(kind="crash", error=describe(error), frames=frames, culprit=frames[-1])
+        return messages.BrokenImport(describe_environment(ModuleType(package), root, bench), fault)
+    return None

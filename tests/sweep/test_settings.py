@@ -114,7 +114,7 @@ def test_only_the_chosen_settings_are_tried(tmp_path):
 def test_an_unknown_setting_gets_the_choices(tmp_path):
     done = auditbot("sweep", "--setting", "half", "--out", tmp_path)
     assert done.returncode == 2
-    assert "float16" in done.stderr and "channels_last" in done.stderr
+    assert "channels_last" in done.stderr
 
 
 PRETRAINED = """

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from auditbot.commands.doctor.machine import Check, check_machine, check_variables, problem
+from auditbot.commands.doctor.self_check import check_planted_faults
 from auditbot.commands.triage.request import TriageRequest, filing_repository
 from auditbot.config import Config, load_config
 from auditbot.config.overrides import SweepRequest, with_request
@@ -43,6 +44,8 @@ def _checks(device: str | None, config_path: Path | None) -> Iterator[Check]:
         with closing(Worker(config)) as worker:
             yield from check_machine(worker)
         yield from check_variables(worker.config)  # By now `auto` is one device.
+        if device and worker.ready:
+            yield from check_planted_faults(worker.config)
     yield from check_access(config)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 
-from auditbot.devices.emulated import facts, kernels
+from auditbot.devices.emulated import facts, kernels, limits
 from auditbot.devices.emulated.precision import in_half, is_half
 from auditbot.devices.emulated.shapes_only import on_shapes
 from auditbot.devices.emulated.tensor import CARRIER, DeviceGenerator, DeviceTensor
@@ -117,10 +117,11 @@ class Dispatcher:
                 f"The operator 'aten::{traits.missing_kernel}' is not currently implemented "
                 "for the MPS device."
             )
+        limits.check_arguments(traits.name, operands.args)
         destination = kwargs.get("device")
         if destination is not None:
             if destination.type not in ("mps", CARRIER.type):
-                return op(*operands.args, **operands.kwargs)
+                return self._for_the_host(op(*operands.args, **operands.kwargs), traits.name)
             operands.kwargs["device"] = _CPU
         kernel = functools.partial(on_shapes, self.kernel) if operands.lack_values else self.kernel
         kernel = functools.partial(in_half, kernel, traits.name) if operands.has_half else kernel
@@ -128,10 +129,16 @@ class Dispatcher:
         for target in targets:
             if isinstance(target, DeviceTensor):
                 target.follow_geometry()
+            elif traits.name == "copy_":
+                self._for_the_host(target, traits.name)
         if op.is_view and args[0].is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(args[0].is_inference()):  # A view is of its base's kind.
                 return self._wrap(result, operands, targets)
         return self._wrap(result, operands, targets)
+
+    def _for_the_host(self, result: Any, name: str) -> Any:
+        is_copy = name in ("_to_copy", "copy_") and not self.allows_float64
+        return limits.copied_to_host(result) if is_copy else result
 
     def _wrap(self, result: Any, operands: _Operands, targets: list[Any]) -> Any:
         if type(result) in (list, tuple):
@@ -142,6 +149,7 @@ class Dispatcher:
             return operands.wrapper_by_values[id(result)]
         if result.dtype in _DOUBLES and not self.allows_float64:
             raise TypeError(_FLOAT64)
+        limits.check_rank(result)
         return DeviceTensor(result)
 
 

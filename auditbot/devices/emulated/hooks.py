@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -12,16 +12,20 @@ import torch.utils._device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from auditbot.devices.emulated import kernels
+from auditbot.devices.emulated import kernels, limits
 from auditbot.devices.emulated.dispatch import Dispatcher, warn_of_fallback
+from auditbot.devices.emulated.machine import answers_of_a_mac
 from auditbot.devices.emulated.precision import install_autocast
 from auditbot.devices.emulated.tensor import CARRIER, MPS, DeviceGenerator, DeviceTensor, rebuild, to_carrier
 
 aten = torch.ops.aten
 _Generator = torch.Generator
 _apply: Any = nn.Module._apply
-# Their C++ makes float64 tolerances, unless the device is the real MPS.
-_PICK_OWN_DTYPE = (torch.linalg.pinv, torch.linalg.matrix_rank, torch.pinverse, Tensor.pinverse)
+# Their C++ makes float64 tolerances or ranks, unless the device is the real MPS.
+_PICK_OWN_DTYPE = (
+    *(torch.linalg.pinv, torch.linalg.matrix_rank, torch.pinverse, Tensor.pinverse),
+    *(torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile),
+)
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
@@ -85,6 +89,8 @@ class _ToCarrier(TorchFunctionMode):
         if function in _PICK_OWN_DTYPE:
             with _replaced(self.dispatcher, allows_float64=True):
                 return function(*args, **kwargs)
+        if function in limits.CHECKED_FUNCTIONS:
+            limits.check_call(function, args, kwargs)
         if function is Tensor.to:
             args = tuple(map(to_carrier, args))
         default = torch.utils._device.CURRENT_DEVICE
@@ -151,26 +157,12 @@ def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
             setattr(owner, name, value)
 
 
-@functools.cache  # Like the original, whose __wrapped__ is read by dynamo.
-def _is_available() -> bool:
-    return True
-
-
 @contextmanager
 def emulating(dispatcher: Dispatcher) -> Iterator[None]:
-    with (
-        _replaced(torch, Generator=_AnyGenerator),
-        _replaced(nn.Module, _apply=_convert_module),
-        _replaced(torch.backends.mps, is_available=_is_available),
-        _replaced(
-            torch.mps,
-            is_available=_is_available,
-            synchronize=lambda: None,
-            empty_cache=lambda: None,
-            # The device shares the CPU's random stream, so that results can be compared.
-            get_rng_state=lambda device="mps": torch.get_rng_state(),
-            set_rng_state=lambda state, device="mps": torch.set_rng_state(state),
-        ),
-        _ToCarrier(dispatcher),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(torch, Generator=_AnyGenerator))
+        stack.enter_context(_replaced(nn.Module, _apply=_convert_module))
+        for owner, answers in answers_of_a_mac():
+            stack.enter_context(_replaced(owner, **answers))
+        stack.enter_context(_ToCarrier(dispatcher))
         yield

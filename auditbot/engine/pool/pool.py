@@ -1,7 +1,6 @@
 """Spreads work over workers. Each job goes through the journal, which is all that --resume needs."""
 
 import math
-import os
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,15 +8,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-import psutil
 from msgspec.structs import replace
 
-from auditbot.config import Config
 from auditbot.engine.pool.journal import Journal, key_of
 from auditbot.engine.pool.process import Worker
 from auditbot.engine.pool.supervision import run_job
 from auditbot.protocol import messages
-from auditbot.records.base import GB
+from auditbot.protocol.resources import worker_count
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import Reason
 from auditbot.terminal import Progress
@@ -30,12 +27,6 @@ _LONG_STAGE = 200  # items; it will need many workers, so preloading pays
 
 class _Stopped(Exception):
     pass
-
-
-def worker_count(config: Config) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    fitting = int(psutil.virtual_memory().total / (config.devices[config.device].memory_gb * GB))
-    return config.workers.count or max(1, min(cores, fitting))
 
 
 class Pool:
@@ -58,7 +49,10 @@ class Pool:
     ) -> None:
         """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self.workers:
+        # Two processes on Apple's GPU can fail each other's work, which must not confirm a crash.
+        config = self.workers[0].config
+        at_once = config.devices[config.device].max_workers if confirms else 0
+        for worker in self.workers[: at_once or None]:
             if items:
                 worker.use_for_timing(False)
             if len(items) >= _LONG_STAGE and not worker.preloads and self._can_fork:

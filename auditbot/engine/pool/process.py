@@ -1,6 +1,6 @@
 """The parent's end of one worker: it asks, watches the clock and the memory, and survives a death."""
 
-import functools
+import math
 import os
 import signal
 import time
@@ -16,7 +16,7 @@ from auditbot.config import Config
 from auditbot.engine.pool.launcher import Launcher, kill_group
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
-from auditbot.records.base import GB
+from auditbot.protocol.resources import footprint, memory_limit, remove_metal_leftovers
 from auditbot.records.cases import Case
 
 _POLL_S = 0.01  # A worker can grow by 100 MB in that time.
@@ -25,6 +25,14 @@ _DYING_S = 2  # for a worker to print its stack and exit
 _DECODER = msgspec.json.Decoder(messages.Reply)
 
 Cause = Literal["exit", "timeout", "memory"]
+
+
+class ImportFailed(InputError):
+    """The library is there, and its own code raises when it is imported."""
+
+    def __init__(self, message: str, how: messages.BrokenImport) -> None:
+        super().__init__(message)
+        self.how = how
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Worker:
             self.close()
             self._launcher = Launcher(self.config, self._first_on_path, for_timing=self._is_for_timing)
         self._is_running, self._requests, self._received = True, 0, b""
+        self.limit_memory()
         start = messages.Start(self.config, self._is_for_timing, self.preloads)
         reply = self._exchange(start, self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
@@ -84,11 +93,16 @@ class Worker:
         if is_forked:  # The launcher may have been killed while it waited.
             return self.start()
         if isinstance(reply, messages.Unusable):
+            if reply.broken_import:
+                raise ImportFailed(reply.reason, reply.broken_import)
             raise (InputError if reply.is_input_error else AuditError)(reply.reason)
         raise AuditError(
             f"A worker could not start ({getattr(reply, 'cause', '')}); it printed: {self.last_line}. "
             f"Check that `python -c 'import torch, {self.config.library}'` works."
         )
+
+    def limit_memory(self) -> None:
+        self._limit_bytes = math.inf if self.config.device == "auto" else memory_limit(self.config)
 
     def ask(self, request: messages.Request, timeout_s: float) -> messages.Reply | Death:
         self.start()
@@ -107,7 +121,9 @@ class Worker:
         status = self.launcher.wait(grace_s) if grace_s else None
         self.kill()
         self._is_running = False
-        return (self.launcher.wait(None) or 0) if status is None else status
+        status = (self.launcher.wait(None) or 0) if status is None else status
+        remove_metal_leftovers(self.launcher.worker_pid)
+        return status
 
     def close(self) -> None:
         self.stop()
@@ -168,13 +184,12 @@ class Worker:
 
     def _look_at_memory(self) -> None:
         with suppress(psutil.Error):  # macOS refuses a useful RLIMIT_AS, so the parent looks instead.
-            self._size_bytes = _process(self.launcher.worker_pid).memory_info().rss
+            self._size_bytes = footprint(self.launcher.worker_pid)
         self.peak_bytes = max(self.peak_bytes, self._size_bytes)
 
     def _limit_passed(self, seconds: float, timeout_s: float) -> Cause | None:
         self._look_at_memory()
-        device = self.config.devices.get(self.config.device)
-        if device and self._size_bytes > device.memory_gb * GB:
+        if self._size_bytes > self._limit_bytes:
             return "memory"
         return "timeout" if seconds > timeout_s else None
 
@@ -185,6 +200,3 @@ class Worker:
         status = self.stop(0 if cause == "memory" else _DYING_S)
         self.log = self.launcher.log()
         return status
-
-
-_process = functools.lru_cache(maxsize=64)(psutil.Process)

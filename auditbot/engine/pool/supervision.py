@@ -21,7 +21,12 @@ _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, s
 
 
 def run_job(
-    worker: Worker, job: messages.Job, timeout_s: float, deadline: float = float("inf")
+    worker: Worker,
+    job: messages.Job,
+    timeout_s: float,
+    deadline: float = float("inf"),
+    *,
+    is_retry: bool = False,
 ) -> Measurement:
     """`deadline` is the end of the sweep's budget, on the monotonic clock."""
     left_s = deadline - time.monotonic()
@@ -39,8 +44,20 @@ def run_job(
             return run_job(worker, job, timeout_s, deadline)
         return _after_death(reply, worker, job, timeout_s)
     assert isinstance(reply, messages.Measured)
+    measurement = _after_reply(reply, worker, job)
+    if measurement.code == Reason.MACHINE and not is_retry:  # Another process may have upset the GPU.
+        return run_job(worker, job, timeout_s, deadline, is_retry=True)
+    return measurement
+
+
+def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) -> Measurement:
     measurement = reply.measurement
     trouble = silent_gpu_fault(worker.log)
+    if trouble and isinstance(reason := classify_death(worker.log), Reason):
+        measurement = messages.unknown(job, reason, trouble)  # Metal gives its reason on the next lines.
+    if measurement.code in (Reason.MACHINE, Reason.OUT_OF_MEMORY):
+        worker.stop()  # After such a fault, Metal may ignore all further work of the process.
+        return measurement
     if not reply.device_is_healthy:
         trouble = trouble or "afterwards the device fails a calculation with a known answer"
     if not trouble:

@@ -39,6 +39,7 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tu
 def may_have_a_fix(symptom: Symptom) -> bool:
     fault = symptom.evidence.fault
     is_fixable = KINDS[symptom.kind].has_rewrites and not (fault and (fault.fallback or fault.case))
+    is_fixable = is_fixable and (symptom.kind != "slow-path" or symptom.evidence.kernel is not None)
     return is_fixable and symptom.owner == "library" and symptom.culprit.partition(":")[2] != ""
 
 
@@ -56,10 +57,14 @@ def with_fixes(symptom: Symptom, fixes: Sequence[Fix], config: Config) -> Sympto
     def gain(fix: Fix) -> float:
         return fix.gains[0].sure_factor if fix.gains else 0
 
+    def gains_much(fix: Fix) -> bool:
+        saved = (min(each.before) - median(each.after) for each in fix.gains[:1])
+        return gain(fix) >= config.explain.issue_gain and sum(saved) >= config.timing.min_lost_ms / 1000
+
     if symptom.kind == "inefficient":  # The first gain decides, and waste is judged on the CPU.
         fixes = [replace(fix, gains=fix.gains[::-1]) for fix in fixes]
     best_first = tuple(sorted(fixes, key=gain, reverse=True))
     symptom = replace(symptom, evidence=replace(symptom.evidence, fixes=best_first))
-    if symptom.kind == "inefficient" and any(gain(fix) >= config.explain.issue_gain for fix in fixes):
+    if symptom.tracker_only and KINDS[symptom.kind].is_speed and any(map(gains_much, fixes)):
         return replace(symptom, tracker_only=False, rests_on_timing=True)
     return symptom

@@ -16,7 +16,7 @@ from auditbot.records.base import FORMAT, Record
 from auditbot.records.cases import Call
 from auditbot.records.measurements import Measurement
 from auditbot.records.reasons import TRANSIENT
-from auditbot.records.runs import Run, Sweep
+from auditbot.records.runs import Environment, Sweep
 from auditbot.runs import folder
 from auditbot.runs.ordering import moment
 
@@ -34,14 +34,15 @@ class KnownCalls(Record, kw_only=True):
     format: int = FORMAT
     calls: tuple[KnownCall, ...] = ()
     merits: dict[str, tuple[str, ...]] = {}  # by op; see `_merits`
+    imported_in: Environment | None = None  # of the last sweep in which the library could be imported
 
 
-def read_known_calls(out: Path, run: Run) -> KnownCalls:
+def read_known_calls(out: Path, now: datetime) -> KnownCalls:
     path = out / folder.KNOWN_CALLS
     if not path.exists():
         return KnownCalls()
     known = read_json(path, KnownCalls, remedy="Delete it; the next sweep writes a new one.")
-    return replace(known, calls=tuple(c for c in known.calls if run.started - moment(c.shown) < _KEPT_FOR))
+    return replace(known, calls=tuple(c for c in known.calls if now - moment(c.shown) < _KEPT_FOR))
 
 
 def _merits(measurements: Iterable[Measurement]) -> dict[str, tuple[str, ...]]:
@@ -87,4 +88,6 @@ def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
             if (key := (measurement.op, call.identity(measurement.op).source)) in showing:
                 by_id[key] = KnownCall(measurement.op, call, sweep.run.started)
     calls, merits = tuple(by_id[key] for key in sorted(by_id)), known.merits | _merits(sweep.measurements)
-    folder.write_json(out / folder.KNOWN_CALLS, KnownCalls(calls=calls, merits=merits))
+    folder.write_json(
+        out / folder.KNOWN_CALLS, KnownCalls(calls=calls, merits=merits, imported_in=sweep.run.environment)
+    )

@@ -57,14 +57,13 @@ def speed_symptoms(
             m for m in measurements if m.case and m.case.call == index and (confirmed or not m.confirms)
         ]
         if measured := measured_shapes(call.shapes, of_call):
-            rules = _SpeedRules(op, measured, config, timings_needed=2 if confirmed else 1)
+            too_slow = (m for m in of_call if m.step in ("count", "time") and m.code == Reason.OVER_BUDGET)
+            rules = _SpeedRules(op, measured, config, 2 if confirmed else 1, is_heavy=any(too_slow))
             recounted = {shape.case.shape for shape in measured if shape.recounted}
-            for symptom in (*rules.launch_bound(), *rules.waste(), *rules.upload()):
+            for symptom in (*rules.launch_bound(), *rules.waste(), *rules.upload(), *rules.suspect()):
                 if not confirmed or all(sighting.shape in recounted for sighting in symptom.sightings):
                     yield symptom
-            yield from rules.slow_path(
-                is_heavy=any(m.step == "count" and m.code == Reason.OVER_BUDGET for m in of_call)
-            )
+            yield from rules.slow_path()
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,16 @@ class _SpeedRules:
     measured: list[AtShape]  # smallest first
     config: Config
     timings_needed: int
+    is_heavy: bool  # a shape was too much work to count or to time
+
+    @property
+    def _large(self) -> list[AtShape]:
+        """Return the shapes at which a loss matters. If a larger one was too heavy, the smallest does."""
+        return [*self.measured[1:], *(self.measured[:1] if self.is_heavy else ())]
+
+    @property
+    def _min_lost_s(self) -> float:
+        return self.config.timing.min_lost_ms / 1000
 
     def launch_bound(self) -> Iterator[Symptom]:
         limits = self.config.launch_bound
@@ -82,24 +91,48 @@ class _SpeedRules:
             growth, large = max(grown, key=lambda pair: pair[0].large - pair[0].small)
             culprit = _holder_of_the_loop(small.counts, large.counts)
             symptom = self._symptom("launch-bound", culprit, [large, small], "count", growth=growth)
-            yield symptom if growth.large - growth.small >= limits.growth_min else self._if_it_loses(symptom)
+            grows_much = growth.large - growth.small >= limits.growth_min
+            if grows_much and self._is_bound_by_overhead(large.counts):
+                yield symptom
+            else:
+                yield _if_timed(symptom, loses=any(map(self._loses_to_launches, self._large)))
         elif busy := next((shape for shape in self.measured if self._is_busy(shape.counts)), None):
             # A base class's method runs for many ops, and is the cause of none of them.
             enough = min(limits.tiny_calls, _NEARLY_ALL * busy.counts.tiny)
             holders = [f for f in busy.counts.functions if f.tiny / f.entries >= enough and not f.inherited]
-            yield self._if_it_loses(self._symptom("launch-bound", _deepest(holders), [busy], "count"))
+            symptom = self._symptom("launch-bound", _deepest(holders), [busy], "count")
+            yield _if_timed(symptom, loses=any(map(self._loses_in_a_few_lines, self._large)))
 
-    def _if_it_loses(self, symptom: Symptom) -> Symptom:
-        """Make it a tracker line unless the device is measured to lose, since its counts are low."""
-        losses = [s.timings for s in self.measured if self._loses(s.timings) and not self._slow_kernel(s)]
-        is_decisive = any(self._loses(timings, self.config.launch_bound.decisive_ratio) for timings in losses)
-        loses = is_decisive or len(losses) == len(self.measured)
-        return replace(symptom, tracker_only=not loses, rests_on_timing=loses)
+    def _is_bound_by_overhead(self, counts: Counts) -> bool:
+        estimate = counts.estimate
+        return estimate is not None and estimate.overhead_s >= max(self._min_lost_s, estimate.data_s)
+
+    def _loses_to_launches(self, shape: AtShape) -> bool:
+        return self._loses_much(shape) and not self._slow_kernel(shape)
+
+    def _loses_in_a_few_lines(self, shape: AtShape) -> bool:
+        """Without a loop that grows, only a clear loss with one place to mend is worth an issue."""
+        limits, counts = self.config.explain, shape.counts
+        events = [line.launches + line.syncs for line in counts.lines[: limits.top_kernels]]
+        is_decisive = self._loses(shape.timings, self.config.launch_bound.decisive_ratio)
+        is_clear = is_decisive or all(self._loses(each.timings) for each in self.measured)
+        return (
+            is_clear and self._loses_to_launches(shape) and sum(events) >= limits.kernel_share * counts.events
+        )
 
     def _is_busy(self, counts: Counts) -> bool:
         """Tiny calls on the host count too, but an op that mostly stays there is not bound by launches."""
         limit = self.config.launch_bound.tiny_calls
-        return counts.tiny >= limit and counts.events >= limit / 2
+        could_lose = counts.estimate is None or self._is_bound_by_overhead(self.measured[-1].counts)
+        return counts.tiny >= limit and counts.events >= limit / 2 and could_lose
+
+    def suspect(self) -> Iterator[Symptom]:
+        """Yield a kernel that is known to be slow on MPS. Only a Mac can make an issue of it."""
+        for shape in self._large:
+            if (suspect := shape.counts.suspect) and suspect.seconds >= self._min_lost_s:
+                symptom = self._symptom("slow-path", suspect.frame, [shape], "count", suspect=suspect)
+                yield replace(symptom, aten_op=suspect.kernel, tracker_only=True)
+                return
 
     def waste(self) -> Iterator[Symptom]:
         """Yield needless work, as a tracker line. It merits an issue once a rewrite proves the gain."""
@@ -116,22 +149,29 @@ class _SpeedRules:
             sightings = (Sighting.of(shape.case, "count", "upload"),)
             yield replace(symptom, sightings=sightings, tracker_only=upload.is_kept or shape.case.random)
 
-    def slow_path(self, *, is_heavy: bool) -> Iterator[Symptom]:
-        """Yield a loss at a large shape. If a larger one was too heavy to run, the smallest counts."""
+    def slow_path(self) -> Iterator[Symptom]:
+        """Yield a loss at a large shape. It merits an issue if it is large, and a few lines hold it."""
         # A batch of eight small matrices is no large shape.
-        if self.measured[0].case.shape == Shape.ONE_SAMPLE:
-            return
+        shapes = [] if self.measured[0].case.shape == Shape.ONE_SAMPLE else self._large
         # The first, not the worst: noise must not choose the shape, since that chooses the culprit.
-        for shape in [*self.measured[1:], *(self.measured[:1] if is_heavy else ())]:
+        for shape in sorted(shapes, key=lambda shape: not self._loses_much(shape)):
             if self._loses(shape.timings) and (kernel := self._slow_kernel(shape)):
                 symptom = self._symptom("slow-path", kernel.frame, [shape], "time", kernel=kernel)
                 symptom = replace(symptom, aten_op=kernel.kernel, rests_on_timing=True)
-                yield symptom
+                yield replace(symptom, tracker_only=not self._loses_much(shape))
                 yield from self._kernel_alone(symptom, kernel, shape)
                 return
+        losing = next(filter(self._loses_much, self._large), None)
+        if losing and not any(self.launch_bound()):
+            symptom = self._symptom("slow-path", None, [losing], "time")
+            yield replace(symptom, tracker_only=True, rests_on_timing=True)
 
     def _kernel_alone(self, in_library: Symptom, kernel: KernelTime, shown: AtShape) -> Iterator[Symptom]:
-        if kernel.alone and self._loses(shown.timings_of(kernel.alone)):
+        alone_s = shown.timings_of(kernel.alone) if kernel.alone else []
+        # On shared memory even a copy can lose to the CPU, and no change to a kernel would mend that.
+        is_slow = kernel.device_s >= self.config.explain.copy_factor * kernel.copy_s
+        is_long = all(timing.lost >= self.config.timing.min_slow_ms / 1000 for timing in alone_s)
+        if kernel.alone and self._loses(alone_s) and is_slow and is_long:
             figures = tuple(
                 with_timings(ShapeFigures(shape.case.shape, inputs=alone.setup), timings)
                 for shape in self.measured
@@ -154,7 +194,8 @@ class _SpeedRules:
         kernels = shape.attribution.kernels[: limits.top_kernels] if shape.attribution else ()
         top = [kernel for kernel in kernels if kernel.device_s >= kernel.calls * limits.min_kernel_ms / 1000]
         total_s = median(shape.timings[0].device)
-        if not top or total_s < self.config.timing.min_slow_ms / 1000:
+        net_s = total_s - shape.timings[0].floor * (1 + shape.counts.syncs)
+        if not top or net_s < self.config.timing.min_slow_ms / 1000:
             return None
         if sum(kernel.device_s for kernel in top) < limits.kernel_share * total_s:
             return None
@@ -163,6 +204,9 @@ class _SpeedRules:
     def _loses(self, timings: Sequence[Timing], ratio: float = 0) -> bool:
         verdicts = [timing.verdict == "slower" and timing.ratio >= ratio for timing in timings]
         return len(verdicts) >= self.timings_needed and all(verdicts)
+
+    def _loses_much(self, shape: AtShape) -> bool:
+        return self._loses(shape.timings) and all(timing.lost >= self._min_lost_s for timing in shape.timings)
 
     def _growths(self, small: AtShape, large: AtShape) -> Iterator[Growth]:
         limits = self.config.launch_bound
@@ -203,6 +247,10 @@ class _SpeedRules:
         )
 
 
+def _if_timed(symptom: Symptom, *, loses: bool) -> Symptom:
+    return replace(symptom, tracker_only=not loses, rests_on_timing=loses)
+
+
 def _deepest(functions: list[FunctionCount]) -> FunctionCount | None:
     return max(functions, key=lambda function: function.depth, default=None)
 
@@ -240,7 +288,7 @@ def figures_of(shape: AtShape, *, timed: bool) -> ShapeFigures:
     attribution = shape.attribution
     if attribution:  # A finding shows one kernel's script at most.
         attribution = replace(attribution, kernels=tuple(replace(k, alone=None) for k in attribution.kernels))
-    counts = replace(shape.counts, functions=(), waste=None, upload=None)
+    counts = replace(shape.counts, functions=(), waste=None, upload=None, suspect=None)
     return with_timings(
         ShapeFigures(shape.case.shape, counts, attribution=attribution), shape.timings if timed else ()
     )

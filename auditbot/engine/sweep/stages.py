@@ -14,6 +14,7 @@ from auditbot.engine.sweep.known_calls import KnownCall, missing_from
 from auditbot.engine.sweep.speed import kernel_alone, speed_symptoms
 from auditbot.protocol.cases import at_sizes, make_case, volume
 from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time, TrySetting
+from auditbot.protocol.resources import memory_limit
 from auditbot.records.base import GB
 from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.digests import digest
@@ -54,7 +55,7 @@ class SweepStages:
         if Setting.PLAIN in self._settings:
             self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
             self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
-            self._confirm("Confirming waste", lambda symptom: symptom.evidence.waste is not None)
+            self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
             if self._environment.timed:
                 self._time()
         self._pool.run(
@@ -154,7 +155,7 @@ class SweepStages:
         limits = self._config.devices[self._config.device]
         return (
             smallest.counts.written_bytes * factor <= limits.work_gb * GB
-            and smallest.counts.peak_bytes * factor <= limits.memory_gb * GB * _USABLE_MEMORY
+            and smallest.counts.peak_bytes * factor <= memory_limit(self._config) * _USABLE_MEMORY
         )
 
     def _to_time(self) -> list[Case]:
@@ -173,7 +174,8 @@ class SweepStages:
             if fault := symptom.evidence.fault:
                 return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
             shown_at = {sighting.shape for sighting in symptom.sightings}
-            return [Count(case) for case in self._cases_like(symptom) if case.shape in shown_at]
+            is_warm = not symptom.evidence.suspect  # No cache changes the sizes that a kernel gets.
+            return [Count(case, is_warm) for case in self._cases_like(symptom) if case.shape in shown_at]
 
         causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
         causes.sort(key=lambda cause: (cause[0].tracker_only, cause[0].evidence.fault is None))
@@ -196,16 +198,8 @@ class SweepStages:
             alone = _asking_for(lambda symptom: [*map(Time, self._kernel_cases(symptom))])
             self._pool.run_alone("Timing kernels", slow, alone)
 
-            causes = [
-                worthy
-                for cause in self._causes(confirmed=False)
-                if (
-                    worthy := [
-                        symptom for symptom in cause if symptom.evidence.figures and not symptom.tracker_only
-                    ]
-                )
-            ]
-            causes.sort(key=lambda cause: not cause[0].rests_on_timing)  # The others are findings without it.
+            timed = ([s for s in cause if s.rests_on_timing] for cause in self._causes(confirmed=False))
+            causes = sorted(filter(None, timed), key=lambda cause: cause[0].tracker_only)
             again = _asking_for(lambda symptom: [*map(Time, self._cases_like(symptom))])
             self._pool.run_alone("Confirming times", causes, again, confirms=True)
 

@@ -5,7 +5,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from auditbot.config import Config
 from auditbot.devices.base import Device, NeedsValues
-from auditbot.protocol.error_kinds import is_fallback
+from auditbot.protocol.error_kinds import is_fallback, without_origin
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.messages import Message, Running
 from auditbot.records.base import Frame
@@ -82,6 +82,11 @@ class Bench:
                 yield
                 if device_type != CPU:
                     self.device.synchronize()
+            except Exception:
+                if device_type != CPU and os.getpid() == pid:
+                    with suppress(RuntimeError):  # Or an error that was deferred would land on the next case.
+                        self.device.synchronize()
+                raise
             finally:
                 if os.getpid() != pid:
                     _end_forked_helper(sys.exception())
@@ -97,7 +102,7 @@ class Bench:
         fallbacks: dict[tuple[Frame, ...], str] = {}
 
         def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
-            if is_fallback(text := str(message).partition(" (Triggered internally")[0]):
+            if is_fallback(text := without_origin(str(message))):
                 fallbacks.setdefault(self.source.stack(), f"{category.__name__}: {text}")
 
         with warnings.catch_warnings(action="always"):

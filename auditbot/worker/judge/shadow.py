@@ -97,7 +97,9 @@ class Shadow(aten.Watcher):
         try:
             with torch.random.fork_rng([], enabled=aten.is_random(op, arguments), device_type=CPU):
                 cpu = run_on_cpu(op, on_cpu, Tensor.clone)
-        except Exception:  # The CPU lacks this kernel, or the call is invalid.
+        except NotImplementedError:  # Only the device has this kernel, so its errors are torch's.
+            cpu = None
+        except Exception:  # The call is invalid.
             return op(**arguments), False
         self._bench.announce(Running(device.type, aten.kernel_name(op)))
         try:
@@ -108,6 +110,8 @@ class Shadow(aten.Watcher):
             raise
         finally:
             self._bench.announce(Running(device.type, None))
+        if cpu is None:
+            return result, False
         found = KernelRun(map_tensors(result, Tensor.cpu))
         verdict = judge_kernel(op, on_cpu, KernelRun(cpu.result), found, limits)
         if verdict.wrong:

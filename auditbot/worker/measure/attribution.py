@@ -1,8 +1,9 @@
 """Says which kernels, and which library lines, hold the time of one invocation."""
 
+import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from auditbot.records.base import Frame
@@ -11,8 +12,10 @@ from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.core.tensors import flat_tensors
+from auditbot.worker.core.work import stored_bytes
 from auditbot.worker.kernels.script import kernel_case
-from auditbot.worker.measure.timing import sync_floor, timing_conditions
+from auditbot.worker.measure.timing import copy_cost, sync_floor, timing_conditions
+from auditbot.worker.measure.waits import waits
 
 _TOP_KERNELS = 6
 _ROUNDS = 2  # Each call counts with its faster time, so the first round can be a cold one.
@@ -24,11 +27,15 @@ _Site = tuple[str, Frame | None]
 class _Call:
     site: _Site
     seconds: float
+    moved_bytes: int
+    waits: bool  # inside the call, before the sync that ends its timing
 
 
 def attribute(case: Case, bench: Bench) -> Attribution:
     with timing_conditions(bench.config.timing):
+        started = time.monotonic()
         device_calls = _timed_calls(case, bench.device.type, sync_floor(bench), bench)
+        has_time = time.monotonic() - started < bench.config.sweep.timeout_s / 4
         cpu_s = _by_site(_timed_calls(case, CPU, 0, bench))
     device_s = _by_site(device_calls)
     top = [site for site, seconds in device_s.most_common(_TOP_KERNELS) if seconds > 0]
@@ -39,7 +46,7 @@ def attribute(case: Case, bench: Bench) -> Attribution:
         ): site
         for site in top
     }
-    alone = _kernel_cases(case, costliest, bench)
+    alone = _kernel_cases(case, costliest, bench) if has_time else {}
     calls, order = Counter(call.site for call in device_calls), list(device_s)
     kernels = tuple(
         KernelTime(
@@ -49,6 +56,7 @@ def attribute(case: Case, bench: Bench) -> Attribution:
             calls=calls[site],
             device_s=device_s[site],
             cpu_s=cpu_s.get(site),
+            copy_s=copy_cost(bench) * sum(call.moved_bytes for call in device_calls if call.site == site),
             alone=alone.get(site),
         )
         for site in top
@@ -73,13 +81,17 @@ def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> 
                 prepared.invoke()
             rounds.append(stopwatch.calls)
             # A long call on the CPU needs no second round, since its cold start is a small part of it.
-            # A device's first call can be nearly all compiling.
-            if device_type == CPU and sum(call.seconds for call in rounds[0]) > bench.config.timing.max_s:
+            # A device's first call can be nearly all compiling, so it is left alone only near the timeout.
+            long_s = bench.config.timing.max_s if device_type == CPU else bench.config.sweep.timeout_s / 6
+            if sum(call.seconds for call in rounds[0]) > long_s:
                 break
     sites = [call.site for call in rounds[-1]]
     alike = [calls for calls in rounds if [call.site for call in calls] == sites]
     fastest = (min(call.seconds for call in tries) for tries in zip(*alike, strict=True))
-    return [_Call(site, max(seconds - floor_s, 0)) for site, seconds in zip(sites, fastest, strict=True)]
+    return [
+        replace(call, seconds=max(seconds - floor_s * (1 + call.waits), 0))
+        for call, seconds in zip(rounds[-1], fastest, strict=True)
+    ]
 
 
 def _is_timed(op: Any, args: Any, kwargs: dict[str, Any], device_type: str) -> bool:
@@ -105,7 +117,9 @@ class _Stopwatch(aten.Watcher):
             device.synchronize()
         seconds = device.clock() - start
         source = self._bench.source
-        self.calls.append(_Call((aten.kernel_name(op), source.innermost_culprit(source.stack())), seconds))
+        site = (aten.kernel_name(op), source.innermost_culprit(source.stack()))
+        moved = sum(map(stored_bytes, flat_tensors([args, result])))
+        self.calls.append(_Call(site, seconds, moved, waits(op, args, kwargs, result)))
         return result
 
 

@@ -15,6 +15,7 @@ from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.core.tensors import flat_tensors, map_tensors, named_tensors
+from auditbot.worker.measure.kernel_errors import MarkingErrors, marked_kind
 
 _MAX_TENSORS_SHOWN = 16
 
@@ -29,7 +30,7 @@ def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[st
 
     with bench.on(bench.device.type):
         try:
-            with watching_calls(note_arguments):
+            with MarkingErrors(bench), watching_calls(note_arguments):
                 Prepared(case, bench.device.type, seed).invoke()
         except CASE_ERRORS as error:
             steps = bench.source.raised_through(error)
@@ -71,14 +72,15 @@ def _passes_once_moved(frame: FrameType, entered_with: dict[str, Any], bench: Be
     named = {name: entered_with[name] for name in names.args[code.co_argcount :]}
     named |= entered_with.get(names.varkw or "", {})
     try:
-        function(*map(moved, positional), **{name: moved(value) for name, value in named.items()})
+        with MarkingErrors(bench):
+            function(*map(moved, positional), **{name: moved(value) for name, value in named.items()})
     except CASE_ERRORS as error:
         return not is_misplacement(error, bench)
     return True
 
 
 def is_misplacement(error: BaseException, bench: Bench) -> bool:
-    kind = classify(describe(error))
+    kind = marked_kind(error) or classify(describe(error))
     if kind != "crash":
         return kind == "device-placement"
     # A library's own check need not say what it checked.

@@ -11,18 +11,20 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from auditbot.devices import apple_costs
 from auditbot.devices.base import NeedsValues
 from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource, has_exact_type_test, name_in_source
 from auditbot.records.base import MB, Frame
 from auditbot.records.cases import Case
-from auditbot.records.explanations import Upload, Waste
+from auditbot.records.explanations import Suspect, Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 from auditbot.records.reasons import Reason
 from auditbot.worker.core import aten
 from auditbot.worker.core.bench import Bench, Prepared, Refused
 from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
 from auditbot.worker.core.work import Work, stored_bytes
+from auditbot.worker.measure.waits import is_transfer, waits
 
 _TOP_KERNELS = 8
 _TOP_FUNCTIONS = 24
@@ -96,9 +98,10 @@ class _Tally:
         self.aten_calls = 0
         self.largest_reduced: Waste | None = None
         self.upload: Upload | None = None  # the first
-        self._computed_on_host: dict[
-            int, Frame | None
-        ] = {}  # large tensors by storage, with their first line
+        self._computed_on_host: dict[int, Frame | None] = {}  # by storage, each large tensor's first line
+        self._estimates = bench.device.type == "mps" and not bench.device.timed
+        self._moved_bytes = 0
+        self._in_slow_kernels: Counter[tuple[str, Frame]] = Counter()  # elements
         self._total = _Share(0)
         self._kernels: Counter[str] = Counter()
         self._lines = LineTally(bench.source)
@@ -109,7 +112,28 @@ class _Tally:
         self._kernels[aten.kernel_name(op)] += 1
         if aten.short_name(op) in aten_facts.REDUCTIONS:
             self._note_reduced(op, tensors[0])
+        if self._estimates:
+            self._note_cost(aten.short_name(op), tensors)
         self._add(launches=1, tiny=self._is_tiny(tensors), written_bytes=written_bytes)
+
+    def _note_cost(self, name: str, tensors: list[Tensor]) -> None:
+        self._moved_bytes += sum(map(stored_bytes, tensors))
+        slow = apple_costs.slow_kernel(name)
+        is_plain = all(t.is_contiguous() and t.shape == tensors[0].shape for t in tensors)
+        if (
+            slow
+            and not (slow.only_strided and is_plain)
+            and (frame := self._source.innermost_culprit(self._source.stack()))
+        ):
+            self._in_slow_kernels[name, frame] += max(tensor.numel() for tensor in tensors)
+
+    def _suspect(self) -> Suspect | None:
+        suspects = (
+            Suspect(frame, f"aten::{name}", elements, elements * slow.element_s, slow.source)
+            for (name, frame), elements in self._in_slow_kernels.items()
+            if (slow := apple_costs.slow_kernel(name))
+        )
+        return max(suspects, key=lambda suspect: suspect.seconds, default=None)
 
     def _note_reduced(self, op: Any, tensor: Tensor) -> None:
         size = min(
@@ -173,10 +197,11 @@ class _Tally:
 
     def counts(self) -> Counts:
         launches = self._kernels.total()
+        syncs = self._total.events - launches
         return Counts(
             aten_calls=self.aten_calls,
             launches=launches,
-            syncs=self._total.events - launches,
+            syncs=syncs,
             tiny=self._total.tiny,
             written_bytes=self._total.written_bytes,
             peak_bytes=self.work.peak_bytes,
@@ -185,6 +210,8 @@ class _Tally:
             lines=self._lines.busiest(),
             functions=self._functions(),
             upload=self.upload,
+            estimate=apple_costs.estimate(launches, syncs, self._moved_bytes) if self._estimates else None,
+            suspect=self._suspect(),
         )
 
     def _functions(self) -> tuple[FunctionCount, ...]:
@@ -217,28 +244,20 @@ class _Calls(aten.Watcher):
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._tally.aten_calls += 1
-        if not aten.does_work(op):
+        if not aten.does_work(op) and aten.short_name(op) != "lift_fresh":
             return op(*args, **kwargs)
         result, written = self._tally.work.run(op, args, kwargs)
         outputs = flat_tensors(result)
         tensors = flat_tensors(args) + outputs
         self._tally.note_transfers(flat_tensors(args), outputs)
         if all(tensor.is_cpu for tensor in tensors):
-            self._tally.add_host_call(tensors)
+            if aten.does_work(op):
+                self._tally.add_host_call(tensors)
             return result
-        if all(tensor.is_cpu for tensor in outputs):  # A value or a copy for the host.
-            self._tally.infer_syncs(aten.short_name(op) != "_assert_async")
-            return result
-        self._tally.infer_syncs(_waits_for_a_size(op, args, kwargs))
-        self._tally.add_launch(op, tensors, written)
+        self._tally.infer_syncs(waits(op, args, kwargs, result))
+        if not is_transfer(op, args, result):
+            self._tally.add_launch(op, tensors, written)
         return result
-
-
-def _waits_for_a_size(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Tell whether the host must learn a size from the device before the call can go on."""
-    if aten.short_name(op) in aten_facts.TAKE_MASKS:
-        return any(mask.dtype == torch.bool and not mask.is_cpu for mask in flat_tensors(args[1]))
-    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
 
 
 class _HiddenReads(TorchFunctionMode):

@@ -21,6 +21,7 @@ from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.judge.verdicts import explain
 from auditbot.worker.measure.blame import blame_placement, is_misplacement
+from auditbot.worker.measure.kernel_errors import kernel_that_falls_back, kind_by_arguments
 from auditbot.worker.measure.locating import located
 from auditbot.worker.measure.origins import origin_of
 
@@ -116,7 +117,7 @@ def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
         except CASE_ERRORS as error:
             found = _fault_of(error, case, seed, bench)
             attempt = _Attempt(doubt=found) if isinstance(found, Unknown) else _Attempt([found])
-    attempt.faults += [_fallback(frames, warning, seed, bench) for frames, warning in fallbacks.items()]
+    attempt.faults += [_fallback(case, frames, warning, seed, bench) for frames, warning in fallbacks.items()]
     if device:
         verdict = judge_outputs(case, seed, cpu, device, bench)
         attempt.used_device, attempt.doubt = device.used_device, verdict.unknown
@@ -160,6 +161,8 @@ def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:
 def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Fault | Unknown:
     text = error_kinds.describe(error)
     kind = "device-placement" if is_misplacement(error, bench) else error_kinds.classify_error(error)
+    if kind in ("crash", "missing-op", "unsupported-dtype") and bench.device.is_healthy():
+        kind = kind_by_arguments(case, seed, bench) or kind
     fault = fault_of(error, kind, case, bench)
     if isinstance(fault, Unknown):
         return fault
@@ -200,18 +203,18 @@ def fault_of(error: BaseException, kind: Kind | Reason, case: Case, bench: Bench
 
 
 def _arose_in_torchs_python(path: str) -> bool:
-    """Such code may check a tensor's exact type. Kernels raise through `_ops.py`, and in backward `graph.py`."""
+    """Such code may check a tensor's exact type. Kernels raise through the two files left out."""
     return Path(path).is_relative_to(Path(torch.__file__).parent) and Path(path).name not in (
         "_ops.py",
         "graph.py",
     )
 
 
-def _fallback(frames: tuple[Frame, ...], warning: str, seed: int, bench: Bench) -> Fault:
+def _fallback(case: Case, frames: tuple[Frame, ...], warning: str, seed: int, bench: Bench) -> Fault:
     return Fault(
         kind="missing-op",
         error=warning,
-        aten_op=error_kinds.named_kernel(warning),
+        aten_op=error_kinds.named_kernel(warning) or kernel_that_falls_back(case, seed, warning, bench),
         fallback=True,
         frames=frames,
         culprit=bench.source.innermost_culprit(frames),

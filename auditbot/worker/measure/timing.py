@@ -1,8 +1,10 @@
-"""Times a case on the CPU and on the device, in turns, only until the verdict is clear."""
+"""Times a case on the CPU and on the device, in alternating blocks, only until the verdict is clear."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate, islice
 from statistics import median, quantiles
 from typing import Literal
 
@@ -15,7 +17,9 @@ from auditbot.records.runs import LaunchCost
 from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
 
 _CHAIN = 100
-_FAR_AHEAD = 5
+_FAR_APART = 5
+_MAX_WARM_UPS = 500
+_COPIED_BYTES = 2**24
 _LAUNCH_SAMPLES = 31
 _SLEEP_S = 2
 
@@ -25,18 +29,34 @@ def time_case(case: Case, bench: Bench) -> Timing:
     with timing_conditions(limits):
         on_cpu, on_device = sampler(case, CPU, bench), sampler(case, device.type, bench)
         first_cpu, cold = on_cpu(), on_device()
-        cpu_s: list[float] = []
-        device_s = [on_device()]
-        if first_cpu > limits.max_s / 10 and device_s[0] < first_cpu / _FAR_AHEAD:
-            # Sampling a slow CPU again could not change the verdict.
-            cpu_s.append(first_cpu if first_cpu > limits.max_s else on_cpu())
-            device_s += [on_device() for _ in range(limits.min_samples - 1)]
+        # With so slow a call, more samples would run into the timeout, and could not change the verdict.
+        is_near_timeout = cold > max(bench.config.sweep.timeout_s / 4, _FAR_APART * first_cpu)
+        warm = cold if is_near_timeout else on_device()
+        if warm > max(limits.max_s, _FAR_APART * first_cpu):
+            cpu_s, device_s = [first_cpu if first_cpu > limits.max_s else on_cpu()], [warm]
+        elif first_cpu > limits.max_s / 10 and warm < first_cpu / _FAR_APART:
+            device_s = [on_device() for _ in range(limits.min_samples)]
+            cpu_s = [first_cpu if first_cpu > limits.max_s else on_cpu()]
         else:
-            cpu_s.append(on_cpu())
-            while not _is_enough(cpu_s, device_s, limits):
-                device_s.append(on_device())
-                cpu_s.append(on_cpu())
-    return Timing(tuple(cpu_s), tuple(device_s), cold, verdict(cpu_s, device_s, limits))
+            cpu_s, device_s = _in_blocks(on_cpu, on_device, limits)
+        floor = _first_floor(bench)
+    return Timing(tuple(cpu_s), tuple(device_s), cold, verdict(cpu_s, device_s, limits), floor)
+
+
+def _in_blocks(
+    on_cpu: Callable[[], float], on_device: Callable[[], float], limits: TimingConfig
+) -> tuple[list[float], list[float]]:
+    """An idle GPU slows its clock, so each block of its samples follows some work."""
+    cpu_s: list[float] = []
+    device_s: list[float] = []
+    while not _is_enough(cpu_s, device_s, limits):
+        size = max(limits.min_samples, min(len(cpu_s), limits.max_samples - len(cpu_s)))
+        for spent in islice(accumulate(iter(on_device, None)), _MAX_WARM_UPS if limits.warm_ms else 0):
+            if spent >= limits.warm_ms / 1000:
+                break
+        device_s += [on_device() for _ in range(size)]
+        cpu_s += [on_cpu() for _ in range(size)]
+    return cpu_s, device_s
 
 
 def sampler(case: Case, device_type: str, bench: Bench) -> Callable[[], float]:
@@ -113,6 +133,18 @@ def launch_cost(bench: Bench) -> LaunchCost:
 def sync_floor(bench: Bench) -> float:
     """Return the seconds of one tiny kernel and a sync: the least that any timed call can take."""
     return _cost_in_chain(bench.device.type, 1, bench)
+
+
+_first_floor = functools.cache(sync_floor)
+
+
+@functools.cache
+def copy_cost(bench: Bench) -> float:
+    """Return the seconds for each byte that a plain copy on the device reads or writes."""
+    with bench.on(bench.device.type):
+        tensor = torch.ones(_COPIED_BYTES, dtype=torch.uint8).view(torch.float32).to(bench.device.type)
+        seconds = min(_seconds(tensor.clone, bench.device.type, bench) for _ in range(5))
+    return max(seconds - _first_floor(bench), 0) / (2 * _COPIED_BYTES)
 
 
 def _cost_in_chain(device_type: str, launches: int, bench: Bench) -> float:

@@ -47,6 +47,15 @@ def _special(
     yield None, lines
     if not job.special_inputs:
         return
+    edits = _special_inputs(lines)
+    for name in names or edits:
+        if (changed := lines.with_values(edits[name])).values != lines.values:
+            yield name, changed
+    if job.wide and not names:
+        yield "a width past 2,048", Lines.of(replace(job.wide, setting=job.case.setting))
+
+
+def _special_inputs(lines: Lines) -> dict[str, Change]:
     first = lines.main
 
     def images(template: str) -> Change:
@@ -72,7 +81,7 @@ def _special(
     def large_labels(m: Moved) -> str | None:
         return f"({m.source}) * 3000" if m.tensor is not None and m.tensor.dtype == torch.int64 else None
 
-    edits: dict[str, Change] = {
+    return {
         "zeros": images("torch.zeros({shape})"),
         "a flat input": images("torch.full({shape}, 0.5)"),
         "a nearly flat input": images("0.8 + 0.02 * torch.rand({shape})"),
@@ -81,11 +90,6 @@ def _special(
         "points in pixels": in_pixels,
         "large labels": large_labels,
     }
-    for name in names or edits:
-        if (changed := lines.with_values(edits[name])).values != lines.values:
-            yield name, changed
-    if job.wide and not names:
-        yield "a width past 2,048", Lines.of(replace(job.wide, setting=job.case.setting))
 
 
 def _cast(lines: Lines, dtype: torch.dtype, only: Callable[[Moved], bool] = lambda _: True) -> Case:

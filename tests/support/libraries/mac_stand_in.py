@@ -18,7 +18,12 @@ class StandInMac(Mps):
             (torch.backends.mps, {"is_built": True, "is_available": True, "get_name": self.name}),
             (
                 torch.mps,
-                {"driver_allocated_memory": 2**33, "recommended_max_memory": 2**33, "empty_cache": None},
+                {
+                    "driver_allocated_memory": 2**33,
+                    "recommended_max_memory": 2**33,
+                    "empty_cache": None,
+                    "set_per_process_memory_fraction": None,
+                },
             ),
         ):
             for function, answer in answers.items():
