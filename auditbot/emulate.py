@@ -1,23 +1,46 @@
-"""`python -m auditbot.emulate script.py` runs a reproducer on the emulated MPS device."""
+"""`python -m auditbot.emulate` runs a script or a module on the emulated MPS device."""
 
+import importlib.util
 import runpy
 import sys
+from pathlib import Path
 
 import click
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("script", type=click.Path(exists=True, dir_okay=False))
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def main(script: str, arguments: tuple[str, ...]) -> None:
-    """Run SCRIPT with "mps" emulated on the CPU."""
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
+@click.argument("target", metavar="(SCRIPT | -m MODULE)")
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def main(is_module: bool, target: str, arguments: tuple[str, ...]) -> None:
+    """Run SCRIPT or MODULE with "mps" emulated on the CPU. All that follows its name is passed to it."""
+    if not is_module:
+        click.Path(exists=True, dir_okay=False).convert(target, None, None)
     from auditbot.devices.emulated.device import EmulatedMps
 
     device = EmulatedMps()
     device.start()
-    sys.argv = [script, *arguments]
+    sys.argv = [target, *arguments]
     with device.active():
-        runpy.run_path(script, run_name="__main__")
+        if is_module:
+            _require_module(target)  # It imports the parent packages, which may ask for the device.
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str(Path(target).resolve().parent))
+            runpy.run_path(target, run_name="__main__")
+
+
+def _require_module(name: str) -> None:
+    try:
+        spec = importlib.util.find_spec(name) if all(name.split(".")) else None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # The package is there, and something that it imports is not.
+        spec = None
+    if not spec:
+        raise click.UsageError(f"No module named {name!r}. Install it, or put its folder on PYTHONPATH.")
+    if spec.submodule_search_locations is not None:
+        _require_module(f"{name}.__main__")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs one aten call on CPU values, under MPS's rules for placement, kernels and dtypes."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -67,6 +68,14 @@ def warn_of_fallback(name: str) -> None:
     )
 
 
+def _miss_kernel(name: str) -> None:
+    if os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0") == "0":
+        raise NotImplementedError(
+            f"The operator 'aten::{name}' is not currently implemented for the MPS device."
+        )
+    warn_of_fallback(name)
+
+
 class _Operands:
     """The arguments of one call, with device tensors replaced by their values."""
 
@@ -113,10 +122,7 @@ class Dispatcher:
         if kernels.falls_back(traits.name):
             warn_of_fallback(traits.name)
         elif traits.missing_kernel:
-            raise NotImplementedError(
-                f"The operator 'aten::{traits.missing_kernel}' is not currently implemented "
-                "for the MPS device."
-            )
+            _miss_kernel(traits.missing_kernel)
         limits.check_arguments(traits.name, operands.args)
         destination = kwargs.get("device")
         if destination is not None:

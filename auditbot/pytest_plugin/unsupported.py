@@ -1,0 +1,141 @@
+"""Skips the tests that ask for what the emulator cannot do, so that they neither pass nor fail."""
+
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+import torch
+import torch.utils.dlpack
+
+from auditbot.devices.emulated.tensor import DeviceTensor
+from auditbot.protocol.error_kinds import classify_error, first_line
+from auditbot.pytest_plugin.causes import is_test_code, project_frames
+from auditbot.records.reasons import Reason
+
+_Phase = Literal["collection", "test"]
+
+_COMPILERS = (
+    ("TorchScript", torch.jit, ("script", "trace", "trace_module", "load")),
+    ("torch.compile", torch, ("compile",)),
+    ("torch.export", torch.export, ("export",)),
+)
+_DLPACK = (
+    (torch, "to_dlpack"),
+    (torch.utils.dlpack, "to_dlpack"),
+    (DeviceTensor, "__dlpack__"),
+    (DeviceTensor, "__dlpack_device__"),
+)
+# There are other ways into these, which show only in a traceback.
+_TRACERS = {
+    "torch.jit.": "TorchScript",
+    "torch._dynamo.convert_frame": "torch.compile",
+    "torch.export.": "torch.export",
+    "torch.onnx.": "ONNX export",
+}
+
+
+def _reason(feature: str) -> str:
+    return f"the emulated MPS device cannot do {feature}"
+
+
+class Unsupported:
+    def __init__(self, test_files: Collection[Path]) -> None:
+        self._test_files = test_files
+        self._phase: _Phase | None = None
+
+    @contextmanager
+    def during(self, phase: _Phase) -> Iterator[None]:
+        self._phase = phase
+        try:
+            yield
+        finally:
+            self._phase = None
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with pytest.MonkeyPatch.context() as patch:
+            for feature, owner, names in _COMPILERS:
+                for name in filter(functools.partial(hasattr, owner), names):
+                    patch.setattr(owner, name, self._compiler(feature, getattr(owner, name)))
+            for holder, name in _DLPACK:
+                patch.setattr(holder, name, self._exporter(getattr(holder, name)), raising=False)
+            yield
+
+    def reason_for(self, error: BaseException) -> str | None:
+        """Return why an error is the emulator's own, if it is."""
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            for prefix, feature in _TRACERS.items():
+                if str(frame.f_globals.get("__name__")).startswith(prefix):
+                    return _reason(feature)
+        kind = classify_error(error)
+        if kind == Reason.NOT_EMULATED:
+            return _reason(f"this: {first_line(error)}")
+        raised_in = project_frames(error)[:1]
+        if kind == "crash" and any(source.tests_exact_type(frame) for _, source, frame in raised_in):
+            return _reason("`type(x) is Tensor`: its tensors are a subclass")
+        return None
+
+    def _skip(self, feature: str) -> None:
+        __tracebackhide__ = True  # The skip is reported at the caller's line.
+        if self._phase:  # pytest can skip nothing while it loads a conftest.py or starts the session.
+            pytest.skip(_reason(feature), allow_module_level=True)
+
+    def _compiler(self, feature: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def compile_(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            importing = self._importing()
+            if importing == "library" and feature == "TorchScript":
+                return original(*args, **kwargs)  # Scripting is off, so its helpers run as Python.
+            if self._phase == "test" and not importing:
+                self._skip(feature)
+            if not args:  # A decorator with options.
+                return compile_ if original.__name__ == "compile" else original(**kwargs)
+            if inspect.isclass(args[0]) or not callable(args[0]):
+                return original(*args, **kwargs)
+            return self._skipping_when_called(feature, args[0])
+
+        return compile_
+
+    def _skipping_when_called(self, feature: str, target: Callable[..., Any]) -> Callable[..., Any]:
+        """What is compiled outside a test costs only the tests that use it."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if self._importing() != "library":
+                self._skip(feature)
+            return target(*args, **kwargs)
+
+        if isinstance(target, torch.nn.Module):
+            return _Compiled(target, call)
+        return functools.wraps(target)(call)
+
+    def _exporter(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def export(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if isinstance(tensor, DeviceTensor):
+                self._skip("DLPack")
+            return original(tensor, *args, **kwargs)
+
+        return export
+
+    def _importing(self) -> Literal["library", "tests"] | None:
+        """Return whose file is being imported, if one is."""
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            code = frame.f_code
+            if code.co_name == "pytest_cmdline_main":  # What called pytest is no part of the run.
+                break
+            if code.co_name == "<module>" and not code.co_filename.startswith("<"):  # as a doctest's does
+                return "tests" if is_test_code(frame, self._test_files) else "library"
+        return None
+
+
+class _Compiled(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.forward = module, forward
