@@ -277,6 +277,8 @@ def doubts_about_new(
     unconfirmed = {(m.op, m.step) for m in old.measurements if m.confirms and m.outcome == "unknown"}
 
     def ran_before(finding: Finding) -> bool:
+        if finding.evidence and finding.evidence.imported:
+            return bool(old.run.ops.public)
         lines = [m for sighting in finding.sightings for m in coverage.repeats_of(sighting)]
         if not finding.sightings:
             lines = [m for m in old.measurements if m.case and m.op in (*finding.subjects, *finding.aliases)]
@@ -308,4 +310,5 @@ def _has_twin(finding: Finding, others: Sequence[Finding]) -> bool:
 def _may_be_noise(finding: Finding, changes: Sequence[TimeChange]) -> bool:
     """Tell whether a slow path came or went with no change in its times, as near the threshold it can."""
     # The other kinds of slowness rest on counts, which have no noise.
-    return finding.kind == "slow-path" and not any(change.op in finding.subjects for change in changes)
+    is_timed = finding.kind == "slow-path" and not (finding.evidence and finding.evidence.suspect)
+    return is_timed and not any(change.op in finding.subjects for change in changes)

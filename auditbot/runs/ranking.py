@@ -66,8 +66,8 @@ def time_estimated(finding: Finding) -> tuple[str, float] | None:
 def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
     if (tier := KINDS[finding.kind].tier) is not None:
-        if finding.family:
-            demotion, tier = _MINOR if finding.tracker_only else demotion, _IN_A_SETTING
+        demotion = _MINOR if finding.family and finding.tracker_only else demotion
+        tier = _IN_A_SETTING if finding.settings else tier
         return demotion + tier, -float(len(finding.subjects))
     if loss := time_lost(finding):
         return demotion + _LOSES_TO_CPU, -round(1000 * loss[1], 1)

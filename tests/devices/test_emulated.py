@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 
+import kornia
 import pytest
 import torch
 from torch import nn
@@ -115,3 +116,38 @@ def test_the_table_is_read_by_whole_keys_and_through_delegates():
     assert kernels.support("linear_backward")[0] == "native"
     assert kernels.support("mkldnn_linear")[0] == "missing"
     assert kernels.support("reshape")[0] == "implicit"
+
+
+def test_a_library_that_picks_the_best_device_gets_mps():
+    assert kornia.core.utils.get_cuda_or_mps_device_if_available().type == "mps"
+    assert torch.accelerator.current_accelerator().type == "mps"
+
+
+def test_quantiles_need_no_float64():
+    assert on_device(9).quantile(0.5).is_mps
+    assert torch.nanquantile(on_device(9), 0.25).is_mps
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (
+            lambda: nn.functional.conv2d(on_device(1, 1, 4, 4).long(), on_device(1, 1, 2, 2).long()),
+            "Floating",
+        ),
+        (lambda: nn.functional.linear(on_device(2, 2).int(), on_device(2, 2).int()), "non-float"),
+        (lambda: on_device(1).view([1] * 17), "dimensions <= 16"),
+    ],
+)
+def test_the_limits_inside_kernels_hold(make, words):
+    with pytest.raises(RuntimeError, match=words):
+        make()
+
+
+def test_a_copy_into_float64_on_the_cpu_goes_as_in_the_installed_torch():
+    ones = torch.ones(2, device="mps")
+    if torch.__version__ >= "2.15":
+        with pytest.raises(RuntimeError, match="Undefined type Double"):
+            ones.to("cpu", torch.float64)
+    else:
+        assert ones.to("cpu", torch.float64).sum() == (0 if torch.__version__ >= "2.14" else 2)

@@ -1,8 +1,18 @@
 """The MPS path, against stand-ins for `torch.mps` and the macOS commands."""
 
-import pytest
+import struct
+from types import SimpleNamespace
 
+import psutil
+import pytest
+import torch
+from msgspec.structs import replace
+
+from auditbot.config import load_config
 from auditbot.devices import macos
+from auditbot.devices.mps import Mps
+from auditbot.protocol import resources
+from auditbot.records.base import GB
 from tests.support.sweeping import auditbot, selecting, sweep
 
 ANSWERS = {
@@ -26,7 +36,9 @@ def commands(tmp_path):
 
 def options(tmp_path, backend, *ops):
     config = tmp_path / "config.yaml"
-    config.write_text(f"devices: {{mps: {{backend: 'mac_stand_in:{backend}'}}}}\ntiming: {{max_s: 0.01}}")
+    config.write_text(
+        f"devices: {{mps: {{backend: 'mac_stand_in:{backend}'}}}}\ntiming: {{max_s: 0.01, warm_ms: 0}}"
+    )
     return ("--config", config, "--library", "planted", *selecting(*ops))
 
 
@@ -71,3 +83,47 @@ def test_a_missing_command_means_unknown(monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert set(macos.machine_state().values()) == {"unknown"}
     assert macos.timing_hazards() == []
+
+
+def test_on_a_mac_auto_says_why_it_takes_the_emulator(tmp_path, commands):
+    done = auditbot("sweep", "--out", tmp_path, "--library", "planted", *selecting("brighten"), PATH=commands)
+    if "on emulated-mps" not in done.stderr:
+        pytest.skip("this machine has a GPU")
+    assert "mps: torch" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("release", "system", "is_refused"),
+    [("2.15.0", "14.7", True), ("2.14.0", "14.7", False), ("2.16.0", "15.0", False)],
+)
+def test_a_macos_that_torch_has_dropped_is_refused(monkeypatch, release, system, is_refused):
+    monkeypatch.setattr(torch, "__version__", release)
+    monkeypatch.setattr(macos, "ask", lambda _: system)
+    for question in ("is_built", "is_available"):
+        monkeypatch.setattr(torch.backends.mps, question, lambda: True)
+    assert ("needs macOS 15" in (Mps().absence() or "")) == is_refused
+
+
+@pytest.mark.parametrize(("memory_gb", "count", "limit_gb"), [(8, 0, 4.8), (64, 0, 16), (16, 2, 4.8)])
+def test_a_mac_has_one_worker_and_a_limit_from_its_memory(monkeypatch, memory_gb, count, limit_gb):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=memory_gb * GB))
+    config = load_config()
+    config = replace(config, device="mps", workers=replace(config.workers, count=count))
+    assert resources.worker_count(config) == (count or 1)
+    assert resources.memory_limit(config) == pytest.approx(limit_gb * GB)
+
+
+def test_on_macos_a_worker_is_measured_by_its_footprint_and_metals_folders_go(monkeypatch, tmp_path):
+    def proc_pid_rusage(pid, flavor, buffer):
+        # A UUID, six counters and the resident size come before the footprint.
+        struct.pack_into("16s6QQQ", buffer, 0, b"", *[0] * 6, 2 * GB, 13 * GB)
+        return 0
+
+    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(resources.ctypes, "CDLL", lambda _: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    monkeypatch.setattr(resources.os, "confstr", lambda _: str(tmp_path))
+    assert resources.footprint(1) == 13 * GB
+    for name in ("mpsgraph-12-a", "mpsgraph-123-a"):
+        (tmp_path / name).mkdir()
+    resources.remove_metal_leftovers(12)
+    assert [path.name for path in tmp_path.iterdir()] == ["mpsgraph-123-a"]

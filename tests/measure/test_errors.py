@@ -71,3 +71,13 @@ def test_the_kind_does_not_hang_on_a_trailing_hint(sample, separator):
 )
 def test_pythons_own_errors_and_the_machines_are_not_blamed_on_a_kernel(text, kind):
     assert error_kinds.classify(text) == kind
+
+
+def test_nearly_all_texts_of_a_newer_torch_get_their_kinds():
+    """The rules were written with these texts in view, so this is no accuracy."""
+    samples = json.loads((Path(__file__).parent.parent / "data" / "mps-errors-2.16.json").read_text())[
+        "errors"
+    ]
+    codes = {"out of memory": Reason.OUT_OF_MEMORY, "a fault of this machine": Reason.MACHINE}
+    wrong = [s["text"] for s in samples if error_kinds.classify(s["text"]) != codes.get(s["kind"], s["kind"])]
+    assert len(samples) - len(wrong) >= 90, wrong

@@ -14,6 +14,7 @@ SLOW = {
     "dilation": ("aten::max", "kornia/morphology/morphology.py", "torch.max(output + neighborhood"),
     "equalize_clahe": ("aten::histc", "kornia/core/utils.py", "torch.histc("),
 }
+LOOPS = ("draw_line", "RandomRain", "RandomCrop")
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +23,17 @@ def audit(tmp_path_factory):
     config = config_with_device(
         folder,
         "m1_costs:M1",
-        timing={"min_samples": 1, "max_samples": 1, "cpu_threads": 1},
+        timing={"min_samples": 1, "max_samples": 1, "cpu_threads": 1, "warm_ms": 0},
         explain={"costliest": 0},
     )
     return sweep(
-        folder / "out", "--config", config, *selecting(*SLOW, "rgb_to_grayscale"), path=[old_kornia()]
+        folder / "out",
+        "--config",
+        config,
+        "--setting",
+        "plain",
+        *selecting(*SLOW, *LOOPS, "rgb_to_grayscale"),
+        path=[old_kornia()],
     )
 
 
@@ -46,6 +53,12 @@ def test_each_names_its_kernel_and_line(audit, op):
     frame = finding["evidence"]["kernel"]["frame"]
     assert (finding["aten_op"], frame["file"]) == (kernel, file)
     assert source in frame["source"]
+
+
+def test_seven_speed_issues_of_the_original_audit_merit_one(audit):
+    issues = [f for f in audit.findings if f["owner"] == "library" and not f["tracker_only"]]
+    speed = [f for f in issues if f["kind"] in ("slow-path", "launch-bound")]
+    assert {op.rpartition(".")[2] for finding in speed for op in finding["subjects"]} == {*SLOW, *LOOPS}
 
 
 def test_a_healthy_op_has_no_finding(audit):

@@ -24,7 +24,7 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
         ("variance", "wrong-result", "float16", "bfloat16"),
         ("magnitude", "wrong-result", "backward"),
         ("flatten", "crash", "strided", "channels_last"),
-        ("comes_back_on_cpu", "device-placement"),
+        ("loses_its_device", "device-placement"),
         ("vignette", "device-placement"),
         ("shift", "device-placement"),
         ("frame", "device-placement"),
@@ -48,7 +48,7 @@ def test_a_refusal_a_wider_result_and_an_unpromised_side_argument_are_tracker_li
         ("wrong-result", "unit_length", "scaled = "),
         ("wrong-result", "variance", "spread = "),
         ("wrong-result", "magnitude", "length = "),
-        ("device-placement", "comes_back_on_cpu", "copy = "),
+        ("device-placement", "loses_its_device", "copy = "),
     ],
 )
 def test_the_line_that_first_goes_wrong_is_blamed(audit, kind, culprit, start):

@@ -6,6 +6,7 @@ The figures follow kornia's MPS audit of September 2026. They test our logic, an
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.worker.core import aten
 from auditbot.worker.core.tensors import flat_tensors
+from auditbot.worker.measure.waits import waits
 
 LAUNCH_S, SYNC_S, CPU_CALL_S = 17e-6, 253e-6, 3e-6
 
@@ -46,6 +47,7 @@ class _Meter(aten.Watcher):
     def on_call(self, op, args, kwargs):
         result = op(*args, **kwargs)
         tensors = flat_tensors([args, result])
+        self.device.now += SYNC_S * waits(op, args, kwargs, result)
         if aten.does_work(op) and tensors:
             on_device = not all(tensor.is_cpu for tensor in tensors)
             each = nanoseconds_an_element(aten.short_name(op), args)[on_device] * 1e-9

@@ -4,9 +4,12 @@ import ctypes
 import os
 import sys
 import time
+import traceback
+import warnings
 
 import torch
 
+from auditbot.devices.emulated import dispatch, limits
 from auditbot.devices.emulated.device import EmulatedMps
 
 aten = torch.ops.aten
@@ -72,4 +75,68 @@ class FakeClock(EmulatedMps):
             self.now += 5e-5
         if op is aten.expm1.default:
             self.now += 1e-8 * args[0].numel()
+        return op(*args, **kwargs)
+
+
+class StallsWhenTimed(FakeClock):
+    """A large call works when it is counted, and never ends under the clock."""
+
+    def kernel(self, op, args, kwargs):
+        if op is aten.expm1.default and self.now and args[0].numel() > 2**18 and _is_timed():
+            time.sleep(60)
+        self.now += 0.02 * (op is aten.expm1.default)
+        return super().kernel(op, args, kwargs)
+
+
+def _is_timed():
+    return any(step.name == "time_case" for step in traceback.extract_stack())
+
+
+class Crawling(FakeClock):
+    def kernel(self, op, args, kwargs):
+        self.now += 20 * (op is aten.expm1.default)
+        return op(*args, **kwargs)
+
+
+class WakesSlowly(FakeClock):
+    """The first five calls after a pause take five times as long."""
+
+    last_call = streak = 0
+
+    def kernel(self, op, args, kwargs):
+        if op is aten.expm1.default:
+            self.streak = self.streak + 1 if self.now - self.last_call < 3e-3 else 0
+            self.now += 4e-3 * (self.streak < 5)
+            self.last_call = self.now
+        return op(*args, **kwargs)
+
+
+METAL_REASONS = {
+    aten.erf.default: "Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
+    aten.sinh.default: "Discarded (victim of GPU error/recovery)",
+    aten.cosh.default: "Impacting Interactivity",
+    aten.tan.default: "Ignored (for causing prior/excessive GPU errors)",
+    aten.expm1.default: "Caused GPU Hang Error",
+}
+
+
+class Metal(BrokenKernels):
+    """It fails as torch 2.15 does on a Mac, and words its own errors as no rule expects."""
+
+    def start(self):
+        super().start()
+        dispatch._MIXED = "batch2 is not where this kernel looks for it"
+        limits._REFUSES_THE_COPY = True
+
+    def kernel(self, op, args, kwargs):
+        if op in METAL_REASONS:
+            self.deferred = RuntimeError(f"MPS command buffer execution failed: {METAL_REASONS[op]}")
+        if op is aten.atan.default:
+            print(
+                "Error: command buffer exited with error status.\nInsufficient Memory",
+                file=sys.stderr,
+                flush=True,
+            )
+        if op is aten.asinh.default:
+            warnings.warn("asinh: too large for MPS. Falling back on CPU.", stacklevel=1)
         return op(*args, **kwargs)

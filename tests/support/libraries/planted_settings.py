@@ -50,7 +50,7 @@ def widens(image: Tensor) -> Tensor:
     return image.float() * 2
 
 
-def comes_back_on_cpu(image: Tensor) -> Tensor:
+def loses_its_device(image: Tensor) -> Tensor:
     copy = image.cpu()
     return copy * 2
 

@@ -1,0 +1,76 @@
+"""What a Mac's errors and a broken import are taken for."""
+
+import json
+
+import pytest
+
+from tests.support.sweeping import auditbot, config_with_device, sweep
+
+KERNELS = ("erf", "sinh", "cosh", "tan", "expm1", "atan", "asinh")
+LIBRARY = """
+import torch
+
+def multiplies(image):
+    planes = image[:, 0, :4, :4]
+    return _add_product(planes, torch.ones(planes.shape))
+
+def _add_product(planes, other):
+    return torch.baddbmm(planes, planes, other)
+
+def widens_on_the_way(image):
+    return image.to("cpu", torch.float64).float().to(image.device)
+""" + "".join(f"def uses_{name}(image): return image.{name}()\n" for name in KERNELS)
+
+
+@pytest.fixture(scope="module")
+def audit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("metal")
+    (folder / "on_metal.py").write_text(LIBRARY)
+    config = config_with_device(folder, "planted_devices:Metal", library="on_metal")
+    return sweep(folder / "out", "--config", config, "--setting", "plain", path=[folder])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "code"),
+    [("erf", "out-of-memory"), ("atan", "out-of-memory"), *((k, "machine") for k in ("sinh", "cosh", "tan"))],
+)
+def test_metals_own_reasons_are_unknown(audit, kernel, code):
+    probes = [m for m in audit.journal if m["op"] == f"on_metal.uses_{kernel}" and m["step"] == "probe"]
+    assert {(m["outcome"], m["code"]) for m in probes} == {("unknown", code)}
+
+
+def test_only_a_hang_is_torchs_crash_and_the_librarys_bugs_are_its_own(audit):
+    assert {(f["kind"], f["owner"], f["culprit"].rpartition(":")[2]) for f in audit.findings} == {
+        ("crash", "torch", "expm1"),
+        ("device-placement", "library", "multiplies"),
+        ("unsupported-dtype", "library", "widens_on_the_way"),
+        ("missing-op", "library", "uses_asinh"),
+        ("missing-op", "torch", "asinh"),
+    }
+
+
+WORKS = "import torch\ndef double(image): return image * 2\n"
+
+
+def test_an_import_that_used_to_work_is_a_crash_which_passes_once_it_works_again(tmp_path):
+    def swept(source, out):
+        (tmp_path / "fragile.py").write_text(source)
+        options = ("--device", "emulated-mps", "--library", "fragile", "--setting", "plain", "--out", out)
+        return auditbot("triage", "--dry-run", *options, path=[tmp_path])
+
+    out, broken = tmp_path / "out", f"{WORKS}torch.jit.what_was_removed()\n"
+    assert swept(broken, out).returncode == 2  # Nothing shows that it ever worked.
+    assert swept(WORKS, out / "baseline").returncode == 0
+    assert swept(f"import not_installed\n{WORKS}", out).returncode == 2
+    done = swept(broken, out)
+    assert done.returncode == 0, done.stderr
+    [finding] = json.loads((out / "findings.json").read_text())["findings"]
+    assert (finding["kind"], finding["location"]) == ("crash", "fragile.py:<module>")
+    assert "import fragile" in finding["repro"]
+    [draft] = (path.read_text() for path in (out / "drafts").glob("crash-*"))
+    assert "`import fragile` fails with torch" in draft
+    assert "torch.jit.what_was_removed()" in draft
+
+    for old, new, key in ((out / "baseline", out, "new"), (out, out / "baseline", "fixed")):
+        auditbot("compare", old, new, "--out", tmp_path)
+        assert json.loads((tmp_path / "compare.json").read_text())[key] == [finding["id"]]
