@@ -22,7 +22,7 @@ class SlowKernel:
     element_s: float  # for each element of the call's largest tensor
     torch: str  # the releases of which that is assumed
     source: str
-    only_strided: bool = False  # it is quick on contiguous tensors of one shape
+    picks: bool = False  # it reads only some of its input, so its output's elements count
 
 
 _BENCHMARKS = "kornia's 0.9.1 benchmarks, on an M1 Pro with torch 2.14"
@@ -32,7 +32,7 @@ _SCATTER, _SORT = SlowKernel(3.74e-9, "<2.17", _BENCHMARKS), SlowKernel(1.53e-9,
 _SLOW_KERNELS = {
     **dict.fromkeys(("scatter_add", "scatter_add_"), _SCATTER),
     **dict.fromkeys(("median", "sort"), _SORT),
-    **dict.fromkeys(("maximum", "minimum"), SlowKernel(0.141e-9, "<2.17", _BENCHMARKS, only_strided=True)),
+    **dict.fromkeys(("index_select", "gather"), SlowKernel(0.198e-9, "<2.17", _BENCHMARKS, picks=True)),
     "bincount": SlowKernel(90e-9, "<2.17", _AUDIT),
     "histc": SlowKernel(55e-9, "<2.17", _AUDIT),
 }

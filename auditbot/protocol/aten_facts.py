@@ -48,6 +48,7 @@ RETURN_PLACES = {
 }
 # They put values in order, and rounding can swap two that are nearly equal.
 ORDERING = {"sort", "topk", "_unique", "_unique2", "unique_dim"}
+CHOOSING = {*ORDERING, "argmax", "argmin"}
 
 # Their result means nothing for a matrix that is singular, or nearly.
 SOLVERS = {

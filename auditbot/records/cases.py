@@ -103,7 +103,8 @@ class Call(Record, kw_only=True, omit_defaults=True):
     invocation: str
     outline: str = ""  # see CallId
     plain_only: bool = False  # it runs only what the op's earlier calls run, or is too costly for settings
-    heavy: bool = False  # so costly that it gets fewer cases
+    costly: bool = False  # it gets special inputs only in float16
+    heavy: bool = False  # so costly that it gets none, and no options
     random_weights: bool = False  # it is a whole model, not trained, so its values mean nothing
 
     def identity(self, op: str) -> CallId:

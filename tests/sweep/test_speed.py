@@ -105,7 +105,7 @@ def middle(image):
 
 def test_kornias_ops_that_lose_on_an_m1_pro_are_suspects(tmp_path):
     audit = sweep(tmp_path, *selecting("otsu_threshold", "erosion", "sobel"), "--setting", "plain")
-    assert {name for finding in audit.findings for name in short_names(finding)} == {
+    assert {name for f in audit.findings if f["kind"] == "slow-path" for name in short_names(f)} == {
         "otsu_threshold",
         "erosion",
     }

@@ -123,7 +123,9 @@ class SweepStages:
         sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
         case = at_sizes(op, call, placement, index, sizes)
         is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
-        wide = at_sizes(op, call, placement, index, _WIDE) if is_main and "W" in call.sizes else None
+        is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
+        can_widen = is_main and "W" in call.sizes and not call.costly
+        wide = at_sizes(op, call, placement, index, _WIDE) if can_widen else None
         return TrySetting(replace(case, setting=setting), is_main, wide)
 
     def _count(self, op: Op, ask: Ask) -> None:

@@ -44,8 +44,9 @@ _MAX_OPTIONS = 16
 _GUESSES_A_METHOD = 6
 # A call is heavy past either of these. It then gets no options, other methods or special inputs.
 _HEAVY_BYTES, _HEAVY_CALLS = 64 * MB, 4000
+_COSTLY_SHARE = 1 / 12  # of those. Such a call gets special inputs only in float16.
 _ROOM_FOR_RECIPES = 16  # times catalog.work_gb, so that a recipe can run a whole model
-_ROOM_FOR_SETTINGS = 6  # times catalog.work_gb. A model past it gets the plain call alone.
+_ROOM_FOR_SETTINGS = 4  # times catalog.work_gb. A model past it gets the plain call alone.
 _MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
 _MISFIT = "write op(...) for a function, op(...)(...) for a class, and only methods that the class has"
 _ADDS_NOTHING = "it repeats another, or has no tensor"
@@ -243,11 +244,13 @@ class _Search:
             return False
         if call:
             is_model = limit.work.total_bytes > self._limits.work_gb * GB or Weights.stood_in > stood_in
+            load = max(limit.work.total_bytes / _HEAVY_BYTES, limit.steps.total() / _HEAVY_CALLS)
             call = msgspec.structs.replace(
                 call,
                 outline=self._scripts.outline(self._target, draft),
                 builds=_placements_worth_trying(call, is_model=is_model),
-                heavy=is_model or limit.work.total_bytes > _HEAVY_BYTES or limit.steps.total() > _HEAVY_CALLS,
+                heavy=is_model or load > 1,
+                costly=load > _COSTLY_SHARE,
                 random_weights=is_model,
             )
             self._found.append((draft, call))

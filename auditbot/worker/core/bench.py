@@ -1,5 +1,6 @@
 """Executes the source of a case, on the CPU or on the device."""
 
+import functools
 import os
 import random
 import sys
@@ -23,6 +24,7 @@ from auditbot.records.reasons import Reason, Unknown
 from auditbot.worker.core.tensors import named_tensors
 
 CPU = "cpu"
+_compiled = functools.lru_cache(maxsize=64)(compile)
 
 
 class Refused(BaseException):
@@ -42,10 +44,10 @@ class Prepared:
 
     def __init__(self, case: Case, device_type: str, seed: int, **given: Any) -> None:
         self.variables: dict[str, Any] = {"__name__": "__main__", **given}
-        self._invocation = compile(case.invocation, "<case>", "eval")
+        self._invocation = _compiled(case.invocation, "<case>", "eval")
         self._context = case.context
         random.seed(seed)
-        exec(compile(case.prelude(device_type, seed), "<case>", "exec"), self.variables)
+        exec(_compiled(case.prelude(device_type, seed), "<case>", "exec"), self.variables)
 
     def invoke(self) -> Any:
         with eval(self._context, self.variables) if self._context else nullcontext():

@@ -42,6 +42,14 @@ class Outputs:
     keeps_cpu_tensors: bool  # the module does
     on_cpu: tuple[str, ...]  # the floating results, and the large others, that were there already
 
+    @property
+    def results(self) -> dict[str, Tensor]:
+        return {name: t for name, t in self.tensors.items() if name.startswith("result") and t.numel()}
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self.results.values())
+
     def drew_the_same_as(self, other: "Outputs") -> bool:
         return torch.equal(self.random_state, other.random_state)
 

@@ -119,13 +119,9 @@ class _Tally:
     def _note_cost(self, name: str, tensors: list[Tensor]) -> None:
         self._moved_bytes += sum(map(stored_bytes, tensors))
         slow = apple_costs.slow_kernel(name)
-        is_plain = all(t.is_contiguous() and t.shape == tensors[0].shape for t in tensors)
-        if (
-            slow
-            and not (slow.only_strided and is_plain)
-            and (frame := self._source.innermost_culprit(self._source.stack()))
-        ):
-            self._in_slow_kernels[name, frame] += max(tensor.numel() for tensor in tensors)
+        if slow and (frame := self._source.innermost_culprit(self._source.stack())):
+            counted = tensors[-1:] if slow.picks else tensors
+            self._in_slow_kernels[name, frame] += max(tensor.numel() for tensor in counted)
 
     def _suspect(self) -> Suspect | None:
         suspects = (

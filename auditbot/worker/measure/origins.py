@@ -12,7 +12,7 @@ from auditbot.protocol import aten_facts
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared
+from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
 
 
@@ -58,3 +58,17 @@ def origin_in_backward(case: Case, bench: Bench) -> tuple[tuple[Frame, ...], boo
             functions = (f"{name.title().replace('_', '')}Backward" for name in aten_facts.DECOMPOSITIONS)
             return frames, any(function in text for function in functions)
     return (), False
+
+
+def calls_any(case: Case, names: set[str], bench: Bench) -> bool:
+    """Tell whether a case calls one of these aten ops on the CPU."""
+    called = set()
+
+    class Listener(aten.Watcher):
+        def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            called.add(aten.short_name(op))
+            return op(*args, **kwargs)
+
+    with suppress(*CASE_ERRORS), Listener():
+        bench.run(case, CPU)
+    return not called.isdisjoint(names)

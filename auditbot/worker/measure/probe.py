@@ -145,8 +145,10 @@ def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:
     frames = () if was_left else origin_of(case, seed, lambda tensor: tensor.is_cpu, bench)
     # With no tensor to follow, an op may be meant to draw or build on the CPU.
     moves_an_input = re.search(r"^(?!module ).*\.to\(device\)", case.setup, re.MULTILINE)
-    names_the_device = case.placement == Placement.ARGUMENTS or "device=" in case.invocation
-    has_a_lead = was_left or moves_an_input or names_the_device
+    reads_its_state = (
+        case.placement == Placement.ARGUMENTS and device.used_device and case.invocation.endswith("()")
+    )
+    has_a_lead = was_left or moves_an_input or reads_its_state or "device=" in case.invocation
     return Fault(
         kind="device-placement",
         error=f"{name} comes back on the CPU",

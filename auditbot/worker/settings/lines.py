@@ -1,6 +1,7 @@
 """Finds the expressions that a case moves to the device, and writes the case again with them changed."""
 
 import ast
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -45,16 +46,8 @@ class Lines:
 
     @classmethod
     def of(cls, case: Case) -> "Lines":
-        variables: dict[str, object] = {"device": CPU}
-        exec(case.imports, variables)
-        moved, places = [], []
-        for name, node in _moves(ast.parse(case.setup)):
-            source = ast.unparse(node)
-            value = eval(source, variables) if "torch." in source and name != "" else None
-            if isinstance(value, Tensor | nn.Module | None):
-                moved.append(Moved(name or "module", source, value if isinstance(value, Tensor) else None))
-                places.append((node.end_lineno or 0, node.end_col_offset or 0))
-        return cls(case, tuple(moved), tuple(places), tuple(each.source for each in moved))
+        moved, places = _evaluated(case.imports, case.setup)
+        return cls(case, moved, places, tuple(each.source for each in moved))
 
     @property
     def main(self) -> Moved | None:
@@ -72,19 +65,42 @@ class Lines:
 
     def written(self, suffix: Change = lambda _: None, *, move: Change = lambda _: MOVE) -> Case:
         """Return the case, with `suffix` after each move."""
-        by_place = dict(zip(self.places, zip(self.moved, self.values, strict=True), strict=True))
+        endings = tuple(f"{move(moved) or ''}{suffix(moved) or ''}" for moved in self.moved)
+        values = tuple(None if m.tensor is None else v for m, v in zip(self.moved, self.values, strict=True))
+        return replace(self.case, setup=_rewritten(self.case.setup, self.places, values, endings))
 
-        class Rewrite(ast.NodeTransformer):
-            def visit_Call(self, node: ast.Call) -> ast.AST:
-                inner = _moved_by(node)
-                found = inner and by_place.get((inner.end_lineno or 0, inner.end_col_offset or 0))
-                if not inner or not found:
-                    return self.generic_visit(node)
-                moved, value = found
-                value = ast.unparse(self.visit(inner)) if moved.tensor is None else value
-                return ast.parse(f"({value}){move(moved) or ''}{suffix(moved) or ''}", mode="eval").body
 
-        return replace(self.case, setup=ast.unparse(Rewrite().visit(ast.parse(self.case.setup))))
+@functools.lru_cache(maxsize=2)  # All settings of a call ask in a row.
+def _evaluated(imports: str, setup: str) -> tuple[tuple[Moved, ...], tuple[tuple[int, int], ...]]:
+    variables: dict[str, object] = {"device": CPU}
+    exec(imports, variables)
+    moved, places = [], []
+    for name, node in _moves(ast.parse(setup)):
+        source = ast.unparse(node)
+        value = eval(source, variables) if "torch." in source and name != "" else None
+        if isinstance(value, Tensor | nn.Module | None):
+            moved.append(Moved(name or "module", source, value if isinstance(value, Tensor) else None))
+            places.append((node.end_lineno or 0, node.end_col_offset or 0))
+    return tuple(moved), tuple(places)
+
+
+@functools.lru_cache(maxsize=64)
+def _rewritten(
+    setup: str, places: tuple[tuple[int, int], ...], values: tuple[str | None, ...], endings: tuple[str, ...]
+) -> str:
+    """A value of None keeps the expression, in which there may be other moves."""
+    by_place = dict(zip(places, zip(values, endings, strict=True), strict=True))
+
+    class Rewrite(ast.NodeTransformer):
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            inner = _moved_by(node)
+            found = inner and by_place.get((inner.end_lineno or 0, inner.end_col_offset or 0))
+            if not inner or not found:
+                return self.generic_visit(node)
+            value, ending = found
+            return ast.parse(f"({value or ast.unparse(self.visit(inner))}){ending}", mode="eval").body
+
+    return ast.unparse(Rewrite().visit(ast.parse(setup)))
 
 
 def _moved_by(node: ast.AST) -> ast.expr | None:

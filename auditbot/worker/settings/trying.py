@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from auditbot.config.schema import ValuesConfig
-from auditbot.protocol import error_kinds
+from auditbot.protocol import aten_facts, error_kinds
 from auditbot.protocol.messages import Trying, TrySetting, answer_to
 from auditbot.records.cases import FAMILIES, Case, Setting
 from auditbot.records.measurements import NO_SIBLING, Difference, Fault, Measurement
@@ -21,7 +21,7 @@ from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.verdicts import NOISY_RUNS, SAME, NotComparable, Verdict, explain, judge, worst
 from auditbot.worker.measure.locating import first_wrong_line
-from auditbot.worker.measure.origins import origin_in_backward, origin_of
+from auditbot.worker.measure.origins import calls_any, origin_in_backward, origin_of
 from auditbot.worker.measure.probe import fault_of
 from auditbot.worker.settings.lines import Moved
 from auditbot.worker.settings.variants import Way, ways
@@ -69,14 +69,6 @@ def _outputs_on_cpu(case: Case, bench: Bench) -> Outputs | str:
         return error_kinds.describe(error)
 
 
-def _results(outputs: Outputs) -> dict[str, Tensor]:
-    return {name: t for name, t in outputs.tensors.items() if name.startswith("result") and t.numel()}
-
-
-def _is_finite(outputs: Outputs) -> bool:
-    return all(tensor.isfinite().all() for tensor in _results(outputs).values())
-
-
 class _Trial:
     def __init__(self, way: Way, bench: Bench) -> None:
         self._way, self._bench = way, bench
@@ -90,7 +82,7 @@ class _Trial:
         if self._case == plain_case:
             return Unknown(Reason.NOT_APPLICABLE)
         plain = self._on_cpu(plain_case)  # First, since an invalid input can upset a GPU.
-        if isinstance(plain, str) or not _is_finite(plain):
+        if isinstance(plain, str) or not plain.is_finite:
             return Unknown(
                 Reason.FAILS_ON_CPU, plain if isinstance(plain, str) else "the plain call is not finite"
             )
@@ -114,8 +106,8 @@ class _Trial:
         except CASE_ERRORS:
             return False
         if before == self._way.plain.written() and isinstance(plain := self._on_cpu(before), Outputs):
-            return not judge_outputs(before, 0, plain, found, self._bench).wrong and _is_finite(found)
-        return _is_finite(found)
+            return not judge_outputs(before, 0, plain, found, self._bench).wrong and found.is_finite
+        return found.is_finite
 
     def _outcome(self, device_type: str) -> Fault | Unknown | None:
         try:
@@ -125,17 +117,17 @@ class _Trial:
         if self._case.random_weights or self._way.is_side_argument:
             return None
         if self._reference == self._case:  # Gradients in float32. An infinite one may be the true one.
-            if name := next((name for name, t in _results(found).items() if t.isnan().any()), None):
+            if name := next((name for name, t in found.results.items() if t.isnan().any()), None):
                 return self._not_finite(name, f"assert not {name}.isnan().any()")
             if device_type == CPU or self._way.inputs or self._bench.device.predicted:
                 return None
         expected = self._on_cpu(self._reference)
-        if isinstance(expected, str) or not _is_finite(expected):
+        if isinstance(expected, str) or not expected.is_finite:
             return Unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
         return self._compared(found, expected)
 
     def _compared(self, found: Outputs, expected: Outputs) -> Fault | Unknown | None:
-        ours, theirs, dtype = _results(found), _results(expected), self._way.dtype
+        ours, theirs, dtype = found.results, expected.results, self._way.dtype
         names = [name for name in theirs if name in ours and theirs[name].is_floating_point()]
         fitting = [
             name
@@ -153,6 +145,10 @@ class _Trial:
         verdict = SAME
         if is_comparable and self._case.trusted and not (is_half and self._case.setting == Setting.BACKWARD):
             verdict = worst(self._judge(name, ours[name], theirs[name]) for name in fitting)
+        if verdict.wrong and is_half and calls_any(self._reference, aten_facts.CHOOSING, self._bench):
+            return Unknown(
+                Reason.NOT_JUDGED, "rounding makes ties, and the call picks among values by their order"
+            )
         if wrong := verdict.wrong:
             return self._far_off(wrong)
         is_cast = (
@@ -176,8 +172,8 @@ class _Trial:
         dtype = self._way.dtype
         if found.shape != expected.shape and dtype != torch.float32:
             return SAME  # Rounding decides how many points pass a threshold.
-        if expected.abs().max() < torch.finfo(dtype).tiny:
-            return SAME  # The dtype cannot hold so small a result.
+        if expected.abs().max() < torch.finfo(dtype).eps:
+            return SAME  # Beside inputs of about 1, so small a result is all rounding.
         noise = max(torch.finfo(dtype).eps / 2, self._bench.config.values.input_noise)
         limits = ValuesConfig(
             error_factor=10, min_error=_GROSS[dtype], min_wrong_share=0.05, input_noise=noise
@@ -220,6 +216,8 @@ class _Trial:
         if isinstance(error, Refused):
             return error.why
         text = error_kinds.describe(error)
+        if self._case.setting == Setting.BACKWARD and "does not require grad" in text:
+            return Unknown(Reason.NOT_APPLICABLE, "on this input the result is a constant")
         is_about_dtypes = _ABOUT_DTYPES.search(text) and self._way.dtype != torch.float32
         kind = error_kinds.classify_error(error)
         kind = (

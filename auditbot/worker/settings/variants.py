@@ -76,7 +76,11 @@ def _special_inputs(lines: Lines) -> dict[str, Change]:
 
     def in_pixels(m: Moved) -> str | None:
         are_points = lines.is_like_main(m) and len(m.shape) == 3 and m.shape[1] > 4 and m.shape[2] == 2
-        return f"({m.source}) * 500" if are_points and m.source.startswith("torch.rand(") else None
+        # A matrix beside them would have to be in pixels too.
+        are_alone = all(len(other.shape) < 3 or lines.is_like_main(other) for other in lines.moved)
+        return (
+            f"({m.source}) * 500" if are_points and are_alone and m.source.startswith("torch.rand(") else None
+        )
 
     def large_labels(m: Moved) -> str | None:
         return f"({m.source}) * 3000" if m.tensor is not None and m.tensor.dtype == torch.int64 else None

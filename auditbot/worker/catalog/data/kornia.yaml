@@ -101,7 +101,7 @@ recipes:
   "*.LAFDescriptor": ["op(kornia.feature.SIFTDescriptor(32))(gray, laf)"]
   "*.SIFTFeatureScaleSpace": ["op(64)(torch.rand(1, 1, 2 * H, 2 * W))"]
   "*.match_adalam": ["op(desc1, desc1, (laf)[:1], (laf)[:1])"]
-  "*.AdalamFilter": ["op().match_and_filter(torch.rand(16, 2) * 32, torch.rand(16, 2) * 32, torch.rand(16, 32), torch.rand(16, 32), (32, 32), (32, 32), torch.rand(16), torch.rand(16), torch.ones(16), torch.ones(16))"]
+  "*.AdalamFilter": ["op({'device': torch.device(device)}).match_and_filter(torch.rand(16, 2) * 32, torch.rand(16, 2) * 32, torch.rand(16, 32), torch.rand(16, 32), (32, 32), (32, 32), torch.rand(16), torch.rand(16), torch.ones(16), torch.ones(16))"]
   "*.DescriptorMatcherWithSteerer": ["op(kornia.feature.steerers.DiscreteSteerer(torch.eye(32).roll(8, 0)), 4)(desc1, desc1)"]
   "*.ALIKEDFeatures, *.DISKFeatures": ["op(torch.rand(N, 2), desc1, torch.rand(N)).to(device)"]
   "*.sift_describe": ["op(patch, 32)"]
