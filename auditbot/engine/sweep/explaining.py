@@ -27,7 +27,8 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tu
     by_shape: dict[Shape, list[tuple[float, Case]]] = defaultdict(list)
     for case, timing in timed:
         by_shape[case.shape].append((median(timing.device), case))
-    losses = [case for case, timing in timed if timing.verdict == "slower"]
+    least_s = config.timing.min_slow_ms / 1000
+    losses = [c for c, t in timed if t.verdict == "slower" and median(t.device) - t.floor >= least_s]
     # A kernel's table needs every shape, but only a loss at a large one can be a slow path.
     large_losses = {(case.op, case.call) for case in losses if case.shape not in SMALLEST_SHAPES}
     suspects = [case for case, _ in timed if (case.op, case.call) in large_losses]
