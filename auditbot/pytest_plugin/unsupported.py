@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ _TRACERS = {
     "torch.export.": "torch.export",
     "torch.onnx.": "ONNX export",
 }
+# torch's words when a call gets past the emulator: a question for Metal, or a move in another thread.
+_NEEDS_METAL = re.compile(r"without MPS backend|not linked with support for mps")
 
 
 def _reason(feature: str) -> str:
@@ -73,7 +76,7 @@ class Unsupported:
                 if str(frame.f_globals.get("__name__")).startswith(prefix):
                     return _reason(feature)
         kind = classify_error(error)
-        if kind == Reason.NOT_EMULATED:
+        if kind == Reason.NOT_EMULATED or _NEEDS_METAL.search(first_line(error)):
             return _reason(f"this: {first_line(error)}")
         raised_in = project_frames(error)[:1]
         if kind == "crash" and any(source.tests_exact_type(frame) for _, source, frame in raised_in):

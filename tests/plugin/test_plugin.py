@@ -94,6 +94,7 @@ def test_export(x): torch.export.export(torch.nn.Identity(), (x,))
 def test_dlpack(x): torch.from_dlpack(x)
 def test_capsule(x): torch.utils.dlpack.to_dlpack(x)
 def test_exact(x): lib.exact(x)
+def test_event(): torch.mps.Event()
 
 class TestCase(unittest.TestCase):
     def test_unittest(self): torch.compile(lib.twice)
@@ -155,6 +156,11 @@ def test_a_conftest_finds_the_device_and_a_scripted_helper_runs_on_it(first_run)
         ("test_export", "torch.export"),
         ("test_dlpack", "DLPack"),
         ("test_capsule", "DLPack"),
+        pytest.param(
+            "test_event",
+            "this: ",
+            marks=pytest.mark.skipif(torch.backends.mps.is_built(), reason="a Mac can"),
+        ),
         ("test_exact", "`type(x) is Tensor`"),
     ],
 )

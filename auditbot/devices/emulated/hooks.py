@@ -12,7 +12,7 @@ import torch.utils._device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from auditbot.devices.emulated import kernels, limits
+from auditbot.devices.emulated import kernels, limits, loading
 from auditbot.devices.emulated.dispatch import Dispatcher, warn_of_fallback
 from auditbot.devices.emulated.machine import answers_of_a_mac
 from auditbot.devices.emulated.precision import install_autocast
@@ -133,6 +133,11 @@ def _convert_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         torch.__future__.set_swap_module_params_on_conversion(swapped_before)
 
 
+def _seed(seed: int) -> None:
+    """The device shares the CPU's random stream."""
+    torch.default_generator.manual_seed(int(seed))
+
+
 class _GeneratorType(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _Generator)
@@ -160,7 +165,8 @@ def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
 @contextmanager
 def emulating(dispatcher: Dispatcher) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(_replaced(torch, Generator=_AnyGenerator))
+        stack.enter_context(_replaced(torch, Generator=_AnyGenerator, load=loading.load))
+        stack.enter_context(_replaced(torch.mps, manual_seed=_seed))
         stack.enter_context(_replaced(nn.Module, _apply=_convert_module))
         for owner, answers in answers_of_a_mac():
             stack.enter_context(_replaced(owner, **answers))
