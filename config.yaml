@@ -109,8 +109,15 @@ replay:
   varied_calls: 6 # of each overload, that are also replayed in other layouts and sizes
   slow_ratio: 3 # a kernel is slow at this many times the CPU's time, net of the launch cost
 
+# Findings to live with: listed in the tracker with the reason, never filed, and no cause for exit 1.
+#   - { finding: 2f1c08deee7569ed, reason: the loop is deliberate }
+#   - { op: "*.find_fundamental", kind: missing-op, torch: "<2.14", reason: documented }
+accepted: []
+
 filing:
   predicted: false # also file the emulated device's findings
+  # The kinds that get issues. The others are only listed in the tracker.
+  kinds: [device-placement, unsupported-dtype, missing-op, wrong-result, crash, slow-path, launch-bound, inefficient]
   max_new: 3 # issues created in one run
   max_open: 10 # the bot's open issues, trackers aside
   max_writes: 50 # writes to GitHub in one run

@@ -24,7 +24,7 @@ def file(work: Workspace) -> None:
     runs, cut_short = split_finished(given)
     if not runs:
         raise AuditError("No sweep finished, so there is nothing to file. Check the sweep job's log.")
-    results = _measured(runs, cut_short, work.run)
+    results = _measured(runs, cut_short, work.run, config)
     _check_run(results.sweep.run, config)
     templates = Templates(config.filing.templates)
     request = TriageRequest(
@@ -36,14 +36,14 @@ def file(work: Workspace) -> None:
         publish(results, templates)
 
 
-def _measured(runs: list[Path], cut_short: list[Path], out: Path) -> JobResults:
+def _measured(runs: list[Path], cut_short: list[Path], out: Path, config: Config) -> JobResults:
     sweep = read_merged(with_replays(runs))
     baselines, short_baselines = split_finished(run / BASELINE for run in runs if (run / BASELINE).is_dir())
     notes = [f"The sweep in {path.name} was cut short, and is left out." for path in cut_short]
     notes += [
         f"The baseline in {path.parent.name} was cut short, and is left out." for path in short_baselines
     ]
-    comparison = compare_folders(baselines, runs, out) if baselines else None
+    comparison = compare_folders(baselines, runs, out, config.accepted) if baselines else None
     return JobResults(sweep=sweep, comparison=comparison, notes=tuple(notes))
 
 

@@ -48,7 +48,11 @@ def sweep(work: Workspace) -> None:
         _replay_with(pythons[work.run], inputs, work.run / REPLAY)
     if inputs.mode == "sweep":  # Otherwise the filing step tells all.
         baseline = work.run / BASELINE
-        comparison = compare_folders([baseline], [work.run], work.run) if inputs.baseline_torch else None
+        comparison = (
+            compare_folders([baseline], [work.run], work.run, config.accepted)
+            if inputs.baseline_torch
+            else None
+        )
         publish(JobResults(sweep=read_merged(with_replays([work.run])), comparison=comparison), templates)
 
 

@@ -15,7 +15,6 @@ from auditbot.cli.options import (
     sweep_options,
 )
 from auditbot.config.overrides import SweepRequest
-from auditbot.errors import AuditError
 from auditbot.records.cases import Setting
 
 _PATH = click.Path(path_type=Path)
@@ -95,29 +94,33 @@ def replay(
 
 
 @click.command()
-@click.argument("op")
+@click.argument("ops", nargs=-1, required=True, metavar="OP...")
 @device_option
 @setting_option
-@click.option(
-    "--against", type=click.Path(path_type=Path), metavar="PATH", help="Another checkout to compare with."
-)
+@click.option("--against", metavar="PATH_OR_GIT_REF", help="Another checkout, or a commit, to compare with.")
 @config_option
 def check(
-    op: str, device: str | None, settings: tuple[Setting, ...], against: Path | None, config_path: Path | None
+    ops: tuple[str, ...],
+    device: str | None,
+    settings: tuple[Setting, ...],
+    against: str | None,
+    config_path: Path | None,
 ) -> None:
-    """Measure one op, given by its short or dotted name. Exit 1 while a finding remains."""
-    from auditbot.commands.check.command import check_op, library_of
+    """Measure ops, given by their short or dotted names.
+
+    The exit status is 1 while a finding remains, or if outputs or gradients differ from --against.
+    """
+    from auditbot.commands.check.command import check_ops, exit_status
+    from auditbot.commands.check.naming import library_of
     from auditbot.commands.check.text import describe
     from auditbot.config import load_config
     from auditbot.terminal import say
 
     config = load_config(config_path)
-    request = SweepRequest(device=device, library=library_of(op, config.library), settings=settings)
-    checked = check_op(op, request, config, against)
-    say(describe(checked))
-    if checked.is_inconclusive and not checked.findings:
-        raise AuditError("It is unknown whether the op passes; the lines above say why.")
-    raise SystemExit(1 if checked.findings else 0)
+    request = SweepRequest(device=device, library=library_of(ops, config.library), settings=settings)
+    checked = check_ops(ops, request, config, against)
+    say("\n\n".join(map(describe, checked)))
+    raise SystemExit(exit_status(checked))
 
 
 @click.command()

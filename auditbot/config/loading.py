@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import msgspec
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from auditbot.config.schema import Config
+from auditbot.config.schema import Accepted, Config
 from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_yaml
+from auditbot.records.kinds import KINDS
 
 MAX_EXPRESSION_CHARACTERS = 10_000
 MAX_EXPRESSION_DEPTH = 50
@@ -60,6 +62,8 @@ def _merge(defaults: Any, own: Any) -> Any:
 
 def _checked(value: Any, expected: Any, where: str) -> Any:
     """Return a user's settings with keys in the schema's letter case, refusing unknown keys."""
+    if expected == tuple[Accepted, ...] and isinstance(value, list | None):
+        return [_checked_entry(entry, f"{where}[{number}]") for number, entry in enumerate(value or (), 1)]
     is_section = isinstance(expected, type) and issubclass(expected, msgspec.Struct)
     if not is_section and get_origin(expected) is not dict:
         try:
@@ -89,11 +93,32 @@ def _checked(value: Any, expected: Any, where: str) -> Any:
     return settings
 
 
+def _checked_entry(value: Any, where: str) -> dict[str, Any]:
+    entry: dict[str, Any] = _checked(value, Accepted, where)
+    for key, text in entry.items():
+        if not (text or "").strip():  # Taken for absent, it would widen the entry.
+            raise msgspec.ValidationError(f"{where}.{key} is empty. Give it a value")
+    if "reason" not in entry:
+        raise msgspec.ValidationError(f"{where} has no reason. Add `reason:`, which the tracker shows")
+    if not entry.keys() & {"finding", "op", "kind"}:
+        raise msgspec.ValidationError(f"{where} would accept everything. Give it a finding, an op or a kind")
+    try:
+        SpecifierSet(entry.get("torch", ""))
+    except InvalidSpecifier:
+        raise msgspec.ValidationError(
+            f"{where}.torch is {entry['torch']!r:.60}, which is no version range. "
+            'Write it like "<2.14", "==2.13.*" or ">=2.12,<2.14"'
+        ) from None
+    return entry
+
+
 def _refusal(value: Any, problem: str) -> str:
     if value is None:
         return "has no value. Give it one, or remove the line to get the default"
     if problem.startswith("Expected `array`"):
         problem = "it is a list, so start each item on a line of its own with a dash"
+    elif problem.startswith("Invalid enum value"):
+        problem = f"the kinds are {', '.join(KINDS)}"
     elif problem.startswith("Expected `str") and ", got " in problem:
         problem += ". Put text in quotes, or YAML reads it as something else"
     return f"cannot be {value!r:.60}: {problem}"

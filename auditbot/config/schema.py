@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from auditbot.records.base import Record
+from auditbot.records.kinds import Kind
 
 AtLeastZero = Annotated[int, Meta(ge=0)]
 AtLeastOne = Annotated[int, Meta(ge=1)]
@@ -97,8 +98,19 @@ class ReplayConfig(Record):
     slow_ratio: Positive
 
 
+class Accepted(Record):
+    """Findings that people have chosen to live with. Each key that is given must match."""
+
+    reason: str = ""
+    finding: str | None = None
+    op: str | None = None
+    kind: Kind | None = None
+    torch: str | None = None
+
+
 class FilingConfig(Record):
     predicted: bool
+    kinds: tuple[Kind, ...]
     max_new: AtLeastZero
     max_open: AtLeastZero
     max_writes: AtLeastZero
@@ -147,6 +159,7 @@ class Config(Record):
     timing: TimingConfig
     explain: ExplainConfig
     replay: ReplayConfig
+    accepted: tuple[Accepted, ...]
     filing: FilingConfig
     github: GitHubConfig
     libraries: dict[str, LibraryConfig]

@@ -103,7 +103,7 @@ class WriteCall(CallJob):
 
 
 class Snapshot(Message):
-    """Save a case's values and gradients to a file, or compare them with those in another."""
+    """Count and time a case. With a file, save its values and gradients there, or compare them."""
 
     case: Case
     save_to: str | None = None

@@ -73,6 +73,7 @@ class Op(Record):
     location: str  # "kornia/image/draw.py:draw_line"
     aliases: tuple[str, ...] = ()  # "kornia.utils.draw_line"
     exported: bool = True  # False for one that is only documented, and so may be a leftover helper
+    about_mps: tuple[str, ...] = ()  # the paragraphs of its docstring that mention MPS
 
     def matches(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in (self.name, *self.aliases))

@@ -103,6 +103,16 @@ class Finding(Record, kw_only=True):
         return self.owner == "library" and not self.tracker_only
 
 
+class Group(Finding, kw_only=True):
+    """Findings that one change mends, with the evidence of the first. Only triage makes one."""
+
+    members: tuple[Finding, ...]
+
+
+def member_ids(finding: Finding) -> tuple[str, ...]:
+    return tuple(sorted(member.id for member in finding.members)) if isinstance(finding, Group) else ()
+
+
 class FindingsFile(Record, kw_only=True):
     format: int = FORMAT
     findings: tuple[Finding, ...]

@@ -58,6 +58,7 @@ class TrackerChange(Record):
 
 class Plan(Record, kw_only=True):
     decisions: tuple[Decision, ...]
+    findings: tuple[Finding, ...] = ()  # those that get a draft, with each group in the place of its members
     changes: tuple[Change, ...]
     trackers: tuple[TrackerChange, ...]
     halted: str | None = None  # why nothing is sent

@@ -57,13 +57,27 @@ class Shown(Record):
     figures: dict[str, float]
 
 
+class Gist(Record, kw_only=True, omit_defaults=True):
+    """What a finding's line in the tracker says beside its title."""
+
+    place: str = ""  # "kornia/image/draw.py:195"
+    family: str = ""
+    in_torch: bool = False
+    remedy: str = ""  # the summary of a verified fix
+    gain: float = 0  # how many times as fast that fix is...
+    gain_on: str = ""  # ...on this device type
+    minor: str = ""  # why an error gets no issue
+
+
 class IssueState(Record, kw_only=True, omit_defaults=True):
     id: str
     former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
+    members: tuple[str, ...] = ()  # for an issue of several findings, the ids of all that it has had
     kind: Kind
     family: str = ""  # that of its finding; no finding of another family adopts the issue
     error: str  # without its numbers
     title: str  # the bot's own; the issue's title belongs to people
+    gist: Gist = Gist()
     rank: Rank
     history: History
     shown: Shown
@@ -91,11 +105,14 @@ class Row(Record, kw_only=True, omit_defaults=True):
     """A finding that has no issue of its own."""
 
     id: str
+    members: tuple[str, ...] = ()  # the ids of its findings, if it has several
     kind: Kind
     title: str
+    gist: Gist = Gist()
     rank: Rank
     status: RowStatus
     reason: str
+    accepted: bool = False  # by the config, which gives the reason
     issues: tuple[str, ...] = ()  # "kornia/kornia#4415"
     history: History
     # The start of the last sweep that ran all its searches in torch's repository. The year 1 if only
@@ -108,12 +125,15 @@ class FiledRow(Record, kw_only=True, omit_defaults=True):
 
     id: str
     number: int | None  # None until it is created, and if it was lost with an earlier tracker
+    members: tuple[str, ...] = ()
     kind: Kind
     family: str = ""
     ops: tuple[str, ...] = ()  # a few short names, which identify it after its culprit is renamed
     title: str
+    gist: Gist = Gist()
     rank: Rank
     status: FiledStatus
+    accepted: str = ""  # the reason, if the config accepted its finding after it was filed
     unproven: bool = False  # it lapsed or went stale, so its closing says nothing about a fix
     # What sweeps saw since the issue was closed. It is kept here, so that a closed issue is not edited.
     last_good: dict[str, Stamp] = {}  # by lane, the newest sweep that passed
@@ -126,7 +146,7 @@ class FiledRow(Record, kw_only=True, omit_defaults=True):
     @property
     def trace(self) -> "FiledRow":
         """Return the least that keeps its finding from being filed again."""
-        return replace(self, title="", last_good={}, failing={})
+        return replace(self, title="", gist=Gist(), accepted="", last_good={}, failing={})
 
 
 class Score(Record):

@@ -24,11 +24,11 @@ def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) 
         except NoRoom:
             write = renderer.tracker(tracker.name, tracker.state, None)
         drafts[f"{tracker.name}.md"] = f"# {write.title}\n\n{write.block}"
-    for finding in renderer.audit.findings:
+    for finding in plan.findings:
         if finding.owner == "torch":
             title, text = renderer.finding(finding, matches.get(finding.id))
             drafts[_file_name(finding)] = f"# {title}\n\n{text}"
-        elif finding.merits_issue:
+        else:
             drafts[_file_name(finding)] = _as_if_new(renderer, finding, matches)
     return drafts
 

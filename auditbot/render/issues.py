@@ -9,15 +9,16 @@ from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
 from auditbot.errors import AuditError
-from auditbot.records.findings import Finding
+from auditbot.records.findings import Finding, Group
 from auditbot.records.issues import Issue, Match
 from auditbot.records.plan import Change, TrackerName, Write
 from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
 from auditbot.render import wording
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import busiest, slowest, time_estimated, time_lost
+from auditbot.runs.ranking import busiest, is_weak, slowest, time_estimated, time_lost
 from auditbot.triage import markers
+from auditbot.triage.gist import place_of
 from auditbot.triage.history import passes_needed
 
 MAX_BODY = 65_536
@@ -62,6 +63,8 @@ class Renderer:
             busiest=busiest(finding),
             lost=time_lost(finding),
             estimated=time_estimated(finding),
+            places=[(place_of(m), m) for m in finding.members] if isinstance(finding, Group) else [],
+            run_url=self.audit.url,
             related=[issue.reference for issue in match.issues] if match else [],
         )
 
@@ -92,18 +95,22 @@ class Renderer:
         return self._tracker_text(name, TrackerState(), set(), brief=True)[0]
 
     def tracker(self, name: TrackerName, state: TrackerState, issue: Issue | None) -> Write:
-        """Return a tracker with the ticks that its issue has. Prose goes first, then the lowest rows."""
+        """Return a tracker with its issue's ticks. Weak rows go first, then prose, then the rest."""
         ticks = markers.ticks_in(markers.read_block(issue.body, TrackerState).text) if issue else set()
         room = _room(issue)
 
         def block(dropped: int, *, brief: bool = True) -> str:
             shown, unlisted = _without_lowest(state, dropped, ticks)
-            text = self._tracker_text(name, shown, ticks, brief)[1]
+            text = self._tracker_text(name, shown, ticks, brief, is_cut=dropped > 0)[1]
             return markers.write_block(
                 name, markers.Block(text, replace(shown, filed=shown.filed + unlisted))
             )
 
         title, fitted = self.tracker_title(name), block(0, brief=False)
+        if len(fitted) > room:
+            weak = range(sum(is_weak(row.rank) and _box_marker(row) not in ticks for row in state.rows))
+            fits = bisect_left(weak, True, key=lambda dropped: len(block(dropped, brief=False)) <= room)
+            fitted = block(fits, brief=False)
         if len(fitted) > room:
             counts = range(len(state.rows) + len(state.filed))
             fitted = block(bisect_left(counts, True, key=lambda dropped: len(block(dropped)) <= room))
@@ -111,8 +118,12 @@ class Renderer:
             raise _no_room(issue, title)
         return Write(action="update" if issue else "create", key=name, issue=issue, title=title, block=fitted)
 
-    def _tracker_text(self, name: str, state: TrackerState, ticks: Set[str], brief: bool) -> tuple[str, str]:
-        return self.templates.render_issue(name, **self._shared(brief), state=state, line=_line_maker(ticks))
+    def _tracker_text(
+        self, name: str, state: TrackerState, ticks: Set[str], brief: bool, is_cut: bool = False
+    ) -> tuple[str, str]:
+        return self.templates.render_issue(
+            name, **self._shared(brief), state=state, is_cut=is_cut, line=_line_maker(ticks)
+        )
 
     def _comment(self, change: Change) -> str | None:
         if (comment := change.comment) is None:
@@ -164,7 +175,8 @@ def _without_lowest(
     """Return what is shown, and the least that keeps the other issues from being filed again if deleted."""
     live = [row for row in state.filed if row.status == "open" or row.failing]
     settled = [row for row in state.filed if row.status != "open" and not row.failing]
-    by_worth: list[Row | FiledRow] = [*live, *state.rows, *settled]
+    strong, weak = ([row for row in state.rows if is_weak(row.rank) == side] for side in (False, True))
+    by_worth: list[Row | FiledRow] = [*live, *strong, *settled, *weak]
     dropped = {id(row) for row in [r for r in reversed(by_worth) if _box_marker(r) not in ticks][:count]}
     shown = replace(
         state,

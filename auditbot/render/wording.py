@@ -3,7 +3,7 @@
 import shlex
 
 from auditbot.records.cases import Case, Placement, Setting
-from auditbot.records.findings import Finding
+from auditbot.records.findings import Finding, Group
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import duration, figure
 from auditbot.runs.ranking import busiest, figures_of, slowest, time_estimated, time_lost
@@ -76,7 +76,9 @@ def check_command(finding: Finding, environment: Environment | None) -> str | No
     assumed = "emulated-mps" if finding.predicted else finding.device
     device = environment.device if environment else assumed
     settings = [word for setting in finding.settings for word in ("--setting", setting)]
-    return shlex.join(["auditbot", "check", op, "--device", device, *settings])
+    members = finding.members if isinstance(finding, Group) else ()
+    ops = dict.fromkeys([op, *filter(None, map(main_op, members))])
+    return shlex.join(["auditbot", "check", *ops, "--device", device, *settings])
 
 
 def headline(finding: Finding) -> str:

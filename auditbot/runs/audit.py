@@ -1,17 +1,20 @@
 """What triage works on: one sweep, or findings alone."""
 
+import dataclasses
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from auditbot.config.schema import FilingConfig
+from auditbot.config.schema import Accepted, FilingConfig
 from auditbot.records.digests import digest, error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.runs import Run, Sweep
 from auditbot.records.state import Stamp
+from auditbot.runs.accepting import accepted_reasons, idle_entries
 from auditbot.runs.coverage import Coverage
 from auditbot.runs.ordering import lane_name, moment
 from auditbot.runs.ranking import ranked
@@ -24,6 +27,8 @@ class Audit:
     stamp: Stamp
     sweep: Sweep | None  # None for a findings file
     url: str | None = None  # of the workflow run that files it
+    accepted: Mapping[str, str] = field(default_factory=dict)  # the reason, by finding id
+    notes: tuple[str, ...] = ()  # about entries of `accepted` that accept nothing
 
     @classmethod
     def from_sweep(cls, sweep: Sweep) -> "Audit":
@@ -41,7 +46,18 @@ class Audit:
     def dated(self, date: datetime | None) -> "Audit":
         """Give the findings the date of the library's code, unless they have one."""
         findings = (replace(f, audited=f.audited or (date and moment(date))) for f in self.findings)
-        return Audit(self.library, tuple(findings), self.stamp, self.sweep, self.url)
+        return dataclasses.replace(self, findings=tuple(findings))
+
+    def accepting(self, entries: Sequence[Accepted]) -> "Audit":
+        reasons = accepted_reasons(self.findings, entries, self.stamp.torch_version)
+        notes = tuple(idle_entries(self.sweep, entries)) if self.sweep else ()
+        return dataclasses.replace(self, accepted=reasons, notes=notes)
+
+    def why_unwanted(self, finding: Finding, filing: FilingConfig) -> str:
+        """Return why the config rules out an issue for a finding, or nothing if it does not."""
+        if reason := self.accepted.get(finding.id):
+            return f"accepted: {reason}"
+        return "" if finding.kind in filing.kinds else f"`filing.kinds` leaves out {finding.kind}"
 
     @property
     def run(self) -> Run | None:

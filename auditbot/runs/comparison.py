@@ -12,14 +12,17 @@ from statistics import median, quantiles
 
 from msgspec.structs import replace
 
+from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.base import FORMAT, Record
 from auditbot.records.cases import NO_CALL, Case
 from auditbot.records.digests import error_gist
 from auditbot.records.findings import Finding
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Counts
 from auditbot.records.runs import Environment, Run, Sweep
 from auditbot.records.state import LaneHistory, Stamp
+from auditbot.runs.accepting import accepted_reasons
 from auditbot.runs.coverage import Coverage
 from auditbot.runs.ranking import ranked
 
@@ -193,10 +196,11 @@ class Comparison:
     unknown: tuple[Undecided, ...]
     unchanged: int  # findings in both runs
     times: Times
+    accepted_as_slow: frozenset[str] = frozenset()  # ops
 
     @property
     def is_worse(self) -> bool:
-        return bool(self.new or self.times.slower)
+        return bool(self.new) or any(change.op not in self.accepted_as_slow for change in self.times.slower)
 
     def as_file(self) -> ComparisonFile:
         return ComparisonFile(
@@ -210,7 +214,7 @@ class Comparison:
         )
 
 
-def compare_sweeps(old: Sweep, new: Sweep) -> Comparison:
+def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) -> Comparison:
     then, now = old.run.environment, new.run.environment
     if then.library != now.library:
         raise InputError(
@@ -224,6 +228,9 @@ def compare_sweeps(old: Sweep, new: Sweep) -> Comparison:
     else:
         reason = f"the runs are on different devices, {then.device} and {now.device}"
         doubts = {finding.id: reason for finding in (*gone, *appeared)}
+    reasons = accepted_reasons(new.findings, accepted, now.torch_version)
+    doubts |= {f.id: f"accepted: {reasons[f.id]}" for f in appeared if f.id in reasons}
+    slow = (f for f in new.findings if f.id in reasons and KINDS[f.kind].is_speed)
     sides = (("new", appeared), ("old", gone))
     return Comparison(
         old_run=old.run,
@@ -235,6 +242,7 @@ def compare_sweeps(old: Sweep, new: Sweep) -> Comparison:
         ),
         unchanged=len(new.findings) - len(appeared),
         times=times,
+        accepted_as_slow=frozenset(op for finding in slow for op in finding.subjects),
     )
 
 

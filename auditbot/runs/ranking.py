@@ -77,5 +77,10 @@ def rank(finding: Finding) -> Rank:
     return demotion + _ONLY_COUNTED, -(count[1] if count else 0) / _LAUNCHES_A_MS
 
 
+def is_weak(rank: Rank) -> bool:
+    """Tell whether a rank is that of a finding which is too weak for an issue."""
+    return rank[0] >= _TRACKER_ONLY
+
+
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (rank(finding), finding.id))

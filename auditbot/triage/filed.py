@@ -3,13 +3,14 @@
 from msgspec.structs import replace
 
 from auditbot.records.digests import error_gist
-from auditbot.records.findings import Finding
+from auditbot.records.findings import Finding, member_ids
 from auditbot.records.plan import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Row, Stamp
 from auditbot.runs.ordering import has_older_versions, is_superseded, library_age, moment, version
 from auditbot.runs.ranking import rank
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
+from auditbot.triage.gist import gist_of
 
 
 def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
@@ -21,6 +22,8 @@ def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         step = _still_there(filed, finding, now)
     elif not finding.merits_issue:
         step = _leave(filed, "it is closed, and what is left is too weak for an issue")
+    elif unwanted := now.audit.why_unwanted(finding, now.filing):
+        step = _leave(filed, f"it is closed, and {unwanted}")
     elif filed.status == "fixed":
         step = _came_back(filed, finding, now)
     elif filed.status == "stale":
@@ -110,6 +113,7 @@ def _went_stale(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         id=state.id,
         kind=state.kind,
         title=state.title,
+        gist=state.gist,
         rank=state.rank,
         status="held",
         reason=reason,
@@ -163,7 +167,8 @@ def _with_sighting(state: IssueState, finding: Finding, now: Situation) -> tuple
     lanes = history.after_sighting(state.history, finding, now.audit, now.filing.lane_days)
     former = tuple(sorted({*state.former_ids, state.id} - {finding.id}))
     whole = replace(finding, subjects=lanes[now.audit.lane_of(finding)].subjects)
-    return replace(state, id=finding.id, former_ids=former, history=lanes), whole
+    members = tuple(sorted({*state.members, *member_ids(finding)}))
+    return replace(state, id=finding.id, former_ids=former, members=members, history=lanes), whole
 
 
 def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) -> bool:
@@ -182,6 +187,7 @@ def _showing(state: IssueState, finding: Finding, now: Situation) -> IssueState:
         state,
         error=error_gist(finding.error),
         title=now.title(finding),
+        gist=gist_of(finding),
         rank=rank(finding),
         shown=history.shown(finding, now.audit),
     )

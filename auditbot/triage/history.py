@@ -4,13 +4,14 @@ from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
 from auditbot.records.digests import digest, error_gist
-from auditbot.records.findings import Finding
+from auditbot.records.findings import Finding, member_ids
 from auditbot.records.kinds import Kind
 from auditbot.records.state import History, IssueState, LaneHistory, Shown
 from auditbot.runs.audit import Audit
 from auditbot.runs.ordering import days_between, is_older, is_superseded, library_age, moment
 from auditbot.runs.ranking import figures_of, rank
 from auditbot.triage.board import Situation
+from auditbot.triage.gist import gist_of
 
 # A finding that shows in one sweep of four passes three in a row 42% of the time, and twelve 3%.
 _FLAKY_FACTOR = 4
@@ -138,6 +139,7 @@ def shown(finding: Finding, audit: Audit) -> Shown:
         error_gist(finding.error),
         audit.stamp.library_version,
         audit.stamp.torch_version,
+        *member_ids(finding),
     )
     return Shown(audit.lane_of(finding), finding.predicted, digest(facts), figures)
 
@@ -150,10 +152,12 @@ def differs(old: Shown, new: Shown, noise_ratio: float) -> bool:
 def first_state(finding: Finding, title: str, history: History, audit: Audit) -> IssueState:
     return IssueState(
         id=finding.id,
+        members=member_ids(finding),
         kind=finding.kind,
         family=finding.family,
         error=error_gist(finding.error),
         title=title,
+        gist=gist_of(finding),
         rank=rank(finding),
         history=history,
         shown=shown(finding, audit),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from auditbot.records.findings import member_ids
 from auditbot.records.plan import Decision, Plan, TrackerChange
 from auditbot.runs.audit import broken_runner
 from auditbot.runs.ordering import is_superseded
@@ -11,6 +12,7 @@ from auditbot.runs.ranking import rank
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, PlanStep, Situation
 from auditbot.triage.filed import when_absent, when_seen
+from auditbot.triage.grouping import with_groups
 from auditbot.triage.history import is_abandoned
 from auditbot.triage.ownership import claim_issues
 from auditbot.triage.tracking import tracker_state
@@ -20,6 +22,7 @@ _MAX_COPIED_ROWS = 100
 
 
 def plan(now: Situation) -> Plan:
+    now = with_groups(now)
     broken = broken_runner(now.audit, now.filing)
     halted = broken or _halt(now)
     steps = sorted(_steps(now), key=lambda step: (step.rank, step.decision.finding))
@@ -32,7 +35,13 @@ def plan(now: Situation) -> Plan:
     gone = tuple(row.trace for row in now.board.gone[:_MAX_COPIED_ROWS])
     changes = (step.change for step in steps if step.change)
     return Plan(
-        decisions=tuple(step.decision for step in steps),
+        decisions=tuple(_decisions(steps, now)),
+        findings=tuple(
+            finding
+            for finding in now.audit.findings
+            if finding.owner == "torch"
+            or (finding.merits_issue and not now.audit.why_unwanted(finding, now.filing))
+        ),
         changes=tuple(replace(change, state=replace(change.state, gone=gone)) for change in changes),
         trackers=tuple(
             TrackerChange(
@@ -48,6 +57,17 @@ def plan(now: Situation) -> Plan:
         broken=bool(broken),
         problems=tuple(now.board.problems),
     )
+
+
+def _decisions(steps: list[PlanStep], now: Situation) -> Iterator[Decision]:
+    """Each other member of a group gets a decision that points to the group's."""
+    members = {finding.id: member_ids(finding) for finding in now.audit.findings}
+    for decision in (step.decision for step in steps):
+        yield decision
+        reason = f"it shares one issue with finding {decision.finding}"
+        for other in members.get(decision.finding, ()):
+            if other != decision.finding:
+                yield replace(decision, finding=other, action="none", reason=reason)
 
 
 def _halt(now: Situation) -> str | None:

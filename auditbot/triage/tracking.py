@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from auditbot.records.findings import Finding
+from auditbot.records.findings import Finding, member_ids
 from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
 from auditbot.runs.ordering import days_between, is_superseded
@@ -59,7 +59,7 @@ def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
         python_version=on.python_version,
         ops=run.ops,
         launch_cost=run.launch_cost,
-        notes=tuple(note[:_MAX_NOTE_CHARACTERS] for note in run.notes[:_MAX_NOTES]),
+        notes=tuple(note[:_MAX_NOTE_CHARACTERS] for note in (*audit.notes, *run.notes)[:_MAX_NOTES]),
         url=audit.url,
         settings=settings_table(audit.sweep) if audit.sweep and name != "torch-tracker" else {},
     )
@@ -72,9 +72,10 @@ def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple
     present = {finding.id: tracker_of(finding) for finding in now.audit.findings}
     rows = [step.row for step in steps if step.row and not step.change and present[step.row.id] == name]
     has_issue = {filed.state.id for filed in now.board.filed if filed.status not in ("withdrawn", "stale")}
+    shown = {key for finding in now.audit.findings for key in (finding.id, *member_ids(finding))}
     needed = now.filing.close_after
     for row in tracker.state.rows:
-        if row.id in present or row.id in has_issue:
+        if shown.intersection((row.id, *row.members)) or row.id in has_issue:
             continue
         lanes = history.after_absence(row.history, row.kind, now, needed)
         if _has_moved(row, name, now):
@@ -120,6 +121,9 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
             rows.append(_row(change.state, filed.issue.number, _STATUS_AFTER[change.action]))
             continue
         row = _row(change.state if change else filed.state, filed.issue.number, status)
+        before = board.row_of(filed) or row
+        accepted = now.audit.accepted.get(seen.id, "") if seen else before.accepted
+        row = replace(row, accepted=accepted[:_MAX_NOTE_CHARACTERS])
         rows.append(_since_closing(row, filed, seen, now) if status in ("fixed", "closed") else row)
 
     unreadable = {issue.number for issue in board.unreadable.values()}
@@ -142,11 +146,13 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
 def _row(state: IssueState, number: int | None, status: FiledStatus) -> FiledRow:
     return FiledRow(
         id=state.id,
+        members=state.members,
         number=number,
         kind=state.kind,
         family=state.family,
         ops=tuple(sorted(short_names(state.subjects))[:_MAX_OPS]),
         title=state.title,
+        gist=state.gist,
         rank=state.rank,
         status=status,
         unproven=state.lapsed,

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from auditbot.records.findings import Finding
+from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import Issue, Match
 from auditbot.records.plan import Action, Change, Decision, TrackerName
 from auditbot.records.state import History, Row, RowStatus, Stamp
@@ -10,6 +10,7 @@ from auditbot.runs.ordering import moment, nightly_date
 from auditbot.runs.ranking import rank
 from auditbot.triage import markers
 from auditbot.triage.board import PlanStep, Situation
+from auditbot.triage.gist import gist_of
 from auditbot.triage.history import after_sighting, first_state, is_timed_twice
 from auditbot.triage.ownership import Claim
 from auditbot.triage.score import why_held
@@ -26,7 +27,8 @@ def tracker_of(finding: Finding) -> TrackerName:
 def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     finding, audit = claim.finding, now.audit
     tracker = now.board.tracker(tracker_of(finding))
-    old = next((row for row in tracker.state.rows if row.id == finding.id), None)
+    members = member_ids(finding)
+    old = next((row for row in tracker.state.rows if (row.id, row.members) == (finding.id, members)), None)
     history = after_sighting(old.history if old else {}, finding, audit, now.filing.lane_days)
     match = now.matches[finding.id]
     if claim.doubt and match.kind != "duplicate":
@@ -35,11 +37,14 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     references = tuple(issue.reference for issue in match.issues)
     row = Row(
         id=finding.id,
+        members=members,
         kind=finding.kind,
         title=now.title(finding),
+        gist=gist_of(finding),
         rank=rank(finding),
         status=status or "held",
         reason=reason[:_MAX_REASON_CHARACTERS],
+        accepted=finding.id in audit.accepted,
         issues=references[:_MAX_LINKS],
         history=history,
         searched=old.searched if old else None,
@@ -48,9 +53,10 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
         finished = audit.stamp.started if now.board.known.searched[finding.id] else None
         row = replace(row, searched=max(moment(row.searched), moment(finished)))
     if old and old.history == history:  # Nothing is new, so another lane's figure stays.
-        row = replace(row, title=old.title, rank=old.rank)
+        row = replace(row, title=old.title, gist=old.gist if old.gist.place else row.gist, rank=old.rank)
     if (
         old
+        and not (old.accepted or row.accepted)
         and match.kind == "unchecked"
         and (old.status in ("linked", "withdrawn") or finding.owner == "torch")
     ):
@@ -75,6 +81,9 @@ def _standing(
     finding: Finding, match: Match, history: History, now: Situation
 ) -> tuple[RowStatus | None, str]:
     """Return why the finding is not filed, or no status if nothing stands in the way."""
+    unwanted = now.audit.why_unwanted(finding, now.filing)
+    if finding.id in now.audit.accepted:
+        return "listed", unwanted
     status, reason = _by_match(finding, match, now.audit.stamp)
     if status in ("linked", "withdrawn"):
         return status, reason
@@ -83,13 +92,15 @@ def _standing(
         return "listed", reason if status else "no report of it was found"
     if finding.tracker_only:
         return "listed", f"too weak for an issue of its own{doubt}"
+    if unwanted:
+        return "listed", unwanted + doubt
     if finding.predicted and not now.filing.predicted:
         return "listed", f"not filed, since `filing.predicted` is off{doubt}"
     # A findings file is taken as it is.
     if not status and finding.rests_on_timing and now.audit.sweep and not is_timed_twice(history):
         return "held", "it rests on timing, so it waits for a second sweep"
-    if not status and (unwanted := why_held(finding.kind, now)):
-        return "held", unwanted
+    if not status and (unpopular := why_held(finding.kind, now)):
+        return "held", unpopular
     return status, reason
 
 

@@ -28,7 +28,8 @@ from auditbot.worker.catalog.search import find_calls
 from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.core.bench import CASE_ERRORS, Bench, Refused
 from auditbot.worker.fixes.proposing import propose
-from auditbot.worker.fixes.verifying import snapshot, verify
+from auditbot.worker.fixes.snapshot import snapshot
+from auditbot.worker.fixes.verifying import verify
 from auditbot.worker.measure.attribution import attribute
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.environment import describe_environment

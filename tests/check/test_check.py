@@ -32,6 +32,7 @@ def test_a_change_of_gradients_alone_shows(tmp_path):
     [row] = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("| base")]
     assert row[-2] == "equal"
     assert float(row[-1]) > 0.9
+    assert done.returncode == 1
 
 
 @pytest.mark.parametrize(

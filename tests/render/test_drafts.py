@@ -106,8 +106,31 @@ def test_no_draft_has_an_empty_section_however_little_is_known(story):
 def test_the_tracker_has_the_sections_of_the_original_audit(story):
     story.sweep(bug("RandomShear"), slow("Dilate"))
     headings = [heading.split()[0] for heading in re.findall("^## (.*)", story.tracker.body, re.MULTILINE)]
-    assert headings == ["A.", "B.", "C.", "D.", "E.", "Held", "Health", "Tooling", "Environment"]
+    assert headings == ["A.", "B.", "C.", "D.", "E.", "Health", "Tooling", "Environment"]
     assert not missing(story.tracker.body, "270 µs", "last good sweep on 2026-01-08", "3 ops run, 0 skipped")
+
+
+def test_held_bugs_come_first_with_place_and_remedy_and_weak_lines_fold(story):
+    story.configure(max_new=0)
+    story.sweep(bug("Faint", tracker_only=True), bug("RandomShear"))
+    shown, folded = story.section("A.").split("<details>")
+    assert not missing(shown, "`RandomShear` fails", "ops.py:42", "on the input's device", "**held:** over")
+    assert "Faint" in folded
+
+
+def test_weak_lines_give_way_before_the_prose(story):
+    story.sweep(*(bug(f"Op{noise(n)}", error=noise(n), tracker_only=True) for n in range(200)))
+    assert not missing(story.tracker.body, "## Tooling", "did not fit")
+    assert story.triage(story.last_run).writes == 0
+
+
+def test_an_issue_folds_its_details_and_links_to_its_run(story, monkeypatch):
+    for name, value in {"SERVER_URL": story.github.url, "REPOSITORY": "acme/audit", "RUN_ID": "7"}.items():
+        monkeypatch.setenv(f"GITHUB_{name}", value)
+    story.sweep(bug(*(f"Op{n}" for n in range(15))))
+    shown = re.sub("<details>.*?</details>", "", story.issue.body, flags=re.DOTALL)
+    assert not missing(shown, MIXED_DEVICES, "```python", "/acme/audit/actions/runs/7)")
+    assert missing(shown, "x = a + b", "Op14", "Test chip") == ["x = a + b", "Op14", "Test chip"]
 
 
 def noise(number, length=64):
@@ -131,7 +154,7 @@ def test_a_long_tracker_drops_prose_then_the_lowest_rows_and_never_a_tick(story)
     story.sweep(*findings)
     rows = markers.read_block(story.tracker.body, TrackerState).state.rows
     assert 50 < len(rows) < 200
-    assert re.findall(r"- \[(.)\] \S+ `(Op\d+?)(?<=\d{3})", story.tracker.body) == [
+    assert re.findall(r"- \[(.)\] `(Op\d+?)(?<=\d{3})", story.tracker.body) == [
         *((" ", name) for name in by_rank[: len(rows) - 1]),
         ("x", by_rank[-1]),
     ]

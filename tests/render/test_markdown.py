@@ -55,6 +55,7 @@ PIECES = [
 TEXT = st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join)
 QUICK = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 PARSER = MarkdownIt("commonmark").enable("table")
+FOLD = r"<details><summary>[\w :]+</summary>|</details>"
 TEMPLATES, CONFIG = Templates(), load_config()
 
 
@@ -65,7 +66,7 @@ def assert_inert(text):
             if token.type == "text":
                 assert not re.search(r"@\w|#\d|GH-\d|://|www\.", token.content)
             if token.type.startswith("html"):
-                assert re.fullmatch(r"<!-- auditbot[: ][^>]*-->\s*", token.content)
+                assert re.fullmatch(rf"(<!-- auditbot[: ][^>]*-->|{FOLD})\s*", token.content)
 
 
 @QUICK

@@ -76,7 +76,7 @@ def test_a_trackers_line_follows_a_culprit_that_moved(story):
     story.configure(max_new=0)
     story.sweep(bug("Tilt", culprit="old"), bug("Other"))
     story.sweep(bug("Tilt", culprit="new"), unrun=[bug("Other")])
-    held = story.section("Held")
+    held = "".join(story.held)
     assert ("in `old`" in held, "in `new`" in held, "Other" in held) == (False, True, True)
 
 

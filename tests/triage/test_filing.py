@@ -42,12 +42,12 @@ def test_a_pass_between_two_slow_sweeps_starts_the_wait_again(story):
 
 def test_findings_over_max_new_are_held_by_rank_and_a_tick_files_one(story):
     assert story.sweep(*reversed(FIVE)) == ["create"] * 3 + ["hold"] * 2
-    assert story.section("Held").index("Op3x0") < story.section("Held").index("Op4x0")
+    assert "".join(story.held).index("Op3x0") < "".join(story.held).index("Op4x0")
     story.configure(max_new=0)
     story.tracker.tick("Op4x0")
     assert story.sweep(*FIVE) == ["none"] * 3 + ["hold", "create"]
     assert "Op4x0" in story.issues[-1].title
-    assert "Op4x0" not in story.section("Held")
+    assert "Op4x0" not in "".join(story.held)
 
 
 def test_max_open_holds_findings_until_an_issue_is_closed(story):
@@ -63,7 +63,7 @@ def test_a_plan_over_max_writes_sends_the_first_and_the_tracker(story):
     story.configure(max_new=5, max_writes=3)
     assert story.sweep(*FIVE) == ["create"] * 2 + ["hold"] * 3
     assert len(story.github.writes) == 3
-    assert "Op4x0" in story.section("Held")
+    assert "Op4x0" in "".join(story.held)
     assert story.sweep(*FIVE) == ["none"] * 2 + ["create"] * 2 + ["hold"]
 
 
@@ -125,7 +125,7 @@ def test_someones_issue_that_a_stale_bot_closed_is_no_refusal(story):
     report(story, repository=HOME).close("not_planned", by="stale[bot]")
     assert story.sweep(SHEAR) == ["hold"]
     # GitHub may tick a box when the #N on its line is closed, and this tick would file.
-    assert f"[`{HOME}#1`](https://redirect.github.com/{HOME}/issues/1)" in story.section("Held")
+    assert f"[`{HOME}#1`](https://redirect.github.com/{HOME}/issues/1)" in "".join(story.held)
 
 
 def test_the_tracker_keeps_the_score_and_a_kind_that_is_mostly_withdrawn_is_held(story):
@@ -165,7 +165,7 @@ def test_a_possible_duplicate_is_held_with_its_candidates_until_a_tick(story):
     story.world.add("RandomShear does not work on MPS", "It just fails.", repository="kornia/kornia")
     assert story.sweep(SHEAR) == ["hold"]
     assert story.decision.match == "possible"
-    assert "kornia/kornia#1" in story.section("Held")
+    assert "kornia/kornia#1" in "".join(story.held)
     story.tracker.tick("RandomShear")
     assert story.sweep(SHEAR) == ["create"]
     assert "kornia/kornia#1" in story.issue.body

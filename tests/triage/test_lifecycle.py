@@ -39,7 +39,7 @@ def test_a_partial_sweep_cannot_tell_a_rename_so_the_finding_waits_for_a_whole_o
     renamed = bug("RandomShear", culprit="_shear_bound")
     assert sorted(story.sweep(renamed, unrun=[BOTH])) == ["hold", "none"]
     assert story.sweep(renamed, passing=[bug("RandomAffine")]) == ["update"]
-    assert "## Held" not in story.tracker.body
+    assert "**held:**" not in story.tracker.body
 
 
 def test_a_finding_that_was_held_beside_an_issue_does_not_adopt_it(story):

@@ -179,7 +179,7 @@ def test_a_stale_bots_closing_is_no_verdict(story, closer, reason, lists_closed_
     story.tracker.tick("another bot closed its issue")
     story.sweep(unrun=[SHEAR])
     assert story.sweep(SHEAR) == ["reopen"]
-    assert "## Held" not in story.tracker.body
+    assert "**held:**" not in story.tracker.body
     assert story.sweeps(3, passing=[SHEAR])[-1] == "close"
 
 

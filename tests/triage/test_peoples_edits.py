@@ -66,7 +66,7 @@ def test_what_a_person_does_while_the_bot_runs_survives(story):
     story.github.fail("GET kornia/kornia", action=meanwhile)
     assert story.sweep(*findings, version="0.9.0") == ["update", "hold"]
     assert story.issue.body.endswith("A note.")
-    assert "- [x]" in story.section("Held")
+    assert "- [x]" in "".join(story.held)
 
 
 @pytest.mark.parametrize("deed", ["withdraws", "deletes", "transfers", "empties"])

@@ -179,4 +179,4 @@ def test_years_of_sweeps_lose_no_bug_file_none_twice_and_undo_nothing(story, see
     assert len(story.issues) > 10
     assert [i.number for i in years.issues("open") if (PERSON, "reopened") not in i.events] == []
     assert "still fails" not in years.tracker.body
-    assert "## Held" not in years.tracker.body
+    assert "**held:**" not in years.tracker.body

@@ -1,1 +1,1 @@
-"""`auditbot check`: one op, for the person who fixes it."""
+"""`auditbot check`: a few ops, for the person who fixes them."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from auditbot.commands.check.command import Checked, ShapeRow
+from auditbot.commands.check.command import Checked
+from auditbot.commands.check.comparing import ShapeRow
 from auditbot.protocol.messages import Compared, SnapshotTaken
-from auditbot.records.runs import Environment
+from auditbot.records.cases import Case
 from auditbot.render.markdown import code, duration, fence
 from auditbot.render.wording import headline, where_it_ran
 
@@ -13,12 +14,8 @@ _MAX_CALL = 600  # characters
 
 
 def describe(checked: Checked) -> str:
-    parts = (_outcome(checked), _table(checked), _top_lines(checked), _fixes(checked))
+    parts = (_outcome(checked), _changes(checked), _table(checked), _top_lines(checked), _fixes(checked))
     return "\n\n".join(filter(None, ("\n".join(lines) for lines in parts)))
-
-
-def _version(environment: Environment) -> str:
-    return environment.library_version + (f" at {environment.commit[:8]}" if environment.commit else "")
 
 
 def _outcome(checked: Checked) -> Iterator[str]:
@@ -26,51 +23,71 @@ def _outcome(checked: Checked) -> Iterator[str]:
     device = f"{seen.device}{' (predicted)' if seen.predicted else ''}"
     count = len(checked.findings)
     verdict = f"{count} finding{'s' if count > 1 else ''}" if count else "no finding"
-    verdict = "unknown" if checked.is_inconclusive and not count else verdict
-    yield f"{code(checked.op.name)} in {seen.library} {code(_version(seen))} on {device}: {verdict}."
+    verdict = "unknown" if (checked.is_inconclusive or not checked.rows) and not count else verdict
+    yield f"{code(checked.op.name)} in {seen.library} {code(checked.version)} on {device}: {verdict}."
     for finding in checked.findings:
         owner = ", in torch" if finding.owner == "torch" else ""
         where = f"at {code(finding.location)}: {code(headline(finding))} (finding {code(finding.id)})"
-        yield f"- {finding.kind}{owner}, {where}"
+        reason = checked.accepted.get(finding.id)
+        yield f"- {finding.kind}{owner}, {where}{f', accepted: {code(reason)}' if reason else ''}"
     doubts = (f"- Unknown {where_it_ran(m.case)}: {code(m.reason)}" for m in checked.doubts if m.case)
     yield from dict.fromkeys(doubts)
 
 
+def _changes(checked: Checked) -> Iterator[str]:
+    compared = [outcome for outcome in checked.outcomes if outcome.here and not outcome.is_unknown]
+    changed = [outcome for outcome in compared if outcome.differs]
+    if changed and (here := changed[0].here):
+        how = f"outputs: {_difference(here.values)}; gradients: {_difference(here.gradients)}"
+        how = f"here it raises {code(here.error)}" if here.error else how
+        yield (
+            f"**The results differ** from the other checkout's in {len(changed)} of {len(compared)} cases. "
+            f"This is the first ({how}):\n\n{_source(changed[0].case)}"
+        )
+    elif compared:
+        yield f"No output or gradient changed in the {len(compared)} cases that both checkouts run."
+    for outcome in checked.outcomes:
+        if outcome.here and outcome.is_unknown:
+            yield f"- Not compared {where_it_ran(outcome.case)}: {outcome.here.error}"
+
+
+def _source(case: Case) -> str:
+    return fence(f"{case.setup}\n{case.statement()}", "python", _MAX_CALL)
+
+
 def _table(checked: Checked) -> Iterator[str]:
-    seen, other = checked.environment, checked.other_environment
+    if not checked.rows:
+        return
+    seen = checked.environment
     sides = ["cpu", seen.device_type] if seen.timed else ["cpu"]
     headings = ["Shape", "aten calls", "Launches", "Syncs", *(f"{side.upper()} time" for side in sides)]
-    call = checked.rows[0].case
-    source = f"{call.setup}\nresult = {call.invocation}"
     others = len({m.case.call for m in checked.measurements if m.case}) - 1
     yield f"The table is for this call{f'; a finding may come from {others} more' if others else ''}:\n"
-    yield f"{fence(source, 'python', _MAX_CALL)}\n"
-    if other:
+    yield f"{_source(checked.rows[0].case)}\n"
+    if checked.other_version:
         yield (
-            f"Each arrow goes from the other checkout, {code(_version(other))}, to {code(_version(seen))}. "
-            "The last two columns are the largest absolute differences between the two.\n"
+            f"Each arrow goes from the other checkout, {code(checked.other_version)}, "
+            f"to {code(checked.version)}. The last two columns are the largest absolute differences "
+            "between the two, on the CPU, and on the device where the other was right.\n"
         )
         headings += ["Outputs", "Gradients"]
     yield f"| {' | '.join(headings)} |"
     yield "|---" + "|--:" * (len(headings) - 1) + "|"
+    compared = {(o.case.setup, o.case.invocation): o.here for o in checked.outcomes}
     for row in checked.rows:
-        yield f"| {' | '.join(_cells(row, sides))} |"
+        yield f"| {' | '.join(_cells(row, sides, compared.get((row.case.setup, row.case.invocation))))} |"
     errors = {("There", row.there.error) for row in checked.rows if row.there and row.there.error}
     errors |= {("Here", row.here.error) for row in checked.rows if row.here.error}
     yield from (f"\n{where} it fails with {code(error)}" for where, error in sorted(errors))
 
 
-def _cells(row: ShapeRow, sides: list[str]) -> list[str]:
+def _cells(row: ShapeRow, sides: list[str], compared: SnapshotTaken | None) -> list[str]:
     here = _figures(row.here, sides)
     if row.there is None:
         return [row.case.shape, *here]
     pairs = zip(_figures(row.there, sides), here, strict=True)
-    differences = (row.here.values, row.here.gradients)
-    return [
-        row.case.shape,
-        *(f"{old} → {new}" for old, new in pairs),
-        *map(_difference, differences),
-    ]
+    differences = (compared.values, compared.gradients) if compared else (None, None)
+    return [row.case.shape, *(f"{old} → {new}" for old, new in pairs), *map(_difference, differences)]
 
 
 def _difference(compared: Compared | None) -> str:

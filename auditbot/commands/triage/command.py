@@ -68,6 +68,7 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
                 applier = Applier(client, repository, config)
             web_url = check_repository(client, repository) if repository else None
         audit = replace(_with_findings_saved(audit, request, config, out), url=workflow_run_url())
+        audit = audit.accepting(config.accepted)
         if client:
             logins = config.github.logins
             known = fetch_issues(client, audit.findings, home=repository, upstream=upstream, logins=logins)

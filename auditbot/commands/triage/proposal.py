@@ -55,7 +55,7 @@ def propose(
 
     names = {filed.state.id: _name(filed.state) for filed in board.filed}
     names |= {finding.id: f"{finding.kind} {short_name(finding)}" for finding in audit.findings}
-    warnings = [*known.warnings, *decided.problems]
+    warnings = [*known.warnings, *decided.problems, *audit.notes]
     if audit.run and audit.run.options.shard:
         warnings += audit.run.notes
     drafts = render_drafts(renderer, decided, matches)

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
+from auditbot.engine.sweep.missing_kernels import why_only_listed
 from auditbot.records.cases import FAMILIES, Case, Op, Setting
 from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
+from auditbot.records.runs import Environment
 
 
 def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
@@ -22,7 +24,12 @@ def _called(case: Case) -> str:
 
 
 def fault_symptoms(
-    op: Op, measurements: Sequence[Measurement], accepted: set[tuple[str, str]], *, confirmed: bool
+    op: Op,
+    measurements: Sequence[Measurement],
+    accepted: set[tuple[str, str]],
+    on: Environment,
+    *,
+    confirmed: bool,
 ) -> Iterator[Symptom]:
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
 
@@ -52,7 +59,12 @@ def fault_symptoms(
             and named_holders.setdefault(holder, fault.culprit.function) != fault.culprit.function
         ):
             continue
-        yield from _symptoms(op, case, fault, showed_it)
+        for symptom in _symptoms(op, case, fault, showed_it):
+            if symptom.owner == "library" and not fault.minor and (why := why_only_listed(fault, op, on)):
+                # It keeps its family, and so its id and any issue that it has.
+                evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
+                symptom = replace(symptom, evidence=evidence, tracker_only=True)
+            yield symptom
 
 
 def _holder(fault: Fault) -> tuple[str, ...]:

@@ -236,7 +236,7 @@ class SweepStages:
         accepted = accepted_arguments(self._journal.measurements())
         for name, measured in self._measured.items():
             op = self._ops[name]
-            symptoms += fault_symptoms(op, measured, accepted, confirmed=confirmed)
+            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
             symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
         return by_cause(symptoms)
 

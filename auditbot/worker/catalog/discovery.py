@@ -134,7 +134,8 @@ def _op(target: Any, names: set[str], exported: bool, source: LibrarySource) -> 
     name, *aliases = sorted(names, key=rank)
     path = getattr(inspect.getmodule(target), "__file__", None) or ""
     frame = source.frame(path, target.__qualname__, 0)
-    return Op(name, frame.function, frame.location, tuple(aliases), exported)
+    about_mps = tuple(text for text in (inspect.getdoc(target) or "").split("\n\n") if "MPS" in text)
+    return Op(name, frame.function, frame.location, tuple(aliases), exported, about_mps)
 
 
 def resolve(name: str) -> Any:

@@ -99,6 +99,11 @@ class Story:
     def section(self, heading):
         return self.tracker.body.replace("\r\n", "\n").partition(f"## {heading}")[2].partition("\n## ")[0]
 
+    @property
+    def held(self):
+        """Return the tracker's rows that a tick would file."""
+        return [line for line in self.tracker.body.splitlines() if "**held:**" in line]
+
     def line(self, words):
         """Return the tracker's one row that has these words."""
         (line,) = [

@@ -1,0 +1,47 @@
+"""Which missing kernels are only tracker lines."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from auditbot.devices.emulated.kernels import entries, support
+from auditbot.engine.sweep.faults import fault_symptoms
+from auditbot.protocol.newest_kernels import GAINED_FOR_MPS, NEWEST_TORCH
+from auditbot.records.cases import Op
+from auditbot.runs.ordering import version
+from tests.support.github import sweeps
+
+
+@pytest.mark.parametrize(
+    ("kernel", "torch_version", "docs", "fallback", "why"),
+    [
+        ("_linalg_eigh.eigenvalues", "2.13.0", "", False, "has the kernel"),
+        ("_linalg_eigh.eigenvalues", f"{NEWEST_TORCH}.0", "", False, None),
+        ("channel_shuffle", "2.13.0", "", False, None),
+        ("channel_shuffle", "2.13.0", "", True, "through the CPU"),
+        ("channel_shuffle", "2.13.0", "MPS has no ``channel_shuffle``.", False, "documentation"),
+        ("channel_shuffle", "2.13.0", "On MPS, set PYTORCH_ENABLE_MPS_FALLBACK=1.", False, "documentation"),
+        ("channel_shuffle", "2.13.0", "MPS does not support float64.", False, None),
+    ],
+)
+def test_it_is_listed_under_the_same_id(kernel, torch_version, docs, fallback, why):
+    found = sweeps.missing_kernel(kernel)
+    fault = replace(found.evidence.fault, aten_op=found.aten_op, fallback=fallback)
+    measured = [sweeps.measurement(found.sightings[0], "fail", faults=(fault,))]
+    op = Op(found.subjects[0], found.culprit, found.location, about_mps=(docs,))
+    on = sweeps.sweep(torch=torch_version).run.environment
+    [symptom] = fault_symptoms(op, measured, set(), on, confirmed=False)
+    assert (symptom.tracker_only, symptom.family) == (why is not None, "")
+    assert why is None or why in symptom.evidence.fault.minor
+
+
+def test_the_table_agrees_with_the_installed_torch():
+    supports = (support(name) for name in entries() if name.partition(".")[0] in GAINED_FOR_MPS)
+    missing = {name.partition(".")[0] for how, name in supports if how == "missing"} & GAINED_FOR_MPS
+    release = version(torch.__version__).release[:2]
+    if release >= version(NEWEST_TORCH).release:
+        assert not missing
+    elif release == (2, 13):
+        assert missing == GAINED_FOR_MPS
+    else:
+        pytest.skip("the table says nothing about this torch")
