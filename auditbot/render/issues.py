@@ -42,6 +42,9 @@ class Renderer:
         self, finding: Finding, match: Match | None = None, *, brief: bool = False
     ) -> tuple[str, str]:
         """Return a finding's title and evidence."""
+        members = finding.members if isinstance(finding, Group) else ()
+        if members:  # Its files in the run folder are named after the member whose evidence it shows.
+            finding = replace(finding, id=members[0].id)
         run, op = self.audit.run, wording.main_op(finding)
         return self.templates.render_issue(
             wording.template_of(finding),
@@ -63,7 +66,7 @@ class Renderer:
             busiest=busiest(finding),
             lost=time_lost(finding),
             estimated=time_estimated(finding),
-            places=[(place_of(m), m) for m in finding.members] if isinstance(finding, Group) else [],
+            places=[(place_of(m), m) for m in members],
             run_url=self.audit.url,
             related=[issue.reference for issue in match.issues] if match else [],
         )

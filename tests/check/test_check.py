@@ -14,9 +14,10 @@ def test_it_exits_1_while_the_finding_remains():
     assert "MPS time" not in done.stdout
 
 
-def test_it_exits_0_once_fixed_and_shows_the_difference():
+def test_it_shows_the_gain_and_fails_a_fix_that_draws_other_pixels():
     done = auditbot("check", "kornia.utils.draw_line", *EMULATED, "--against", old_kornia())
-    assert done.returncode == 0
+    assert done.returncode == 1
+    assert ": no finding.\n\n**The results differ**" in done.stdout
     [row] = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| 1024x1024")]
     before, after = (int(count.replace(",", "")) for count in row[3].split(" → "))
     assert before > 2000 > 20 > after

@@ -87,7 +87,9 @@ def files_in(folder):
 
 def test_only_a_true_fix_passes_and_the_checkout_is_untouched(checkout, tmp_path):
     config = tmp_path / "config.yaml"
-    config.write_text("workers: {count: 1}\naccepted: [{op: '*.deliberate', reason: it is meant}]")
+    config.write_text(
+        "workers: {count: 1}\ntiming: {min_samples: 1}\naccepted: [{op: '*.deliberate', reason: it is meant}]"
+    )
     request = SweepRequest(device="emulated-mps", library="tints", settings=(Setting.PLAIN,))
     statuses = {
         "mended": 0,

@@ -114,7 +114,7 @@ def test_held_bugs_come_first_with_place_and_remedy_and_weak_lines_fold(story):
     story.configure(max_new=0)
     story.sweep(bug("Faint", tracker_only=True), bug("RandomShear"))
     shown, folded = story.section("A.").split("<details>")
-    assert not missing(shown, "`RandomShear` fails", "ops.py:42", "on the input's device", "**held:** over")
+    assert not missing(shown, "`RandomShear` fails", "ops.py:42", "where the input is", "**held:** over")
     assert "Faint" in folded
 
 

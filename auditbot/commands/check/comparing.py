@@ -44,7 +44,7 @@ class Outcome:
 
 def shape_rows(measurements: Sequence[Measurement], worker: Worker, other: Worker | None) -> list[ShapeRow]:
     return [
-        ShapeRow(case, _snapshot(worker, Snapshot(case)), other and _snapshot(other, Snapshot(case)))
+        ShapeRow(case, _snapshot(worker, Snapshot(case)), _snapshot(other, Snapshot(case)) if other else None)
         for case in _first_call(measurements)
     ]
 
