@@ -164,6 +164,7 @@ class Compared(Record):
 
 class SnapshotTaken(Message):
     error: str | None = None
+    is_unknown: bool = False  # the error says nothing about the code, as with a lack of memory
     seconds: dict[str, float] = {}  # the median of one call, by device type
     counts: Counts | None = None
     values: Compared | None = None  # with those in the other file

@@ -10,7 +10,7 @@ from auditbot.records.findings import Finding
 _DIMENSIONS = re.compile(r"_?[23]d", re.IGNORECASE)
 # In characters. Shorter lines are alike by chance: in one file, and anywhere in the library.
 _MIN_LINE, _MIN_COPIED_LINE = 20, 50
-_MIN_LIKENESS = 0.7
+_MIN_LIKENESS = 0.6  # difflib's own bar for a close match
 
 
 def sets_of_siblings(findings: Iterable[Finding]) -> list[list[Finding]]:

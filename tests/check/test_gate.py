@@ -88,7 +88,9 @@ def files_in(folder):
 def test_only_a_true_fix_passes_and_the_checkout_is_untouched(checkout, tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(
-        "workers: {count: 1}\ntiming: {min_samples: 1}\naccepted: [{op: '*.deliberate', reason: it is meant}]"
+        "workers: {count: 1}\n"
+        "devices: {emulated-mps: {work_gb: 0.001}}  # so no large shapes\n"
+        "accepted: [{op: '*.deliberate', reason: it is meant}]"
     )
     request = SweepRequest(device="emulated-mps", library="tints", settings=(Setting.PLAIN,))
     statuses = {

@@ -116,7 +116,7 @@ def test_an_unreadable_marker_leaves_that_issue_alone_and_is_reported(story, whi
 def test_a_marker_in_someone_elses_issue_is_not_trusted(story):
     story.sweep(SHEAR)
     forged = story.world.add("Mine", story.tracker.body, author=PERSON).close()
-    assert story.sweep(SHEAR, bug("RandomSnow")).count("create") == 1
+    assert story.sweep(SHEAR, bug("RandomSnow", culprit="snow")).count("create") == 1
     assert story.writes_to(forged) == []
 
 

@@ -11,8 +11,6 @@ from auditbot.protocol.messages import FindCalls, Measured, Snapshot, SnapshotTa
 from auditbot.records.cases import Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.measurements import Measurement
 
-DIED = "the process died, or hung"
-
 
 @dataclass(frozen=True)
 class ShapeRow:
@@ -32,7 +30,7 @@ class Outcome:
 
     @property
     def is_unknown(self) -> bool:
-        return self.here is not None and self.here.error == DIED
+        return self.here is not None and self.here.is_unknown
 
     @property
     def differs(self) -> bool:
@@ -95,4 +93,8 @@ def _outcome(case: Case, worker: Worker, other: Worker) -> Outcome:
 def _snapshot(worker: Worker, request: Snapshot) -> SnapshotTaken:
     worker.use_for_timing()
     reply = worker.ask(request, worker.config.sweep.timeout_s)
-    return reply if isinstance(reply, SnapshotTaken) else SnapshotTaken(error=DIED)
+    return (
+        reply
+        if isinstance(reply, SnapshotTaken)
+        else SnapshotTaken(error="the process died, or hung", is_unknown=True)
+    )

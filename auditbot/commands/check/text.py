@@ -48,7 +48,7 @@ def _changes(checked: Checked) -> Iterator[str]:
         yield f"No output or gradient changed in the {len(compared)} cases that both checkouts run."
     for outcome in checked.outcomes:
         if outcome.here and outcome.is_unknown:
-            yield f"- Not compared {where_it_ran(outcome.case)}: {outcome.here.error}"
+            yield f"- Not compared {where_it_ran(outcome.case)}: {code(outcome.here.error)}"
 
 
 def _source(case: Case) -> str:

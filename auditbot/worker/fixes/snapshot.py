@@ -6,9 +6,10 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from auditbot.protocol.error_kinds import describe
+from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.messages import Compared, Snapshot, SnapshotTaken
 from auditbot.records.cases import Case
+from auditbot.records.reasons import Reason
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.core.tensors import named_tensors
 from auditbot.worker.fixes.verifying import Scenario, results_of
@@ -20,6 +21,8 @@ from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
 Tensors = dict[str, Tensor]
 Results = tuple[Tensors, Tensors | None]  # the values, and the gradients unless the backward pass failed
 
+_MACHINES = (Reason.OUT_OF_MEMORY, Reason.MACHINE)
+
 
 def snapshot(request: Snapshot, bench: Bench) -> SnapshotTaken:
     case = request.case
@@ -28,7 +31,7 @@ def snapshot(request: Snapshot, bench: Bench) -> SnapshotTaken:
             return SnapshotTaken(counts=count(case, bench), seconds=_seconds(case, bench))
         ours = {CPU: _results(case, CPU, bench)}
     except CASE_ERRORS as error:
-        return SnapshotTaken(error=describe(error))
+        return SnapshotTaken(error=describe(error), is_unknown=classify_error(error) in _MACHINES)
     if not case.random:  # A fix may draw on another device than before.
         with suppress(*CASE_ERRORS):  # The sweep reports what fails on the device.
             ours[bench.device.type] = _results(case, bench.device.type, bench)
