@@ -103,7 +103,7 @@ class WriteCall(CallJob):
 
 
 class Snapshot(Message):
-    """Save a case's values and gradients to a file, or compare them with those in another."""
+    """Count and time a case. With a file, save its values and gradients there, or compare them."""
 
     case: Case
     save_to: str | None = None
@@ -164,6 +164,7 @@ class Compared(Record):
 
 class SnapshotTaken(Message):
     error: str | None = None
+    is_unknown: bool = False  # the error says nothing about the code, as with a lack of memory
     seconds: dict[str, float] = {}  # the median of one call, by device type
     counts: Counts | None = None
     values: Compared | None = None  # with those in the other file

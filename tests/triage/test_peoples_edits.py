@@ -66,7 +66,7 @@ def test_what_a_person_does_while_the_bot_runs_survives(story):
     story.github.fail("GET kornia/kornia", action=meanwhile)
     assert story.sweep(*findings, version="0.9.0") == ["update", "hold"]
     assert story.issue.body.endswith("A note.")
-    assert "- [x]" in story.section("Held")
+    assert "- [x]" in "".join(story.held)
 
 
 @pytest.mark.parametrize("deed", ["withdraws", "deletes", "transfers", "empties"])
@@ -116,7 +116,7 @@ def test_an_unreadable_marker_leaves_that_issue_alone_and_is_reported(story, whi
 def test_a_marker_in_someone_elses_issue_is_not_trusted(story):
     story.sweep(SHEAR)
     forged = story.world.add("Mine", story.tracker.body, author=PERSON).close()
-    assert story.sweep(SHEAR, bug("RandomSnow")).count("create") == 1
+    assert story.sweep(SHEAR, bug("RandomSnow", culprit="snow")).count("create") == 1
     assert story.writes_to(forged) == []
 
 
