@@ -55,6 +55,7 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
             return with_totals(run, measurements), findings
 
         sweep = runner.measure(run, out, stages)
+        folder.write_fixes(out, sweep.findings)
         write_known_calls(out, known, sweep)
     _report(sweep.run, ops, out)
     return sweep

@@ -6,7 +6,8 @@ from auditbot.config import Config
 from auditbot.records.base import Record, Step, to_json
 from auditbot.records.calls import AtenCall
 from auditbot.records.cases import Case, Op
-from auditbot.records.explanations import Rewrite
+from auditbot.records.explanations import RegressionTest, Rewrite
+from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Counts, Fault, Measurement
 from auditbot.records.reasons import Reason, Unknown
 from auditbot.records.replays import Replayed
@@ -79,6 +80,41 @@ class Verify(CaseJob):
     rewrite: Rewrite
     small_cases: list[Case]
     timed_case: Case | None
+    step = "verify"
+
+
+class WriteTest(CaseJob):
+    fault: Fault
+    setting: TrySetting | None  # the job that showed it
+    step = "propose"
+
+
+class RunTest(CaseJob):
+    test: RegressionTest
+    step = "verify"
+
+
+class ProposeRepairs(CaseJob):
+    fault: Fault
+    step = "propose"
+
+
+class Recheck(Record):
+    job: Probe | TrySetting
+    had: list[str]  # the causes of its faults in the sweep
+
+
+class VerifyPatch(CaseJob, kw_only=True):
+    """A cause is a fault's kind and its culprit, with a space between."""
+
+    rewrite: Rewrite
+    kind: Kind
+    cause: str  # the one to mend
+    test: str | None
+    small_cases: list[Case]  # to compare in many ways; empty if `Verify` has done that
+    affected: list[Case]  # one for each op
+    rechecks: list[Recheck]
+    known: list[str]  # all causes in the sweep
     step = "verify"
 
 
@@ -176,19 +212,8 @@ class Measured(Message):
     request: int  # which of this worker's requests it answers, counting from 1
 
 
-Job = (
-    FindCalls
-    | Probe
-    | TrySetting
-    | Count
-    | Time
-    | Attribute
-    | Propose
-    | Verify
-    | Replay
-    | TimeCall
-    | WriteCall
-)
+FixJob = Propose | Verify | WriteTest | RunTest | ProposeRepairs | VerifyPatch
+Job = FindCalls | Probe | TrySetting | Count | Time | Attribute | FixJob | Replay | TimeCall | WriteCall
 Request = Start | Survey | Conditions | Snapshot | Job
 Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | SnapshotTaken | Measured
 

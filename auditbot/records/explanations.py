@@ -1,6 +1,7 @@
-"""Why an op is slow, and the rewrites that were tried on it."""
+"""Why an op is slow or fails, the test that shows it, and the rewrites that were tried on it."""
 
 from statistics import median
+from typing import Literal
 
 from auditbot.records.base import Frame, Record
 from auditbot.records.cases import Case
@@ -60,6 +61,20 @@ class Suspect(Record):
     source: str
 
 
+class Stray(Record):
+    """Where the tensor with the wrong device or dtype comes from."""
+
+    frame: Frame
+    how: Literal["made", "kept", "given"]  # by a call, in an attribute of a module, or as an argument
+    name: str | None = None  # of the attribute or the parameter
+
+
+class RegressionTest(Record):
+    source: str  # a whole pytest file
+    case: Case  # the lines that it runs, which may be shorter than those of the sweep
+    failure: str = ""  # what it raised in a fresh process
+
+
 class Edit(Record, order=True):
     """New text for a span of a file. Lines count from 1, and columns in bytes from 0, as in `ast`."""
 
@@ -107,3 +122,5 @@ class Fix(Record, kw_only=True):
     gradient_difference: float | None
     checked: tuple[str, ...]
     unchecked: tuple[str, ...]
+    on_a_copy: bool = False  # it also passed as a patch of a copy of the source, in a fresh process
+    left: tuple[Frame, ...] = ()  # the function's other calls of the kernel, which it does not change

@@ -7,7 +7,16 @@ from msgspec.structs import replace
 from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
 from auditbot.records.cases import FAMILIES, NO_CALL, CallId, Case, Setting
 from auditbot.records.digests import short_hash
-from auditbot.records.explanations import Attribution, Fix, KernelTime, Suspect, Upload, Waste
+from auditbot.records.explanations import (
+    Attribution,
+    Fix,
+    KernelTime,
+    RegressionTest,
+    Stray,
+    Suspect,
+    Upload,
+    Waste,
+)
 from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Counts, Fault, Timing
 from auditbot.records.replays import ReplayEvidence
@@ -68,6 +77,8 @@ class Evidence(Record, kw_only=True):
     suspect: Suspect | None = None
     imported: str | None = None  # for a library that cannot be imported, the versions in which it could
     fixes: tuple[Fix, ...] = ()  # best first
+    stray: Stray | None = None
+    test: RegressionTest | None = None
     replay: ReplayEvidence | None = None
 
 

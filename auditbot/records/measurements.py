@@ -8,7 +8,17 @@ from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, Step
 from auditbot.records.cases import Call, Case
-from auditbot.records.explanations import Attribution, Estimate, Fix, Rewrite, Suspect, Upload, Waste
+from auditbot.records.explanations import (
+    Attribution,
+    Estimate,
+    Fix,
+    RegressionTest,
+    Rewrite,
+    Stray,
+    Suspect,
+    Upload,
+    Waste,
+)
 from auditbot.records.kinds import Kind
 from auditbot.records.reasons import Reason, Unknown, code_of_released
 from auditbot.records.replays import Replayed
@@ -149,6 +159,8 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     attribution: Attribution | None = None
     rewrites: tuple[Rewrite, ...] = ()
     fix: Fix | None = None  # from the verify step; a rejected rewrite is unknown, with the reason
+    stray: Stray | None = None
+    test: RegressionTest | None = None
 
     def __post_init__(self) -> None:
         if self.reason and not self.code:

@@ -4,13 +4,15 @@ To add one, write a function like these and list it under `explain.patterns` in 
 """
 
 import ast
+import copy
 from collections.abc import Iterator
 from string import ascii_lowercase
 
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import classify_error
-from auditbot.rewrites.sites import Site, atom
+from auditbot.rewrites.scopes import called_name
+from auditbot.rewrites.sites import Site, atom, edit_of
 
 Proposals = Iterator[tuple[str, str]]
 
@@ -55,27 +57,53 @@ def contract_before_gathering(site: Site) -> Proposals:
 
 
 def round_trip(site: Site) -> Proposals:
+    """It edits the function's other calls of that name too, since a branch that did not run would raise."""
     if site.error is None or classify_error(site.error) != "missing-op":
         return
-    call = ast.parse(ast.unparse(site.node), mode="eval").body
-    assert isinstance(call, ast.Call)
-    operands = [*site.operands(call), *(keyword.value for keyword in call.keywords)]
-    tensors = [node for node in operands if isinstance(site.value_of(node), Tensor)]
-    if not tensors:
+    values = [site.value_of(node) for node in _all_operands(site, site.node)]
+    places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
+    if not places:
         return
-    device = f"{atom(tensors[0])}.device"
+    device_type = values[places[0]].device.type
+    is_single = isinstance(site.value_of(_on_cpu(site, site.node, places, device_type)[0]), Tensor)
+
+    def there_and_back(call: ast.Call) -> str:
+        on_cpu, device = _on_cpu(site, call, places, device_type)
+        source = ast.unparse(on_cpu).replace("'cpu' if ", '"cpu" if ')
+        return f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
+
+    nodes = list(ast.walk(site.function))
+    # A list has no named parts, as in `eigh(x).eigenvalues`.
+    unfit = [site.node, *(node.value for node in nodes if isinstance(node, ast.Attribute) and not is_single)]
+    for call in (node for node in nodes if isinstance(node, ast.Call) and node not in unfit):
+        if called_name(call) == called_name(site.node) and len(_all_operands(site, call)) > places[-1]:
+            site.elsewhere.append(edit_of(call, there_and_back(call)))
+    summary = f"On {device_type.upper()}, run that call on the CPU and move its result back"
+    yield summary, there_and_back(site.node)
+
+
+def _all_operands(site: Site, call: ast.Call) -> list[ast.expr]:
+    return [*site.operands(call), *(keyword.value for keyword in call.keywords)]
+
+
+def _on_cpu(site: Site, original: ast.Call, places: list[int], device_type: str) -> tuple[ast.expr, str]:
+    """Return a call whose operands at these places leave that one type of device, and where they were."""
+    call = copy.deepcopy(original)
+    tensors = [_all_operands(site, call)[place] for place in places]
+    like = tensors[0]
+    if isinstance(like, ast.Subscript) and isinstance(like.slice, ast.Slice | ast.Tuple):
+        like = like.value  # A slice is on the device of the whole.
+    device = f"{atom(like)}.device"
+    target = f"'cpu' if {atom(like)}.is_{device_type} else {device}"
 
     class OnCpu(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:
             if isinstance(node, ast.expr) and node in tensors:
-                return ast.parse(f"{atom(node)}.cpu()", mode="eval").body
+                return ast.parse(f"{atom(node)}.to({target})", mode="eval").body
             return self.generic_visit(node)
 
-    on_cpu = ast.parse(ast.unparse(OnCpu().visit(call)), mode="eval").body
-    source = ast.unparse(on_cpu)
-    is_single = isinstance(site.value_of(on_cpu), Tensor)
-    back = f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
-    yield "Run that call on the CPU, and move its result back", back
+    OnCpu().visit(call)
+    return call, device
 
 
 def _promoted(site: Site, left: ast.expr, right: ast.expr) -> str:

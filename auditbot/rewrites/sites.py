@@ -23,6 +23,7 @@ class Site:
     frame: FrameType
     inlined: list[ast.stmt] = field(default_factory=list)
     preamble: str | None = None  # a statement that the replacement needs before it
+    elsewhere: list[Edit] = field(default_factory=list)  # of other calls, which need the same change
 
     def value_of(self, node: ast.expr) -> Any:
         return eval(ast.unparse(node), self.frame.f_globals, dict(self.frame.f_locals))
@@ -53,7 +54,7 @@ class Site:
             statement = _statement_holding(self.node, self.function)
             line, column = statement.lineno, statement.col_offset
             dropped.append(Edit(line, column, line, column, f"{self.preamble}\n{' ' * column}"))
-        return [*dropped, edit_of(self.node, replacement)]
+        return [*dropped, *self.elsewhere, edit_of(self.node, replacement)]
 
 
 # A pattern takes a site, and yields a summary and a replacement expression for each rewrite that fits.

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -27,12 +28,14 @@ PLAN = "plan.json"
 COMPARISON = "compare.json"
 REPORT = "report.html"
 DRAFTS = "drafts"
+FIXES = "fixes"
 RECORDING = "recorded-calls"
 PARTIAL_RECORDING = f"{RECORDING}.partial"
 BASELINE = "baseline"  # the sweep that the Action compares this one with
 PREVIOUS = "previous"
 KNOWN_CALLS = "known-calls.json"  # stays in the folder when a new run replaces the old
 _PARTS_OF_A_RUN = (JOURNAL, FINDINGS, PLAN, RECORDING, COMPARISON, REPORT, RUN)
+_NAME_OF_A_FIX = re.compile(r"test_[0-9a-f]{16}\.py|[0-9a-f]{16}\.patch")
 
 _REMEDY = "Use a folder that auditbot wrote, or sweep again."
 
@@ -78,6 +81,8 @@ def set_aside(folder: Path) -> None:
     with writing_to(previous):
         previous.mkdir(exist_ok=True)
         _move_drafts(folder / DRAFTS, previous / DRAFTS)
+        for path in _own_fixes(folder):  # The findings that move have their text.
+            path.unlink()
         for name in _PARTS_OF_A_RUN:
             older = previous / name
             if older.is_dir() and not older.is_symlink():
@@ -124,6 +129,30 @@ def write_json(path: Path, record: Record) -> None:
 
 def write_findings(folder: Path, findings: Iterable[Finding]) -> None:
     write_json(folder / FINDINGS, FindingsFile(findings=tuple(findings)))
+
+
+def write_fixes(folder: Path, findings: Iterable[Finding]) -> None:
+    """Write each finding's test and its best patch, in the place of earlier ones. Other files stay."""
+    texts = {}
+    for finding in findings:
+        if evidence := finding.evidence:
+            if evidence.test:
+                texts[f"test_{finding.id}.py"] = evidence.test.source
+            if fix := next((fix for fix in evidence.fixes if fix.on_a_copy), None):
+                texts[f"{finding.id}.patch"] = f"{fix.rewrite.diff}\n"
+    with writing_to(folder / FIXES):
+        for path in _own_fixes(folder):
+            path.unlink()
+        if (folder / FIXES).is_symlink():
+            (folder / FIXES).unlink()
+        for name in filter(_NAME_OF_A_FIX.fullmatch, texts):
+            (folder / FIXES).mkdir(exist_ok=True)
+            write_text(folder / FIXES / name, texts[name])
+
+
+def _own_fixes(folder: Path) -> list[Path]:
+    files = [] if (folder / FIXES).is_symlink() else (folder / FIXES).glob("*")
+    return [path for path in files if _NAME_OF_A_FIX.fullmatch(path.name) and not path.is_dir()]
 
 
 def read_findings(path: Path) -> tuple[Finding, ...]:

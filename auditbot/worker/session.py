@@ -28,6 +28,9 @@ from auditbot.worker.catalog.search import find_calls
 from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.core.bench import CASE_ERRORS, Bench, Refused
 from auditbot.worker.fixes.proposing import propose
+from auditbot.worker.fixes.regression import run_test, write_test
+from auditbot.worker.fixes.repairing import propose_repairs
+from auditbot.worker.fixes.trying_patches import verify_patch
 from auditbot.worker.fixes.verifying import snapshot, verify
 from auditbot.worker.measure.attribution import attribute
 from auditbot.worker.measure.counts import count
@@ -95,10 +98,25 @@ class Session:
                 return replace(taken, timing=time_case(case, bench))
             case messages.Attribute():
                 return replace(taken, attribution=attribute(case, bench))
-            case messages.Propose():
-                return replace(taken, rewrites=tuple(propose(case, job.culprit, bench)))
-            case messages.Verify():
-                return replace(taken, fix=verify(job.rewrite, job.small_cases, job.timed_case, bench))
+        return _about_a_fix(job, bench)
+
+
+def _about_a_fix(job: messages.FixJob, bench: Bench) -> Measurement:
+    case, taken = job.case, messages.answer_to(job)
+    match job:
+        case messages.Propose():
+            return replace(taken, rewrites=tuple(propose(case, job.culprit, bench)))
+        case messages.Verify():
+            return replace(taken, fix=verify(job.rewrite, job.small_cases, job.timed_case, bench))
+        case messages.WriteTest():
+            return replace(taken, test=write_test(job, bench))
+        case messages.RunTest():
+            return replace(taken, test=run_test(job.test, bench))
+        case messages.ProposeRepairs():
+            stray, rewrites = propose_repairs(case, job.fault, bench)
+            return replace(taken, stray=stray, rewrites=tuple(rewrites))
+        case messages.VerifyPatch():
+            return replace(taken, fix=verify_patch(job, bench))
 
 
 def can_start_before_forking(config: Config) -> bool:

@@ -11,6 +11,7 @@ from auditbot.engine.pool.pool import Ask, Pool
 from auditbot.engine.sweep.explaining import find_fixes, may_have_a_fix, with_fixes, worth_attributing
 from auditbot.engine.sweep.faults import accepted_arguments, fault_symptoms
 from auditbot.engine.sweep.known_calls import KnownCall, missing_from
+from auditbot.engine.sweep.mending import Mending
 from auditbot.engine.sweep.speed import kernel_alone, speed_symptoms
 from auditbot.protocol.cases import at_sizes, make_case, volume
 from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time, TrySetting
@@ -204,7 +205,7 @@ class SweepStages:
             self._pool.run_alone("Confirming times", causes, again, confirms=True)
 
     def _fix(self, causes: list[list[Symptom]]) -> None:
-        """Add verified rewrites to the symptom that each cause shows."""
+        """Add a failing test and verified rewrites to the symptom that each cause shows."""
 
         def fix(cause: list[Symptom], ask: Ask) -> None:
             calls = calls_of(self._measured[cause[0].case.op])
@@ -214,6 +215,7 @@ class SweepStages:
             self._pool.run_alone(
                 "Trying rewrites", [cause for cause in causes if may_have_a_fix(cause[0])], fix
             )
+            Mending(self._measured, self._pool, self._setting_job).run(causes)
 
     def _kernel_cases(self, symptom: Symptom) -> list[Case]:
         """Return the slow kernel's call alone, at each shape of the op's call."""

@@ -4,12 +4,18 @@ import difflib
 import importlib
 import inspect
 import linecache
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
+from msgspec.structs import replace
+
 from auditbot.records.explanations import Edit, Rewrite
+
+_NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 
 def function_named(name: str) -> FunctionType:
@@ -34,12 +40,20 @@ def edited(source: str, edits: Iterable[Edit]) -> str:
     return b"".join(lines).decode()
 
 
+def edited_file(path: Path, edits: Iterable[Edit]) -> str:
+    """Keep the file's line ends, or `git apply` would refuse the diff."""
+    source = path.read_bytes().decode()
+    ending = "\r\n" if "\r\n" in source else "\n"
+    return edited(source, [replace(edit, text=edit.text.replace("\n", ending)) for edit in edits])
+
+
 def make_rewrite(
     summary: str, name: str, file: str, edits: Iterable[Edit], default: tuple[str, str] | None = None
 ) -> Rewrite:
-    source, in_order = source_of_file(function_named(name)), tuple(sorted(edits))
-    old, new = source.splitlines(), edited(source, in_order).splitlines()
-    diff = "\n".join(difflib.unified_diff(old, new, f"a/{file}", f"b/{file}", n=2, lineterm=""))
+    path, in_order = Path(function_named(name).__code__.co_filename), tuple(sorted(edits))
+    old, new = (re.findall(r".*\n|.+", edited_file(path, some)) for some in ((), in_order))
+    lines = difflib.unified_diff(old, new, f"a/{file}", f"b/{file}")
+    diff = "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines).removesuffix("\n")
     return Rewrite(summary=summary, function=name, file=file, edits=in_order, diff=diff, default=default)
 
 

@@ -28,7 +28,7 @@ from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
 
 TIED_VALUES = "tied values"
 
-_NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
+NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Scenario:
     seed: int = 0
     change: Callable[[Tensor], Tensor] | None = None  # applied to each input shaped like the first
     dtype: torch.dtype = torch.float32
+
+    @property
+    def is_float32(self) -> bool:
+        return self.dtype == torch.float32
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
         value_difference=max(check.value_differences),
         gradient_difference=max(check.gradient_differences, default=None),
         checked=tuple(name + reservation for name, reservation in check.checked.items()),
-        unchecked=(*dict.fromkeys(check.unchecked), *_NEVER_CHECKED),
+        unchecked=(*dict.fromkeys(check.unchecked), *NEVER_CHECKED),
     )
 
 
@@ -177,7 +181,7 @@ class _Check:
             on_device = self._original(trial, device_type)
         if on_device:
             self._compare(trial, device_type, on_device, needs_backward=False)
-        elif trial.dtype == torch.float32:
+        elif trial.is_float32:
             raise Rejected(f"with {trial.name} the op fails on {device_type} for another reason too")
         else:
             self.unchecked.append(f"{trial.name} on {device_type.upper()}")
@@ -197,25 +201,25 @@ class _Check:
                 new = results_of(trial, device_type, self.bench)
         except CASE_ERRORS as error:
             raise Rejected(f"{where} it raises {describe(error):.200}") from None
-        values = _difference(old.values, new.values, f"{where} the values differ")
+        values = difference(old.values, new.values, f"{where} the values differ")
         gradients = []
         if new.gradients is None and not needs_backward:
             self.unchecked.append(f"gradients on {device_type.upper()}, whose backward pass fails")
         elif old.gradients is not None:
             try:
-                gradients = _difference(old.gradients, new.gradients, f"{where} the gradients differ")
+                gradients = difference(old.gradients, new.gradients, f"{where} the gradients differ")
             except Rejected:
                 # A library's own alternative may give the gradient to another of several equal values.
                 if not (self.is_librarys_own and trial.name == TIED_VALUES):
                     raise
                 self.checked[trial.name] = " (where the gradients differ: only the values agree)"
                 return
-        if trial.dtype == torch.float32:
+        if trial.is_float32:
             self.value_differences += values
             self.gradient_differences += gradients
 
 
-def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
+def difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
     """Return the largest absolute difference, if there are tensors. Raise Rejected unless they agree."""
     verdict, largest = judge_edit(old, new)
     if verdict != SAME:

@@ -1,0 +1,170 @@
+"""The stages that give an issue its failing test and its verified patch."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from auditbot.engine.findings import Symptom
+from auditbot.engine.pool.pool import Ask, Pool
+from auditbot.protocol.cases import make_case, other_small_case
+from auditbot.protocol.messages import (
+    Probe,
+    ProposeRepairs,
+    Recheck,
+    RunTest,
+    TrySetting,
+    VerifyPatch,
+    WriteTest,
+)
+from auditbot.records.cases import FAMILIES, Case, Placement, Setting, Shape
+from auditbot.records.explanations import Fix, Rewrite
+from auditbot.records.measurements import Fault, Measurement, calls_of
+
+SettingJob = Callable[[str, int, Placement, Setting], TrySetting]
+
+_DIED = "The process died"
+
+
+class Mending:
+    """It changes the first symptom of each cause, which is the one that an issue shows."""
+
+    def __init__(
+        self, measured: Mapping[str, list[Measurement]], pool: Pool, setting_job: SettingJob
+    ) -> None:
+        self._measured, self._pool, self._setting_job = measured, pool, setting_job
+        faults = (fault for each in measured.values() for m in each for fault in m.faults)
+        self._known = sorted(set(map(_cause, faults)))
+
+    def run(self, causes: Sequence[list[Symptom]]) -> None:
+        causes = [cause for cause in causes if cause[0].owner == "library" and not cause[0].tracker_only]
+        candidates = {id(cause): [fix.rewrite for fix in cause[0].evidence.fixes] for cause in causes}
+
+        def prepare(cause: list[Symptom], ask: Ask) -> None:
+            candidates[id(cause)] += self._prepare(cause, ask)
+
+        def verify(cause: list[Symptom], ask: Ask) -> None:
+            self._verify(cause, candidates[id(cause)], ask)
+
+        self._stage("Writing tests", [cause for cause in causes if _has_a_test(cause[0])], prepare)
+        self._stage("Running tests", [c for c in causes if c[0].evidence.test], _run_test, fresh=True)
+        rounds = 0
+        while waiting := [cause for cause in causes if candidates[id(cause)]]:
+            rounds += 1  # Each patch needs a fresh process, so a round tries one for each cause.
+            self._stage(f"Verifying patches, round {rounds}", waiting, verify, fresh=True)
+
+    def _stage(
+        self,
+        title: str,
+        causes: list[list[Symptom]],
+        task: Callable[[list[Symptom], Ask], None],
+        *,
+        fresh: bool = False,
+    ) -> None:
+        if causes:
+            self._pool.run(title, causes, task, confirms=fresh)
+
+    def _prepare(self, cause: list[Symptom], ask: Ask) -> tuple[Rewrite, ...]:
+        """Add the test and the stray tensor's place, and return the repairs to try."""
+        case, fault = cause[0].case, cause[0].evidence.fault
+        assert fault
+        test = ask(WriteTest(case, fault, self._job_of(case) if fault.case else None)).test
+        _add(cause, test=test)
+        if not _may_have_a_repair(case, fault):
+            return ()
+        proposed = ask(ProposeRepairs(fault.case or case, fault))
+        _add(cause, stray=proposed.stray)
+        return proposed.rewrites
+
+    def _job_of(self, case: Case) -> TrySetting:
+        return self._setting_job(case.op, case.call, case.placement, case.setting)
+
+    def _verify(self, cause: list[Symptom], candidates: list[Rewrite], ask: Ask) -> None:
+        rewrite, shown = candidates.pop(0), cause[0]
+        fixes, test = shown.evidence.fixes, shown.evidence.test
+        earlier = next((fix for fix in fixes if fix.rewrite == rewrite), None)
+        if not earlier and not test:
+            candidates.clear()  # Nothing would show that it mends anything.
+            return
+        fix = ask(self._patch_job(cause, rewrite, is_compared=earlier is not None)).fix
+        if earlier:
+            kept = (_joined(each, fix) if each is earlier else each for each in fixes)
+            _add(cause, fixes=tuple(filter(None, kept)))
+        elif fix:
+            _add(cause, fixes=(fix,))
+            candidates.clear()
+
+    def _patch_job(self, cause: list[Symptom], rewrite: Rewrite, *, is_compared: bool) -> VerifyPatch:
+        shown = cause[0]
+        small = [] if is_compared else self._small_cases(shown.case)
+        return VerifyPatch(
+            shown.case,
+            rewrite=rewrite,
+            kind=shown.kind,
+            cause=_cause(shown.evidence.fault) if shown.evidence.fault else "",
+            test=shown.evidence.test.source if shown.evidence.test else None,
+            small_cases=small,
+            affected=[self._small_cases(symptom.case)[0] for symptom in cause],
+            rechecks=[recheck for symptom in cause for recheck in self._rechecks(symptom, symptom is shown)],
+            known=self._known,
+        )
+
+    def _small_cases(self, case: Case) -> list[Case]:
+        call = calls_of(self._measured[case.op])[case.call]
+        other = [other_small_case(case.op, call, case.placement, case.call)] if call.sizes else []
+        return [make_case(case.op, call, case.placement, index=case.call), *other]
+
+    def _rechecks(self, symptom: Symptom, is_shown: bool) -> Iterator[Recheck]:
+        """Yield the op's probes that showed the fault, and its other plain ones of that call.
+
+        The op that the issue shows also runs its other calls, and that call's settings.
+        """
+        own = _cause(symptom.evidence.fault) if symptom.evidence.fault else None
+        for m in self._measured[symptom.case.op]:
+            if not m.case or m.step != "probe" or m.confirms or not (m.faults or m.ran_to_its_end):
+                continue
+            had = [_cause(fault) for fault in m.faults]
+            is_plain, is_same_call = m.case.setting == Setting.PLAIN, m.case.call == symptom.case.call
+            is_near = (is_plain or is_same_call) if is_shown else (is_plain and is_same_call)
+            is_wanted = own in had or (is_near and m.case.shape == Shape.BASE)
+            if is_wanted and not any(fault.fatal and _cause(fault) != own for fault in m.faults):
+                yield Recheck(Probe(m.case, seeds=1) if is_plain else self._job_of(m.case), had)
+
+
+def _cause(fault: Fault) -> str:
+    return f"{fault.kind} {fault.culprit.function if fault.culprit else ''}"
+
+
+def _has_a_test(symptom: Symptom) -> bool:
+    """A fallback is no error, and a test that hangs would stop a suite."""
+    fault = symptom.evidence.fault
+    return fault is not None and not fault.fallback and not (fault.fatal and _DIED not in fault.error)
+
+
+def _may_have_a_repair(case: Case, fault: Fault) -> bool:
+    family = FAMILIES.get(case.setting)
+    is_fit = {"unsupported-dtype": family == "precision", "crash": family == "layout"}
+    return not fault.fatal and is_fit.get(fault.kind, fault.kind == "device-placement")
+
+
+def _run_test(cause: list[Symptom], ask: Ask) -> None:
+    """Keep the test only if a fresh process sees it fail as the finding does."""
+    test, fault = cause[0].evidence.test, cause[0].evidence.fault
+    assert test
+    assert fault
+    ran = ask(RunTest(cause[0].case, test))
+    failure = ran.test.failure if ran.test else ran.reason or ""
+    is_of_values = fault.assertion or fault.difference
+    expected = _DIED if fault.fatal else "AssertionError" if is_of_values else fault.error.partition(":")[0]
+    _add(cause, test=replace(test, failure=failure) if expected in failure else None)
+
+
+def _joined(compared: Fix, on_a_copy: Fix | None) -> Fix | None:
+    """Return a rewrite that was timed and compared, if its patch passed too."""
+    if not on_a_copy:
+        return None
+    more = (text for text in on_a_copy.unchecked if text.startswith("`"))  # These name other ops.
+    return replace(compared, on_a_copy=True, unchecked=(*more, *compared.unchecked))
+
+
+def _add(cause: list[Symptom], **evidence: object) -> None:
+    cause[0] = replace(cause[0], evidence=replace(cause[0].evidence, **evidence))
