@@ -11,7 +11,7 @@ from string import ascii_lowercase
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import classify_error
-from auditbot.rewrites.scopes import called_name
+from auditbot.rewrites.scopes import called_name, is_on_cpu_already
 from auditbot.rewrites.sites import Site, atom, edit_of
 
 Proposals = Iterator[tuple[str, str]]
@@ -76,7 +76,8 @@ def round_trip(site: Site) -> Proposals:
     # A list has no named parts, as in `eigh(x).eigenvalues`.
     unfit = [site.node, *(node.value for node in nodes if isinstance(node, ast.Attribute) and not is_single)]
     for call in (node for node in nodes if isinstance(node, ast.Call) and node not in unfit):
-        if called_name(call) == called_name(site.node) and len(_all_operands(site, call)) > places[-1]:
+        is_alike = called_name(call) == called_name(site.node) and not is_on_cpu_already(call)
+        if is_alike and len(_all_operands(site, call)) > places[-1]:
             site.elsewhere.append(edit_of(call, there_and_back(call)))
     summary = f"On {device_type.upper()}, run that call on the CPU and move its result back"
     yield summary, there_and_back(site.node)
@@ -90,9 +91,12 @@ def _on_cpu(site: Site, original: ast.Call, places: list[int], device_type: str)
     """Return a call whose operands at these places leave that one type of device, and where they were."""
     call = copy.deepcopy(original)
     tensors = [_all_operands(site, call)[place] for place in places]
-    like = tensors[0]
-    if isinstance(like, ast.Subscript) and isinstance(like.slice, ast.Slice | ast.Tuple):
-        like = like.value  # A slice is on the device of the whole.
+    match like := tensors[0]:  # These are on the device of the whole, which is shorter to name.
+        case (
+            ast.Subscript(value=whole, slice=ast.Slice() | ast.Tuple())
+            | ast.Call(func=ast.Attribute(value=whole, attr="detach" | "contiguous" | "float"), args=[])
+        ):
+            like = whole
     device = f"{atom(like)}.device"
     target = f"'cpu' if {atom(like)}.is_{device_type} else {device}"
 

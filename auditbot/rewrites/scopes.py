@@ -102,6 +102,10 @@ def called_name(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
 
 
+def is_on_cpu_already(call: ast.Call) -> bool:
+    return any(isinstance(node, ast.Call) and called_name(node) == "cpu" for node in ast.walk(call))
+
+
 def source_text(path: str, node: ast.expr | ast.stmt) -> str:
     """Return a node as its file has it, with its comments and line breaks."""
     lines = [line.encode() for line in linecache.getlines(path)[node.lineno - 1 : node.end_lineno]]

@@ -58,7 +58,7 @@ def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):
     )
     audit = sweep(tmp_path / "out", "--library", "shuffles", path=[tmp_path])
     [fix] = audit.finding("missing-op", "both")["evidence"]["fixes"]
-    assert fix["rewrite"]["diff"].count(".cpu(), 1).to(") == 2
+    assert fix["rewrite"]["diff"].count(".is_mps") == 2
     assert "a real MPS device" in fix["unchecked"]
 
 

@@ -32,6 +32,7 @@ class Mending:
         self, measured: Mapping[str, list[Measurement]], pool: Pool, setting_job: SettingJob
     ) -> None:
         self._measured, self._pool, self._setting_job = measured, pool, setting_job
+        self._rounds = 0
         faults = (fault for each in measured.values() for m in each for fault in m.faults)
         self._known = sorted(set(map(_cause, faults)))
 
@@ -47,10 +48,9 @@ class Mending:
 
         self._stage("Writing tests", [cause for cause in causes if _has_a_test(cause[0])], prepare)
         self._stage("Running tests", [c for c in causes if c[0].evidence.test], _run_test, fresh=True)
-        rounds = 0
         while waiting := [cause for cause in causes if candidates[id(cause)]]:
-            rounds += 1  # Each patch needs a fresh process, so a round tries one for each cause.
-            self._stage(f"Verifying patches, round {rounds}", waiting, verify, fresh=True)
+            self._rounds += 1  # Each patch needs a fresh process, so a round tries one for each cause.
+            self._stage(f"Verifying patches, round {self._rounds}", waiting, verify, fresh=True)
 
     def _stage(
         self,

@@ -211,11 +211,14 @@ class SweepStages:
             calls = calls_of(self._measured[cause[0].case.op])
             cause[0] = with_fixes(cause[0], find_fixes(cause[0], calls, ask), self._config)
 
-        with self._pool.using_the_reserve():
-            self._pool.run_alone(
-                "Trying rewrites", [cause for cause in causes if may_have_a_fix(cause[0])], fix
-            )
-            Mending(self._measured, self._pool, self._setting_job).run(causes)
+        mending = Mending(self._measured, self._pool, self._setting_job)
+        faults = [cause for cause in causes if cause[0].evidence.fault]
+        losses = [cause for cause in causes if not cause[0].evidence.fault]
+        with self._pool.using_the_reserve():  # Faults first: they are not timed, so the workers can stay.
+            self._pool.run("Trying workarounds", [cause for cause in faults if may_have_a_fix(cause[0])], fix)
+            mending.run(faults)
+            self._pool.run_alone("Trying rewrites", [c for c in losses if may_have_a_fix(c[0])], fix)
+            mending.run(losses)
 
     def _kernel_cases(self, symptom: Symptom) -> list[Case]:
         """Return the slow kernel's call alone, at each shape of the op's call."""

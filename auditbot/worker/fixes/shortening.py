@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from auditbot.records.cases import Case
 from auditbot.worker.core.literals import random_like
 
-_WIDTH = 100
+_WIDTH = 106
 _LONG_LITERAL = 80  # characters
 
 
@@ -44,6 +44,8 @@ def _wrapped(text: str, indent: str) -> str:
         return [*call.args, *call.keywords]
 
     call = max(calls, key=lambda call: sum(len(ast.unparse(each)) for each in arguments(call)))
+    if len(arguments(call)) < 2 and not any(node in calls for node in ast.walk(call) if node is not call):
+        return indent + text  # One plain argument reads no better on a line of its own.
     lines = [f"{_wrapped(ast.unparse(each), indent + '    ')}," for each in arguments(call)]
     start, end = text[: call.func.end_col_offset], text[call.end_col_offset :]
     return "\n".join([f"{indent}{start}(", *lines, f"{indent}){end}"])

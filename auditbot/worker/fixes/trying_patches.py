@@ -13,7 +13,7 @@ from auditbot.protocol.messages import Probe, Recheck, VerifyPatch
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Rewrite
-from auditbot.rewrites.scopes import Scope, called_name
+from auditbot.rewrites.scopes import Scope, called_name, is_on_cpu_already
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.fixes.copies import patched_copy
 from auditbot.worker.fixes.patching import function_named
@@ -70,7 +70,8 @@ def _calls_left(rewrite: Rewrite, bench: Bench) -> Iterator[Frame]:
     calls = [node for node in Scope(code, {}, {}).nodes() if isinstance(node, ast.Call)]
     edited = [c for c in calls if any((n.end_lineno, n.end_col_offset) in ends for n in (c, c.func))]
     names = set(map(called_name, edited))
-    lines = {call.func.end_lineno or 0 for call in calls if called_name(call) in names and call not in edited}
+    others = (call for call in calls if call not in edited and not is_on_cpu_already(call))
+    lines = {call.func.end_lineno or 0 for call in others if called_name(call) in names}
     return (bench.source.frame_of(code, line) for line in sorted(lines))
 
 
