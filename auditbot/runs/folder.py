@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -80,9 +80,8 @@ def set_aside(folder: Path) -> None:
     previous = folder / PREVIOUS
     with writing_to(previous):
         previous.mkdir(exist_ok=True)
-        _move_drafts(folder / DRAFTS, previous / DRAFTS)
-        for path in _own_fixes(folder):  # The findings that move have their text.
-            path.unlink()
+        _move_own(folder / DRAFTS, previous / DRAFTS, own_drafts)
+        _move_own(folder / FIXES, previous / FIXES, _own_fixes)
         for name in _PARTS_OF_A_RUN:
             older = previous / name
             if older.is_dir() and not older.is_symlink():
@@ -92,14 +91,14 @@ def set_aside(folder: Path) -> None:
                 (folder / name).rename(older)
 
 
-def _move_drafts(source: Path, target: Path) -> None:
-    for draft in own_drafts(target):
-        draft.unlink()
-    for draft in own_drafts(source):
+def _move_own(source: Path, target: Path, own_files: Callable[[Path], list[Path]]) -> None:
+    for path in own_files(target):
+        path.unlink()
+    for path in own_files(source):
         if target.is_symlink():
             target.unlink()
         target.mkdir(exist_ok=True)
-        draft.rename(target / draft.name)
+        path.rename(target / path.name)
     with suppress(OSError):  # It stays if it holds a person's files.
         source.rmdir()
 
@@ -141,7 +140,7 @@ def write_fixes(folder: Path, findings: Iterable[Finding]) -> None:
             if fix := next((fix for fix in evidence.fixes if fix.on_a_copy), None):
                 texts[f"{finding.id}.patch"] = f"{fix.rewrite.diff}\n"
     with writing_to(folder / FIXES):
-        for path in _own_fixes(folder):
+        for path in _own_fixes(folder / FIXES):
             path.unlink()
         if (folder / FIXES).is_symlink():
             (folder / FIXES).unlink()
@@ -150,8 +149,8 @@ def write_fixes(folder: Path, findings: Iterable[Finding]) -> None:
             write_text(folder / FIXES / name, texts[name])
 
 
-def _own_fixes(folder: Path) -> list[Path]:
-    files = [] if (folder / FIXES).is_symlink() else (folder / FIXES).glob("*")
+def _own_fixes(fixes: Path) -> list[Path]:
+    files = [] if fixes.is_symlink() else fixes.glob("*")
     return [path for path in files if _NAME_OF_A_FIX.fullmatch(path.name) and not path.is_dir()]
 
 

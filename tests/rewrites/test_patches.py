@@ -32,6 +32,7 @@ class Gain(nn.Module):
 
     def __init__(self, gain: Tensor, bias: Tensor | None = None):
         super().__init__()
+        assert gain.shape == (8,)
         self.gain = gain  # one for each column
         self.bias = bias
 
@@ -42,6 +43,20 @@ class Gain(nn.Module):
 def ramp(image: Tensor):
     steps = torch.arange(image.shape[-1])
     return image * steps
+
+
+def weighted(image: Tensor, weight: Tensor):
+    """
+    Args:
+        weight: on any device.
+
+    >>> weighted(torch.rand(2, 3, 8, 8), torch.rand(8))
+    """
+    return image * weight
+
+
+def mixed(image: Tensor):
+    return image @ torch.eye(image.shape[-1], device=image.device)
 
 
 def flat(image: Tensor):
@@ -82,7 +97,8 @@ def config(home):
 
 @pytest.fixture(scope="module")
 def audit(home, config):
-    return sweep(home / "out", "--config", config, "--setting", "plain", "--setting", "strided", path=[home])
+    settings = [f"--setting={name}" for name in ("plain", "strided", "float16")]
+    return sweep(home / "out", "--config", config, *settings, path=[home])
 
 
 def fix_of(audit, kind, culprit):
@@ -92,7 +108,7 @@ def fix_of(audit, kind, culprit):
 
 def test_the_tests_fail_and_pass_once_git_has_applied_the_patches(audit, home, tmp_path):
     tests, patches = (sorted((audit.path / "fixes").glob(pattern)) for pattern in ("test_*.py", "*.patch"))
-    assert len(tests) == len(patches) >= 3
+    assert len(tests) == len(patches) >= 5
     assert (home / "mendable/__init__.py").read_text() == LIBRARY
     shutil.copytree(home / "mendable", tmp_path / "mendable")
     (tmp_path / "run.py").write_text(RUNS_ITS_TESTS)
@@ -113,7 +129,7 @@ def test_the_constructor_is_named_and_edited_while_the_culprit_stays(audit):
     diff = fix_of(audit, "device-placement", "Gain.forward")["rewrite"]["diff"]
     assert 'self.register_buffer("bias", bias, persistent=False)' in diff
     assert "Gain(torch.randn(8))" in finding["repro"]
-    assert auditbot("triage", "--dry-run", "--run", audit.path).returncode == 0
+    assert auditbot("triage", "--dry-run", "--run", audit.path, "--out", audit.path).returncode == 0
     [draft] = (
         text for path in (audit.path / "drafts").iterdir() if "def test_gain" in (text := path.read_text())
     )
@@ -127,6 +143,14 @@ def test_a_factory_gets_its_device_and_a_view_that_works_is_listed(audit):
     assert [frame["source"] for frame in fix_of(audit, "crash", "flat")["left"]] == [
         "return rows.view(1, -1) * 2"
     ]
+
+
+def test_a_factory_gets_its_dtype_and_a_side_argument_is_moved(audit):
+    assert "dtype=image.dtype)" in fix_of(audit, "unsupported-dtype", "mixed")["rewrite"]["diff"]
+    assert (
+        "+    weight = weight.to(image.device)"
+        in fix_of(audit, "device-placement", "weighted")["rewrite"]["diff"]
+    )
 
 
 @needs_a_missing_kernel

@@ -45,6 +45,9 @@ def verify_patch(job: VerifyPatch, bench: Bench) -> Fix:
     if left and job.kind == "missing-op":
         raise Rejected(f"it misses another call of that kernel, at {left[0].file}:{left[0].line}")
     scenarios = list(trials(job.small_cases, bench.config.sweep.seeds)) if job.small_cases else []
+    scenarios += [
+        Scenario("tensors as Parameters", _with_parameters(c), in_objects=True) for c in job.small_cases[:1]
+    ]
     scenarios += [Scenario("each affected op", case) for case in job.affected]
     builds = [built for case in job.affected for built in dict.fromkeys([case, _with_parameters(case)])]
     with patched_copy(job.rewrite, bench) as patched:
@@ -93,7 +96,7 @@ def _hindrances(recheck: Recheck, job: VerifyPatch, bench: Bench) -> Iterator[st
 
 
 def _with_parameters(case: Case) -> Case:
-    """Return the case with a Parameter for each float tensor that a constructor is given."""
+    """Return the case with a Parameter for each float tensor that it makes."""
 
     class Wrap(ast.NodeTransformer):
         def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -104,7 +107,7 @@ def _with_parameters(case: Case) -> Case:
             return ast.parse(wrap, mode="eval").body
 
     tree = ast.parse(case.setup)
-    return replace(case, setup=ast.unparse(Wrap().visit(tree))) if "module = " in case.setup else case
+    return replace(case, setup=ast.unparse(Wrap().visit(tree)))
 
 
 def _on_cpu(scenarios: list[Scenario], builds: list[Case], bench: Bench) -> _OnCpu:

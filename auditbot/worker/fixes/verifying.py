@@ -38,6 +38,7 @@ class Scenario:
     seed: int = 0
     change: Callable[[Tensor], Tensor] | None = None  # applied to each input shaped like the first
     dtype: torch.dtype = torch.float32
+    in_objects: bool = False  # also take the gradients of tensors that the case's objects hold
 
     @property
     def is_float32(self) -> bool:
@@ -110,7 +111,9 @@ def _with_gradients(variables: dict[str, object], trial: Scenario) -> dict[str, 
         if trial.dtype != torch.float32:
             nn.Module.to(module, trial.dtype)
         leaves |= {name: weight for name, weight in module.named_parameters("module") if weight.requires_grad}
-    return leaves
+    objects = {name: value for name, value in variables.items() if name not in tensors and name[0] != "_"}
+    held = (pair for pair in named_tensors(objects, "") if trial.in_objects and pair[1].is_leaf)
+    return leaves | {name: tensor for name, tensor in held if tensor.requires_grad}
 
 
 def _gradients(outputs: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
