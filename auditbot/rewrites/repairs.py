@@ -135,13 +135,20 @@ def move_argument(scope: Scope, name: str, mismatch: Mismatch) -> Repairs:
     tensor = next((each for each in ("Tensor", "torch.Tensor") if scope.value_of(each) is Tensor), None)
     if not tensor or not (device := mismatch.source_in(scope, first.lineno)):
         return
-    lines = []
-    for each in names:
-        move = f"{each} = {each}.to({device})"
-        is_always_a_tensor = kinds[each] in ("Tensor", "torch.Tensor")
-        lines += [move] if is_always_a_tensor else [f"if isinstance({each}, {tensor}):", f"    {move}"]
-    text = "".join(f"{line}\n{' ' * first.col_offset}" for line in lines)
-    yield f"Move {', '.join(f'`{each}`' for each in names)} to `{device}`", [before(first, text)]
+    summary = f"Move {', '.join(f'`{each}`' for each in names)} to `{device}`"
+    lacks_float64 = f'{device}.type == "{scope.value_of(device).type}"'
+    for narrows in (False, True):
+        lines = []
+        for each in names:
+            narrow = [
+                f"if {each}.dtype == torch.float64 and {lacks_float64}:",
+                f"    {each} = {each}.float()",
+            ]
+            move = [*narrow * narrows, f"{each} = {each}.to({device})"]
+            guarded = [f"if isinstance({each}, {tensor}):", *(f"    {line}" for line in move)]
+            lines += move if kinds[each] in ("Tensor", "torch.Tensor") else guarded
+        text = "".join(f"{line}\n{' ' * first.col_offset}" for line in lines)
+        yield summary + ", in float32 where there is no float64" * narrows, [before(first, text)]
 
 
 def move_what_is_read(scope: Scope, mismatch: Mismatch) -> Repairs:

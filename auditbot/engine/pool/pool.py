@@ -45,7 +45,13 @@ class Pool:
         self.stage_seconds: dict[str, float] = {}
 
     def run(
-        self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
+        self,
+        title: str,
+        items: Sequence[T],
+        task: Callable[[T, Ask], object],
+        *,
+        confirms: bool = False,
+        preloads: bool = False,
     ) -> None:
         """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -55,7 +61,7 @@ class Pool:
         for worker in self.workers[: at_once or None]:
             if items:
                 worker.use_for_timing(False)
-            if len(items) >= _LONG_STAGE and not worker.preloads and self._can_fork:
+            if (preloads or len(items) >= _LONG_STAGE) and not worker.preloads and self._can_fork:
                 worker.preloads = True
                 worker.stop()
             idle.put(worker)

@@ -61,7 +61,9 @@ class Mending:
         fresh: bool = False,
     ) -> None:
         if causes:
-            self._pool.run(title, causes, task, confirms=fresh)
+            # Verifying imports much of torch, which each fresh process would do again.
+            preloads = self._rounds > 0 and fresh and len(causes) > len(self._pool.workers) * 2
+            self._pool.run(title, causes, task, confirms=fresh, preloads=preloads)
 
     def _prepare(self, cause: list[Symptom], ask: Ask) -> tuple[Rewrite, ...]:
         """Add the test and the stray tensor's place, and return the repairs to try."""
