@@ -34,10 +34,15 @@ def test_only_the_sound_rewrite_is_shown(audit):
     fixes = audit.finding("slow-path", "uses_expm1")["evidence"]["fixes"]
     assert [fix["rewrite"]["summary"] for fix in fixes] == ["sound"]
     assert "+    return (image.exp() - 1)" in fixes[0]["rewrite"]["diff"]
+    assert fixes[0]["on_a_copy"]
 
 
 def test_each_other_is_dropped_for_its_own_reason(audit):
-    reasons = [line.get("reason", "") for line in audit.journal if line["step"] == "verify"]
+    reasons = [
+        line.get("reason", "")
+        for line in audit.journal
+        if line["step"] == "verify" and not line.get("confirms")
+    ]
     expected = ("SIGABRT", "hangs", "the gradients differ", "the values differ", "one dim fewer", "")
     for reason, words in zip(reasons, expected, strict=True):
         assert words in reason or (words == "hangs" and "no result in 8 s" in reason)

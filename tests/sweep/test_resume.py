@@ -80,7 +80,7 @@ def test_resume_under_other_conditions_is_refused_and_keeps_the_run(copy, change
         run = copy.run
         run["environment"]["torch_version"] = "1.0"
         (copy.path / "run.json").write_text(json.dumps(run))
-    before = {path.name: path.read_bytes() for path in copy.path.iterdir()}
+    before = {path: path.read_bytes() for path in copy.path.rglob("*.*")}
     done = auditbot(
         "sweep", "--out", copy.path, *FEW, "--resume", *(["--timeout", "7"] if change == "options" else [])
     )
@@ -88,7 +88,7 @@ def test_resume_under_other_conditions_is_refused_and_keeps_the_run(copy, change
     assert {"options": "it had --timeout 60, and this has --timeout 7", "version": "torch_version was '1.0'"}[
         change
     ] in done.stderr
-    assert {path.name: path.read_bytes() for path in copy.path.iterdir()} == before
+    assert {path: path.read_bytes() for path in copy.path.rglob("*.*")} == before
 
 
 def test_resume_after_an_edit_of_the_library_is_refused(tmp_path):
