@@ -31,7 +31,7 @@ devices:
   mps:
     backend: auditbot.devices.mps:Mps
     max_workers: 1 # two processes on this GPU can fail each other's work
-    memory_gb: 16 # with the GPU's buffers
+    memory_gb: 6 # with the GPU's buffers
     memory_share: 0.6
     work_gb: 16
     # By default torch lets the Mac swap before it raises. LOW must not exceed HIGH.

@@ -18,6 +18,7 @@ TORCH = {"torch", "kornia", "numpy"}
 TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
     for path in ROOT.rglob("*.py")
+    if (path.parent / "__init__.py").exists()  # The others are data, such as the doctor's planted library.
 }
 
 

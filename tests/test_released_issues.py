@@ -16,6 +16,7 @@ FILED = json.loads((Path(__file__).parent / "data" / "released-issues" / "v1.jso
 OPS = selecting(
     "RandomShear", "draw_line", "RandomRain", "equalize", "RandomEqualize", "posterize", "RandomPosterize"
 )
+OPS += ["--setting", "plain"]  # That release had no other.
 
 
 def test_they_are_not_filed_again_and_close_once_kornia_is_fixed(story, tmp_path):

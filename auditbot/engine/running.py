@@ -36,6 +36,9 @@ from auditbot.terminal import note
 _RESUME = "--resume goes on with them."
 _VERSIONS = ("library", "library_version", "commit", "torch_version")
 _MUST_MATCH = (*_VERSIONS, "device", "chip")  # for a run to be resumed
+_MEASURING = ("catalog", "values", "launch_bound", "timing", "explain")  # sections of the config
+# Keys that the first release lacked. In the digest, they would keep its runs from being resumed.
+_FREE_TO_CHANGE = {"max_workers", "memory_share", "warm_ms", "min_lost_ms", "copy_factor"}
 
 R = TypeVar("R", bound=messages.Message)
 
@@ -144,10 +147,11 @@ def config_digest(config: Config, library_root: str = "") -> str:
     """Return a digest of the settings that bear on what is measured, and of the library's source."""
     library = msgspec.structs.asdict(config.for_library(config.library))
     del library["helper_names"]  # Only triage reads it.
-    limits = (config.catalog, config.values, config.launch_bound, config.timing, config.explain)
-    return unordered_digest(
-        (config.sweep.seeds, config.devices[config.device], limits, library, _sources(library_root))
+    device, *limits = (
+        {key: value for key, value in msgspec.structs.asdict(section).items() if key not in _FREE_TO_CHANGE}
+        for section in (config.devices[config.device], *(getattr(config, name) for name in _MEASURING))
     )
+    return unordered_digest((config.sweep.seeds, device, limits, library, _sources(library_root)))
 
 
 def _sources(library_root: str) -> list[int]:

@@ -21,6 +21,7 @@ SUFFIX = ".md.j2"
 _PAGE_SUFFIX = ".html.j2"
 MAX_TEMPLATE_BYTES = 1 * MB
 _MAX_TITLE = 256
+_MACRO = re.compile(r"\{%-? macro (\w+)\(.*?endmacro -?%\}", re.DOTALL)
 # Blank lines between fences are captured text; all others are a template's layout.
 _FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
 
@@ -78,7 +79,14 @@ class Templates:
 
     def _load(self, name: str) -> tuple[str, str, None] | None:
         path = self._paths.get(name)
-        return (read_text(path, MAX_TEMPLATE_BYTES), str(path), None) if path else None
+        if not path:
+            return None
+        source, original = read_text(path, MAX_TEMPLATE_BYTES), shipped("templates") / name
+        if path != original and original.exists():
+            # A copy from an earlier release lacks the macros that have been added since.
+            own = set(re.findall(r"\bmacro\s+(\w+)", source))
+            source += "".join(m[0] for m in _MACRO.finditer(original.read_text("utf-8")) if m[1] not in own)
+        return source, str(path), None
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:

@@ -104,7 +104,7 @@ def test_a_macos_that_torch_has_dropped_is_refused(monkeypatch, release, system,
     assert ("needs macOS 15" in (Mps().absence() or "")) == is_refused
 
 
-@pytest.mark.parametrize(("memory_gb", "count", "limit_gb"), [(8, 0, 4.8), (64, 0, 16), (16, 2, 4.8)])
+@pytest.mark.parametrize(("memory_gb", "count", "limit_gb"), [(8, 0, 4.8), (64, 0, 6), (16, 2, 4.8)])
 def test_a_mac_has_one_worker_and_a_limit_from_its_memory(monkeypatch, memory_gb, count, limit_gb):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=memory_gb * GB))
     config = load_config()

@@ -75,7 +75,9 @@ def test_a_fault_at_any_request_is_mended_by_the_next_run(story, busy_week, faul
     assert counts == {"create": 2, "hold": 2, "update": 2, "close": 1, "reopen": 1, "list": 1}
     clean, request_count = story.world.repositories, len(story.github.log)
 
-    for position in range(request_count):
+    # A killed run is a process of its own, which takes seconds. Only a write can leave it half done.
+    writes = [place for place, request in enumerate(story.github.log) if request.method != "GET"]
+    for position in writes if fault == "killed" else range(request_count):
         story.github.world = copy.deepcopy(before)
         story.github.log.clear()
         try:

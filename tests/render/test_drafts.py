@@ -52,7 +52,7 @@ def test_an_error_can_be_acted_on_without_measuring_again(story):
 def test_a_speed_finding_has_times_counts_lines_and_the_launch_cost(story):
     assert not missing(
         draft(story, looping("Rain", 800, ratio=12)),
-        "800 launches at batch 8, 12× the CPU's time",
+        "`Rain` loses 110 ms to the CPU on MPS in `Rain.forward`: 800 launches at batch 8",
         "| batch 8 | 10 ms (9 ms to 11 ms, 3 samples) | 120 ms (120 ms to 120 ms, 3 samples) | 12× | 12× |",
         "270 µs with a sync and 17 µs in a chain",
         "| 256x256 | 200 | 100 | 2 |",
@@ -170,3 +170,11 @@ def test_a_finding_that_needs_a_default_device_says_so_wherever_it_is_named(stor
     assert "fails on MPS as the default device" in draft.read_text().partition("\n")[0]
     assert "with a default device" in result.output
     assert "with a default device" in (story.out / "report.html").read_text()
+
+
+def test_a_copy_of_a_template_that_lacks_newer_macros_still_works(story, tmp_path):
+    folder = tmp_path / "templates"
+    folder.mkdir()
+    (folder / "parts.md.j2").write_text("{% macro where() %}our own words{% endmacro %}")
+    story.configure(templates=str(folder))
+    assert not missing(draft(story, bug("Blur")), "our own words", "## Reproduce")

@@ -34,10 +34,15 @@ def test_only_the_sound_rewrite_is_shown(audit):
     fixes = audit.finding("slow-path", "uses_expm1")["evidence"]["fixes"]
     assert [fix["rewrite"]["summary"] for fix in fixes] == ["sound"]
     assert "+    return (image.exp() - 1)" in fixes[0]["rewrite"]["diff"]
+    assert fixes[0]["on_a_copy"]
 
 
 def test_each_other_is_dropped_for_its_own_reason(audit):
-    reasons = [line.get("reason", "") for line in audit.journal if line["step"] == "verify"]
+    reasons = [
+        line.get("reason", "")
+        for line in audit.journal
+        if line["step"] == "verify" and not line.get("confirms")
+    ]
     expected = ("SIGABRT", "hangs", "the gradients differ", "the values differ", "one dim fewer", "")
     for reason, words in zip(reasons, expected, strict=True):
         assert words in reason or (words == "hangs" and "no result in 8 s" in reason)
@@ -58,7 +63,7 @@ def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):
     )
     audit = sweep(tmp_path / "out", "--library", "shuffles", path=[tmp_path])
     [fix] = audit.finding("missing-op", "both")["evidence"]["fixes"]
-    assert fix["rewrite"]["diff"].count(".cpu(), 1).to(") == 2
+    assert fix["rewrite"]["diff"].count(".is_mps") == 2
     assert "a real MPS device" in fix["unchecked"]
 
 
@@ -67,13 +72,14 @@ def test_the_waste_in_mkd_is_found_with_a_contraction_and_is_gone_later(tmp_path
     config.write_text(
         "{device: emulated-mps, timing: {cpu_threads: 1}, explain: {min_gain: 0.001}}"
     )  # No timed test.
-    old = sweep(tmp_path / "old", "--config", config, *selecting("MKDDescriptor"), path=[old_kornia()])
+    only_mkd = (*selecting("MKDDescriptor"), "--setting", "plain")
+    old = sweep(tmp_path / "old", "--config", config, *only_mkd, path=[old_kornia()])
     finding = old.finding("inefficient", "ExplicitSpacialEncoding.forward")
     assert finding["location"].startswith("kornia/feature/mkd.py")
     contractions = [fix for fix in finding["evidence"]["fixes"] if "einsum" in fix["rewrite"]["diff"]]
     assert len(contractions) == 2
     assert {gain["device_type"] for fix in contractions for gain in fix["gains"]} == {"cpu"}
-    assert sweep(tmp_path / "new", *selecting("MKDDescriptor")).findings == []
+    assert sweep(tmp_path / "new", *only_mkd).findings == []
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

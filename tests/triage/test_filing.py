@@ -31,7 +31,7 @@ def test_a_finding_that_rests_on_timing_waits_for_a_second_sweep(story):
     assert story.sweep(slow("Dilate")) == ["hold"]
     assert story.triage(story.last_run).counts == {"hold": 1}
     assert story.sweep(slow("Dilate", 6)) == ["create"]
-    assert "6× slower" in story.issue.title
+    assert "loses 50 ms to the CPU" in story.issue.title
 
 
 def test_a_pass_between_two_slow_sweeps_starts_the_wait_again(story):

@@ -1,6 +1,6 @@
 """The stages of a replay: recorded calls, their variants, shrinking, confirmation, then times.
 
-A call that is tried is a Trial. One that fails or is slow is a Suspect, and one that does so again
+A call that is tried is a Trial. One that fails or is slow is a SuspectCall, and one that does so again
 in a fresh process is a Proof.
 """
 
@@ -54,7 +54,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectCall:
     """A trial that failed or was slow once, and is not yet confirmed."""
 
     trial: Trial
@@ -69,7 +69,7 @@ class Suspect:
 class Proof(Record):
     """A suspect that failed again, or was slow again, when a fresh process ran its reproducer."""
 
-    suspect: Suspect
+    suspect: SuspectCall
     call: AtenCall
     script: Case
     fault: Fault | None = None
@@ -83,22 +83,22 @@ def cause_of(fault: Fault, call: AtenCall) -> tuple[Kind, str]:
     return fault.kind, (fault.aten_op or call.kernel).partition(".")[0]
 
 
-def by_kernel(suspects: list[Suspect]) -> list[list[Suspect]]:
+def by_kernel(suspects: list[SuspectCall]) -> list[list[SuspectCall]]:
     """Group suspects by kernel and kind, each group with the best one to show first."""
-    groups: dict[tuple[Kind, str], list[Suspect]] = {}
+    groups: dict[tuple[Kind, str], list[SuspectCall]] = {}
     for suspect in sorted(suspects, key=_fitness_to_show):
         groups.setdefault(suspect.cause, []).append(suspect)
     return [groups[cause] for cause in sorted(groups)]
 
 
-def _fitness_to_show(suspect: Suspect) -> tuple[bool, bool, float, str, str]:
+def _fitness_to_show(suspect: SuspectCall) -> tuple[bool, bool, float, str, str]:
     trial = suspect.trial
     weight = -suspect.timing.ratio if suspect.timing else trial.call.elements
     is_made_up = trial.variant != Variant.AS_RECORDED
     return is_made_up, not trial.recorded.frames, weight, trial.recorded.signature, trial.variant
 
 
-def as_symptoms(proof: Proof, suspects: Sequence[Suspect], ops: Sequence[Op]) -> list[Symptom]:
+def as_symptoms(proof: Proof, suspects: Sequence[SuspectCall], ops: Sequence[Op]) -> list[Symptom]:
     """Return a confirmed cause as each op shows it, with the proof first."""
     (kind, kernel), trial = proof.suspect.cause, proof.suspect.trial
     names = {op.definition: op.name for op in ops}
@@ -152,7 +152,7 @@ def _subject(trial: Trial, names: dict[str, str]) -> str:
 
 
 Attempt = tuple[
-    Suspect, AtenCall, tuple[AtenCall, ...]
+    SuspectCall, AtenCall, tuple[AtenCall, ...]
 ]  # a suspect, the call to confirm, and the calls before it
 
 
@@ -167,7 +167,7 @@ class ReplayStages:
                 Trial(recorded, variant, call)
             )
         self._passed: list[list[Trial]] = []  # by overload
-        self._suspects: list[Suspect] = []
+        self._suspects: list[SuspectCall] = []
         self._proofs: dict[tuple[str, str], Proof] = {}
         self._outcomes: list[str] = []  # Threads add to these lists, which needs no lock.
         self._variants_run: list[int] = []
@@ -176,7 +176,7 @@ class ReplayStages:
         outcomes = dict(sorted(Counter(self._outcomes).items()))
         return replace(totals, outcomes=outcomes, variants=sum(self._variants_run))
 
-    def run(self, launch_cost: LaunchCost | None) -> list[tuple[Proof, list[Suspect]]]:
+    def run(self, launch_cost: LaunchCost | None) -> list[tuple[Proof, list[SuspectCall]]]:
         """Return each confirmed cause, with all that showed it. Without a launch cost nothing is timed."""
         # An overload's calls go to one worker in their order, since a kernel may remember earlier ones.
         self._pool.run("Replaying overloads", sorted(self._by_overload.values(), key=len)[::-1], self._replay)
@@ -217,7 +217,7 @@ class ReplayStages:
                 )
                 continue
             measured.append(ask(job))
-            self._suspects += [Suspect(trial, fault) for fault in measured[-1].faults]
+            self._suspects += [SuspectCall(trial, fault) for fault in measured[-1].faults]
             deaths = deaths + 1 if any(fault.fatal for fault in measured[-1].faults) else 0
         return measured
 
@@ -233,7 +233,7 @@ class ReplayStages:
         in_order = [(s, s.trial.call, before) for s in suspects if (before := self._calls_before(s.trial))]
         self._confirm("Confirming in order", in_order)
 
-    def _shrink(self, suspect: Suspect, ask: Ask) -> tuple[AtenCall, AtenCall | None]:
+    def _shrink(self, suspect: SuspectCall, ask: Ask) -> tuple[AtenCall, AtenCall | None]:
         """Return the smallest call that fails, and one beside it that passes."""
         fault, trial = suspect.fault, suspect.trial
         assert fault
@@ -282,7 +282,7 @@ class ReplayStages:
         return ask(WriteCall(*trial.job_fields(self._folder, call), before)).case
 
     def _time(self, launch_cost: LaunchCost) -> None:
-        slow: list[Suspect] = []
+        slow: list[SuspectCall] = []
 
         def is_slow(timing: Timing | None) -> bool:
             if not timing or timing.verdict != "slower":
@@ -296,9 +296,9 @@ class ReplayStages:
                 fields = trial.job_fields(self._folder)
                 # An enlarged call may be invalid, and the CPU must say so before the device sees it.
                 if ask(Replay(*fields)).ran_to_its_end and is_slow(timing := ask(TimeCall(*fields)).timing):
-                    slow.append(Suspect(trial, timing=timing))
+                    slow.append(SuspectCall(trial, timing=timing))
 
-        def confirm(group: list[Suspect], ask: Ask) -> None:
+        def confirm(group: list[SuspectCall], ask: Ask) -> None:
             suspect, trial = group[0], group[0].trial
             for call in (variants.with_random_values(trial.call), trial.call):
                 timing = ask(TimeCall(*trial.job_fields(self._folder, call))).timing

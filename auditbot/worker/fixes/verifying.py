@@ -20,7 +20,7 @@ from auditbot.worker.measure.timing import sampler, timing_conditions
 
 TIED_VALUES = "tied values"
 
-_NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
+NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Scenario:
     seed: int = 0
     change: Callable[[Tensor], Tensor] | None = None  # applied to each input shaped like the first
     dtype: torch.dtype = torch.float32
+    in_objects: bool = False  # also take the gradients of tensors that the case's objects hold
+
+    @property
+    def is_float32(self) -> bool:
+        return self.dtype == torch.float32
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,9 @@ def _with_gradients(variables: dict[str, object], trial: Scenario) -> dict[str, 
         if trial.dtype != torch.float32:
             nn.Module.to(module, trial.dtype)
         leaves |= {name: weight for name, weight in module.named_parameters("module") if weight.requires_grad}
-    return leaves
+    objects = {name: value for name, value in variables.items() if name not in tensors and name[0] != "_"}
+    held = (pair for pair in named_tensors(objects, "") if trial.in_objects and pair[1].is_leaf)
+    return leaves | {name: tensor for name, tensor in held if tensor.requires_grad}
 
 
 def _gradients(outputs: dict[str, Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -140,7 +147,7 @@ def verify(rewrite: Rewrite, small_cases: list[Case], timed_case: Case | None, b
         value_difference=max(check.value_differences),
         gradient_difference=max(check.gradient_differences, default=None),
         checked=tuple(name + reservation for name, reservation in check.checked.items()),
-        unchecked=(*dict.fromkeys(check.unchecked), *_NEVER_CHECKED),
+        unchecked=(*dict.fromkeys(check.unchecked), *NEVER_CHECKED),
     )
 
 
@@ -169,7 +176,7 @@ class _Check:
             on_device = self._original(trial, device_type)
         if on_device:
             self._compare(trial, device_type, on_device, needs_backward=False)
-        elif trial.dtype == torch.float32:
+        elif trial.is_float32:
             raise Rejected(f"with {trial.name} the op fails on {device_type} for another reason too")
         else:
             self.unchecked.append(f"{trial.name} on {device_type.upper()}")
@@ -189,25 +196,25 @@ class _Check:
                 new = results_of(trial, device_type, self.bench)
         except CASE_ERRORS as error:
             raise Rejected(f"{where} it raises {describe(error):.200}") from None
-        values = _difference(old.values, new.values, f"{where} the values differ")
+        values = difference(old.values, new.values, f"{where} the values differ")
         gradients = []
         if new.gradients is None and not needs_backward:
             self.unchecked.append(f"gradients on {device_type.upper()}, whose backward pass fails")
         elif old.gradients is not None:
             try:
-                gradients = _difference(old.gradients, new.gradients, f"{where} the gradients differ")
+                gradients = difference(old.gradients, new.gradients, f"{where} the gradients differ")
             except Rejected:
                 # A library's own alternative may give the gradient to another of several equal values.
                 if not (self.is_librarys_own and trial.name == TIED_VALUES):
                     raise
                 self.checked[trial.name] = " (where the gradients differ: only the values agree)"
                 return
-        if trial.dtype == torch.float32:
+        if trial.is_float32:
             self.value_differences += values
             self.gradient_differences += gradients
 
 
-def _difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
+def difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
     """Return the largest absolute difference, if there are tensors. Raise Rejected unless they agree."""
     verdict, largest = judge_edit(old, new)
     if verdict != SAME:

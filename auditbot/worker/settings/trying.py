@@ -13,6 +13,7 @@ from auditbot.config.schema import ValuesConfig
 from auditbot.protocol import aten_facts, error_kinds
 from auditbot.protocol.messages import Trying, TrySetting, answer_to
 from auditbot.records.cases import FAMILIES, Case, Setting
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import NO_SIBLING, Difference, Fault, Measurement
 from auditbot.records.reasons import Reason, Unknown
 from auditbot.worker.catalog.discovery import resolve
@@ -61,10 +62,10 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
 
 
 @functools.lru_cache(maxsize=32)
-def _outputs_on_cpu(case: Case, bench: Bench) -> Outputs | str:
+def _outputs_on_cpu(case: Case, seed: int, bench: Bench) -> Outputs | str:
     """Return the outputs, or the error. All settings of a call share those of its plain cases."""
     try:
-        return outputs_of(case, CPU, 0, bench)
+        return outputs_of(case, CPU, seed, bench)
     except CASE_ERRORS as error:
         return error_kinds.describe(error)
 
@@ -74,8 +75,8 @@ class _Trial:
         self._way, self._bench = way, bench
         self._case, self._reference = way.write(way.plain), way.write_reference(way.plain)
 
-    def _on_cpu(self, case: Case) -> Outputs | str:
-        return _outputs_on_cpu(replace(case, setting=Setting.PLAIN), self._bench)
+    def _on_cpu(self, case: Case, seed: int = 0) -> Outputs | str:
+        return _outputs_on_cpu(replace(case, setting=Setting.PLAIN), seed, self._bench)
 
     def run(self) -> Fault | Unknown | None:
         plain_case = self._way.plain.written()
@@ -90,6 +91,8 @@ class _Trial:
         found = self._outcome(self._bench.device.type)
         if not isinstance(found, Fault):
             return found
+        if self._case.random and KINDS[found.kind].may_be_chance and not self._shows_with_every_seed(found):
+            return Unknown(Reason.NOT_JUDGED, f"only some seeds show it: {found.error}")
         on_cpu = self._outcome(CPU)
         is_shared = isinstance(on_cpu, Fault) and (on_cpu.kind, on_cpu.culprit) == (found.kind, found.culprit)
         if not self._works_before(CPU if is_shared else self._bench.device.type):
@@ -97,6 +100,12 @@ class _Trial:
         fault = replace(found, on_cpu_too=is_shared)
         fault = self._located(replace(fault, case=self._case, inputs=self._way.inputs))
         return replace(fault, minor=fault.minor or self._why_minor(fault))
+
+    def _shows_with_every_seed(self, fault: Fault) -> bool:
+        others = (
+            self._outcome(self._bench.device.type, seed) for seed in range(1, self._bench.config.sweep.seeds)
+        )
+        return all(isinstance(other, Fault) and other.kind == fault.kind for other in others)
 
     def _works_before(self, device_type: str) -> bool:
         """Tell whether the device is right without this setting. If not, that is the cause to report."""
@@ -109,9 +118,9 @@ class _Trial:
             return not judge_outputs(before, 0, plain, found, self._bench).wrong and found.is_finite
         return found.is_finite
 
-    def _outcome(self, device_type: str) -> Fault | Unknown | None:
+    def _outcome(self, device_type: str, seed: int = 0) -> Fault | Unknown | None:
         try:
-            found = outputs_of(self._case, device_type, 0, self._bench)
+            found = outputs_of(self._case, device_type, seed, self._bench)
         except CASE_ERRORS as error:
             return self._after_error(error)
         if self._case.random_weights or self._way.is_side_argument:
@@ -121,7 +130,7 @@ class _Trial:
                 return self._not_finite(name, f"assert not {name}.isnan().any()")
             if device_type == CPU or self._way.inputs or self._bench.device.predicted:
                 return None
-        expected = self._on_cpu(self._reference)
+        expected = self._on_cpu(self._reference, seed)
         if isinstance(expected, str) or not expected.is_finite:
             return Unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
         return self._compared(found, expected)
@@ -145,9 +154,13 @@ class _Trial:
         verdict = SAME
         if is_comparable and self._case.trusted and not (is_half and self._case.setting == Setting.BACKWARD):
             verdict = worst(self._judge(name, ours[name], theirs[name]) for name in fitting)
-        if verdict.wrong and is_half and calls_any(self._reference, aten_facts.CHOOSING, self._bench):
+        if verdict.wrong and self._reference == self._case:
             return Unknown(
-                Reason.NOT_JUDGED, "rounding makes ties, and the call picks among values by their order"
+                Reason.NOT_JUDGED, "its gradients differ from the CPU's; a replay can name the kernel"
+            )
+        if verdict.wrong and calls_any(self._reference, aten_facts.LEAVE_A_CHOICE, self._bench):
+            return Unknown(
+                Reason.NOT_JUDGED, "it depends on a choice that torch leaves open, such as a sign or a tie"
             )
         if wrong := verdict.wrong:
             return self._far_off(wrong)

@@ -115,3 +115,15 @@ class Cached(nn.Module):
         if self.ramp is None:
             self.ramp = torch.ones(image.shape[-1], device=image.device, dtype=image.dtype)
         return image * self.ramp
+
+
+def main_axis(image: Tensor) -> Tensor:
+    """Its sign is arbitrary, as that of a decomposition may be, and here follows the layout."""
+    order = image[0, 0, 0].sort().values
+    return order if image.is_contiguous() else -order
+
+
+class Unlucky(nn.Module):
+    def forward(self, image: Tensor) -> Tensor:
+        is_unlucky = torch.rand(()).isfinite() and torch.initial_seed() == 0
+        return image * 1e6 / 1e6 if is_unlucky else image * 2
