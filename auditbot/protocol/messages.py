@@ -55,6 +55,7 @@ class TrySetting(CaseJob):
 
     special_inputs: bool = False
     wide: Case | None = None  # the same call on a very wide image
+    watch_kernels: bool = False  # as in Probe
     step = "probe"
 
 

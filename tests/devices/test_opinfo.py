@@ -14,7 +14,15 @@ UNFIT_SAMPLES = {
 }
 # torch lists these for a sample other than the first, or because its own test cannot compare them.
 LISTED_FOR_OTHER_SAMPLES = {
-    *("to", "svd_lowrank", "linalg.norm", "linalg.matrix_norm", "masked.median", "nn.functional.grid_sample")
+    *(
+        "to",
+        "svd_lowrank",
+        "linalg.norm",
+        "linalg.normsubgradients_at_zero",
+        "linalg.matrix_norm",
+        "masked.median",
+        "nn.functional.grid_sample",
+    )
 }
 # Importing torch's test tables changes global state, so it happens in a process of its own.
 SURVEY = """

@@ -76,7 +76,7 @@ def test_a_fault_at_any_request_is_mended_by_the_next_run(story, busy_week, faul
     clean, request_count = story.world.repositories, len(story.github.log)
 
     # A killed run is a process of its own, which takes seconds. Only a write can leave it half done.
-    writes = [place for place, request in enumerate(story.github.log) if request.method != "GET"]
+    writes = [place for place, (request, _) in enumerate(story.github.log) if request.verb != "GET"]
     for position in writes if fault == "killed" else range(request_count):
         story.github.world = copy.deepcopy(before)
         story.github.log.clear()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._dynamo  # as in a long sweep
 
 from auditbot.config import load_config
 from auditbot.config.overrides import SweepRequest, with_request

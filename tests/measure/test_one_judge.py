@@ -19,7 +19,8 @@ from auditbot.records.replays import Replayed
 from auditbot.rewrites.sites import edit_of
 from auditbot.worker.core.bench import Bench, Prepared
 from auditbot.worker.fixes.patching import Patch, make_rewrite
-from auditbot.worker.fixes.verifying import Rejected, snapshot, verify
+from auditbot.worker.fixes.snapshot import snapshot
+from auditbot.worker.fixes.verifying import Rejected, verify
 from auditbot.worker.judge.verdicts import judge
 from auditbot.worker.kernels.recorder import Recorder
 from auditbot.worker.measure.probe import probe

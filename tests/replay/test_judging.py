@@ -104,7 +104,7 @@ def test_each_name_in_the_table_of_facts_is_an_op_of_some_supported_torch():
     tables = [
         table for name, table in vars(aten_facts).items() if isinstance(table, set | dict) and name.isupper()
     ]
-    names = set().union(*tables) - aten_facts.WORKSPACE_OUTPUTS
+    names = set().union(*tables) - aten_facts.WORKSPACE_OUTPUTS - aten_facts.MAY_BE_ON_CPU
     assert len(names) > 100
     assert {name for name in names if not hasattr(torch.ops.aten, name)} <= {
         "_upsample_lanczos2d_aa",

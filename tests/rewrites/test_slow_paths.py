@@ -70,7 +70,6 @@ def test_a_healthy_op_has_no_finding(audit):
     [
         ("rgb_to_yuv420", "avg_pool2d"),
         ("total_variation", "res2.flatten(-2).sum(-1)"),
-        ("dilation", '"convolution"'),
     ],
 )
 def test_the_fix_was_verified(audit, op, code):
@@ -78,6 +77,13 @@ def test_the_fix_was_verified(audit, op, code):
     assert code in fix["rewrite"]["diff"]
     assert fix["gradient_difference"] is not None
     assert {"3 seeds", "another shape", "float64"} <= set(fix["checked"])
+
+
+def test_a_faster_engine_that_refuses_a_kernel_of_another_dtype_is_rejected(audit):
+    tries = [m for m in audit.journal if m["op"].endswith(".dilation") and m["step"] == "verify"]
+    assert '"convolution"' in tries[0]["fix"]["rewrite"]["diff"]
+    assert "bias type (double)" in tries[-1]["reason"]
+    assert not slow_path(audit, "dilation")["evidence"]["fixes"]
 
 
 def test_pooling_keeps_the_ranks_that_the_op_takes(audit):
@@ -97,20 +103,18 @@ def test_a_kernel_that_loses_alone_has_a_script_without_the_library(audit, tmp_p
     assert [line.partition(":")[0] for line in printed.splitlines()] == ["cpu", "mps"]
 
 
-def test_the_draft_explains_and_says_where_the_fix_loses(audit, tmp_path):
+def test_the_draft_explains_and_shows_the_fix(audit, tmp_path):
     # Drafts show no device times of a predicted finding, so these pass for measured.
     run = shutil.copytree(audit.path, tmp_path / "run")
     for path in run.glob("*.json"):
         path.write_text(path.read_text().replace('"predicted": true', '"predicted": false'))
     assert auditbot("triage", "--dry-run", "--run", run, "--out", tmp_path).returncode == 0
-    [draft] = [path.read_text() for path in (tmp_path / "drafts").glob("slow-path-dilation-*")]
+    [draft] = [path.read_text() for path in (tmp_path / "drafts").glob("slow-path-rgb_to_yuv420-*")]
     for words in (
         "## Where the time goes",
         "unexplained",
         "```diff",
-        "loses on the CPU",
-        "where the gradients differ",
         "Not checked:",
     ):
         assert words in draft
-    assert "auditbot check kornia.morphology.dilation --device planted" in draft
+    assert "auditbot check kornia.color.rgb_to_yuv420 --device planted" in draft

@@ -40,10 +40,22 @@ def environment(*search_path, **variables):
     return kept | fixed | {"PYTHONPATH": os.pathsep.join(map(str, (*search_path, LIBRARIES)))} | variables
 
 
+def keep_to_one_core():
+    """Beside other tests, a worker for each core would only import torch more often."""
+    if (name := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[int(name.removeprefix("gw")) % len(cores)]})
+
+
 def auditbot(*arguments, path=(), **variables):
     command = [*AUDITBOT, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, env=environment(*path, **variables), timeout=400
+        command,
+        capture_output=True,
+        text=True,
+        env=environment(*path, **variables),
+        timeout=400,
+        preexec_fn=keep_to_one_core,
     )
 
 

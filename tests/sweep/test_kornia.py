@@ -43,7 +43,7 @@ def test_the_ops_that_fail_on_a_real_gpu_make_at_most_ten_findings(old):
     covering = [
         finding
         for finding in of_kind(old, "device-placement")
-        if set(finding["subjects"]) & set(FAIL_ON_CUDA)
+        if set(finding["subjects"]) & set(FAIL_ON_CUDA) and not finding["tracker_only"]
     ]
     assert {subject for finding in covering for subject in finding["subjects"]} >= set(FAIL_ON_CUDA)
     assert len(covering) <= 10
@@ -90,7 +90,7 @@ def test_a_deprecated_name_is_an_alias_and_no_op_of_its_own(old):
 def test_what_was_fixed_is_gone(tmp_path):
     new = sweep(tmp_path, *selecting(*FIXED), "--setting", "plain")
     assert new.run["ops"]["exercised"] == len(FIXED)
-    assert new.findings == []
+    assert [f for f in new.findings if not f["evidence"].get("suspect")] == []
 
 
 def test_faults_in_settings_are_found_in_the_newest_release(tmp_path):

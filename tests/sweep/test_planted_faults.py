@@ -132,7 +132,9 @@ def buff(image): return _polish(image[0, 0, 0, :4].sign())
 
 def test_a_method_copied_into_subclasses_is_one_cause_and_so_is_a_helper_just_under_the_limit(tmp_path):
     (tmp_path / "copied.py").write_text(SHARED_CAUSES)
-    audit = sweep(tmp_path / "out", "--library", "copied", path=[tmp_path])
+    config = tmp_path / "config.yaml"
+    config.write_text("{library: copied, device: emulated-mps, timing: {min_lost_ms: 1}}")
+    audit = sweep(tmp_path / "out", "--config", config, "--setting", "plain", path=[tmp_path])
     assert audit.causes() == {
         ("unsupported-dtype", "_Base.forward"): {"Left", "Right"},
         ("launch-bound", "_polish"): {"shine", "buff"},

@@ -4,12 +4,14 @@ import pytest
 
 from tests.support.sweeping import config_with_device, selecting, sweep
 
+COLD = {"warm_ms": 0}
+
 
 @pytest.fixture(scope="module")
 def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     config = config_with_device(folder, "planted_devices:BrokenKernels", memory_gb=1, workers={"count": 2})
-    return sweep(folder / "out", "--library", "kernel_users", "--config", config)
+    return sweep(folder / "out", "--library", "kernel_users", "--config", config, "--setting", "plain")
 
 
 def test_each_broken_kernel_is_one_finding(audit):
@@ -25,6 +27,16 @@ def test_each_broken_kernel_is_one_finding(audit):
         ("missing-op", "uses_log1p"): {"uses_log1p"},
     }
     assert {audit.finding("crash", kernel)["owner"] for kernel in ("erf", "sinh", "tan")} == {"torch"}
+
+
+def test_in_a_setting_too_a_broken_kernel_is_torchs_and_an_open_choice_is_no_fault(tmp_path):
+    config = config_with_device(tmp_path, "planted_devices:BrokenKernels", library="kernel_users")
+    ops = selecting("uses_cosh", "uses_acosh_of_a_row", "writes_twice")
+    audit = sweep(tmp_path / "out", "--config", config, *ops, "--setting", "backward", "--setting", "strided")
+    assert {(f["owner"], f["culprit"], *f["settings"]) for f in audit.findings if f["settings"]} == {
+        ("torch", "aten::sinh", "backward"),
+        ("torch", "aten::acosh", "strided"),
+    }
 
 
 def test_a_death_is_recorded_with_its_signal_and_last_words(audit):
@@ -48,16 +60,20 @@ def test_a_limit_past_a_size_is_found_at_that_size(audit):
 
 def test_an_op_that_is_too_heavy_for_the_large_shapes_is_judged_at_the_small_one(tmp_path):
     (tmp_path / "heavy.py").write_text("def lift(image): return image.repeat(1, 16, 1, 1).expm1()")
-    config = config_with_device(tmp_path, "planted_devices:FakeClock", work_gb=0.1)
-    audit = sweep(tmp_path / "out", "--library", "heavy", "--config", config, path=[tmp_path])
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", work_gb=0.1, timing=COLD)
+    audit = sweep(
+        tmp_path / "out", "--library", "heavy", "--config", config, "--setting", "plain", path=[tmp_path]
+    )
     assert audit.finding("slow-path", "lift")["evidence"]["shape"] == "256x256"
 
 
 def test_timing_leaves_torchs_threads_alone(tmp_path):
     """After `set_num_threads`, MKL hangs or fails in this call."""
     (tmp_path / "solving.py").write_text("def invert(image): return image[..., :160, :160].inverse()")
-    config = config_with_device(tmp_path, "planted_devices:FakeClock", sweep={"timeout_s": 20})
-    audit = sweep(tmp_path / "out", "--library", "solving", "--config", config, path=[tmp_path])
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", sweep={"timeout_s": 20}, timing=COLD)
+    audit = sweep(
+        tmp_path / "out", "--library", "solving", "--config", config, "--setting", "plain", path=[tmp_path]
+    )
     assert {line["outcome"] for line in audit.journal if line["step"] == "time"} == {"pass"}
 
 
@@ -80,7 +96,7 @@ def test_random_values_that_a_kernel_must_refuse_never_reach_the_device(audit):
 
 
 def test_a_slow_kernel_is_a_slow_path(tmp_path):
-    config = config_with_device(tmp_path, "planted_devices:FakeClock", workers={"count": 2})
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", workers={"count": 2}, timing=COLD)
     ops = selecting("uses_expm1", "uses_nothing_odd", "many_short_calls")
     audit = sweep(tmp_path / "out", "--library", "kernel_users", "--config", config, *ops)
     finding = audit.finding("slow-path", "uses_expm1")

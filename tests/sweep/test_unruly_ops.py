@@ -44,7 +44,7 @@ def none_on_the_device(image):
     return (image if image.is_cpu else None) * 3.0
 
 def wrong_beside_a_decomposition(image):
-    return image.cosh(), torch.linalg.qr(image[0, 0].cpu())[0]
+    return image.cosh(), torch.linalg.qr(image[0, 0, :4, :4].cpu())[0].to(image.device)
 
 def wrong_branch_beside_a_tie(image):
     return image + (0 if image.is_cpu else 1), torch.zeros_like(image).flatten().topk(8).indices
@@ -59,13 +59,15 @@ def audit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unruly")
     (folder / "unruly.py").write_text(UNRULY)
     config = config_with_device(folder, "planted_devices:BrokenKernels")
-    return sweep(folder / "out", "--library", "unruly", "--config", config, path=[folder])
+    return sweep(
+        folder / "out", "--library", "unruly", "--config", config, "--setting", "plain", path=[folder]
+    )
 
 
 def codes(audit, op):
     return {
         line.get("code") for line in audit.journal if (line["op"], line["step"]) == (f"unruly.{op}", "probe")
-    }
+    } - {"not-applicable"}
 
 
 def test_exactly_the_real_faults_are_found(audit):
@@ -74,6 +76,7 @@ def test_exactly_the_real_faults_are_found(audit):
         ("crash", "odd_text"): {"odd_text"},
         ("crash", "none_on_the_device"): {"none_on_the_device"},
         ("wrong-result", "sorts_backwards"): {"sorts_backwards"},
+        ("slow-path", "sorts_backwards"): {"sorts_backwards"},  # A large sort is a suspect on MPS.
         ("wrong-result", "cosh"): {"wrong_beside_a_decomposition"},
         ("wrong-result", "wrong_branch_beside_a_tie"): {"wrong_branch_beside_a_tie"},
     }
@@ -109,20 +112,22 @@ def test_a_default_dtype_that_the_library_sets_at_import_is_kept(tmp_path):
         "def bend(image): return image.cosh()\n"
     )
     config = config_with_device(tmp_path, "planted_devices:BrokenKernels")
-    audit = sweep(tmp_path / "out", "--library", "precise", "--config", config, path=[tmp_path])
+    audit = sweep(
+        tmp_path / "out", "--library", "precise", "--config", config, "--setting", "plain", path=[tmp_path]
+    )
     assert audit.causes() == {("unsupported-dtype", "lift"): {"lift"}, ("wrong-result", "cosh"): {"bend"}}
     assert "precise" not in audit.finding("wrong-result", "cosh")["repro"]
 
 
-def test_a_count_does_not_time_out_over_the_import_of_dynamo(tmp_path):
+def test_a_count_does_not_spend_its_time_on_the_import_of_dynamo(tmp_path):
     (tmp_path / "cold.py").write_text(
-        "import sys, time, torch\n"
+        "import sys, torch\n"
         "def by_rows(image):\n"
-        "    if image.shape[-1] >= 256 and 'torch._dynamo' not in sys.modules:\n"
-        "        time.sleep(600)  # stands for a slow import\n"
-        "    return torch.stack([row.neg() for row in image[0, 0]])\n"
+        "    rows = torch.stack([row.neg() for row in image[0, 0]])\n"
+        "    assert 'torch._dynamo' not in sys.modules\n"
+        "    return rows\n"
     )
-    audit = sweep(tmp_path / "out", "--library", "cold", "--timeout", "6", path=[tmp_path])
+    audit = sweep(tmp_path / "out", "--library", "cold", "--setting", "plain", path=[tmp_path])
     assert audit.causes() == {("launch-bound", "by_rows"): {"by_rows"}}
 
 

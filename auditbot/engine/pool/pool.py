@@ -22,7 +22,7 @@ from auditbot.terminal import Progress
 T = TypeVar("T")
 Ask = Callable[[messages.Job], Measurement]
 
-_LONG_STAGE = 200  # items; it will need many workers, so preloading pays
+_LONG_STAGE = 30  # items; it will need many workers, so preloading pays
 
 
 class _Stopped(Exception):

@@ -38,10 +38,6 @@ def run_job(
             return run_job(worker, job, timeout_s, deadline)  # In a fresh process, with no leftovers.
         if reply.cause == "timeout" and left_s < timeout_s:
             return messages.unknown(job, Reason.OUT_OF_TIME)
-        if reply.cause == "timeout" and isinstance(job, messages.Count) and not worker.preloads:
-            # A worker's first count from shapes imports torch._dynamo, which takes seconds.
-            worker.preloads = True  # The next worker imports it before the clock starts.
-            return run_job(worker, job, timeout_s, deadline)
         return _after_death(reply, worker, job, timeout_s)
     assert isinstance(reply, messages.Measured)
     measurement = _after_reply(reply, worker, job)

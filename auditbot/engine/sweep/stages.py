@@ -173,7 +173,10 @@ class SweepStages:
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
         def again(symptom: Symptom) -> list[Job]:
             if (case := symptom.case).setting != Setting.PLAIN:
-                return [self._setting_job(case.op, case.call, case.placement, case.setting)]
+                job = self._setting_job(case.op, case.call, case.placement, case.setting)
+                return [
+                    replace(job, watch_kernels=bool(symptom.evidence.fault and symptom.evidence.fault.fatal))
+                ]
             if fault := symptom.evidence.fault:
                 return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
             shown_at = {sighting.shape for sighting in symptom.sightings}

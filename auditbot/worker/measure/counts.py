@@ -1,5 +1,6 @@
 """Counts the aten calls, launches and syncs of one invocation, and who issues them."""
 
+import sys
 from collections import Counter, defaultdict
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -36,7 +37,8 @@ _REPEATS = 8
 
 def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
     """Count one invocation on the device. A cold count is only a first look, and may skip the arithmetic."""
-    if bench.device.predicted and not warm:
+    # Shapes alone need torch._dynamo. Importing it takes seconds, which only a long sweep wins back.
+    if bench.device.predicted and not warm and "torch._dynamo" in sys.modules:
         with suppress(NeedsValues, Exception):  # The real run says whether an error is the op's.
             return _count(case, bench, warm, skips_arithmetic=True)
     return _count(case, bench, warm, skips_arithmetic=False)

@@ -20,6 +20,7 @@ from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
+from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.judge.verdicts import NOISY_RUNS, SAME, NotComparable, Verdict, explain, judge, worst
 from auditbot.worker.measure.locating import first_wrong_line
 from auditbot.worker.measure.origins import calls_any, origin_in_backward, origin_of
@@ -46,7 +47,7 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
     doubt: Unknown | None = Unknown(Reason.NOT_APPLICABLE)
     accepted = []
     for index, way in enumerate(ways(job, bench)):
-        found = _Trial(way, bench).run()
+        found = _Trial(way, bench).run(watch_kernels=job.watch_kernels)
         if isinstance(found, Fault):
             faults.setdefault((found.kind, found.culprit and found.culprit.function, found.minor), found)
             if found.ended_the_call or not bench.device.is_healthy():
@@ -78,7 +79,7 @@ class _Trial:
     def _on_cpu(self, case: Case, seed: int = 0) -> Outputs | str:
         return _outputs_on_cpu(replace(case, setting=Setting.PLAIN), seed, self._bench)
 
-    def run(self) -> Fault | Unknown | None:
+    def run(self, *, watch_kernels: bool) -> Fault | Unknown | None:
         plain_case = self._way.plain.written()
         if self._case == plain_case:
             return Unknown(Reason.NOT_APPLICABLE)
@@ -88,6 +89,8 @@ class _Trial:
                 Reason.FAILS_ON_CPU, plain if isinstance(plain, str) else "the plain call is not finite"
             )
         self._bench.announce(Trying(self._case))
+        if watch_kernels:
+            shadowed(self._case, 0, self._bench)
         found = self._outcome(self._bench.device.type)
         if not isinstance(found, Fault):
             return found
@@ -95,7 +98,9 @@ class _Trial:
             return Unknown(Reason.NOT_JUDGED, f"only some seeds show it: {found.error}")
         on_cpu = self._outcome(CPU)
         is_shared = isinstance(on_cpu, Fault) and (on_cpu.kind, on_cpu.culprit) == (found.kind, found.culprit)
-        if not self._works_before(CPU if is_shared else self._bench.device.type):
+        if not self._works_before(
+            CPU if is_shared else self._bench.device.type, exactly=bool(found.reference)
+        ):
             return Unknown(Reason.OTHER, "it goes wrong without this setting too")
         fault = replace(found, on_cpu_too=is_shared)
         fault = self._located(replace(fault, case=self._case, inputs=self._way.inputs))
@@ -107,7 +112,7 @@ class _Trial:
         )
         return all(isinstance(other, Fault) and other.kind == fault.kind for other in others)
 
-    def _works_before(self, device_type: str) -> bool:
+    def _works_before(self, device_type: str, *, exactly: bool) -> bool:
         """Tell whether the device is right without this setting. If not, that is the cause to report."""
         before = self._way.write_before(self._way.plain)
         try:
@@ -115,7 +120,8 @@ class _Trial:
         except CASE_ERRORS:
             return False
         if before == self._way.plain.written() and isinstance(plain := self._on_cpu(before), Outputs):
-            return not judge_outputs(before, 0, plain, found, self._bench).wrong and found.is_finite
+            verdict = judge_outputs(before, 0, plain, found, self._bench)
+            return (verdict == SAME if exactly else not verdict.wrong) and found.is_finite
         return found.is_finite
 
     def _outcome(self, device_type: str, seed: int = 0) -> Fault | Unknown | None:
@@ -257,6 +263,13 @@ class _Trial:
         case, bench, frames = self._case, self._bench, fault.frames
         if self._way.is_side_argument:  # The op that takes the argument answers for it.
             return replace(fault, culprit=next(filter(bench.source.can_be_blamed, frames), fault.culprit))
+        may_be_torchs = KINDS[fault.kind].may_be_a_kernels and not (fault.on_cpu_too or fault.minor)
+        if (
+            may_be_torchs
+            and bench.device.is_healthy()
+            and (kernel := shadowed(case, 0, bench).kernel_showing(fault.kind))
+        ):
+            fault = replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True)
         if frames or fault.minor:
             return fault
         if case.setting == Setting.BACKWARD:

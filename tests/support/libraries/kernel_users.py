@@ -67,3 +67,7 @@ def many_short_calls(image: Tensor) -> Tensor:
     for _ in range(50):
         corner = corner.sign()
     return corner
+
+
+def uses_acosh_of_a_row(image: Tensor) -> Tensor:
+    return image.add(1.5)[0, 0, 0].acosh()

@@ -48,6 +48,8 @@ class BrokenKernels(EmulatedMps):
             if args[0].sum() != kwargs["output_size"]:
                 os.abort()  # A GPU asserts where the CPU raises.
             raise RuntimeError("it trapped")
+        if op is aten.acosh.default and not args[0].is_contiguous():
+            raise RuntimeError("it trapped")
         if op is aten.erfinv.default:
             raise RuntimeError("it trapped" if args[0].any() else "it trapped on zeros")
         if op is aten.log1p.default and args[0].numel() > 2**16:

@@ -102,4 +102,4 @@ class DoubleBuffer(nn.Module):
 
 
 def peaks(image: Tensor) -> Tensor:
-    return torch.tensor([sample.max().item() for sample in image])
+    return torch.tensor([sample.max().item() for sample in image], device=image.device)
