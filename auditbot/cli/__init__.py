@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from auditbot.cli.commands import check, compare, doctor, replay, sweep, triage
+from auditbot.cli.commands import check, compare, doctor, replay, review, sweep, triage
 from auditbot.errors import AuditError
 
 
@@ -26,7 +26,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[triage, sweep, replay, check, compare, doctor],
+    commands=[triage, sweep, replay, check, review, compare, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="auditbot")

@@ -11,6 +11,7 @@ from auditbot.cli.options import (
     library_option,
     out_option,
     resume_option,
+    seconds,
     setting_option,
     sweep_options,
 )
@@ -121,6 +122,38 @@ def check(
     checked = check_ops(ops, request, config, against)
     say("\n\n".join(map(describe, checked)))
     raise SystemExit(exit_status(checked))
+
+
+@click.command()
+@click.argument("base", required=False, metavar="[BASE_REF]")
+@click.option("--run", type=_PATH, metavar="DIR", help="A sweep that tells which functions each op reaches.")
+@click.option(
+    "--budget", "budget_s", callback=seconds, default="5m", metavar="5m", help="The limit for measuring."
+)
+@device_option
+@library_option
+@config_option
+@out_option
+def review(
+    base: str | None,
+    run: Path | None,
+    budget_s: float,
+    device: str | None,
+    library: str | None,
+    config_path: Path | None,
+    out: Path,
+) -> None:
+    """Show what the changes in this checkout break or fix on the device.
+
+    It compares with the commit at which the branch left BASE_REF, by default the main branch.
+    The exit status is 1 if a finding is new.
+    """
+    from auditbot.commands.review.command import run_review
+    from auditbot.config import load_config
+
+    request = SweepRequest(device=device, library=library, budget_s=budget_s)
+    if run_review(base, run, request, load_config(config_path), out).new:
+        raise SystemExit(1)
 
 
 @click.command()

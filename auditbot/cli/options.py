@@ -33,7 +33,7 @@ device_option = click.option("--device", metavar="D", help="mps, cuda, emulated-
 library_option = click.option("--library", metavar="NAME", help="The library to audit (kornia by default).")
 
 
-def _seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+def seconds(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     number = r"(\d{1,6}(?:\.\d+)?)"
@@ -67,7 +67,7 @@ setting_option = click.option(
     help="Only this way of calling the ops. Repeatable; all of them by default.",
 )
 budget_option = click.option(
-    "--budget", "budget_s", callback=_seconds, metavar="30m", help="The limit for the whole run."
+    "--budget", "budget_s", callback=seconds, metavar="30m", help="The limit for the whole run."
 )
 resume_option = click.option("--resume", is_flag=True, help="Go on with the run in --out.")
 _SWEEP_OPTIONS = (
@@ -78,7 +78,7 @@ _SWEEP_OPTIONS = (
     ),
     setting_option,
     click.option(
-        "--timeout", "timeout_s", callback=_seconds, metavar="SECONDS", help="The limit for one case."
+        "--timeout", "timeout_s", callback=seconds, metavar="SECONDS", help="The limit for one case."
     ),
     budget_option,
     click.option("--shard", callback=_shard, metavar="I/N", help="Only the I-th of N parts of the ops."),

@@ -150,6 +150,8 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     replayed: Replayed | None = None  # from the replay step, whose `op` is a kernel
     calls: tuple[Call, ...] = ()  # from the catalog step
     unused_recipes: dict[str, str] = {}  # recipes from the user's config that gave no call, with why
+    # The library's functions that those calls run, each with how many of its functions stand above it.
+    reaches: dict[str, int] = {}
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()
     values_checked: bool = False

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from auditbot.commands.check.checkouts import other_checkout
+from auditbot.commands.check.against import other_checkout
 from auditbot.commands.check.command import check_ops, exit_status
 from auditbot.commands.check.text import describe
 from auditbot.config import load_config

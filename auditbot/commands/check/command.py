@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from auditbot.commands.check.checkouts import has_uncommitted_edits, other_checkout
+from auditbot.commands.check.against import other_checkout
 from auditbot.commands.check.comparing import Outcome, ShapeRow, calls_there, outcomes, shape_rows
 from auditbot.commands.check.naming import find_op
+from auditbot.commands.checkouts import has_uncommitted_edits
 from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest
 from auditbot.engine.pool.process import Worker

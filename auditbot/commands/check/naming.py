@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import iter_modules
 
-from auditbot.commands.check.checkouts import import_folder
+from auditbot.commands.checkouts import import_folder
 from auditbot.errors import InputError, did_you_mean
 from auditbot.records.cases import Op
 

@@ -31,6 +31,7 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
+from auditbot.worker.catalog.reach import functions_reached
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
@@ -56,7 +57,12 @@ def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> 
     search = _Search(op, resolve(op.name), knowledge, scripts, bench)
     calls = search.run()
     found = Measurement(
-        op=op.name, step="catalog", outcome="pass", calls=calls, unused_recipes=search.unused_recipes
+        op=op.name,
+        step="catalog",
+        outcome="pass",
+        calls=calls,
+        unused_recipes=search.unused_recipes,
+        reaches=functions_reached(op.name, calls, bench),
     )
     return found if calls else found.as_unknown(search.obstacle)
 

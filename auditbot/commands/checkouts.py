@@ -1,0 +1,104 @@
+"""The checkout in the current folder, and copies of its commits. Nothing here writes to it."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from auditbot.errors import InputError
+
+# No hook runs, and nothing is written to the repository's own folder.
+_GIT = ("git", "--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "core.splitIndex=false")
+_DEEPEN = "Run `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
+
+
+@dataclass(frozen=True)
+class Repository:
+    top: Path
+    package: str
+    folder: Path  # what goes on the search path, for the files as they are now
+
+    @classmethod
+    def here(cls, library: str) -> "Repository":
+        package = library.partition(".")[0]
+        if not (top := git(Path(), "rev-parse", "--show-toplevel")):
+            raise InputError(
+                f"git finds no checkout here. Install git, and run this in a checkout of {package}."
+            )
+        for place in (Path.cwd(), Path(top)):
+            if folder := import_folder(place, package):
+                return cls(Path(top), package, folder)
+        raise InputError(f"{top} holds no {package} package. Run this in a checkout of {package}.")
+
+    def find(self, ref: str) -> str | None:
+        """Return the whole hash of the commit that a ref names."""
+        return git(self.top, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+
+    def commit(self, ref: str) -> str:
+        if commit := self.find(ref):
+            return commit
+        remedy = (
+            f"This clone is shallow. {_DEEPEN}" if self.is_shallow() else "Correct it, or fetch it first."
+        )
+        raise InputError(f"{ref!r:.100} is no git ref here. {remedy}")
+
+    def merge_base(self, one: str, other: str) -> str:
+        if commit := git(self.top, "merge-base", self.commit(one), self.commit(other)):
+            return commit
+        remedy = f"This clone is shallow. {_DEEPEN}" if self.is_shallow() else "Name another ref."
+        raise InputError(f"{one!r:.100} and {other!r:.100} have no commit in common here. {remedy}")
+
+    def is_shallow(self) -> bool:
+        return git(self.top, "rev-parse", "--is-shallow-repository") == "true"
+
+    def export(self, commit: str, scratch: Path) -> Path | None:
+        """Write a commit's files under `scratch`. Return what goes on the search path, if it has the package.
+
+        It goes through an index of our own, since `git archive` would leave some files out.
+        """
+        scratch.mkdir(parents=True, exist_ok=True)
+        variables = {"GIT_INDEX_FILE": str(scratch / "index"), "GIT_LFS_SKIP_SMUDGE": "1"}
+        for command in (("read-tree", commit), ("checkout-index", "--all", f"--prefix={scratch}/files/")):
+            if git(self.top, *command, **variables) is None:
+                raise InputError(f"git cannot read the files of {commit}. Fetch that commit in full.")
+        places = (scratch / "files" / self.folder.relative_to(self.top), scratch / "files")
+        return next(filter(None, (import_folder(place, self.package) for place in places)), None)
+
+
+def import_folder(path: Path, package: str) -> Path | None:
+    """Return what goes on the search path, for a checkout, its `src`, or the package's own folder."""
+    for folder in (path, path / "src", *([path.parent] if path.name == package else [])):
+        if any(map(os.path.isfile, (folder / package / "__init__.py", folder / f"{package}.py"))):
+            return folder
+    return None
+
+
+def has_uncommitted_edits(library_root: str) -> bool:
+    root = Path(library_root)
+    return bool(git(root.parent, "status", "--porcelain", "--", root.name, ":(exclude)*.pyc"))
+
+
+@contextmanager
+def for_workers(first_on_path: Path | None = None) -> Iterator[None]:
+    """Workers take these variables from this process. They leave no bytecode in a checkout."""
+    before = dict(os.environ)
+    search_path = filter(None, (first_on_path, before.get("PYTHONPATH")))
+    os.environ.update(PYTHONPATH=os.pathsep.join(map(str, search_path)), PYTHONDONTWRITEBYTECODE="1")
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def git(folder: Path, *arguments: str, **variables: str) -> str | None:
+    """Return what git prints, or None if it fails or is not installed."""
+    try:
+        done = subprocess.run(
+            [*_GIT, *arguments], cwd=folder, env=os.environ | variables, capture_output=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return os.fsdecode(done.stdout).strip()
