@@ -28,6 +28,7 @@ class Environment(Record, kw_only=True):
     commit: str | None = None  # if the library is a git checkout
     commit_date: datetime | None = None
     torch_version: str
+    torch_git_version: str | None = None  # the commit that was built; a nightly's is not on main
     python_version: str
     platform: str
     device: str  # as given to --device: "mps", "cuda", "emulated-mps"

@@ -25,7 +25,9 @@ _LOG_TAIL_BYTES = 16_000
 class Launcher:
     """A process that loads torch once, and then forks workers. Where it cannot fork, it is the worker."""
 
-    def __init__(self, config: Config, first_on_path: Path | None, *, for_timing: bool) -> None:
+    def __init__(
+        self, config: Config, first_on_path: Path | None, *, for_timing: bool, python: Path | None = None
+    ) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="auditbot-", ignore_cleanup_errors=True)
         self.home = Path(self._home.name)  # The launcher removes it if the parent is killed.
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `close` closes it
@@ -38,7 +40,7 @@ class Launcher:
         arguments = (Path(auditbot.__file__).parent.parent, *descriptors, os.getpid())
         with their_channel, their_control:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
+                [python or sys.executable, "-P", "-c", _BOOT, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,

@@ -49,9 +49,9 @@ class Death:
 class Worker:
     """Starts its process on demand, and again after a death."""
 
-    def __init__(self, config: Config, first_on_path: Path | None = None) -> None:
+    def __init__(self, config: Config, first_on_path: Path | None = None, python: Path | None = None) -> None:
         self.config = config
-        self._first_on_path = first_on_path
+        self._first_on_path, self._python = first_on_path, python
         self.ready: messages.Ready | None = None
         self.peak_bytes = 0
         self.preloads = False  # see messages.Start
@@ -81,7 +81,9 @@ class Worker:
         is_forked = self._launcher is not None and self._launcher.fork_again()
         if not is_forked:
             self.close()
-            self._launcher = Launcher(self.config, self._first_on_path, for_timing=self._is_for_timing)
+            self._launcher = Launcher(
+                self.config, self._first_on_path, for_timing=self._is_for_timing, python=self._python
+            )
         self._is_running, self._requests, self._received = True, 0, b""
         self.limit_memory()
         start = messages.Start(self.config, self._is_for_timing, self.preloads)

@@ -27,6 +27,7 @@ def describe_environment(library: ModuleType, root: Path, bench: Bench) -> Envir
         commit=commit,
         commit_date=commit_date,
         torch_version=str(torch.__version__),
+        torch_git_version=getattr(torch.version, "git_version", None) or None,
         python_version=platform.python_version(),
         platform=platform.platform(),
         device=bench.config.device,
