@@ -13,7 +13,7 @@ sweep:
 workers:
   count: 0 # processes at a time; 0 is one a core, as far as memory allows
   recycle_after: 2000 # cases; MPS keeps a compiled graph for every shape that it has seen
-  start_timeout_s: 180 # to import torch and the library, and pass the preflight
+  start_timeout_s: 180 # to import torch and the library, and pass a test calculation
   pass_variables: [] # more environment variables for workers; they get few, and no token
   # A folder of weights that were downloaded before, such as ~/.cache/torch/hub/checkpoints.
   # A model whose file is not there runs with random weights. Nothing is ever downloaded.
@@ -75,7 +75,7 @@ timing:
   max_samples: 30
   max_s: 0.5 # sampling one case stops after this, once it has min_samples
   warm_ms: 30 # of device work before each block of samples, since an idle GPU slows its clock
-  min_slow_ms: 1 # a call that is shorter, net of its waits, is never a slow path
+  min_slow_ms: 1 # a call that is shorter, net of its syncs, is never a slow path
   min_lost_ms: 3 # an issue needs this loss to the CPU, net of the launch floor; or a rewrite that saves it
   drift_ratio: 1.5 # the run gets a note if the launch cost changes this much while it is timing
   # For the CPU's side. 0 is torch's default, which is what users get. With another number, builds
@@ -93,7 +93,7 @@ explain:
   min_gain: 1.2 # a rewrite is shown if it is this much faster on some device
   issue_gain: 2 # a rewrite that is this much faster makes an issue of a tracker line
   alternative_arguments: [engine, backend, algorithm, implementation, method, solver] # whose choices are tried
-  patterns: # see docs/rewrites.md
+  patterns: # rewrites to try; see docs/rewrites.md, and auditbot/rewrites/patterns.py to add one
     - auditbot.rewrites.patterns:flatten_then_reduce
     - auditbot.rewrites.patterns:pool_windows
     - auditbot.rewrites.patterns:contract
@@ -123,7 +123,7 @@ filing:
   max_writes: 50 # writes to GitHub in one run
   recent_issues: 5 # a kind is held when most of this many of its newest issues were withdrawn; 0 is never
   close_after: 3 # passing sweeps in a row, in every lane that saw the finding; four times as many if it is flaky
-  lane_days: 60 # a lane that is not swept for this long stops counting
+  lane_days: 60 # a lane, such as kornia/mps/nightly, that is not swept for this long stops counting
   tracker_rows: 200 # findings without an issue whose state a tracker keeps
   noise_ratio: 1.5 # a figure must change by this factor before an issue is refreshed
   broken_min_ops: 100 # the runner is broken when, of at least this many ops...

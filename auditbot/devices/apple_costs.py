@@ -1,8 +1,8 @@
 """What work costs on an Apple GPU, for estimates where nothing is timed.
 
-The constants were fitted to kornia's published benchmarks of release 0.9.1, on an M1 Pro with torch
-2.14. For ops held out of the fit, half of the estimates are within a factor of 1.2 of the measured
-time, and nine in ten within 2.9.
+The constants, and most slow kernels, were fitted to kornia's published benchmarks (Apache-2.0) of
+release 0.9.1, on an M1 Pro with torch 2.14. For ops held out of the constants' fit, half of the
+estimates are within a factor of 1.2 of the measured time, and nine in ten within 2.9.
 """
 
 import functools

@@ -3,6 +3,8 @@
 - An issue's state is saved by the one request that creates, closes or reopens it.
 - A comment goes before that request, and carries a marker by which a later run finds it.
 - The trackers go last, and follow from the state of the issues.
+- GitHub has no conditional edit, so each issue is read again just before its write. A person's edit
+  between the two is lost from the body, though not from its history.
 """
 
 from collections.abc import Mapping, Sequence

@@ -34,7 +34,8 @@ def idle_entries(sweep: Sweep, entries: Sequence[Accepted]) -> Iterator[str]:
         name = f"Entry {number} of `accepted` ({entry.finding or entry.op or entry.kind})"
         matched = [finding for finding in sweep.findings if _covered(entry, finding, torch_version)]
         if not matched:
-            yield f"{name} matches no finding with torch {torch_version}. Remove it if no lane needs it."
+            advice = "Remove it, unless another device or torch needs it."
+            yield f"{name} matches no finding with torch {torch_version}. {advice}"
         elif not any(finding.id in accepted for finding in matched):
             yield f"{name} covers only some ops of finding {matched[0].id}. To accept them all, give that id."
 

@@ -1,4 +1,7 @@
-"""Which of two sweeps is older, and which lane a sweep belongs to."""
+"""Which of two sweeps is older, and which lane a sweep belongs to.
+
+Time is the sweep's own and never the clock of the filing job, so applying a sweep again changes nothing.
+"""
 
 import re
 from datetime import UTC, datetime

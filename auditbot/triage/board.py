@@ -1,4 +1,15 @@
-"""What the planner reads: the issues that exist, sorted into the bot's own and everyone else's."""
+"""What the planner reads: the issues that exist, sorted into the bot's own and everyone else's.
+
+The tracker remembers a deleted or transferred issue, and each later write to another issue keeps a
+copy. Such an issue can still be filed again in three cases:
+
+- It vanished before any run had written it into the tracker.
+- The tracker was deleted before another issue had a copy, and the next sweep did not show the finding.
+- All of the bot's issues were deleted, and people have opened others since.
+
+While the tracker is unreadable, ticks have no effect, no lane stops counting, and findings that rest on
+timing keep waiting.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -7,6 +7,8 @@
     <!-- auditbot:end v1 KEY -->
 
 Every version keeps the first and the last line, so that any release can tell whose issue it is.
+The state is JSON, packed with zlib. Every release must read every older block, so a new version adds
+a sample body to tests/triage/released/.
 """
 
 import base64

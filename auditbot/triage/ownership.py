@@ -1,4 +1,9 @@
-"""Which of the bot's issues a finding belongs to."""
+"""Which of the bot's issues a finding belongs to.
+
+A finding whose culprit was renamed has a new id. It adopts an issue whose own id is gone, if the kind,
+the family and the error agree and their ops overlap. In any doubt it is held, since a second issue or
+a bug hidden in an old one is worse than a wait.
+"""
 
 import re
 from collections.abc import Iterable

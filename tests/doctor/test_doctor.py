@@ -38,7 +38,7 @@ def test_a_mac_on_its_battery_is_examined_whole_and_nothing_is_written(story, tm
     github = {"GH_TOKEN": TOKEN, "GITHUB_API_URL": story.github.url, "GITHUB_REPOSITORY": HOME}
     status, lines = doctor(tmp_path, on_mac("StandInMac"), "--device", "mps", PATH=str(tmp_path), **github)
     assert status == 0
-    assert has(lines, "ok device mps (Apple M2) passed its preflight")
+    assert has(lines, "ok device mps (Apple M2) passed its test calculation")
     assert has(lines, "ok versions torch 2.")
     assert has(lines, "warning power", "Plug it in.")
     assert has(lines, "ok launch", "with a sync")

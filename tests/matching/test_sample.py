@@ -1,4 +1,9 @@
-"""The model-labelled sets of findings and issues."""
+"""The model-labelled sets of findings and issues.
+
+The rules are fitted to all three, so they guard against regressions and measure no accuracy. `dedupe`
+has real issues of kornia and PyTorch, with their prose rewritten. `dedupe-second` is model-written:
+about half follows real reports, and the rest, with all numbers, is invented. So is all of `dedupe-terse`.
+"""
 
 import json
 import random

@@ -1,5 +1,8 @@
 """Years of weekly sweeps, with everything that the library, GitHub and a maintainer can do to the bot.
 
+The maintainer deletes no issue that the tracker does not list yet, and the tracker only while another
+issue is open; triage/board.py says why.
+
 CI plays one seed. `AUDITBOT_TEST_SEEDS=20 pytest tests/triage/test_years.py` plays twenty.
 """
 

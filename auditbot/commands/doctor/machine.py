@@ -51,7 +51,7 @@ def check_machine(worker: Worker) -> Iterator[Check]:
 
 
 def check_device(seen: Environment, *, was_chosen: bool) -> Check:
-    text = f"{seen.device} ({seen.chip}) passed its preflight"
+    text = f"{seen.device} ({seen.chip}) passed its test calculation"
     if seen.virtual:
         remedy = "It is virtual, so nothing is timed on it or filed from it. Sweep on real hardware."
     elif seen.predicted and was_chosen:

@@ -1,4 +1,10 @@
-"""Does an issue claim a finding's symptom of the finding's op: as its topic, or in one passage?"""
+"""Does an issue claim a finding's symptom of the finding's op: as its topic, or in one passage?
+
+- As its topic: the op is in the title, last in the traceback, or first in the body if the title names
+  no other. The symptom is in the title and the quoted errors, else the labels, else the first complaint.
+- In one passage: the op and the symptom share a clause, or for the culprit a paragraph.
+- In a tracker: the op is an item of a list, and the symptom is the nearest of its item, line and heading.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Finds a library's public functions and classes, each once."""
+"""Finds a library's public functions and classes, each once.
+
+An op is what a package exports, or a module lists in `__all__`. Subpackages that `import library`
+leaves out count too. Its name is the shortest above its definition; other names and shims are aliases.
+"""
 
 import ast
 import functools

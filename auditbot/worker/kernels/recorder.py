@@ -1,4 +1,9 @@
-"""Saves the first example of each distinct aten call, before the call runs."""
+"""Saves the first example of each distinct aten call, before the call runs.
+
+Calls are distinct if they differ in the overload, a scalar, or a tensor's dtype, shape or strides; or
+in whether its offset is zero, its storage is past 2^15 or 2^16 elements, or another argument shares it.
+Backward calls count. Views and allocations run no kernel, and do not.
+"""
 
 import ctypes
 from collections import Counter

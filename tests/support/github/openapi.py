@@ -1,4 +1,7 @@
-"""Checks requests and replies against GitHub's own description of its API."""
+"""Checks requests and replies against GitHub's own description of its API.
+
+The description is from `@octokit/openapi` 24.0.0. It is not in this repository, so its test may skip.
+"""
 
 import json
 import re

@@ -1,6 +1,7 @@
 """A library with an op for each recorded row of times, and a device whose clock charges those times.
 
 Each op scales its input by its row's number, which is how the clock knows what to charge.
+The times are kornia's published ones for an M1 Pro (Apache-2.0). They test the logic, and measure nothing.
 """
 
 import json
