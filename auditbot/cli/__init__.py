@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from auditbot.cli.commands import check, compare, doctor, replay, review, sweep, triage
+from auditbot.cli.commands import bisect, check, compare, doctor, replay, review, sweep, triage
 from auditbot.errors import AuditError
 
 
@@ -20,13 +20,15 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             can_resume = ctx.invoked_subcommand in ("sweep", "triage", "replay")
             advice = " To go on measuring, run the same command with --resume." if can_resume else ""
+            if ctx.invoked_subcommand == "bisect":
+                advice = " The same command goes on from here."
             click.echo(f"Interrupted.{advice}", err=True)
             ctx.exit(130)
 
 
 @click.group(
     cls=_Commands,
-    commands=[triage, sweep, replay, check, review, compare, doctor],
+    commands=[triage, sweep, replay, check, review, bisect, compare, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="auditbot")

@@ -157,6 +157,42 @@ def review(
 
 
 @click.command()
+@click.argument("op")
+@click.option("--finding", metavar="ID", help="Which of the op's findings, if several differ.")
+@click.option("--old", metavar="REF", help="The earlier commit of the checkout here.")
+@click.option("--new", metavar="REF", help="The later commit.")
+@click.option("--old-torch", metavar="V", help="The earlier release or nightly of torch.")
+@click.option("--new-torch", metavar="V", help="The later one.")
+@device_option
+@config_option
+@out_option
+def bisect(
+    op: str,
+    finding: str | None,
+    old: str | None,
+    new: str | None,
+    old_torch: str | None,
+    new_torch: str | None,
+    device: str | None,
+    config_path: Path | None,
+    out: Path,
+) -> None:
+    """Find the commit, or the version of torch, with which a finding appears or goes.
+
+    For a library that no longer imports, OP is the library's name.
+    """
+    from auditbot.commands.bisect.command import bisect_op
+    from auditbot.commands.bisect.ends import ends_from
+    from auditbot.commands.check.naming import library_of
+    from auditbot.config import load_config
+    from auditbot.config.overrides import with_request
+
+    ends, config = ends_from(old, new, old_torch, new_torch), load_config(config_path)
+    request = SweepRequest(device=device, library=library_of([op], config.library))
+    bisect_op(op, finding, ends, with_request(config, request), out)
+
+
+@click.command()
 @click.argument("old", metavar="OLD_RUN", type=click.Path(path_type=Path))
 @click.argument("new", metavar="NEW_RUN", type=click.Path(path_type=Path))
 @config_option
