@@ -39,8 +39,8 @@ def note(text: str) -> None:
 
 
 class Progress:
-    def __init__(self, title: str, total: int) -> None:
-        self._title, self._total, self._done = title, total, 0
+    def __init__(self, title: str, total: int, *, is_shown: bool = True) -> None:
+        self._title, self._total, self._done, self._is_shown = title, total, 0, is_shown
         self._lock = threading.Lock()
         self._started = self._last_line = time.monotonic()
         self._bar = bars.Progress(
@@ -51,7 +51,7 @@ class Progress:
             console=console(stderr=True),
             refresh_per_second=2,
             transient=True,
-            disable=not sys.stderr.isatty(),
+            disable=not (is_shown and sys.stderr.isatty()),
         )
         self._task = self._bar.add_task(title, total=total)
 
@@ -75,4 +75,5 @@ class Progress:
 
     def _print_line(self) -> None:
         self._last_line = time.monotonic()
-        note(f"{self._title}: {self._done}/{self._total} in {self._last_line - self._started:.0f} s")
+        if self._is_shown:
+            note(f"{self._title}: {self._done}/{self._total} in {self._last_line - self._started:.0f} s")

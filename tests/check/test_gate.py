@@ -1,7 +1,6 @@
 """`check --against` as the gate for a fix, in a git checkout."""
 
 import dataclasses
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from auditbot.config import load_config
 from auditbot.config.overrides import SweepRequest
 from auditbot.errors import AuditError, InputError
 from auditbot.records.cases import Setting
+from tests.support.checkouts import files_in, git
 
 BEFORE = """
 import torch
@@ -62,11 +62,6 @@ def deliberate(image):
 """
 
 
-def git(*arguments):
-    identity = ("-c", "user.name=A", "-c", "user.email=a@example.invalid", "-c", "commit.gpgsign=false")
-    return subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, text=True).stdout
-
-
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     source = tmp_path / "a checkout" / "src" / "tints" / "__init__.py"
@@ -78,11 +73,6 @@ def checkout(tmp_path, monkeypatch):
     git("commit", "-m", "Before")
     source.write_text(AFTER)
     return Path.cwd()
-
-
-def files_in(folder):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
 
 
 def test_only_a_true_fix_passes_and_the_checkout_is_untouched(checkout, tmp_path):
@@ -137,7 +127,7 @@ def status(*checked):
         ("--all", "tints", "no git ref here"),
         ("x" * 5000, "tints", "no git ref here"),
         ("", "tints", "is empty"),
-        ("HEAD", "kornia", "holds no kornia package, now or at HEAD"),
+        ("HEAD", "kornia", "holds no kornia package. Run this in a checkout"),
     ],
     ids=["typo", "option", "long", "empty", "other library"],
 )

@@ -33,16 +33,20 @@ class Pool:
     def __init__(
         self, first: Worker, journal: Journal, started: float = 0, budget_s: float | None = None
     ) -> None:
-        """`started` is when the budget began, on the monotonic clock."""
         self.workers = [first, *(Worker(first.config) for _ in range(worker_count(first.config) - 1))]
-        self._budget_ends = started + (budget_s or math.inf)
-        # Later jobs are unknown. It comes before the end of the budget, to leave time for confirming.
-        self.deadline = self._budget_ends - (budget_s or 0) * first.config.sweep.confirm_share
+        self.set_budget(started, budget_s)
+        self.shows_progress = True
         self._timeout_s = first.config.sweep.timeout_s
         self.journal = journal
         self._stopping = False
         self._can_fork = first.launcher.has_forked
         self.stage_seconds: dict[str, float] = {}
+
+    def set_budget(self, started: float, budget_s: float | None) -> None:
+        """`started` is when the budget began, on the monotonic clock."""
+        self._budget_ends = started + (budget_s or math.inf)
+        # Later jobs are unknown. It comes before the end of the budget, to leave time for confirming.
+        self.deadline = self._budget_ends - (budget_s or 0) * self.workers[0].config.sweep.confirm_share
 
     def run(
         self,
@@ -119,7 +123,7 @@ class Pool:
     @contextmanager
     def _stage(self, title: str, total: int) -> Iterator[Progress]:
         started = time.monotonic()
-        with Progress(title, total) as progress:
+        with Progress(title, total, is_shown=self.shows_progress) as progress:
             yield progress
         self.stage_seconds[title] = round(time.monotonic() - started, 1)
 

@@ -47,25 +47,64 @@ class SweepStages:
         self._settings = settings or SETTINGS
         self._pool, self._journal, self._config = pool, pool.journal, config
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
+        self._is_of_interest: Callable[[Symptom], bool] = lambda _: True
 
     def run(self) -> list[Finding]:
         """Return the confirmed findings."""
-        ops = list(self._ops.values())
-        self._pool.run("Calling", ops, self._probe)  # Every setting is judged against these calls.
-        self._reread()
+        self._call_all()  # Every setting is judged against these calls.
         if Setting.PLAIN in self._settings:
-            self._pool.run("Counting", [op for op in ops if any(self._scalable(op))], self._count)
-            self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
-            self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
+            self._count_all()
+            self._confirm_plain()
             if self._environment.timed:
                 self._time()
-        self._pool.run(
-            "Trying settings", [op for op in ops if any(self._for_settings(op))], self._try_settings
+        self._try_all_settings()
+        return self._finish(fixes=True)
+
+    def measure(self) -> None:
+        """Run each case once, with no timing. `findings` goes on from there."""
+        self._call_all()
+        self._count_all()
+        self._try_all_settings()
+
+    def findings(self, is_of_interest: Callable[[Symptom], bool], *, fixes: bool) -> list[Finding]:
+        """Confirm only some of the symptoms that `measure` showed, and return them as findings."""
+        self._is_of_interest = is_of_interest
+        self._confirm_plain()
+        return self._finish(fixes=fixes)
+
+    def symptoms(self, *, confirmed: bool = False) -> list[Symptom]:
+        self._reread()
+        symptoms: list[Symptom] = []
+        accepted = accepted_arguments(self._journal.measurements())
+        for name, measured in self._measured.items():
+            op = self._ops[name]
+            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
+            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
+        return symptoms
+
+    def _call_all(self) -> None:
+        self._pool.run("Calling", list(self._ops.values()), self._probe)
+        self._reread()
+
+    def _count_all(self) -> None:
+        self._pool.run("Counting", [op for op in self._ops.values() if any(self._scalable(op))], self._count)
+
+    def _try_all_settings(self) -> None:
+        ops = [op for op in self._ops.values() if any(self._for_settings(op))]
+        self._pool.run("Trying settings", ops, self._try_settings)
+
+    def _confirm_plain(self) -> None:
+        self._confirm(
+            "Confirming", lambda s: s.case.setting == Setting.PLAIN and KINDS[s.kind].step != "time"
         )
+        self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
+
+    def _finish(self, *, fixes: bool) -> list[Finding]:
         self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
         causes = self._causes(confirmed=True)
-        self._fix(causes)
-        return as_findings(causes, ops, self._environment)
+        if fixes:
+            self._fix(causes)
+        return as_findings(causes, self._ops.values(), self._environment)
 
     def _probe(self, op: Op, ask: Ask) -> None:
         found = ask(FindCalls(op))
@@ -241,19 +280,13 @@ class SweepStages:
         return [case for case in counted if case.call == symptom.case.call]
 
     def _causes(self, *, confirmed: bool) -> list[list[Symptom]]:
-        self._reread()
-        symptoms: list[Symptom] = []
-        accepted = accepted_arguments(self._journal.measurements())
-        for name, measured in self._measured.items():
-            op = self._ops[name]
-            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
-            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
-        return by_cause(symptoms)
+        return by_cause(filter(self._is_of_interest, self.symptoms(confirmed=confirmed)))
 
     def _reread(self) -> None:
         self._measured = defaultdict(list)
         for measurement in self._journal.measurements():
-            self._measured[measurement.op].append(measurement)
+            if measurement.op in self._ops:
+                self._measured[measurement.op].append(measurement)
 
 
 def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom], Ask], object]:

@@ -2,38 +2,53 @@
 
 import functools
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import CodeType, FrameType
 
 from auditbot.protocol.cases import make_case
-from auditbot.protocol.library_source import LibrarySource
+from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.cases import Call
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench
 
 
-def functions_reached(op: str, calls: Sequence[Call], bench: Bench) -> dict[str, int]:
-    """Return each function with its depth: the library's frames above it when it was first called."""
-    source = bench.source
-    depths: dict[CodeType, int] = {}
+class Reached:
+    """Tracing slows the Python code that watches aten calls, so a call runs once more to be traced.
 
-    def on_call(frame: FrameType, *_: object) -> None:
-        if frame.f_code not in depths and source.file_of(frame.f_code.co_filename):
-            depths[frame.f_code] = len(source.live_frames()) - 1
+    A recipe may run a whole model. It is traced in the run that checks it.
+    """
 
-    earlier = sys.gettrace()
-    for index, call in enumerate(calls):
-        for placement in list(call.builds)[: 1 if index else None]:
-            case = make_case(op, call, placement)
-            sys.settrace(on_call)  # Unlike a profiler, it does not hear of returns or of calls into C.
-            with suppress(*CASE_ERRORS):
-                bench.run(case, CPU)
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._depths: dict[tuple[CodeType, str], int] = {}  # The same code in two files is equal.
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        source, earlier = self._bench.source, sys.gettrace()
+
+        def on_call(frame: FrameType, *_: object) -> None:
+            path = frame.f_code.co_filename
+            if source.file_of(path) and (frame.f_code, path) not in self._depths:
+                self._depths[frame.f_code, path] = len(source.live_frames()) - 1
+
+        sys.settrace(on_call)  # Unlike a profiler, it does not hear of returns or of calls into C.
+        try:
+            yield
+        finally:
             sys.settrace(earlier)
-    deepest_first = sorted(depths.items(), key=lambda pair: -pair[1])
-    return {_name(code, code.co_filename, source): depth for code, depth in deepest_first}
+
+    def functions(self, op: str, calls: Sequence[Call]) -> dict[str, int]:
+        """Return each function with its depth: the library's frames above it when it was first called."""
+        for index, call in enumerate(calls):
+            placements = list(call.builds)[: 1 if index else None]
+            for placement in placements[call.origin == "recipe" :]:
+                case = make_case(op, call, placement)
+                with suppress(*CASE_ERRORS), self.tracing():
+                    self._bench.run(case, CPU)
+        deepest_first = sorted(self._depths.items(), key=lambda pair: -pair[1])
+        return {_name(code, path, self._bench.source): depth for (code, path), depth in deepest_first}
 
 
 @functools.cache
 def _name(code: CodeType, path: str, source: LibrarySource) -> str:
-    """`path` is for the cache, to which the same code in two files is equal."""
-    return source.frame_of(code, code.co_firstlineno).function
+    return source.frame(path, name_in_source(code), 0).function

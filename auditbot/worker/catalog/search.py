@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -31,7 +31,7 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
-from auditbot.worker.catalog.reach import functions_reached
+from auditbot.worker.catalog.reach import Reached
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
@@ -62,7 +62,7 @@ def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> 
         outcome="pass",
         calls=calls,
         unused_recipes=search.unused_recipes,
-        reaches=functions_reached(op.name, calls, bench),
+        reaches=search.reached.functions(op.name, calls),
     )
     return found if calls else found.as_unknown(search.obstacle)
 
@@ -82,6 +82,7 @@ class _Search:
         self._errors: list[str] = []
         self._refusal: Unknown | None = None
         self.unused_recipes: dict[str, str] = {}
+        self.reached = Reached(bench)
 
     @property
     def obstacle(self) -> Unknown:
@@ -239,7 +240,7 @@ class _Search:
         room = _ROOM_FOR_RECIPES if draft.origin == "recipe" else 1
         limit = Reach(self._limits.work_gb * room, self._bench.source)
         try:
-            with limit:
+            with limit, self.reached.tracing() if draft.origin == "recipe" else nullcontext():
                 call = self._checked_either_way(self._with_device(draft))
         except Refused as refusal:
             self._refusal = refusal.why

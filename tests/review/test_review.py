@@ -1,0 +1,266 @@
+"""`auditbot review` in a git checkout, with real workers."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from auditbot.cli import main
+from tests.support.checkouts import files_in, git
+from tests.support.sweeping import AUDITBOT, Folder, environment, short_names
+
+HELPERS = """
+import torch
+
+def _offset(image):
+    return torch.ones(image.shape[-1], device=image.device)
+
+def _shift(image):
+    return image + _offset(image)
+
+def _broken(image):
+    return image + torch.ones(image.shape[-1])
+
+def _on_a_gpu(image):
+    return image * 2
+"""
+OPS = """
+import torch
+from tints._helpers import _broken, _on_a_gpu, _shift
+
+def near(image):
+    return _shift(image)
+
+def far(image):
+    return near(image) * 2
+
+def untouched(image):
+    return image * 2
+
+def still_broken(image):
+    return _broken(image) * 2
+
+def starts_to_call_it(image):
+    return image * 2
+
+def mended(image):
+    return image + torch.ones(image.shape[-1])
+
+def renamed_helper(image):
+    return _before(image)
+
+def _before(image):
+    return image + torch.ones(image.shape[-1])
+
+def layout(image):
+    return image.reshape(-1)
+
+def branches(image):
+    return image * 2 if image.is_cpu else _on_a_gpu(image)
+
+def uncovers(image):
+    image = image + torch.ones(image.shape[-1])
+    return image.double().float()
+
+def typo(image):
+    return image * 2
+"""
+EDITS = {
+    "_helpers.py": {
+        "[-1], device=image.device)": "[-1])",
+        "return image * 2": "return (image.double() * 2).float()",
+    },
+    "__init__.py": {
+        "_broken(image) * 2": "_broken(image) * 3",
+        "starts_to_call_it(image):\n    return image": "starts_to_call_it(image):\n    return _broken(image)",
+        "def mended(image):\n    return image + torch.ones(": (
+            "def mended(image):\n    return image + image.new_ones("
+        ),
+        "_before": "_after",
+        "reshape(-1)": "view(-1)",
+        "image = image + torch.ones(": "image = image + image.new_ones(",
+        "def typo(image):\n    return image": "def typo(image):\n    return imag",
+        "def untouched(image):": (
+            "def added(image):\n    return image + torch.ones(image.shape[-1])\n\n"
+            "def deliberate(image):\n    return image + torch.ones(image.shape[-1])\n\n"
+            'def untouched(image):\n    """Only its docstring changes."""'
+        ),
+    },
+}
+CONFIG = """
+library: tints
+device: emulated-mps
+workers: {count: 1}
+devices: {emulated-mps: {work_gb: 0.001}}  # so no large shapes
+accepted: [{op: "*.deliberate", reason: it is meant}]
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    package = tmp_path / "a checkout" / "src" / "tints"
+    package.mkdir(parents=True)
+    (package / "_helpers.py").write_text(HELPERS)
+    (package / "__init__.py").write_text(OPS)
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path / "a checkout")
+    git("init", "--initial-branch=main")
+    git("add", ".")
+    git("commit", "-m", "Before")
+    return Path.cwd()
+
+
+def edit(name):
+    path = Path("src/tints", name)
+    for old, new in EDITS[name].items():
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+
+def review(*arguments):
+    return CliRunner().invoke(main, ["review", "--config=../config.yaml", "--out=../out", *arguments])
+
+
+def written(name):
+    return json.loads(Path("../out", name).read_text())
+
+
+def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
+    git("switch", "--create", "branch")
+    edit("_helpers.py")
+    git("commit", "--all", "-m", "Edit the helpers")
+    git("switch", "main")  # What happened on main since is not the branch's doing.
+    Path("src/tints/later.py").write_text("def later(image):\n    return image.double()\n")
+    git("add", ".")
+    git("commit", "-m", "Go on")
+    git("switch", "branch")
+    edit("__init__.py")
+    before = files_in(checkout)
+
+    done = review()
+
+    assert done.exit_code == 1, done.output
+    assert files_in(checkout) == before
+    out = Folder(Path("../out"))
+    assert {(f["kind"], *f["settings"][:1], *sorted(short_names(f))) for f in out.findings} == {
+        ("device-placement", "far", "near"),
+        ("device-placement", "starts_to_call_it"),
+        ("device-placement", "added"),
+        ("unsupported-dtype", "branches"),
+        ("crash", "strided", "layout"),
+    }
+    compared, summary = written("compare.json"), written("review.json")
+    assert set(compared["new"]) == {finding["id"] for finding in out.findings}
+    assert len(compared["fixed"]) == 1
+    assert "| `mended` | device-placement |" in done.stdout.partition("### Fixed")[2]
+    assert sorted(compared["unknown"].values()) == [
+        "accepted: it is meant",
+        "at the base, another error ends the call first",
+    ]
+    assert "**on the CPU too**: `tints.typo`" in done.stdout
+    assert "tints.untouched" not in summary["reviewed"]
+    assert summary["reviewed"].index("tints.near") < summary["reviewed"].index("tints.far")
+
+    stray = out.finding("device-placement", "_shift")
+    assert summary["places"][stray["id"]] == {"file": "src/tints/_helpers.py", "line": 5}
+    assert stray["repro"].strip() in done.stdout
+    assert "+    return torch.ones(image.shape[-1], device=image.device)" in done.stdout
+    assert done.stdout.strip() == Path("../out/review.md").read_text().strip()
+
+
+def test_the_cached_index_follows_the_base_and_a_spent_budget_says_what_is_left(checkout):
+    edit("_helpers.py")
+    done = review("--budget=0.001s")
+    assert (done.exit_code, written("compare.json")["new"]) == (0, [])
+    assert "Indexing: 11/11" in done.stderr
+    assert "3 ops left out" in done.stdout
+    assert written("review.json")["left_out"] == ["tints.branches", "tints.near", "tints.far"]
+
+    git("restore", ".")
+    path = Path("src/tints/__init__.py")
+    path.write_text(
+        OPS.replace("def typo(image):\n    return image", "def typo(image):\n    return far(image)")
+    )
+    git("commit", "--all", "-m", "Call it from one more op")
+    edit("_helpers.py")
+    done = review("--budget=0.001s")
+    assert "Indexing: 1/1" in done.stderr
+    assert written("review.json")["left_out"][-1] == "tints.typo"
+
+
+def test_a_sweep_is_an_index_and_stays_whole(checkout, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "src")
+    arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided"]
+    assert CliRunner().invoke(main, arguments).exit_code == 0
+    run = files_in(Path("../out"))
+    edit("_helpers.py")
+
+    done = review("--run=../out", "--budget=0.001s")
+    assert "Indexing" not in done.stderr
+    assert len(written("review/review.json")["left_out"]) == 3
+    assert files_in(Path("../out")).items() >= run.items()
+
+    Path("src/other.py").touch()
+    done = review("--run=../out", "--library=other")
+    assert done.exit_code == 2
+    assert "is of tints, not of other" in done.stderr
+
+
+def test_comments_docstrings_and_other_files_touch_no_op(checkout):
+    Path("README.md").write_text("More.")
+    Path("src/tints/_helpers.py").write_bytes(
+        f'\ufeff"""Helpers."""\n# A comment\n{HELPERS}'.replace("\n", "\r\n").encode()
+    )
+    done = CliRunner().invoke(main, ["review", "--library=tints", "--device=mps"])  # No worker starts.
+    assert done.exit_code == 0
+    assert "touch no op" in done.stdout
+    assert json.loads(Path("audit/findings.json").read_text())["findings"] == []
+    assert "audit" not in git("status", "--porcelain")
+
+
+def test_bad_input_is_named(checkout, monkeypatch):
+    def refusal(*arguments):
+        done = review(*arguments)
+        assert done.exit_code == 2, done.output
+        return done.stderr
+
+    assert "'mian' is no git ref here" in refusal("mian")
+    assert "is no git ref here" in refusal("--", "--all")
+    assert "holds no kornia package" in refusal("--library=kornia")
+    assert "is not a run folder" in refusal("--run=src")
+
+    git("switch", "--create", "branch")
+    git("commit", "--allow-empty", "-m", "More")
+    git("clone", "--depth=1", "--no-single-branch", checkout.as_uri(), "../shallow")
+    git("branch", "--move", "main", "trunk")
+    assert "Name the base" in refusal()
+    monkeypatch.chdir("../shallow")
+    assert "This clone is shallow" in refusal("origin/main")
+    assert "This clone is shallow" in refusal("HEAD~1")
+    monkeypatch.chdir("..")
+    Path("plain").mkdir()
+    monkeypatch.chdir("plain")
+    assert "git finds no checkout here" in refusal()
+
+
+def test_ctrl_c_leaves_the_checkout_its_index_and_its_stash(checkout, tmp_path):
+    edit("__init__.py")
+    git("stash")
+    edit("_helpers.py")
+    git("add", ".")
+    before, scratch = files_in(checkout), tmp_path / "scratch"
+    scratch.mkdir()
+    command = [*AUDITBOT, "review", "--config=../config.yaml", "--out=../out"]
+    variables = environment(PATH=os.environ["PATH"], TMPDIR=str(scratch))
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr.readline().startswith("Reviewing")
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130
+    assert files_in(checkout) == before
+    assert not list(scratch.iterdir())
