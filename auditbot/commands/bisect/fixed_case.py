@@ -14,6 +14,7 @@ from auditbot.records.base import Record
 from auditbot.records.cases import Call, Case, Op, Placement, Setting
 from auditbot.records.findings import Finding, Sighting
 from auditbot.records.measurements import Fault, Measurement, calls_of
+from auditbot.records.reasons import Reason
 
 FixedJob = Probe | TrySetting | Count | Time | Attribute
 
@@ -25,6 +26,7 @@ class FixedCase(Record, kw_only=True):
     fault: Fault | None = None  # as this case showed it; None for a finding about speed
     other_faults: tuple[Fault, ...] = ()  # that it showed as well, and so do not hide this one
     call: Call | None = None
+    too_heavy: tuple[Measurement, ...] = ()  # shapes that the sweep left out; a smaller one then counts
 
 
 def fixed_case_of(finding: Finding, measurements: Sequence[Measurement], config: Config) -> FixedCase:
@@ -53,8 +55,14 @@ def fixed_case_of(finding: Finding, measurements: Sequence[Measurement], config:
     cases = [replace(each, call=0) for each in counted.values() if each.placement != Placement.KERNEL]
     jobs: list[FixedJob] = [Count(each, warm=not evidence.suspect) for each in cases]
     if measured.step == "time":
-        jobs += [Time(replace(case, call=0)), Attribute(replace(case, call=0))]
-    return replace(fixed, jobs=tuple(jobs))
+        timed = replace(case, call=0)
+        jobs += [Time(timed), Attribute(timed), Time(timed)]  # Both timings must agree.
+    too_heavy = tuple(
+        replace(m, case=replace(m.case, call=0))
+        for m in own
+        if m.case and m.case.call == case.call and m.code == Reason.OVER_BUDGET
+    )
+    return replace(fixed, jobs=tuple(jobs), too_heavy=too_heavy)
 
 
 def _like(shown: Fault, faults: Sequence[Fault]) -> Fault | None:

@@ -53,7 +53,7 @@ def judge_speed(fixed: FixedCase, op: Op, measured: Sequence[Measurement], confi
     if unknown := next((m for m in measured if m.outcome != "pass"), None):
         return "skipped", f"Its outcome is unknown: {unknown.reason}"
     catalog = Measurement(op=op.name, step="catalog", outcome="pass", calls=(fixed.call,))
-    symptoms = speed_symptoms(op, [catalog, *measured], config, confirmed=False)
+    symptoms = speed_symptoms(op, [catalog, *measured, *fixed.too_heavy], config, confirmed=False)
     alike = [symptom for symptom in symptoms if symptom.kind == finding.kind]
     for symptom in alike:
         same_kernel = finding.aten_op and _kernel(symptom.aten_op) == _kernel(finding.aten_op)
@@ -61,7 +61,8 @@ def judge_speed(fixed: FixedCase, op: Op, measured: Sequence[Measurement], confi
             return PRESENT
     if alike:
         return "skipped", f"It is {finding.kind} in another place, {alike[0].location}"
-    if any(m.timing and m.timing.verdict != "not slower" for m in measured):
+    timings, least_s = (m.timing for m in measured if m.timing), config.timing.min_slow_ms / 1000
+    if any(timing.verdict != "not slower" and timing.lost >= least_s for timing in timings):
         return "skipped", "Its times are not clearly on either side of the limit"
     return ABSENT
 

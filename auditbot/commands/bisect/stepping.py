@@ -64,9 +64,11 @@ class Stepper:
         return self._visits[step]
 
     def visit_end(self, end: str) -> Visit:
+        self._mind_the_time()
         try:
             return self.visit(end)
         except AuditError as error:
+            self._mind_the_time()
             error_type = InputError if isinstance(error, InputError) else AuditError
             raise error_type(f"The end {self.line.label(end)} cannot be used. {error}") from None
 

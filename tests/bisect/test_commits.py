@@ -1,0 +1,165 @@
+"""Real workers on the commits of a small library."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from auditbot.commands.bisect.choosing import choose
+from auditbot.commands.bisect.command import bisect_finding
+from auditbot.commands.bisect.ends import CommitEnds
+from auditbot.commands.bisect.fixed_case import fixed_case_of
+from auditbot.commands.bisect.history import CommitLine
+from auditbot.commands.bisect.memory import Memory
+from auditbot.commands.bisect.stepping import Stepper
+from auditbot.commands.sweep import run_sweep
+from auditbot.config import load_config
+from auditbot.config.overrides import SweepRequest
+from auditbot.errors import AuditError, InputError
+from auditbot.records.cases import Setting
+from tests.support.checkouts import files_in, git
+from tests.support.sweeping import AUDITBOT
+
+CLEAN = "import torch\ndef shift(image):\n    return image + torch.ones(1, device=image.device)\n"
+FAULTY = CLEAN.replace(", device=image.device", "")
+
+
+def test_it_follows_a_moved_op_skips_and_resumes_and_leaves_the_checkout_alone(
+    commit, bisect, options, checkout, tmp_path
+):
+    old = commit("Start", __init__="", early=CLEAN)
+    last_old = commit("Still clean")
+    broken = commit("Do not import", __init__="import absent_package")
+    first_new = commit("Move it, and \x1b[31mbreak it", __init__="", early=None, late=FAULTY)
+    (checkout / "lib/late.py").write_text("stashed")
+    git("stash", "-q")
+    (checkout / "lib/late.py").write_text("staged")
+    git("add", "-A")
+    (checkout / "lib/late.py").write_text("edited")
+    before, scratch = files_in(checkout), tmp_path / "scratch"
+    scratch.mkdir()
+
+    arguments = ["shift", "--old", old, "--new", "HEAD"]
+    with subprocess.Popen(
+        [*AUDITBOT, "bisect", *arguments, *options],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(scratch)},
+    ) as process:
+        assert any(line.startswith("New end") for line in process.stderr)
+        while not any(scratch.glob("*/files")) and process.poll() is None:  # Wait for the first step.
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert "The same command goes on" in process.stderr.read()
+    assert process.returncode == 130
+    assert files_in(checkout) == before
+    assert not any(scratch.iterdir())
+
+    done = bisect(*arguments)
+    assert done.exit_code == 0, done.output
+    assert "Sweeping" not in done.stderr
+    found = json.loads((tmp_path / "out/bisect.json").read_text())
+    assert (found["last_old"], found["skipped"], found["first_new"]) == (last_old, [broken], first_new)
+    assert (found["format"], found["change"], found["exact"]) == (1, "appears", False)
+    assert "absent_package" in done.stderr
+    assert f"The first is one of these:\n  {broken[:8]}" in done.stdout
+    assert "predicted" in done.stdout
+    assert "\x1b" not in done.output
+    assert files_in(checkout) == before
+
+    unknown = bisect(*arguments, "--finding", "0123")
+    assert unknown.exit_code == 2
+    assert "no finding '0123' at either end" in unknown.stderr
+    assert f"{found['finding']}  device-placement" in unknown.stderr
+
+
+SHOWING = """
+    import torch
+    def placed(image):
+        return image + torch.ones(1)
+    def renamed(image):
+        return _helper(image)
+    def _helper(image):
+        return image * torch.ones(1)
+    def hidden(image):
+        return image + torch.ones(1)
+    def invalid(image):
+        return image + torch.ones(1)
+    def wrong(image):
+        return image * (2 if image.is_cpu else 3)
+    def viewed(image):
+        return image.view(-1) * 2
+    def looped(image):
+        return torch.stack([row * 2 for row in image.unbind(-2)], -2)
+    def twice(image, other: bool = False):
+        return _helper(image) if other else image.double()
+"""
+LATER = """
+    import torch
+    def placed(image):
+        return image + 1
+    def renamed(image):
+        return _other_name(image)
+    def _other_name(image):
+        return image * torch.ones(1)
+    def hidden(image):
+        return image.double() + torch.ones(1)
+    def invalid(image):
+        return imag
+    def wrong(image):
+        return image * 2
+    def viewed(image):
+        return image.reshape(-1) * 2
+    def looped(image):
+        return image * 2
+    def twice(image, other: bool = False):
+        return image * 2
+"""
+
+
+def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_path, monkeypatch):
+    old = commit("Faults", __init__=SHOWING)
+    config = load_config(tmp_path / "config.yaml")
+    monkeypatch.setenv("PYTHONPATH", str(checkout))
+    request = SweepRequest(settings=(Setting.PLAIN, Setting.STRIDED))
+    config = replace(config, workers=replace(config.workers, count=1))
+    sweep = run_sweep(request, config, tmp_path / "run")
+    assert len(sweep.run.environment.torch_git_version) == 40
+    new = commit("Fixes", __init__=LATER)
+    ends = CommitEnds(old, new)
+
+    cases = [fixed_case_of(finding, sweep.measurements, config) for finding in sweep.findings]
+    line = CommitLine(ends, "lib")
+    with closing(Stepper(line, config, ends.python, Memory(None, ""), float("inf"))) as stepper:
+        assert {stepper.outcome(fixed, old).state for fixed in cases} == {"present"}
+        later = {(fixed.op, fixed.finding.kind): stepper.outcome(fixed, new) for fixed in cases}
+        assert {key: step.state for key, step in later.items()} == {
+            ("lib.placed", "device-placement"): "absent",
+            ("lib.renamed", "device-placement"): "present",
+            ("lib.hidden", "device-placement"): "skipped",
+            ("lib.invalid", "device-placement"): "skipped",
+            ("lib.wrong", "wrong-result"): "absent",
+            ("lib.viewed", "crash"): "absent",
+            ("lib.looped", "launch-bound"): "absent",
+            ("lib.twice", "unsupported-dtype"): "absent",
+        }
+        assert "fails in another way" in later["lib.hidden", "device-placement"].detail
+        assert "fails on the CPU too" in later["lib.invalid", "device-placement"].detail
+
+        for op, words in [
+            ("plased", "no public op 'plased'. Did you mean placed"),
+            ("twice", "Several findings differ"),
+            ("renamed", "The ends do not differ"),
+        ]:
+            with pytest.raises(InputError, match=words):
+                choose(op, None, stepper)
+
+    with pytest.raises(AuditError, match="time ran out"):
+        bisect_finding(sweep.findings[0], sweep, ends, config, deadline=0)
+    with pytest.raises(InputError, match="no case"):
+        bisect_finding(replace(sweep.findings[0], evidence=None), sweep, ends, config)

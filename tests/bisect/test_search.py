@@ -1,0 +1,112 @@
+"""The search and the commits that it runs over. No worker starts here."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from auditbot.commands.bisect.ends import CommitEnds
+from auditbot.commands.bisect.fixed_case import FixedCase
+from auditbot.commands.bisect.history import CommitLine
+from auditbot.commands.bisect.narrowing import Narrowing
+from auditbot.commands.bisect.search import OutOfTime, narrowed
+from auditbot.records.bisections import BisectStep
+from auditbot.records.findings import Finding
+from tests.support.checkouts import git
+
+
+@pytest.mark.parametrize("share_skipped", [0, 0.3, 0.9])
+def test_the_range_holds_the_change_and_only_skipped_steps(share_skipped):
+    chance = random.Random(0)
+    for _ in range(200):
+        steps = list(range(chance.randint(2, 70)))
+        first, tried = chance.choice(steps[1:]), []
+        broken = {step for step in steps[1:-1] if chance.random() < share_skipped}
+
+        def side_of(step, untried, first=first, broken=broken, tried=tried):
+            tried.append(step)
+            return None if step in broken else "new" if step >= first else "old"
+
+        left = narrowed(steps, side_of)
+        assert left[0] == max(step for step in steps[:first] if step not in broken)
+        assert left[-1] == min(step for step in steps[first:] if step not in broken)
+        assert len(tried) == len(set(tried))
+        assert broken or len(tried) <= (len(steps) - 2).bit_length()
+
+
+def bisected(old, new, steps_in_time=99):
+    """Each commit's `lib/state.py` holds the outcome that a worker would have there."""
+    line, asked = CommitLine(CommitEnds(old, new), "lib"), []
+
+    def outcome(fixed, step):
+        asked.append(step)
+        if len(asked) > steps_in_time:
+            raise OutOfTime
+        with line.opened(step) as folder:
+            return BisectStep(step, (folder / "lib/state.py").read_text())
+
+    stepper = SimpleNamespace(
+        line=line,
+        outcome=outcome,
+        remembers=lambda *_: True,
+        close=lambda: None,
+        config=SimpleNamespace(device="mps"),
+    )
+    finding = Finding(id="1", kind="crash", owner="library", device="mps", subjects=("lib.op",))
+    return Narrowing(FixedCase(finding=finding, op="lib.op"), stepper).run()
+
+
+def merge(branch):
+    git("checkout", "-q", "main")
+    git("merge", "-q", "--no-ff", "-m", "Merge", branch)
+
+
+def test_it_goes_on_into_the_branch_that_a_merge_brings(commit):
+    commit("Start", __init__="", state="absent")
+    git("checkout", "-q", "-b", "side")
+    before, culprit, _ = commit("One"), commit("Two", state="present"), commit("Three")
+    git("checkout", "-q", "main")
+    old = commit("After the branch left", other="")
+    commit("Later")
+    merge("side")
+    found = bisected(old, commit("Last"))
+    assert (found.last_old, found.first_new, found.exact, found.subject) == (before, culprit, True, "Two")
+
+
+def test_a_merge_is_the_answer_when_its_branch_is_clean(commit):
+    old = commit("Start", __init__="", state="absent")
+    git("checkout", "-q", "-b", "side")
+    commit("One", other="")
+    git("checkout", "-q", "main")
+    before = commit("Two")
+    git("merge", "-q", "--no-ff", "--no-commit", "side")
+    merged = commit("Merge", state="present")
+    found = bisected(old, "HEAD")
+    assert (found.last_old, found.first_new, found.exact) == (before, merged, True)
+
+
+def test_the_old_end_may_lie_on_a_merged_branch(commit):
+    commit("Start", __init__="", state="present")
+    git("checkout", "-q", "-b", "side")
+    old, fix = commit("One"), commit("Two", state="absent")
+    merge("side")
+    found = bisected(old, "main")
+    assert (found.change, found.last_old, found.first_new) == ("goes", old, fix)
+
+
+def test_a_missing_op_counts_as_clean_only_if_an_end_lacks_it_too(commit):
+    states = ("no-op", "absent", "no-op", "present")
+    hashes = [commit(state, __init__="", state=state) for state in states]
+    born = bisected(hashes[0], hashes[3])
+    assert (born.last_old, born.exact) == (hashes[2], True)
+    assert "no such op" in born.notes[0]
+    hidden = bisected(hashes[1], hashes[3])
+    assert (hidden.last_old, hidden.exact, hidden.skipped) == (hashes[1], False, (hashes[2],))
+
+
+def test_at_the_deadline_the_answer_is_the_range_that_is_left(commit):
+    hashes = [commit("A", __init__="", state="absent" if n < 7 else "present") for n in range(9)]
+    found = bisected(hashes[0], hashes[8], steps_in_time=3)
+    assert (found.last_old, found.candidates, found.skipped) == (hashes[4], tuple(hashes[5:]), ())
+    assert not found.exact
+    assert "time ran out" in found.notes[0]
