@@ -1,6 +1,7 @@
 """One cause, with the ops that it affects and the evidence for it."""
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -82,6 +83,19 @@ class Evidence(Record, kw_only=True):
     replay: ReplayEvidence | None = None
 
 
+class Cause(Record, kw_only=True, omit_defaults=True):
+    """The change with which a finding appeared, by a bisection. Issues store it."""
+
+    op: str  # whose call ran at each step
+    over: Literal["commits", "torch"]
+    last_good: str  # a whole commit hash, or a torch version; first_bad likewise
+    first_bad: str
+    exact: bool  # False if steps between the two were not judged
+    predicted: bool = False
+    subject: str = ""  # of the commit `first_bad`
+    torch_commits: tuple[str, str] | None = None  # those of the two versions
+
+
 class Finding(Record, kw_only=True):
     id: str
     kind: Kind
@@ -102,6 +116,7 @@ class Finding(Record, kw_only=True):
     rests_on_timing: bool = False  # without the times it would be no finding, or tracker_only
     sightings: tuple[Sighting, ...] = ()
     evidence: Evidence | None = None
+    cause: Cause | None = None  # only the Action's sweep bisects
 
     @property
     def family(self) -> str:

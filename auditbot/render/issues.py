@@ -18,6 +18,7 @@ from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from auditbot.runs.ranking import busiest, is_weak, slowest, time_estimated, time_lost
 from auditbot.triage import markers
+from auditbot.triage.causes import cause_of
 from auditbot.triage.gist import place_of
 from auditbot.triage.history import passes_needed
 
@@ -51,6 +52,7 @@ class Renderer:
             **self._shared(brief),
             finding=finding,
             evidence=finding.evidence,
+            cause=cause_of(finding),
             fault=finding.evidence.fault if finding.evidence else None,
             environment=run.environment if run else None,
             launch_cost=run.launch_cost if run else None,
@@ -81,10 +83,10 @@ class Renderer:
     def write(self, change: Change, matches: Mapping[str, Match]) -> Write:
         issue, state, room = change.issue, change.state, _room(change.issue)
         if change.evidence:
-            match = matches.get(state.id)
-            title, text = self.finding(change.evidence, match)
+            match, finding = matches.get(state.id), replace(change.evidence, cause=state.cause)
+            title, text = self.finding(finding, match)
             if len(self.finding_block(state, text)) > room:
-                title, text = self.finding(change.evidence, match, brief=True)
+                title, text = self.finding(finding, match, brief=True)
         else:
             assert issue is not None
             title, text = issue.title, markers.read_block(issue.body, IssueState).text

@@ -170,4 +170,5 @@ def _merge_findings(parts: Sequence[Finding]) -> Finding:
         aliases=tuple(sorted({alias for part in parts for alias in part.aliases})),
         sightings=tuple(sorted({sighting for part in parts for sighting in part.sightings})),
         settings=tuple(dict.fromkeys(setting for part in (best, *parts) for setting in part.settings)),
+        cause=next((part.cause for part in (best, *parts) if part.cause), None),
     )

@@ -10,6 +10,7 @@ from auditbot.runs.ordering import has_older_versions, is_superseded, library_ag
 from auditbot.runs.ranking import rank
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
+from auditbot.triage.causes import cause_after, cause_of
 from auditbot.triage.gist import gist_of
 
 
@@ -49,7 +50,7 @@ def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
             reason = f"it passed in {needed} sweeps in a row"
             return _write(filed, "close", reason, closed, Comment("closed", occasion))
         if history.has_lapsed(state.history, state.kind, now):
-            reason = "no lane that saw it is swept any more, and it passes in this one"
+            reason = f"it passes here, and was seen only in {_lanes(state)}, where sweeps have stopped"
             return _write(filed, "close", reason, replace(closed, lapsed=True), Comment("lapsed", occasion))
     reason = _why_open(state, needed, now)
     return _leave(filed, reason) if state == filed.state else _write(filed, "update", reason, state)
@@ -60,14 +61,18 @@ def _why_open(state: IssueState, needed: int, now: Situation) -> str:
     if state.keep_open:
         return "a person reopened it, so it stays open"
     if lane is None or now.audit.coverage is None:
-        return "only a sweep in a lane that saw it can show that it passes"
+        return f"only a sweep of {_lanes(state)} can show that it passes"
     if ops := now.audit.coverage.in_doubt(state.kind, lane):
         others = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
         return f"no pass, since {ops[0]}{others} did not run clean where it was seen"
     if len(lane.passes) >= needed:
-        return "it passes here, but was last seen in another lane or with a newer torch"
+        return "it passes here, but was last seen on another device or with another torch"
     flaky = "it is flaky, and" if state.is_flaky else "it"
-    return f"{flaky} has passed {len(lane.passes)} of {needed} sweeps in this lane"
+    return f"{flaky} has passed {len(lane.passes)} of {needed} sweeps of {now.audit.lane}"
+
+
+def _lanes(state: IssueState) -> str:
+    return " and ".join(sorted(state.history))
 
 
 def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
@@ -79,6 +84,8 @@ def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         adopted = finding.id != filed.state.id
         reason = "its culprit was renamed or moved" if adopted else "still there, with new evidence"
         return _write(filed, "update", reason, _showing(state, whole, now), shows=whole)
+    if state.cause != filed.state.cause and (state.shown.predicted or not finding.predicted):
+        return _write(filed, "update", "its cause was found", _showing(state, whole, now), shows=whole)
     if _gist(state) != _gist(filed.state):
         return _write(filed, "update", "still there; its history changed", state)
     return _leave(filed, "still there, with the same evidence")
@@ -100,7 +107,7 @@ def _came_back(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     if predates_the_fix or is_old:
         return _leave(filed, "it was fixed, and this sweep is older than the one that passed")
     state, whole = _reopened(filed, finding, now)
-    state = replace(state, returns=state.returns + 1)
+    state = replace(state, returns=state.returns + 1, cause=cause_of(finding))  # The old cause was mended.
     reason = "it came back again, so it is flaky" if state.is_flaky else "it came back"
     return _write(filed, "reopen", reason, state, Comment("reopened", closed.id, good), shows=whole)
 
@@ -168,7 +175,10 @@ def _with_sighting(state: IssueState, finding: Finding, now: Situation) -> tuple
     former = tuple(sorted({*state.former_ids, state.id} - {finding.id}))
     whole = replace(finding, subjects=lanes[now.audit.lane_of(finding)].subjects)
     members = tuple(sorted({*state.members, *member_ids(finding)}))
-    return replace(state, id=finding.id, former_ids=former, members=members, history=lanes), whole
+    cause = cause_after(state.cause, finding)
+    return replace(
+        state, id=finding.id, former_ids=former, members=members, history=lanes, cause=cause
+    ), whole
 
 
 def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) -> bool:

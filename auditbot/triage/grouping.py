@@ -79,6 +79,7 @@ def _group(group_id: str, findings: Sequence[Finding]) -> Group:
         aliases=tuple(sorted({alias for member in members for alias in member.aliases})),
         sightings=tuple(sorted({sighting for member in members for sighting in member.sightings})),
         settings=tuple(dict.fromkeys(setting for member in members for setting in member.settings)),
+        cause=next((member.cause for member in members if member.cause), None),
     )
 
 

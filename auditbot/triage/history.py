@@ -11,6 +11,7 @@ from auditbot.runs.audit import Audit
 from auditbot.runs.ordering import days_between, is_older, is_superseded, library_age, moment
 from auditbot.runs.ranking import figures_of, rank
 from auditbot.triage.board import Situation
+from auditbot.triage.causes import cause_of
 from auditbot.triage.gist import gist_of
 
 # A finding that shows in one sweep of four passes three in a row 42% of the time, and twelve 3%.
@@ -161,5 +162,6 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
         rank=rank(finding),
         history=history,
         shown=shown(finding, audit),
+        cause=cause_of(finding),
         filed_by=audit.stamp.id,
     )

@@ -10,6 +10,7 @@ from auditbot.runs.ordering import moment, nightly_date
 from auditbot.runs.ranking import rank
 from auditbot.triage import markers
 from auditbot.triage.board import PlanStep, Situation
+from auditbot.triage.causes import cause_after
 from auditbot.triage.gist import gist_of
 from auditbot.triage.history import after_sighting, first_state, is_timed_twice
 from auditbot.triage.ownership import Claim
@@ -48,6 +49,7 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
         issues=references[:_MAX_LINKS],
         history=history,
         searched=old.searched if old else None,
+        cause=cause_after(old.cause if old else None, finding),
     )
     if finding.id in now.board.known.searched:
         finished = audit.stamp.started if now.board.known.searched[finding.id] else None
@@ -69,7 +71,7 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
         return PlanStep(
             Decision(finding.id, match.kind, references, _ACTIONS[status], reason), row.rank, row=row
         )
-    whole = replace(finding, subjects=history[audit.lane_of(finding)].subjects)
+    whole = replace(finding, subjects=history[audit.lane_of(finding)].subjects, cause=row.cause)
     state = first_state(whole, now.title(whole), history, audit)
     if ticked:
         state, reason = replace(state, filed_by=None), "a person ticked its box in the tracker"
