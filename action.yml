@@ -7,7 +7,9 @@ branding:
 
 inputs:
   mode:
-    description: sweep, file (from the artifacts of this workflow run's sweeps), or both.
+    description: >-
+      sweep; file, from the artifacts of this workflow run's sweeps; both; review, of a pull request;
+      or poll, for a nightly that was not swept.
     default: both
   device:
     description: mps, cuda, emulated-mps or auto. By default, the config's.
@@ -19,7 +21,7 @@ inputs:
     description: A second torch to sweep on the same machine and compare with. Its findings are not filed.
     default: ""
   kornia:
-    description: latest, a whole version such as 0.9.2, or the folder of a checkout.
+    description: latest, a whole version such as 0.9.2, or the folder of a checkout. A review takes the workspace by default.
     default: latest
   select:
     description: Patterns of dotted op names, one a line. By default, every op.
@@ -28,7 +30,7 @@ inputs:
     description: Arguments for pytest, one a line, to also replay those tests of the kornia checkout.
     default: ""
   budget:
-    description: The time limit of each sweep, such as 30m or 2h.
+    description: The time limit of each sweep or review, such as 30m or 2h.
     default: ""
   shard:
     description: I/N, to sweep the I-th of N parts of the ops.
@@ -40,7 +42,7 @@ inputs:
     description: Where to file, as OWNER/NAME.
     default: ${{ github.repository }}
   token:
-    description: A token that may write issues there. The sweep never gets it.
+    description: A token that may write issues there. A sweep or a review never gets it.
     default: ${{ github.token }}
   dry-run:
     description: true to write the plan and the drafts, and send nothing.
@@ -48,17 +50,23 @@ inputs:
   artifact:
     description: How the names of the artifacts start. Give each audit in one workflow its own.
     default: auditbot
+  fail-on:
+    description: The new findings that fail a review. error (one that merits an issue), any, or never.
+    default: error
+  bisect-budget:
+    description: The time limit for bisecting a sweep's new errors, or 0 to bisect none.
+    default: 20m
 
 outputs:
   findings:
     description: The number of findings.
-    value: ${{ steps.file.outputs.findings || steps.sweep.outputs.findings }}
+    value: ${{ steps.file.outputs.findings || steps.sweep.outputs.findings || steps.review.outputs.findings }}
   new:
-    description: With a baseline, the number of findings that are new since it.
-    value: ${{ steps.file.outputs.new || steps.sweep.outputs.new }}
+    description: With a baseline or in a review, the number of findings that are new.
+    value: ${{ steps.file.outputs.new || steps.sweep.outputs.new || steps.review.outputs.new }}
   fixed:
-    description: With a baseline, the number of its findings that are fixed.
-    value: ${{ steps.file.outputs.fixed || steps.sweep.outputs.fixed }}
+    description: With a baseline or in a review, the number of findings that are fixed.
+    value: ${{ steps.file.outputs.fixed || steps.sweep.outputs.fixed || steps.review.outputs.fixed }}
   created:
     description: The number of findings whose issue was created; 0 in a dry run.
     value: ${{ steps.file.outputs.created }}
@@ -68,6 +76,9 @@ outputs:
   tracker-url:
     description: The address of the tracking issue, if there is one.
     value: ${{ steps.file.outputs.tracker-url }}
+  nightly:
+    description: After a poll, the version of the newest nightly if it was not swept. Otherwise empty.
+    value: ${{ steps.poll.outputs.nightly }}
   run-folder:
     description: The folder that is kept as the artifact.
     value: ${{ steps.check.outputs.run-folder }}
@@ -96,6 +107,8 @@ runs:
         INPUT_TOKEN: ${{ inputs.token }}
         INPUT_DRY_RUN: ${{ inputs.dry-run }}
         INPUT_ARTIFACT: ${{ inputs.artifact }}
+        INPUT_FAIL_ON: ${{ inputs.fail-on }}
+        INPUT_BISECT_BUDGET: ${{ inputs.bisect-budget }}
       run: |
         cd "$GITHUB_ACTION_PATH"
         exec python3 -E -m auditbot.action check
@@ -118,7 +131,7 @@ runs:
 
     - name: Sweep
       id: sweep
-      if: steps.check.outputs.mode != 'file'
+      if: steps.check.outputs.mode == 'sweep' || steps.check.outputs.mode == 'both'
       shell: bash
       env:
         AUDITBOT_WORK: ${{ steps.check.outputs.work }}
@@ -135,7 +148,7 @@ runs:
 
     - name: File
       id: file
-      if: steps.check.outputs.mode != 'sweep'
+      if: steps.check.outputs.mode == 'file' || steps.check.outputs.mode == 'both'
       shell: bash
       env:
         AUDITBOT_WORK: ${{ steps.check.outputs.work }}
@@ -143,6 +156,43 @@ runs:
       run: |
         cd "$GITHUB_ACTION_PATH"
         exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action file
+
+    # It takes the newest of this pull request, or else of its base branch or the default branch.
+    - name: Fetch the index
+      if: steps.check.outputs.mode == 'review'
+      uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.check.outputs.index }}
+        key: ${{ steps.check.outputs.index-key }}
+        restore-keys: ${{ steps.check.outputs.index-key }}
+
+    - name: Review
+      id: review
+      if: steps.check.outputs.mode == 'review'
+      shell: bash
+      env:
+        AUDITBOT_WORK: ${{ steps.check.outputs.work }}
+      run: |
+        cd "$GITHUB_ACTION_PATH"
+        exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action review
+
+    - name: Keep the index, if it changed
+      if: always() && steps.review.outputs.index-digest != ''
+      uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.check.outputs.index }}
+        key: ${{ steps.check.outputs.index-key }}${{ steps.review.outputs.index-digest }}
+
+    - name: Look for a new nightly
+      id: poll
+      if: steps.check.outputs.mode == 'poll'
+      shell: bash
+      env:
+        AUDITBOT_WORK: ${{ steps.check.outputs.work }}
+        GH_TOKEN: ${{ inputs.token }}
+      run: |
+        cd "$GITHUB_ACTION_PATH"
+        exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action poll
 
     - name: Keep the run folder
       if: always() && steps.check.outputs.run-folder != ''

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Lints the Action, the workflows and the manual's workflow. `make lint-actions` brings the tools.
+# Lints the Action, the workflows and those to copy. `make lint-actions` brings the tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# No linter looks into a composite Action's scripts or into Markdown, so they become files.
+# No linter looks into a composite Action's scripts, so they become files.
+# A workflow to copy gets a hash in the place of COMMIT, as its user will give it.
 python - "$scratch" <<'PYTHON'
 import sys
 from pathlib import Path
@@ -17,11 +18,11 @@ scratch = Path(sys.argv[1])
 for number, step in enumerate(yaml.safe_load(Path("action.yml").read_text())["runs"]["steps"], 1):
     if "run" in step:
         (scratch / f"action-step-{number}.sh").write_text(step["run"])
-example = Path("docs/action.md").read_text().split("```yaml\n")[1].partition("```")[0]
-(scratch / "example.yml").write_text(example.replace("@COMMIT", "@" + "0" * 40))
+for example in Path("docs/workflows").glob("*.yml"):
+    (scratch / example.name).write_text(example.read_text().replace("@COMMIT", "@" + "0" * 40))
 PYTHON
 
-workflows=(.github/workflows/*.yml "$scratch/example.yml")
+workflows=(.github/workflows/*.yml "$scratch"/*.yml)
 actionlint "${workflows[@]}"
 zizmor --offline --quiet --strict-collection action.yml "${workflows[@]}"
 check-jsonschema --builtin-schema vendor.github-actions action.yml

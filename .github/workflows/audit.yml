@@ -1,4 +1,4 @@
-# The weekly audit. docs/runner.md says how to set up the Mac, and where it should be registered.
+# The weekly audit. docs/guides/weekly-audit.md says how to set up the Mac, and where to register it.
 name: Audit
 
 on:
@@ -7,9 +7,9 @@ on:
   workflow_dispatch:
     inputs:
       torch:
-        description: The torch to audit. A nightly is compared with stable.
-        type: choice
-        options: [stable, nightly]
+        description: stable, nightly, or a whole version. Any but stable is compared with stable.
+        type: string
+        default: stable
       dry-run:
         description: Write drafts, and send nothing
         type: boolean
@@ -26,7 +26,7 @@ jobs:
   sweep:
     name: Sweep ${{ matrix.shard }}
     runs-on: [self-hosted, macOS, ARM64]
-    timeout-minutes: 360 # two budgets, the replay, and the installs
+    timeout-minutes: 360 # two budgets, the replay, bisecting, and the installs
     permissions:
       contents: read # for the checkout
     strategy:
@@ -41,13 +41,14 @@ jobs:
         with:
           repository: kornia/kornia # A release has no tests to replay.
           path: kornia-main
+          fetch-depth: 0 # to bisect a new error
           persist-credentials: false
       - uses: ./ # zizmor: ignore[self-repository] actionlint rejects `$/`
         with:
           mode: sweep
           device: mps
           torch: ${{ inputs.torch || 'stable' }}
-          baseline-torch: ${{ inputs.torch == 'nightly' && 'stable' || '' }}
+          baseline-torch: ${{ inputs.torch && inputs.torch != 'stable' && 'stable' || '' }}
           kornia: kornia-main
           replay: |
             tests

@@ -1,4 +1,4 @@
-"""`python -m auditbot.action STEP`, where STEP is check, sweep or file."""
+"""`python -m auditbot.action STEP`, where STEP is check, sweep, file, review or poll."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ def main(step: str) -> int:
     for cancel in (signal.SIGINT, signal.SIGTERM):
         signal.signal(cancel, signal.default_int_handler)
     try:
-        {"check": _check, "sweep": _sweep, "file": _file}[step]()
+        if step == "review":  # the only step that a finding can fail
+            return _review()
+        {"check": _check, "sweep": _sweep, "file": _file, "poll": _poll}[step]()
     except AuditError as error:
         runner.report_failure(f"The {step} step failed", str(error))
         return error.exit_status
@@ -35,11 +37,13 @@ def _check() -> None:
     runner.set_outputs(
         {
             "work": work.root,
-            "run-folder": work.run,
+            "run-folder": "" if inputs.mode == "poll" else work.run,
             "downloads": work.downloads,
             "download-pattern": inputs.download_pattern,
             "upload-name": inputs.upload_name,
             "mode": inputs.mode,
+            "index": work.index,
+            "index-key": inputs.index_key,
         }
     )
 
@@ -54,6 +58,18 @@ def _file() -> None:
     from auditbot.action.filing import file
 
     file(Workspace.of_this_run())
+
+
+def _poll() -> None:
+    from auditbot.action.polling import poll
+
+    poll(Workspace.of_this_run())
+
+
+def _review() -> int:
+    from auditbot.action.reviewing import review
+
+    return review(Workspace.of_this_run())
 
 
 if __name__ == "__main__":

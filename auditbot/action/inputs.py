@@ -11,15 +11,17 @@ from pathlib import Path
 
 from auditbot.errors import InputError, did_you_mean
 
-MODES = ("both", "sweep", "file")
+MODES = ("both", "sweep", "file", "review", "poll")
+FAIL_ON = ("error", "any", "never")
 DEVICES = ("auto", "mps", "cuda", "emulated-mps")
 VERSION = r"\d+\.\d+\.\d+(rc\d+|\.post\d+|\.dev\d+)?"
 _NUMBER = r"\d{1,6}(\.\d+)?"
+_DURATION = f"({_NUMBER}h)? *({_NUMBER}m)? *({_NUMBER}s?)?"
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One that was left out is empty. The token is not among them: only the filing step gets it."""
+    """One that was left out is empty. The token is not among them: only filing and polling get it."""
 
     mode: str
     device: str
@@ -34,16 +36,34 @@ class Inputs:
     repository: str
     dry_run: bool
     artifact: str
+    fail_on: str
+    bisect_budget: str
+
+    @property
+    def has_checkout(self) -> bool:
+        return Path(self.kornia).is_absolute()
+
+    @property
+    def bisect_seconds(self) -> float:
+        amounts = re.findall(r"([\d.]+)([hm]?)", self.bisect_budget.lower())
+        return sum(float(amount) * {"h": 3600, "m": 60, "": 1}[unit] for amount, unit in amounts)
 
     @property
     def upload_name(self) -> str:
         if self.mode == "file":
             return f"{self.artifact}-plan"
+        if self.mode == "review":
+            return f"{self.artifact}-review"
         return f"{self.artifact}-run-{(self.shard or '1/1').replace('/', '-of-')}"
 
     @property
     def download_pattern(self) -> str:
         return f"{self.artifact}-run-*"
+
+    @property
+    def index_key(self) -> str:
+        """Return how the keys of this review's indexes start, in the Actions cache."""
+        return f"{self.artifact}-index-{self.device or 'default'}-"
 
 
 NAMES = (*(field.name.replace("_", "-") for field in fields(Inputs)), "token")
@@ -57,12 +77,13 @@ def read_inputs(environment: Mapping[str, str]) -> Inputs:
     given = _Given(environment)
     given.check_names()
     config = given.config()
+    mode = given.one_of("mode", MODES, default="both")
     inputs = Inputs(
-        mode=given.one_of("mode", MODES, default="both"),
+        mode=mode,
         device=given.device(config),
         torch=given.torch("torch") or "stable",
         baseline_torch=given.torch("baseline-torch"),
-        kornia=given.kornia(),
+        kornia=given.checkout() if mode == "review" else given.kornia(),
         select=given.matching(
             "select", r"[\w\s.*?!\[\]-]+", "Write one pattern a line, like *Shear*."
         ).split(),
@@ -74,8 +95,13 @@ def read_inputs(environment: Mapping[str, str]) -> Inputs:
         # Empty is no default here: it is what a mistyped expression gives, and it must not file.
         dry_run=given.one_of("dry-run", ("true", "false")) == "true",
         artifact=given.matching("artifact", r"\w[\w.-]{0,99}", "Use letters, digits, - and _.") or "auditbot",
+        fail_on=given.one_of("fail-on", FAIL_ON, default="error"),
+        bisect_budget=given.matching("bisect-budget", _DURATION, "Write it like 20m, or 0 for none.")
+        or "20m",
     )
     given.check_together(inputs)
+    if mode == "review":
+        given.check_review()
     if given.mistakes:
         raise InputError("\n".join(given.mistakes))
     return inputs
@@ -142,9 +168,18 @@ class _Given:
         value = self.text("kornia") or "latest"
         if re.fullmatch(f"latest|{VERSION}", value.lower(), re.ASCII):
             return value.lower()
-        path = self._workspace / value
+        return self._project(value, "Use latest, a whole version like 0.9.2, or the folder of a checkout.")
+
+    def checkout(self) -> str:
+        """A release has no change to review, so there the default is the workspace itself."""
+        value = "" if self.text("kornia").lower() == "latest" else self.text("kornia")
+        remedy = "A review needs a checkout. Run actions/checkout first, and give its path if it has one."
+        return self._project(value, remedy)
+
+    def _project(self, folder: str, remedy: str) -> str:
+        path = self._workspace / folder
         if not any(os.path.isfile(path / name) for name in ("pyproject.toml", "setup.py")):  # noqa: PTH113
-            self.refuse("kornia", "Use latest, a whole version like 0.9.2, or the folder of a checkout.")
+            self.refuse("kornia", remedy)
         return str(path.absolute())
 
     def replay(self) -> list[str]:
@@ -154,8 +189,7 @@ class _Given:
 
     def budget(self) -> str:
         # The lookahead asks for more than no time at all.
-        pattern = f"(?=.*[1-9])({_NUMBER}h)? *({_NUMBER}m)? *({_NUMBER}s?)?"
-        return self.matching("budget", pattern, "Write it like 90s, 30m or 1h30m.")
+        return self.matching("budget", f"(?=.*[1-9]){_DURATION}", "Write it like 90s, 30m or 1h30m.")
 
     def shard(self) -> str:
         found = re.fullmatch(r"(\d{1,4})/(\d{1,4})", self.text("shard"), re.ASCII)
@@ -167,10 +201,30 @@ class _Given:
         will_file = inputs.mode in ("both", "file") and self.text("dry-run").lower() == "false"
         if will_file and not self.text("token"):
             self.refuse("token", "Check the name of its secret, or set dry-run to true.")
-        if will_file and not self.text("repository"):  # A mistyped expression is empty.
+        if inputs.mode == "poll" and not self.text("token"):
+            self.refuse("token", "Check the name of its secret. It reads the tracker.")
+        if (will_file or inputs.mode == "poll") and not self.text(
+            "repository"
+        ):  # A mistyped expression is empty.
             self.refuse("repository", "Write it as OWNER/NAME, or leave it out to file in this repository.")
-        if inputs.replay and inputs.mode != "file" and not Path(inputs.kornia).is_absolute():
+        if inputs.replay and inputs.mode != "file" and not inputs.has_checkout:
             self.refuse("replay", "A release has no tests. Set the input kornia to the folder of a checkout.")
         for name in ("torch", "baseline-torch"):
             if inputs.device == "cuda" and is_nightly(self.text(name).lower()):
                 self.refuse(name, "The nightly that the Action installs has no CUDA. Use a release.")
+
+    def check_review(self) -> None:
+        if self._environment.get("RUNNER_ENVIRONMENT") != "github-hosted":
+            self.mistakes.append(
+                "A review runs a pull request's code, which could stay on a self-hosted runner. "
+                "Use one that GitHub hosts, such as `runs-on: ubuntu-24.04`."
+            )
+        event = self._environment.get("GITHUB_EVENT_NAME")
+        if event in ("pull_request_target", "workflow_run"):
+            self.mistakes.append(
+                f"On {event}, a pull request's code could reach secrets and the default branch's cache. "
+                "Start the review on pull_request."
+            )
+        for name in ("baseline-torch", "select", "replay", "shard"):
+            if self.text(name):
+                self.refuse(name, "It is for a sweep. Leave it out of a review.")

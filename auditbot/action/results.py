@@ -18,7 +18,6 @@ from auditbot.runs import folder
 from auditbot.runs.comparison import Comparison
 
 _PLAIN_URL = re.compile(r"https?://[\w.:/%-]+", re.ASCII)
-_MAX_WARNINGS = 10  # GitHub shows no more of one step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ def publish(results: JobResults, templates: Templates) -> None:
     if triage := results.triage:
         halted = [triage.plan.halted] if triage.plan.halted and not results.dry_run else []
         warnings = [*halted, *triage.warnings, *warnings]
-    for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
+    for warning in list(dict.fromkeys(warnings))[: runner.MAX_ANNOTATIONS]:
         runner.warn(warning)
 
 

@@ -7,7 +7,8 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from auditbot.errors import InputError
 _MAX_FAILURE_CHARACTERS = 4000
 # GitHub drops a step's summary that is over 1 MiB. A failure may have to follow it.
 MAX_SUMMARY_BYTES = 2**20 - 8 * _MAX_FAILURE_CHARACTERS
+MAX_ANNOTATIONS = 10  # GitHub shows no more of one level, for the whole Action.
 
 
 def path_in(variable: str) -> Path:
@@ -35,22 +37,40 @@ def add_summary(markdown: str) -> None:
 
 
 def report_failure(title: str, reason: str) -> None:
-    reason = _annotate("error", title, reason)
+    annotate("error", reason, title=title)
     if os.environ.get("GITHUB_STEP_SUMMARY"):
         # Indented, it is code whatever it holds.
-        add_summary(f"## {title}\n\n" + "\n".join(f"    {line}" for line in reason.split("\n")))
+        add_summary(f"## {title}\n\n" + "\n".join(f"    {line}" for line in _plain(reason).split("\n")))
 
 
 def warn(text: str) -> None:
     """Mark the run, which would otherwise look like any other green one."""
-    _annotate("warning", "The audit was degraded", text)
+    annotate("warning", text, title="The audit was degraded")
 
 
-def _annotate(level: str, title: str, text: str) -> str:
-    """Print a workflow command, and return its text without control characters."""
-    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text[:_MAX_FAILURE_CHARACTERS])
-    print(f"::{level} title={title}::" + text.replace("%", "%25").replace("\n", "%0A"), flush=True)
-    return text
+def annotate(level: str, text: str, **properties: str) -> None:
+    """Print one workflow command, whatever the text and the properties hold."""
+    named = ",".join(f"{name}={_escaped(value, '[%:,]')}" for name, value in properties.items())
+    print(f"::{level} {named}::{_escaped(text, '%')}", flush=True)
+
+
+@contextmanager
+def commands_stopped() -> Iterator[None]:
+    """Make the runner take all that is printed meanwhile as text."""
+    resume = uuid.uuid4().hex
+    print(f"::stop-commands::{resume}", flush=True)
+    try:
+        yield
+    finally:
+        print(f"\n::{resume}::", flush=True)  # The last line may have had no end.
+
+
+def _escaped(text: str, special: str) -> str:
+    return re.sub(f"{special}|\n", lambda found: f"%{ord(found[0]):02X}", _plain(text))
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text[:_MAX_FAILURE_CHARACTERS])
 
 
 def _append(variable: str, text: str) -> None:
@@ -66,6 +86,9 @@ class Workspace:
         self.root = root
         self.run = root / "run"
         self.downloads = root / "downloads"
+        # The same path in every job, since the Actions cache tells its entries apart by their paths.
+        self.cache = root.parent / "auditbot.cache"
+        self.index = self.cache / "auditbot" / "reach"
         self.inputs = Inputs(**json.loads((root / "inputs.json").read_text(encoding="utf-8")))
         self.config = Path(self.inputs.config) if self.inputs.config else None
 

@@ -1,4 +1,4 @@
-"""Runs the steps of action.yml as a runner would. Scripts are real; artifacts are kept in a folder."""
+"""Runs the steps of action.yml as a runner would. Scripts are real; artifacts and caches are folders."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 import yaml
 
@@ -58,6 +59,20 @@ class Job:
     def run_folder(self):
         return Path(self.outputs["run-folder"])
 
+    @property
+    def commands(self):
+        """Return the workflow commands in the log as a runner reads them: name, properties and text."""
+        commands, resume = [], None
+        for name, properties, text in re.findall(r"^\s*::([\w-]+)(?: (.*?))?::(.*)$", self.log, re.MULTILINE):
+            if resume:
+                resume = None if name == resume else resume
+            elif name == "stop-commands":
+                resume = text
+            else:
+                pairs = (pair.split("=", 1) for pair in properties.split(",") if pair)
+                commands.append((name, {key: unquote(value) for key, value in pairs}, unquote(text)))
+        return commands
+
 
 class Workflow:
     """One workflow run: its jobs share the artifacts and the workspace."""
@@ -71,6 +86,8 @@ class Workflow:
             (tools / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {script} "$@"\n')
             (tools / name).chmod(0o755)
         (tools / "touch").symlink_to(shutil.which("touch"))  # so that an injected command would work
+        (tools / "git").symlink_to(shutil.which("git"))
+        self.caches = {}  # the folder of each key, oldest first
         self._bash = shutil.which("bash")
         self.variables = {
             "PATH": str(tools),  # with no `gh`
@@ -83,6 +100,9 @@ class Workflow:
             "GITHUB_RUN_ID": "4242",
             "GITHUB_SERVER_URL": "https://github.test",
             "GITHUB_WORKSPACE": str(self.workspace),
+            "RUNNER_ENVIRONMENT": "github-hosted",
+            "AUDITBOT_NIGHTLY_INDEX": f"{api_url}/whl/nightly/cpu",
+            "UV_DEFAULT_INDEX": f"{api_url}/simple",
             "RUNNER_TOOL_CACHE": str(folder),
             "UV_LOG": str(folder / "uv.jsonl"),
         }
@@ -138,7 +158,12 @@ class Workflow:
 
     def _use(self, action, given):
         if action.startswith("actions/upload-artifact@") and any(Path(given["path"]).iterdir()):
-            shutil.copytree(given["path"], self.artifacts / given["name"])
+            shutil.copytree(given["path"], self.artifacts / given["name"], dirs_exist_ok=True)
+        if action.startswith("actions/cache/save@") and given["key"] not in self.caches:
+            self.caches[given["key"]] = shutil.copytree(given["path"], self.folder / given["key"])
+        if action.startswith("actions/cache/restore@"):
+            for key in [key for key in self.caches if key.startswith(given["restore-keys"])][-1:]:
+                shutil.copytree(self.caches[key], given["path"])
         if action.startswith("actions/download-artifact@"):
             found = list(self.artifacts.glob(given["pattern"]))
             for artifact in found:

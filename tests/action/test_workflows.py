@@ -11,9 +11,9 @@ from auditbot.action.inputs import NAMES, read_inputs
 from tests.action.runner_stand_in import ACTION, ROOT, expand
 
 MANUAL = (ROOT / "docs/action.md").read_text()
-EXAMPLE = MANUAL.split("```yaml\n")[1].partition("```")[0]
+TO_COPY = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / "docs/workflows").glob("*.yml")}
 AUDIT, CI = (yaml.safe_load((ROOT / f".github/workflows/{name}.yml").read_text()) for name in ("audit", "ci"))
-audits = pytest.mark.parametrize("audit", [yaml.safe_load(EXAMPLE), AUDIT], ids=["manual", "audit.yml"])
+audits = pytest.mark.parametrize("audit", [TO_COPY["audit"], AUDIT], ids=["to copy", "our own"])
 
 
 @pytest.fixture(autouse=True)
@@ -44,12 +44,18 @@ def test_the_schedule_files_stable_and_a_nightly_is_compared_with_it(audit):
     weekly, nightly = inputs_of(sweep), inputs_of(sweep, torch="nightly")
     assert (weekly.mode, weekly.device, weekly.torch, weekly.baseline_torch) == ("sweep", "mps", "stable", "")
     assert (nightly.torch, nightly.baseline_torch) == ("nightly", "stable")
+    assert inputs_of(sweep, torch="stable") == weekly
+    exact = inputs_of(sweep, torch="2.15.0.dev20260913")
+    assert (exact.torch, exact.baseline_torch) == ("2.15.0.dev20260913", "stable")
+    assert "options" not in audit[True]["workflow_dispatch"]["inputs"]["torch"]
     assert (inputs_of(file).mode, inputs_of(file).dry_run) == ("file", False)
     assert inputs_of(file, **{"dry-run": "true"}).dry_run
 
 
-def test_the_weekly_audit_replays_kornias_tests():
+def test_the_weekly_audit_replays_kornias_tests_and_has_the_history_to_bisect():
     assert inputs_of(AUDIT["jobs"]["sweep"]).replay[0] == "tests"
+    [checkout] = [step["with"] for step in AUDIT["jobs"]["sweep"]["steps"] if "path" in step["with"]]
+    assert checkout["fetch-depth"] == 0
 
 
 @audits
@@ -71,10 +77,19 @@ def test_pull_requests_reach_no_self_hosted_runner_and_file_nothing():
     assert inputs_of(CI["jobs"]["mps"]).mode == "sweep"
 
 
-def test_inputs_reach_scripts_only_through_env_and_the_token_never_reaches_the_sweep():
+def test_the_review_to_copy_can_write_nothing_and_leaves_no_token_in_the_checkout():
+    review = TO_COPY["review"]
+    [job] = review["jobs"].values()
+    assert set(review[True]) == {"pull_request", "push"}
+    assert (review["permissions"], job.get("permissions")) == ({"contents": "read"}, None)
+    assert job["steps"][0]["with"]["persist-credentials"] is False
+
+
+def test_inputs_reach_scripts_only_through_env_and_the_token_reaches_no_sweep_or_review():
     scripts = [step for step in ACTION["runs"]["steps"] if "run" in step]
     assert not [step["name"] for step in scripts if "${{" in step["run"]]
-    assert [step["id"] for step in scripts if re.search(r"token|\(inputs\)", str(step))] == ["check", "file"]
+    with_the_token = [step["id"] for step in scripts if re.search(r"token|\(inputs\)", str(step))]
+    assert with_the_token == ["check", "file", "poll"]
 
 
 @pytest.mark.parametrize("section", ["Inputs", "Outputs"])
@@ -97,7 +112,3 @@ def test_the_pins_cover_every_dependency_but_those_for_measuring():
             assert needed.name not in pins
         else:
             assert pins.get(needed.name.lower(), "0") in needed.specifier, f"{needed}: run `make pins`"
-
-
-def test_the_readme_shows_the_manuals_workflow():
-    assert MANUAL.split("```yaml\n")[1].partition("```")[0] in (ROOT / "README.md").read_text()

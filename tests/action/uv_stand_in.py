@@ -21,6 +21,11 @@ def main(arguments):
         return
     if any(argument.startswith("torch==9.9.9") for argument in arguments):
         sys.exit("No solution found: there is no version of torch==9.9.9")
+    if "--torch-backend=cpu" in arguments and os.environ.get("CPU_INDEX_IS_DOWN"):
+        sys.exit("Failed to fetch\n::error::from uv")
+    if target := next((each for each in arguments if each.startswith("--target=")), None):
+        pretend_torch(Path(target.partition("=")[2]), re.search(r"torch(?:-|==)([^-]+)", arguments[-1])[1])
+        return
     python = Path(arguments[arguments.index("--python") + 1])
     [site] = python.parent.parent.glob("lib/*/site-packages")
     if "kornia==0.8.3" in arguments:
@@ -29,8 +34,12 @@ def main(arguments):
         listing = Path(arguments[arguments.index("-r") + 1])
         link(site, INSTALLED.iterdir() if listing.name == "pyproject.toml" else files_of(listing))
     elif nightly := os.environ.get("NIGHTLY_ON_THE_INDEX"):
-        (site / f"torch-{nightly}.dist-info").mkdir()
-        (site / f"torch-{nightly}.dist-info/METADATA").write_text(f"Name: torch\nVersion: {nightly}\n")
+        pretend_torch(site, nightly)
+
+
+def pretend_torch(site, version):
+    (site / f"torch-{version}.dist-info").mkdir(parents=True)
+    (site / f"torch-{version}.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
 
 
 def files_of(requirements):
