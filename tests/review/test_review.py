@@ -94,7 +94,7 @@ EDITS = {
 CONFIG = """
 library: tints
 device: emulated-mps
-workers: {count: 1}
+workers: {count: 2}
 devices: {emulated-mps: {work_gb: 0.001}}  # so no large shapes
 accepted: [{op: "*.deliberate", reason: it is meant}]
 """
@@ -233,6 +233,8 @@ def test_bad_input_is_named(checkout, monkeypatch):
     assert "is no git ref here" in refusal("--", "--all")
     assert "holds no kornia package" in refusal("--library=kornia")
     assert "is not a run folder" in refusal("--run=src")
+    Path("src/tints/_helpers.py").write_text("def")
+    assert "cannot be imported in this checkout: SyntaxError" in refusal()
 
     git("switch", "--create", "branch")
     git("commit", "--allow-empty", "-m", "More")

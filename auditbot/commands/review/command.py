@@ -2,25 +2,20 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
 
-from auditbot.commands.checkouts import Repository, for_workers
+from auditbot.commands.checkouts import Repository
 from auditbot.commands.review.comparing import compared
 from auditbot.commands.review.index import Callers, Index, index_of_run, read_cached, up_to_date, write_cached
 from auditbot.commands.review.places import place_of
-from auditbot.commands.review.sides import Side
+from auditbot.commands.review.sides import opened_sides
 from auditbot.commands.review.source import Change, Package
 from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest, with_request
-from auditbot.engine.pool.journal import Journal
-from auditbot.engine.pool.pool import Pool
-from auditbot.engine.pool.process import Worker
-from auditbot.engine.running import survey_with
 from auditbot.errors import InputError
 from auditbot.records.reviews import Review, ReviewFile
 from auditbot.render.review import render_review
@@ -53,7 +48,7 @@ def run_review(
         if not (old_folder := repository.export(commit, Path(scratch, "base"))):
             raise InputError(f"There is no {repository.package} package at {commit[:8]}. Name a later ref.")
         out = _prepared(out)
-        note(f"Reviewing the changes to {repository.package} since {commit[:8]}, where this left {base}.")
+        note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
         with folder.locked(out):
             review = _review(repository, commit, old_folder, index, config, request.budget_s)
             text = render_review(review, templates)
@@ -104,9 +99,7 @@ def _review(
     review = Review(library=config.library, base=commit)
     if not (changed := after.changes_since(before)):
         return review
-    with for_workers(), ExitStack() as stack:
-        new = _open_side(repository.folder, config, stack)
-        old = _open_side(old_folder, new.pool.workers[0].config, stack)
+    with opened_sides(old_folder, repository.folder, config) as (old, new):
         cached = given or read_cached(config)
         index = up_to_date(cached, before, list(old.ops.values()), old.pool)
         if not given and index != cached:
@@ -124,15 +117,6 @@ def _review(
         places={id_: place for id_, place in places.items() if place},
         unreached=tuple(_unreached(changed, callers, before, after)),
     )
-
-
-def _open_side(place: Path, config: Config, stack: ExitStack) -> Side:
-    worker = stack.enter_context(closing(Worker(config, place)))
-    survey, skip = survey_with(worker), config.for_library(config.library).skip
-    for module, error in survey.broken_modules.items():
-        note(f"Note: {module} cannot be imported from {place}, so its ops are left out: {error}")
-    ops = [op for op in survey.ops if not any(map(op.matches, skip))]
-    return Side(ops, survey.environment, stack.enter_context(closing(Pool(worker, Journal(None)))))
 
 
 def _unreached(changed: Sequence[Change], callers: Callers, before: Package, after: Package) -> Iterator[str]:

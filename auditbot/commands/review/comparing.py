@@ -7,6 +7,7 @@ from dataclasses import replace
 from auditbot.commands.review.sides import Side, measure_both
 from auditbot.config import Config
 from auditbot.engine.findings import Symptom
+from auditbot.records.base import Step
 from auditbot.records.cases import Case, Setting
 from auditbot.records.digests import error_gist
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
@@ -110,7 +111,7 @@ class Witness:
 
     def _twin(self, symptom: Symptom) -> Measurement | None:
         # On the emulator, a large shape is probed only if it cannot be counted.
-        steps = ("probe", "count") if symptom.evidence.fault else ("count",)
+        steps: tuple[Step, ...] = ("probe", "count") if symptom.evidence.fault else ("count",)
         return next(filter(None, (self._runs.get((_key(symptom.case), step)) for step in steps)), None)
 
 

@@ -22,6 +22,8 @@ from auditbot.records.reasons import TRANSIENT
 from auditbot.runs import folder
 from auditbot.terminal import note
 
+_MANY_OPS = 50  # enough to be worth starting every worker
+
 
 class Index(Record, kw_only=True):
     format: int = FORMAT
@@ -83,7 +85,10 @@ def up_to_date(index: Index, base: Package, ops: Sequence[Op], pool: Pool) -> In
     callers = Callers(index, ops, base)
     stale = callers.in_order(changes(index.files, files)) if index.files else []
     wanted = [op for op in ops if op.name in stale or op.name not in index.reaches]
+    at_once = pool.at_once
+    pool.at_once = len(pool.workers) if len(wanted) > _MANY_OPS else at_once
     pool.run("Indexing", wanted, lambda op, ask: ask(FindCalls(op)))
+    pool.at_once = at_once
     kept = {
         op.name: index.reaches[op.name] for op in ops if op.name in index.reaches and op.name not in stale
     }
@@ -94,7 +99,7 @@ class Callers:
     """Which ops a change can affect, each with the number of calls that lie between."""
 
     def __init__(self, index: Index, ops: Sequence[Op], source: Package) -> None:
-        self._source = source
+        self._source, self._reaches = source, index.reaches
         self._by_function: dict[str, dict[str, int]] = defaultdict(dict)
         for op in ops:
             # An op that has no call yet still depends on its own definition.
@@ -106,8 +111,13 @@ class Callers:
         """Return the ops, most direct callers first. At each depth the changes take turns."""
         ranks = []
         for change in changed:
-            nearest = sorted((depth, op) for op, depth in self.of(change).items())
-            ranks += [(change.name == OUTSIDE, depth, turn, op) for turn, (depth, op) in enumerate(nearest)]
+            # An op that reaches few functions is quick, and shows the change as well as any.
+            nearest = sorted(
+                (depth, len(self._reaches.get(op, ())), op) for op, depth in self.of(change).items()
+            )
+            ranks += [
+                (change.name == OUTSIDE, depth, turn, op) for turn, (depth, _, op) in enumerate(nearest)
+            ]
         return list(dict.fromkeys(op for *_, op in sorted(ranks)))
 
     def of(self, change: Change) -> dict[str, int]:

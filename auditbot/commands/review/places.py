@@ -34,6 +34,7 @@ def _frames(finding: Finding) -> list[Frame]:
         return []
     fault, causes = evidence.fault, (evidence.stray, evidence.waste, evidence.upload, evidence.suspect)
     frames = [cause.frame for cause in causes if cause]
-    frames += [fault.culprit, *reversed(fault.frames)] if fault else []
+    if fault:
+        frames += filter(None, (fault.culprit, *reversed(fault.frames)))
     frames += [line.frame for at in evidence.figures[::-1] if at.counts for line in at.counts.lines[:1]]
-    return [frame for frame in frames if frame]
+    return frames

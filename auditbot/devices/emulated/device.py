@@ -24,6 +24,9 @@ class EmulatedMps(Device):
     def start(self) -> None:
         # Scripted code would see the carrier, and miss its MPS branch.
         torch.jit._state.disable()
+        # A Mac has neither. Seeding one that has not started formats the whole stack, at every case.
+        for other_gpu in (torch.cuda, torch.xpu):
+            vars(other_gpu)["manual_seed_all"] = lambda seed: None
 
     def chip(self) -> str:
         return f"emulated on {platform.machine()}"

@@ -36,6 +36,7 @@ class Pool:
         self.workers = [first, *(Worker(first.config) for _ in range(worker_count(first.config) - 1))]
         self.set_budget(started, budget_s)
         self.shows_progress = True
+        self.at_once = len(self.workers)  # how many of them `run` uses
         self._timeout_s = first.config.sweep.timeout_s
         self.journal = journal
         self._stopping = False
@@ -62,7 +63,7 @@ class Pool:
         # Two processes on Apple's GPU can fail each other's work, which must not confirm a crash.
         config = self.workers[0].config
         at_once = config.devices[config.device].max_workers if confirms else 0
-        for worker in self.workers[: at_once or None]:
+        for worker in self.workers[: self.at_once][: at_once or None]:
             if items:
                 worker.use_for_timing(False)
             if (preloads or len(items) >= _LONG_STAGE) and not worker.preloads and self._can_fork:
@@ -134,11 +135,15 @@ class Pool:
                 for future in wait(futures, return_when=FIRST_EXCEPTION).done:
                     future.result()
             except BaseException:
-                self._stopping = True
                 threads.shutdown(wait=False, cancel_futures=True)
-                for worker in self.workers:
-                    worker.kill()
+                self.abort()
                 raise
+
+    def abort(self) -> None:
+        """End the running jobs, and refuse all later ones. Any thread may call this."""
+        self._stopping = True
+        for worker in self.workers:
+            worker.kill()
 
     def _ask(self, worker: Worker, job: messages.Job, confirms: bool) -> Measurement:
         key = key_of(job, confirms=confirms)

@@ -131,7 +131,8 @@ class _Failure:
         for holder in module.modules() if isinstance(module, nn.Module) else ():
             names = [name for name, value in vars(holder).items() if self._is_involved(value)]
             for scope, name, statement in self._assignments(holder, names):
-                if scope.code.co_name == "__init__":
+                # What a call puts into an empty container comes from where that call made it.
+                if scope.code.co_name == "__init__" and not ast.unparse(statement).endswith(("= {}", "= []")):
                     frame = self._source.frame_of(scope.code, statement.lineno)
                     is_tensor = isinstance(vars(holder)[name], Tensor)
                     idea = repairs.register_buffers(scope) if is_tensor else iter(())
