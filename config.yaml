@@ -63,7 +63,7 @@ launch_bound:
   growth_factor: 3 # launches or syncs grow this many times from the smallest shape...
   growth_listed: 7 # ...and by at least this many: a line in the tracker
   growth_min: 100 # by this many: an issue on the emulator, if its estimate reaches timing.min_lost_ms
-  tiny_elements: 64 # an aten call is tiny when none of its tensors is larger
+  tiny_elements: 64 # a kernel call is tiny when none of its tensors is larger
   tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker,
   # if it also makes half as many launches and syncs;
   decisive_ratio: 3 # and an issue only if the op is this much slower than the CPU, or slower at every shape

@@ -3,7 +3,9 @@
 import importlib.util
 import runpy
 import sys
+import traceback
 from pathlib import Path
+from types import TracebackType
 
 import click
 
@@ -20,7 +22,7 @@ def main(is_module: bool, target: str, arguments: tuple[str, ...]) -> None:
 
     device = EmulatedMps()
     device.start()
-    sys.argv = [target, *arguments]
+    sys.argv, sys.excepthook = [target, *arguments], _print_without_the_emulator
     with device.active():
         if is_module:
             _require_module(target)  # It imports the parent packages, which may ask for the device.
@@ -28,6 +30,20 @@ def main(is_module: bool, target: str, arguments: tuple[str, ...]) -> None:
         else:
             sys.path.insert(0, str(Path(target).resolve().parent))
             runpy.run_path(target, run_name="__main__")
+
+
+def _print_without_the_emulator(
+    kind: type[BaseException], error: BaseException, steps: TracebackType | None
+) -> None:
+    """Print an error from the script's first frame on, without the frames that pytest would hide too."""
+    frames = [frame for frame, _ in traceback.walk_tb(steps)]
+    first = max(
+        (n + 1 for n, frame in enumerate(frames) if frame.f_globals.get("__name__") == "runpy"), default=0
+    )
+    shown = traceback.TracebackException(kind, error, steps)
+    pairs = list(zip(shown.stack, frames, strict=False))[first:]
+    shown.stack[:] = [line for line, frame in pairs if not frame.f_globals.get("__tracebackhide__")]
+    shown.print()
 
 
 def _require_module(name: str) -> None:

@@ -19,7 +19,7 @@ config_option = click.option(
     "config_path",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Settings to merge over the defaults.",
+    help="A config file to merge over the defaults.",
 )
 out_option = click.option(
     "--out",

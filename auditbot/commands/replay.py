@@ -78,7 +78,7 @@ def _recorded(run: Run, recording: Path, runner: Runner) -> tuple[Run, list[Reco
     calls, tally = read_calls(recording), read_tally(recording)
     if not calls:
         why = f": {stopped}" if stopped else ". Choose tests that compute with torch on the CPU"
-        raise AuditError(f"No aten call was recorded in {tally.tests} tests{why}. {log_ending(recording)}")
+        raise AuditError(f"No kernel call was recorded in {tally.tests} tests{why}. {log_ending(recording)}")
     notes = []
     if stopped:
         notes.append(
@@ -104,7 +104,7 @@ def _recorded(run: Run, recording: Path, runner: Runner) -> tuple[Run, list[Reco
 def _report(totals: ReplayTotals, out: Path) -> None:
     tally = totals.tally
     note(
-        f"{tally.tests:,} tests, of which {tally.failed:,} failed, made {tally.calls:,} aten calls: "
+        f"{tally.tests:,} tests, of which {tally.failed:,} failed, made {tally.calls:,} kernel calls: "
         f"{totals.signatures:,} signatures of {totals.overloads:,} overloads."
     )
     for reason, count in tally.left_out.items():

@@ -58,7 +58,8 @@ def condition(finding: Finding) -> str:
     fault = finding.evidence.fault if finding.evidence else None
     if finding.settings:
         dtypes = " or ".join(s for s in finding.settings if s not in _IN_SETTING)
-        return " or ".join(filter(None, [dtypes and f"in {dtypes}", *map(_IN_SETTING.get, finding.settings)]))
+        phrases = filter(None, [dtypes and f"in {dtypes}", *map(_IN_SETTING.get, finding.settings)])
+        return " or ".join(phrases).replace("input or for a ", "or ")
     if fault and fault.inputs:
         return f"with {fault.inputs.replace('`', '')}"
     return "with a default device" if needs_default_device(finding) else ""
@@ -93,7 +94,7 @@ def headline(finding: Finding) -> str:
     if loss := time_lost(finding):
         return f"loses {duration(loss[1])} to the CPU at {loss[0]}"
     if cost := time_estimated(finding):
-        cause = finding.aten_op or "launches and waits"
+        cause = finding.aten_op or "launches and syncs"
         return f"an estimated {duration(cost[1])} in {cause} at {cost[0]}"
     if loss := slowest(finding):
         return f"{figure(round(loss[1], 1))}× the CPU's time at {loss[0]}"

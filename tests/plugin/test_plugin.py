@@ -295,11 +295,15 @@ def test_a_module_runs_with_its_arguments(tmp_path):
     assert output.startswith("mps:0 ['--help', '-m', 'a b']")
 
 
-def test_a_script_imports_what_is_beside_it(tmp_path):
+def test_a_script_imports_what_is_beside_it_and_its_traceback_is_its_own(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/beside.py").write_text("import torch; x = torch.ones(1, device='mps')")
     (tmp_path / "bin/script.py").write_text("import sys, beside; print(beside.x.device, sys.argv[1:])")
-    assert python(tmp_path, "-m", "auditbot.emulate", "bin/script.py", "-m") == (0, "mps:0 ['-m']\n")
+    with (tmp_path / "bin/script.py").open("a") as script:
+        script.write("\nbeside.x + beside.x.cpu()")
+    status, output = python(tmp_path, "-m", "auditbot.emulate", "bin/script.py", "-m")
+    assert (status, "mps:0 ['-m']\n" in output, "at least two devices" in output) == (1, True, True)
+    assert output.count('File "') == output.count('File "bin/script.py", line 2') == 1
 
 
 def test_a_missing_script_is_a_usage_error(tmp_path):

@@ -107,7 +107,7 @@ def test_the_tracker_has_the_sections_of_the_original_audit(story):
     story.sweep(bug("RandomShear"), slow("Dilate"))
     headings = [heading.split()[0] for heading in re.findall("^## (.*)", story.tracker.body, re.MULTILINE)]
     assert headings == ["A.", "B.", "C.", "D.", "E.", "Health", "Tooling", "Environment"]
-    assert not missing(story.tracker.body, "270 µs", "last good sweep on 2026-01-08", "3 ops run, 0 skipped")
+    assert not missing(story.tracker.body, "270 µs", "last sweep on 2026-01-08", "3 ops run, 0 skipped")
 
 
 def test_held_bugs_come_first_with_place_and_remedy_and_weak_lines_fold(story):

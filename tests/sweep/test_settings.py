@@ -38,7 +38,7 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
 
 def test_a_refusal_a_wider_result_and_an_unpromised_side_argument_are_tracker_lines(audit):
     lines = {name for f in audit.findings if f["tracker_only"] for name in short_names(f)}
-    assert lines >= {"refuses_half", "widens", "divide"}
+    assert lines >= {"refuses_half", "refuses_an_option", "widens", "divide"}
     assert not lines & {"healthy", "to_host", "main_axis", "Unlucky"}
 
 

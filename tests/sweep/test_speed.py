@@ -98,7 +98,7 @@ def middle(image):
     config.write_text("filing: {predicted: true}")
     auditbot("triage", "--dry-run", "--run", audit.path, "--out", audit.path, "--config", config)
     drafts = "".join(path.read_text() for path in (audit.path / "drafts").iterdir())
-    assert "`uploads` spends an estimated 334 ms on launches and waits" in drafts
+    assert "`uploads` spends an estimated 334 ms on launches and syncs" in drafts
     assert "within 2.9" in drafts
     assert "`middle` may be slow on MPS, by an estimated 4.8" in drafts
 

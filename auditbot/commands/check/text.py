@@ -60,7 +60,7 @@ def _table(checked: Checked) -> Iterator[str]:
         return
     seen = checked.environment
     sides = ["cpu", seen.device_type] if seen.timed else ["cpu"]
-    headings = ["Shape", "aten calls", "Launches", "Syncs", *(f"{side.upper()} time" for side in sides)]
+    headings = ["Shape", "Kernel calls", "Launches", "Syncs", *(f"{side.upper()} time" for side in sides)]
     others = len({m.case.call for m in checked.measurements if m.case}) - 1
     yield f"The table is for this call{f'; a finding may come from {others} more' if others else ''}:\n"
     yield f"{_source(checked.rows[0].case)}\n"

@@ -16,6 +16,8 @@ from auditbot.devices.emulated.precision import in_half, is_half
 from auditbot.devices.emulated.shapes_only import on_shapes
 from auditbot.devices.emulated.tensor import CARRIER, DeviceGenerator, DeviceTensor
 
+__tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
+
 Kernel = Callable[[Any, list[Any], dict[str, Any]], Any]
 
 _MIXED = "Expected all tensors to be on the same device, but found at least two devices, mps:0 and cpu!"

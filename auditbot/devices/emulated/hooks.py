@@ -18,6 +18,8 @@ from auditbot.devices.emulated.machine import answers_of_a_mac
 from auditbot.devices.emulated.precision import install_autocast
 from auditbot.devices.emulated.tensor import CARRIER, MPS, DeviceGenerator, DeviceTensor, rebuild, to_carrier
 
+__tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
+
 aten = torch.ops.aten
 _Generator = torch.Generator
 _apply: Any = nn.Module._apply

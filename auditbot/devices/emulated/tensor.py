@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+__tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
+
 MPS = torch.device("mps", 0)
 CARRIER = torch.device("lazy", 0)
 AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastMPS"))

@@ -9,7 +9,7 @@ from auditbot.engine.findings import Symptom
 from auditbot.engine.sweep.missing_kernels import why_only_listed
 from auditbot.records.cases import FAMILIES, Case, Op, Setting
 from auditbot.records.findings import Evidence, Sighting
-from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
+from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of
 from auditbot.records.runs import Environment
 
 
@@ -33,7 +33,11 @@ def fault_symptoms(
 ) -> Iterator[Symptom]:
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
 
+    options = {index for index, call in enumerate(calls_of(measurements)) if call.origin == "option"}
+
     def weighed(case: Case, fault: Fault) -> Fault:
+        if case.call in options and case.setting == Setting.PLAIN and _refuses_the_device(fault):
+            return replace(fault, minor="the library says that this option is not for this device")
         if case.setting != Setting.PLAIN and not op.exported:
             return replace(fault, minor=fault.minor or "no package of the library exports the op")
         has_sibling = _called(case) and (_called(case), fault.inputs) in accepted
@@ -65,6 +69,15 @@ def fault_symptoms(
                 evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
                 symptom = replace(symptom, evidence=evidence, tracker_only=True)
             yield symptom
+
+
+def _refuses_the_device(fault: Fault) -> bool:
+    is_librarys_own = bool(fault.frames) and fault.frames[-1].source.startswith("raise")
+    return (
+        fault.kind == "crash"
+        and is_librarys_own
+        and bool(re.search(r"(?i)\b(device|mps|cuda)\b", fault.error))
+    )
 
 
 def _holder(fault: Fault) -> tuple[str, ...]:

@@ -46,6 +46,12 @@ def refuses_half(image: Tensor) -> Tensor:
     return image * 2
 
 
+def refuses_an_option(image: Tensor, precise: bool = False) -> Tensor:
+    if precise and not image.is_cpu:
+        raise ValueError("precise=True is not available on this device.")
+    return image * 2
+
+
 def widens(image: Tensor) -> Tensor:
     return image.float() * 2
 
