@@ -88,12 +88,19 @@ SHOWING = """
         return image * torch.ones(1)
     def hidden(image):
         return image + torch.ones(1)
+    def shifted(image):
+        mask = torch.ones(1)
+        return image * mask
+    def replaced(image):
+        return image + torch.ones(1)
     def invalid(image):
         return image + torch.ones(1)
     def wrong(image):
         return image * (2 if image.is_cpu else 3)
     def viewed(image):
         return image.view(-1) * 2
+    def flat(image):
+        return image / (image.var() + 1e-10)
     def looped(image):
         return torch.stack([row * 2 for row in image.unbind(-2)], -2)
     def twice(image, other: bool = False):
@@ -109,12 +116,24 @@ LATER = """
         return image * torch.ones(1)
     def hidden(image):
         return image.double() + torch.ones(1)
+    def shifted(image):
+        return _masked(image)
+    def _masked(image):
+        mask = torch.ones(1)
+        return image - mask.exp()
+    def replaced(image):
+        return _scaled(image)
+    def _scaled(image):
+        scale = torch.ones(1)
+        return image * scale
     def invalid(image):
         return imag
     def wrong(image):
         return image * 2
     def viewed(image):
         return image.reshape(-1) * 2
+    def flat(image):
+        return image * (1 / image.var().item())
     def looped(image):
         return image * 2
     def twice(image, other: bool = False):
@@ -126,7 +145,7 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
     old = commit("Faults", __init__=SHOWING)
     config = load_config(tmp_path / "config.yaml")
     monkeypatch.setenv("PYTHONPATH", str(checkout))
-    request = SweepRequest(settings=(Setting.PLAIN, Setting.STRIDED))
+    request = SweepRequest(settings=(Setting.PLAIN, Setting.FLOAT16, Setting.STRIDED))
     config = replace(config, workers=replace(config.workers, count=1))
     sweep = run_sweep(request, config, tmp_path / "run")
     assert len(sweep.run.environment.torch_git_version) == 40
@@ -142,9 +161,12 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
             ("lib.placed", "device-placement"): "absent",
             ("lib.renamed", "device-placement"): "present",
             ("lib.hidden", "device-placement"): "skipped",
+            ("lib.shifted", "device-placement"): "present",
+            ("lib.replaced", "device-placement"): "skipped",
             ("lib.invalid", "device-placement"): "skipped",
             ("lib.wrong", "wrong-result"): "absent",
             ("lib.viewed", "crash"): "absent",
+            ("lib.flat", "wrong-result"): "skipped",
             ("lib.looped", "launch-bound"): "absent",
             ("lib.twice", "unsupported-dtype"): "absent",
         }

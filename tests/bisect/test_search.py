@@ -9,14 +9,14 @@ from auditbot.commands.bisect.ends import CommitEnds
 from auditbot.commands.bisect.fixed_case import FixedCase
 from auditbot.commands.bisect.history import CommitLine
 from auditbot.commands.bisect.narrowing import Narrowing
-from auditbot.commands.bisect.search import OutOfTime, narrowed
+from auditbot.commands.bisect.search import MANY_SKIPPED, OutOfTime, narrowed
 from auditbot.records.bisections import BisectStep
 from auditbot.records.findings import Finding
 from tests.support.checkouts import git
 
 
 @pytest.mark.parametrize("share_skipped", [0, 0.3, 0.9])
-def test_the_range_holds_the_change_and_only_skipped_steps(share_skipped):
+def test_the_range_holds_the_change_and_is_as_narrow_as_skips_allow(share_skipped):
     chance = random.Random(0)
     for _ in range(200):
         steps = list(range(chance.randint(2, 70)))
@@ -28,10 +28,23 @@ def test_the_range_holds_the_change_and_only_skipped_steps(share_skipped):
             return None if step in broken else "new" if step >= first else "old"
 
         left = narrowed(steps, side_of)
-        assert left[0] == max(step for step in steps[:first] if step not in broken)
-        assert left[-1] == min(step for step in steps[first:] if step not in broken)
+        assert left[0] < first <= left[-1]
+        assert not broken & {left[0], left[-1]}
+        assert broken >= set(left[1:-1]) or len(broken.intersection(left, tried)) >= MANY_SKIPPED
         assert len(tried) == len(set(tried))
         assert broken or len(tried) <= (len(steps) - 2).bit_length()
+
+
+def test_a_long_run_of_skipped_steps_is_bounded_and_not_walked_through():
+    tried = []
+
+    def side_of(step, untried):
+        tried.append(step)
+        return "old" if step <= 100 else "new" if step >= 900 else None
+
+    left = narrowed(range(1000), side_of)
+    assert (left[0], left[-1]) == (100, 900)
+    assert len(tried) < 30
 
 
 def bisected(old, new, steps_in_time=99):

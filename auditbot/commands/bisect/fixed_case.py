@@ -49,8 +49,8 @@ def fixed_case_of(finding: Finding, measurements: Sequence[Measurement], config:
     fixed = FixedCase(finding=finding, op=evidence.op, call=call)
     if evidence.fault and (fault := _like(evidence.fault, measured.faults)):
         others = tuple(other for other in measured.faults if other != fault)
-        job = _job_for(fault, replace(case, call=0), call, config)
-        return replace(fixed, jobs=(job,), fault=fault, other_faults=others)
+        probes = _jobs_for(fault, replace(case, call=0), call, config)
+        return replace(fixed, jobs=probes, fault=fault, other_faults=others)
     counted = {m.case.shape: m.case for m in own if m.case and m.counts and m.case.call == case.call}
     cases = [replace(each, call=0) for each in counted.values() if each.placement != Placement.KERNEL]
     jobs: list[FixedJob] = [Count(each, warm=not evidence.suspect) for each in cases]
@@ -72,13 +72,17 @@ def _like(shown: Fault, faults: Sequence[Fault]) -> Fault | None:
     return next((fault for fault in faults if cause(fault) == cause(shown)), None)
 
 
-def _job_for(fault: Fault, case: Case, call: Call, config: Config) -> FixedJob:
+def _jobs_for(fault: Fault, case: Case, call: Call, config: Config) -> tuple[FixedJob, ...]:
     if case.setting == Setting.PLAIN:
-        return Probe(case, config.sweep.seeds if case.random else 1, watch_kernels=fault.fatal)
+        return (Probe(case, config.sweep.seeds if case.random else 1, watch_kernels=fault.fatal),)
     is_special = bool(fault.inputs) or (fault.fatal and not call.heavy)  # A death does not name its input.
     can_widen = is_special and "W" in call.sizes and not call.costly
     wide = at_sizes(case.op, call, case.placement, 0, _WIDE) if can_widen else None
-    return TrySetting(case, is_special, wide, watch_kernels=fault.fatal)
+    job = TrySetting(case, is_special, wide, watch_kernels=fault.fatal)
+    if not (fault.inputs and fault.case):
+        return (job,)
+    # That job passes over a special input that the plain call refuses, so those very lines run too.
+    return job, Probe(replace(fault.case, setting=Setting.PLAIN), seeds=1)
 
 
 def op_now(name: str, ops: Sequence[Op]) -> Op | None:

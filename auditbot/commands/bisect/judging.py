@@ -1,5 +1,6 @@
 """Whether a step shows the finding. It is absent only where the case ran clean; all else is skipped."""
 
+import re
 from collections.abc import Sequence
 
 from auditbot.commands.bisect.fixed_case import FixedCase
@@ -26,8 +27,8 @@ def judge_import(fixed: FixedCase, fault: Fault) -> Judgement:
     return PRESENT if is_same else _another_way(fault)
 
 
-def judge_fault(fixed: FixedCase, measured: Measurement) -> Judgement:
-    wanted = fixed.fault
+def judge_fault(fixed: FixedCase, measurements: Sequence[Measurement]) -> Judgement:
+    wanted, (measured, *on_its_input) = fixed.fault, measurements
     assert wanted
     # As in a sweep, a finding is gone when only a minor fault is left of it.
     faults = [fault for fault in measured.faults if wanted.minor or fault.minor in (None, NO_SIBLING)]
@@ -38,6 +39,9 @@ def judge_fault(fixed: FixedCase, measured: Measurement) -> Judgement:
         is_beside = is_old or fault.fallback or fault.inputs != wanted.inputs
         if fault.ended_the_call or not is_beside:
             return _another_way(fault)
+    is_refused = any(fault.minor and fault.inputs == wanted.inputs for fault in measured.faults)
+    if not is_refused and not all(each.ran_to_its_end for each in on_its_input):
+        return "skipped", f"It fails in another way with {wanted.inputs}"
     # Values that cannot be compared do not matter to an error, unless only some draws raise it.
     is_chance = measured.code == Reason.NOT_JUDGED and KINDS[wanted.kind].may_be_chance
     is_chance = is_chance and fixed.jobs[0].case.random
@@ -78,7 +82,15 @@ def _same_cause(fault: Fault, wanted: Fault, *, in_torch: bool = False) -> bool:
     if wanted.kind == "crash" and _error_type(fault) != _error_type(wanted):
         return False
     functions = {each.culprit and _function(each.culprit.function) for each in (fault, wanted)}
-    return len(functions) == 1 or _same_line(fault, wanted)
+    is_same_tensor = _meets_a_tensor_of(fault, wanted) or _meets_a_tensor_of(wanted, fault)
+    return len(functions) == 1 or _same_line(fault, wanted) or is_same_tensor
+
+
+def _meets_a_tensor_of(fault: Fault, other: Fault) -> bool:
+    """A misplaced tensor fails whichever function meets it first, so its name tells more than the place."""
+    on_the_line = set(re.findall(r"[\w.]+", fault.culprit.source if fault.culprit else ""))
+    on_the_line |= {name.rpartition(".")[0] for name in on_the_line}  # A method of it may be called.
+    return any(fault.tensors.get(name) == other.tensors.get(name) == "cpu" for name in on_the_line)
 
 
 def _same_line(one: Fault, other: Fault) -> bool:

@@ -18,6 +18,7 @@ class Narrowing:
         self._tried = {end.name: end for end in (self._old, self._new)}
         self._order = list(self._line.steps)
         self._notes: list[str] = []
+        self._is_late = False
         for name, end in (("Old", self._old), ("New", self._new)):
             note(f"{name} end, {self._line.label(end.name)}: {step_words(end)}")
 
@@ -26,7 +27,10 @@ class Narrowing:
         while len(left) == 2 and (branch := self._branch_that_brings_it(*left)):
             left = narrowed(branch, self._side_of)
         if any(step not in self._tried for step in left):
-            self._notes.append("The time ran out before the range was narrowed down.")
+            why = "The time ran out" if self._is_late else "Too many steps were skipped"
+            self._notes.append(f"{why}, so not every step of the range was tried.")
+        if first_skipped := next((self._tried[step] for step in left[1:-1] if step in self._tried), None):
+            self._notes.append(f"{self._line.label(first_skipped.name)} was {step_words(first_skipped)}")
         for step in (left[0], left[-1]):
             if self._tried[step].state == "no-op":
                 self._notes.append(f"{self._line.label(step)} has no such op, unless under another name.")
@@ -69,6 +73,9 @@ class Narrowing:
             was_known = self._stepper.remembers(self._fixed, step)
             try:
                 outcome = self._tried[step] = self._checked(self._stepper.outcome(self._fixed, step))
+            except OutOfTime:
+                self._is_late = True
+                raise
             finally:
                 self._stepper.close()
             count = f"Step {len(self._tried) - 2} of about {len(self._tried) - 3 + untried.bit_length()}"

@@ -6,6 +6,9 @@ from typing import Literal
 
 Side = Literal["old", "new"]
 
+# With this many skipped steps in the range, those between them are not tried. Only its edges are found.
+MANY_SKIPPED = 8
+
 
 class OutOfTime(Exception):
     """The deadline came before a step had an outcome."""
@@ -20,6 +23,8 @@ def narrowed(steps: Sequence[str], side_of: Callable[[str, int], Side | None]) -
     while True:
         # Broken steps come in runs, so the middle of the longest untried stretch is the best try.
         stretches = [list(run) for skip, run in groupby(left[1:-1], skipped.__contains__) if not skip]
+        if len(skipped.intersection(left)) >= MANY_SKIPPED:
+            stretches = [run for run in stretches if run[0] == left[1] or run[-1] == left[-2]]
         if not stretches:
             return left
         longest = max(stretches, key=len)

@@ -114,7 +114,7 @@ class Stepper:
         jobs = (with_names_now(job, found.ops) for job in fixed.jobs)
         measured = [run_job(worker, job, self.config.sweep.timeout_s, self._deadline) for job in jobs]
         if fixed.fault:
-            return judging.judge_fault(fixed, measured[0])
+            return judging.judge_fault(fixed, measured)
         return judging.judge_speed(fixed, op, measured, self.config)
 
 
