@@ -29,7 +29,7 @@ class _Event(Record):
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangeToReview:
     repository: Repository
     base: str
     # The pull request's own last commit, if what is checked out is GitHub's merge of it.
@@ -57,19 +57,19 @@ def moved_line(line: int, diff: str) -> int:
     return line + shift
 
 
-def this_change(repository: Repository) -> Change:
+def this_change(repository: Repository) -> ChangeToReview:
     event = _event()
     parents = _parents(repository.top)
     request = event.pull_request
     if request and parents[1:] != [request.head.sha]:
         # The workflow checked out the branch itself, so its history must reach to the base.
-        return Change(repository, repository.merge_base(request.base.sha, "HEAD"))
+        return ChangeToReview(repository, repository.merge_base(request.base.sha, "HEAD"))
     if (
         not request
         and repository.find(event.before)
         and git(repository.top, "merge-base", event.before, "HEAD")
     ):
-        return Change(repository, event.before)
+        return ChangeToReview(repository, event.before)
     if not parents:
         raise InputError(
             "This is the first commit, so there is nothing to compare it with. Review a later one."
@@ -80,7 +80,7 @@ def this_change(repository: Repository) -> Change:
             "Give actions/checkout `fetch-depth: 2`."
         )
     # For a merge, its first parent: the event's base can be older, and would blame others' commits.
-    return Change(repository, parents[0], parents[1] if request else None)
+    return ChangeToReview(repository, parents[0], parents[1] if request else None)
 
 
 def _event() -> _Event:

@@ -7,7 +7,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from auditbot.action import runner
-from auditbot.action.changes import Change, this_change
+from auditbot.action.changes import ChangeToReview, this_change
 from auditbot.action.installing import make_environment
 from auditbot.action.programs import options, run_auditbot
 from auditbot.action.runner import Workspace
@@ -64,7 +64,7 @@ def _digest(index: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def publish_review(out: Path, change: Change, fail_on: str) -> int:
+def publish_review(out: Path, change: ChangeToReview, fail_on: str) -> int:
     reviewed = read_json(out / "review.json", ReviewFile, remedy=_REMEDY)
     compared = read_json(out / folder.COMPARISON, ComparisonFile, remedy=_REMEDY)
     findings = folder.read_findings(out / folder.FINDINGS)
@@ -86,7 +86,7 @@ def _fails(finding: Finding, fail_on: str) -> bool:
     )
 
 
-def _annotate(level: str, findings: Sequence[Finding], reviewed: ReviewFile, change: Change) -> None:
+def _annotate(level: str, findings: Sequence[Finding], reviewed: ReviewFile, change: ChangeToReview) -> None:
     for finding in findings[: runner.MAX_ANNOTATIONS]:
         where = {}
         if place := reviewed.places.get(finding.id):

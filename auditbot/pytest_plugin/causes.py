@@ -18,7 +18,7 @@ _TOOLS = {"torch", "numpy", "auditbot", "pytest", "_pytest", "pluggy", *sys.stdl
 _IN_TESTS = "the tests' own code"
 
 
-class Cause(NamedTuple):
+class FailureCause(NamedTuple):
     kind: str
     culprit: str
     error: str = ""  # Without its numbers. It tells apart the causes that have no function to blame.
@@ -47,7 +47,7 @@ def project_frames(error: BaseException) -> list[tuple[FrameType, LibrarySource,
     return frames[::-1]
 
 
-def cause_of(error: BaseException, test_files: Collection[Path]) -> tuple[Cause, str]:
+def cause_of(error: BaseException, test_files: Collection[Path]) -> tuple[FailureCause, str]:
     """Return the cause, and a line that gives its place and its error."""
     kind, text = str(classify_error(error)), first_line(error)
     frames = project_frames(error)
@@ -56,16 +56,16 @@ def cause_of(error: BaseException, test_files: Collection[Path]) -> tuple[Cause,
     )
     detail = f"{frame.file}:{frame.line}: {text}" if frame else text
     if kind == "missing-op" and (kernel := named_kernel(describe(error))):
-        return Cause(kind, kernel), detail
+        return FailureCause(kind, kernel), detail
     if live and frame and not is_test_code(live, test_files):
-        return Cause(kind, frame.function), detail
+        return FailureCause(kind, frame.function), detail
     if kind == "crash" and isinstance(error, AssertionError):
         # What a test asserts is its own, so only its parameters share a cause.
-        return Cause("wrong-result", frame.function if frame else _IN_TESTS), detail
-    return Cause(kind, _IN_TESTS, re.sub(r"\d+", "", text)), detail
+        return FailureCause("wrong-result", frame.function if frame else _IN_TESTS), detail
+    return FailureCause(kind, _IN_TESTS, re.sub(r"\d+", "", text)), detail
 
 
-def summary_of(tests_by_cause: Mapping[Cause, Mapping[str, str]]) -> list[str]:
+def summary_of(tests_by_cause: Mapping[FailureCause, Mapping[str, str]]) -> list[str]:
     """Return three lines for each cause, the commonest first. Each test comes with its detail."""
     lines = []
     for cause, tests in sorted(tests_by_cause.items(), key=lambda pair: (-len(pair[1]), pair[0])):

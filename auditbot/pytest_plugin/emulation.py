@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from auditbot.errors import InputError
-from auditbot.pytest_plugin.causes import Cause, cause_of, summary_of
+from auditbot.pytest_plugin.causes import FailureCause, cause_of, summary_of
 from auditbot.pytest_plugin.known_failures import KnownFailures
 from auditbot.terminal import plain
 
@@ -39,7 +39,7 @@ class _Emulation:
         self._unsupported = Unsupported(self._test_files)
         self._passed: set[str] = set()
         self._failed: set[str] = set()
-        self._tests_by_cause: dict[Cause, dict[str, str]] = defaultdict(dict)
+        self._tests_by_cause: dict[FailureCause, dict[str, str]] = defaultdict(dict)
         self._closing_lines: list[str] = []
 
         device, stack = EmulatedMps(), ExitStack()
@@ -100,7 +100,7 @@ class _Emulation:
             self._passed.add(report.nodeid)
         if hasattr(report, "mps_cause"):
             cause, detail = report.mps_cause
-            self._tests_by_cause[Cause(*cause)].setdefault(self._names(report.nodeid)[0], detail)
+            self._tests_by_cause[FailureCause(*cause)].setdefault(self._names(report.nodeid)[0], detail)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self._known or hasattr(self._config, "workerinput") or self._config.option.collectonly:

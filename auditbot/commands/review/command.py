@@ -13,7 +13,7 @@ from auditbot.commands.review.comparing import compared
 from auditbot.commands.review.index import Callers, Index, index_of_run, read_cached, up_to_date, write_cached
 from auditbot.commands.review.places import place_of
 from auditbot.commands.review.sides import opened_sides
-from auditbot.commands.review.source import Change, Package
+from auditbot.commands.review.source import ChangedPart, Package
 from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest, with_request
 from auditbot.errors import InputError
@@ -119,7 +119,9 @@ def _review(
     )
 
 
-def _unreached(changed: Sequence[Change], callers: Callers, before: Package, after: Package) -> Iterator[str]:
+def _unreached(
+    changed: Sequence[ChangedPart], callers: Callers, before: Package, after: Package
+) -> Iterator[str]:
     """Yield the functions that were edited, and that no op runs. A new one has a caller that changed too."""
     for change in changed:
         if not callers.of(change) and all(side.has_function(change) for side in (before, after)):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from auditbot.commands.review.source import OUTSIDE, Change, Outline, Package, changes
+from auditbot.commands.review.source import OUTSIDE, ChangedPart, Outline, Package, changes
 from auditbot.config import Config
 from auditbot.engine.pool.pool import Pool
 from auditbot.errors import InputError
@@ -105,9 +105,9 @@ class Callers:
             # An op that has no call yet still depends on its own definition.
             for function, depth in (index.reaches.get(op.name, {}) | {op.definition: 0}).items():
                 self._by_function[function][op.name] = depth
-        self._known: dict[Change, dict[str, int]] = {}
+        self._known: dict[ChangedPart, dict[str, int]] = {}
 
-    def in_order(self, changed: Iterable[Change]) -> list[str]:
+    def in_order(self, changed: Iterable[ChangedPart]) -> list[str]:
         """Return the ops, most direct callers first. At each depth the changes take turns."""
         ranks = []
         for change in changed:
@@ -120,13 +120,13 @@ class Callers:
             ]
         return list(dict.fromkeys(op for *_, op in sorted(ranks)))
 
-    def of(self, change: Change) -> dict[str, int]:
+    def of(self, change: ChangedPart) -> dict[str, int]:
         if change not in self._known:
             self._known[change] = {}  # Ends the search in functions that name each other.
             self._known[change] = self._by_function.get(change.function) or self._of_unreached(change)
         return self._known[change]
 
-    def _of_unreached(self, change: Change) -> dict[str, int]:
+    def _of_unreached(self, change: ChangedPart) -> dict[str, int]:
         """The index comes from plain calls on the CPU. It lacks what is cached, or only run on a device."""
         owner, _, name = change.name.rpartition(".")
         if change.name == OUTSIDE:

@@ -4,20 +4,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from auditbot.commands.review.index import Callers
-from auditbot.commands.review.source import OUTSIDE, Change, Package
+from auditbot.commands.review.source import OUTSIDE, ChangedPart, Package
 from auditbot.records.base import Frame
 from auditbot.records.findings import Finding
 from auditbot.records.reviews import Place
 
 
 def place_of(
-    finding: Finding, changed: Sequence[Change], callers: Callers, before: Package, after: Package, top: Path
+    finding: Finding,
+    changed: Sequence[ChangedPart],
+    callers: Callers,
+    before: Package,
+    after: Package,
+    top: Path,
 ) -> Place | None:
     """Prefer a changed function that was running, then one that the op reaches. `top` holds the package."""
     frames, op = _frames(finding), finding.evidence.op if finding.evidence else ""
     running = [frame.function for frame in frames] + [finding.culprit]
 
-    def distance(change: Change) -> tuple[int, bool, bool]:
+    def distance(change: ChangedPart) -> tuple[int, bool, bool]:
         position = running.index(change.function) if change.function in running else len(running)
         return position, op not in callers.of(change), change.name == OUTSIDE
 

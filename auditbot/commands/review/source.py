@@ -25,7 +25,7 @@ class Outline(Record, array_like=True):
 
 
 @dataclass(frozen=True, order=True)
-class Change:
+class ChangedPart:
     file: str  # "kornia/image/draw.py"
     name: str  # "draw_line", "Shear.forward", a constant, or OUTSIDE
 
@@ -56,26 +56,26 @@ class Package:
 
         return {file: outline(file, source) for file, source in self.files.items()}
 
-    def changes_since(self, old: "Package") -> list[Change]:
+    def changes_since(self, old: "Package") -> list[ChangedPart]:
         def differing(one: Package, other: Package) -> dict[str, Outline]:
             return {f: _outline(source) for f, source in one.files.items() if other.files.get(f) != source}
 
         return changes(differing(old, self), differing(self, old))
 
-    def has_function(self, change: Change) -> bool:
+    def has_function(self, change: ChangedPart) -> bool:
         parts = _parts(_parse(self.files.get(change.file, b"")))
         return any(name == change.name and isinstance(node, _Function) for name, node in parts)
 
-    def users_of(self, name: str) -> Iterator[Change]:
+    def users_of(self, name: str) -> Iterator[ChangedPart]:
         """Yield each function and constant whose code has this name in it."""
         for file, source in self.files.items():
             if name.encode() in source:
                 for part, node in _parts(_parse(source)):
                     names = (getattr(n, "id", None) or getattr(n, "attr", None) for n in ast.walk(node))
                     if name in names:
-                        yield Change(file, part)
+                        yield ChangedPart(file, part)
 
-    def changed_lines(self, change: Change, old: "Package") -> list[int]:
+    def changed_lines(self, change: ChangedPart, old: "Package") -> list[int]:
         """Return the lines that show a change. For lines that were only deleted, it is the one before."""
         source = self.files.get(change.file, b"")
         matcher = difflib.SequenceMatcher(
@@ -88,11 +88,11 @@ class Package:
         return inside or (lines if source else [])
 
 
-def changes(old: Mapping[str, Outline], new: Mapping[str, Outline]) -> list[Change]:
+def changes(old: Mapping[str, Outline], new: Mapping[str, Outline]) -> list[ChangedPart]:
     found = set()
     for file in {*old, *new}:
         before, after = (side[file].parts if file in side else {} for side in (old, new))
-        found |= {Change(file, name) for name, _ in before.items() ^ after.items()}
+        found |= {ChangedPart(file, name) for name, _ in before.items() ^ after.items()}
     return sorted(found)
 
 

@@ -24,7 +24,7 @@ _LEFTOVER_BYTES = 2**27
 _DYING_S = 2  # for a worker to print its stack and exit
 _DECODER = msgspec.json.Decoder(messages.Reply)
 
-Cause = Literal["exit", "timeout", "memory"]
+DeathCause = Literal["exit", "timeout", "memory"]
 
 
 class ImportFailed(InputError):
@@ -37,7 +37,7 @@ class ImportFailed(InputError):
 
 @dataclass(frozen=True)
 class Death:
-    cause: Cause
+    cause: DeathCause
     status: int
     running: messages.Running | None  # the last thing that it said it was doing
     seconds_on_cpu: float
@@ -140,7 +140,7 @@ class Worker:
         started = switched = time.monotonic()
         running, trying, seconds_on_cpu = None, None, 0.0
         while True:
-            cause: Cause | None = None
+            cause: DeathCause | None = None
             try:
                 reply = self._receive()
             except (OSError, EOFError):
@@ -189,13 +189,13 @@ class Worker:
             self._size_bytes = footprint(self.launcher.worker_pid)
         self.peak_bytes = max(self.peak_bytes, self._size_bytes)
 
-    def _limit_passed(self, seconds: float, timeout_s: float) -> Cause | None:
+    def _limit_passed(self, seconds: float, timeout_s: float) -> DeathCause | None:
         self._look_at_memory()
         if self._size_bytes > self._limit_bytes:
             return "memory"
         return "timeout" if seconds > timeout_s else None
 
-    def _end(self, cause: Cause) -> int:
+    def _end(self, cause: DeathCause) -> int:
         if cause == "timeout":
             with suppress(ProcessLookupError):  # It prints where it hangs, even from native code.
                 os.kill(self.launcher.worker_pid, signal.SIGABRT)
