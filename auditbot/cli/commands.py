@@ -84,7 +84,7 @@ def replay(
     out: Path,
     pytest_args: tuple[str, ...],
 ) -> None:
-    """Run a test suite on the CPU, and repeat each distinct aten call on a device."""
+    """Run a test suite on the CPU, and repeat each distinct kernel call on a device."""
     from auditbot.commands.replay import run_replay
     from auditbot.commands.reporting import measure_and_report
     from auditbot.config import load_config

@@ -27,11 +27,11 @@ def find_credentials() -> Credentials | None:
             continue
         if not re.fullmatch(r"[!-~]+", token):
             raise InputError(f"{source} holds spaces or other characters that no token has. Set it again.")
-        return Credentials(_api_url(), token)
+        return Credentials(api_url(), token)
     return None
 
 
-def _api_url() -> str:
+def api_url() -> str:
     url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or _PUBLIC_API
     try:
         parts = urlsplit(url)
@@ -46,7 +46,7 @@ def _ask_gh() -> str:
     if (gh := shutil.which("gh")) is None:
         return ""
     # Left to itself, gh gives its default host's token, whichever host is about to get it.
-    host = urlsplit(_api_url()).netloc.removeprefix("api.")
+    host = urlsplit(api_url()).netloc.removeprefix("api.")
     try:
         done = subprocess.run(
             [gh, "auth", "token"],

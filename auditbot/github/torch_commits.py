@@ -6,7 +6,7 @@ from typing import Any
 import requests
 
 from auditbot.errors import AuditError
-from auditbot.github.credentials import _api_url, find_credentials
+from auditbot.github.credentials import api_url, find_credentials
 from auditbot.records.bisections import TorchCommits
 
 Build = tuple[str, str | None]  # `torch.__version__` and `torch.version.git_version`
@@ -59,11 +59,11 @@ def _get(path: str, timeout_s: float) -> dict[str, Any]:
     headers = {"Authorization": f"token {credentials.token}"} if credentials else {}
     try:
         reply = requests.get(
-            _api_url() + path, headers=headers | {"User-Agent": "auditbot"}, timeout=timeout_s
+            api_url() + path, headers=headers | {"User-Agent": "auditbot"}, timeout=timeout_s
         )
         data = reply.json() if reply.ok else None
     except (OSError, ValueError) as error:
-        raise AuditError(f"{_api_url()} did not answer ({type(error).__name__}).") from None
+        raise AuditError(f"{api_url()} did not answer ({type(error).__name__}).") from None
     if not isinstance(data, dict):
         remedy = " A token in GH_TOKEN lifts the rate limit." * (reply.status_code in (403, 429))
         raise AuditError(f"GitHub answered with {reply.status_code}.{'' if credentials else remedy}")

@@ -55,6 +55,14 @@ def prepare(folder: Path) -> None:
         tempfile.TemporaryFile(dir=folder).close()
 
 
+def prepare_in_a_checkout(folder: Path) -> None:
+    """Like `prepare`, but git does not see a folder that is new."""
+    is_new = not os.path.exists(folder)  # noqa: PTH110 - Path.exists raises for a name that is too long.
+    prepare(folder)
+    if is_new:
+        write_text(folder / ".gitignore", "*\n")
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep a second sweep out of a folder. The lock ends with this process, however that ends."""

@@ -69,7 +69,7 @@ def _stepper(ends: Ends, config: Config, out: Path | None, deadline: float) -> I
     else:
         line = CommitLine(ends, config.library)
     if out:
-        folder.prepare(out)
+        folder.prepare_in_a_checkout(out)
     with for_workers(line.library_folder):
         sources = []
         if line.over == "torch":  # No version shows an edit to the library.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.engine.sweep.stages import _WIDE
+from auditbot.engine.sweep.stages import WIDE
 from auditbot.errors import InputError
 from auditbot.protocol.cases import at_sizes
 from auditbot.protocol.messages import Attribute, Count, Probe, Time, TrySetting
@@ -77,7 +77,7 @@ def _jobs_for(fault: Fault, case: Case, call: Call, config: Config) -> tuple[Fix
         return (Probe(case, config.sweep.seeds if case.random else 1, watch_kernels=fault.fatal),)
     is_special = bool(fault.inputs) or (fault.fatal and not call.heavy)  # A death does not name its input.
     can_widen = is_special and "W" in call.sizes and not call.costly
-    wide = at_sizes(case.op, call, case.placement, 0, _WIDE) if can_widen else None
+    wide = at_sizes(case.op, call, case.placement, 0, WIDE) if can_widen else None
     job = TrySetting(case, is_special, wide, watch_kernels=fault.fatal)
     if not (fault.inputs and fault.case):
         return (job,)

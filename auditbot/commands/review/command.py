@@ -47,7 +47,9 @@ def run_review(
         index = _index_of(run, repository, config, Path(scratch, "run")) if run else None
         if not (old_folder := repository.export(commit, Path(scratch, "base"))):
             raise InputError(f"There is no {repository.package} package at {commit[:8]}. Name a later ref.")
-        out = _prepared(out)
+        folder.prepare_in_a_checkout(out)
+        if (out / folder.RUN).exists():  # That run stays whole.
+            folder.prepare(out := out / "review")
         note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
         with folder.locked(out):
             review = _review(repository, commit, old_folder, index, config, request.budget_s)
@@ -74,17 +76,6 @@ def _index_of(run: Path, repository: Repository, config: Config, scratch: Path) 
     if index:
         note(f"Note: the run in {run} is of no commit here. If its code was another, ops may be missed.")
     return index
-
-
-def _prepared(out: Path) -> Path:
-    """Return the folder to write to. A run that is there stays whole, and git does not see a new folder."""
-    if (out / folder.RUN).exists():
-        out /= "review"
-    is_new = not out.exists()
-    folder.prepare(out)
-    if is_new:
-        folder.write_text(out / ".gitignore", "*\n")
-    return out
 
 
 def _review(

@@ -27,7 +27,7 @@ from auditbot.records.runs import Environment
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
 _USABLE_MEMORY = 0.4
-_WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
+WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
 _LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
 _MINOR_TOGETHER = 20
 
@@ -165,7 +165,7 @@ class SweepStages:
         is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
         is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
         can_widen = is_main and "W" in call.sizes and not call.costly
-        wide = at_sizes(op, call, placement, index, _WIDE) if can_widen else None
+        wide = at_sizes(op, call, placement, index, WIDE) if can_widen else None
         return TrySetting(replace(case, setting=setting), is_main, wide)
 
     def _count(self, op: Op, ask: Ask) -> None:
