@@ -1,6 +1,7 @@
 """The checkout in the current folder, and copies of its commits. Nothing here writes to it."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,7 +65,23 @@ class Repository:
             if git(self.top, *command, **variables) is None:
                 raise InputError(f"git cannot read the files of {commit}. Fetch that commit in full.")
         places = (scratch / "files" / self.folder.relative_to(self.top), scratch / "files")
-        return next(filter(None, (import_folder(place, self.package) for place in places)), None)
+        if folder := next(filter(None, (import_folder(place, self.package) for place in places)), None):
+            self._copy_built_files(folder)
+        return folder
+
+    def _copy_built_files(self, target: Path) -> None:
+        """A package may need files that its build wrote and git ignores, such as `_version.py`."""
+        ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--", self.package)
+        for name in (git(self.folder, *ignored) or "").split("\0"):
+            if (
+                name.endswith((".py", ".so"))
+                and (target / name).parent.is_dir()
+                and not (target / name).exists()
+            ):
+                shutil.copyfile(self.folder / name, target / name)
+
+    def tracks(self, path: Path) -> bool:
+        return bool(git(self.top, "--literal-pathspecs", "ls-files", "--", str(path.absolute())))
 
 
 def import_folder(path: Path, package: str) -> Path | None:

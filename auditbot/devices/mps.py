@@ -1,5 +1,7 @@
 """Apple's GPU."""
 
+import math
+
 import torch
 from packaging.version import Version
 
@@ -11,6 +13,7 @@ _FOR_BUFFERS = 0.75  # of a worker's memory. The rest is for torch, and the CPU'
 
 class Mps(Device):
     type = "mps"
+    _buffer_bytes = math.inf  # the most that this process may hold on the GPU
 
     def absence(self) -> str | None:
         if not torch.backends.mps.is_built():
@@ -25,9 +28,9 @@ class Mps(Device):
         return macos.ask("macos") != macos.UNKNOWN
 
     def limit_memory(self, size_bytes: float) -> None:
-        torch.mps.set_per_process_memory_fraction(
-            min(1.0, _FOR_BUFFERS * size_bytes / torch.mps.recommended_max_memory())
-        )
+        recommended = torch.mps.recommended_max_memory()
+        self._buffer_bytes = min(recommended, _FOR_BUFFERS * size_bytes)
+        torch.mps.set_per_process_memory_fraction(self._buffer_bytes / recommended)
 
     def start(self) -> None:
         macos.stay_awake()
@@ -44,7 +47,7 @@ class Mps(Device):
     def release_memory(self) -> None:
         super().release_memory()
         # Emptying the cache drops compiled graphs too, so wait until it matters.
-        if torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory() / 4:
+        if torch.mps.driver_allocated_memory() > self._buffer_bytes / 4:
             torch.mps.empty_cache()
 
     def is_virtual(self) -> bool:

@@ -181,6 +181,7 @@ class Trying(Message):
     """The lines of a setting that are about to run, for the reproducer if the process dies."""
 
     case: Case
+    minor: str | None = None  # why a death would be only a line in the tracker
 
 
 class Surveyed(Message):

@@ -14,6 +14,7 @@ class Reason(Code):
     OUT_OF_MEMORY = "out-of-memory"
     OUT_OF_TIME = "out-of-time"
     OVER_BUDGET = "over-budget"
+    TIMED_OUT = "timed-out"  # on the device; a probe tells whether it hangs
     MACHINE = "machine"
     KILLED = "killed"
     NOT_EMULATED = "not-emulated"

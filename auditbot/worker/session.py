@@ -60,7 +60,9 @@ class Session:
         bench = self.bench
         if isinstance(request, messages.Survey):
             environment = describe_environment(self.library, self.root, bench)
-            return messages.Surveyed(environment, *discover(self.library, bench.source))
+            return messages.Surveyed(
+                environment, *discover(self.library, bench.source, self.knowledge.in_manual)
+            )
         if isinstance(request, messages.Conditions):
             return messages.ConditionsFound(launch_cost(bench), bench.device.timing_hazards())
         if isinstance(request, messages.Snapshot):

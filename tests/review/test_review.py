@@ -94,7 +94,7 @@ EDITS = {
 CONFIG = """
 library: tints
 device: emulated-mps
-workers: {count: 2}
+workers: {count: 1}
 devices: {emulated-mps: {work_gb: 0.001}}  # so no large shapes
 accepted: [{op: "*.deliberate", reason: it is meant}]
 """
@@ -173,6 +173,60 @@ def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
     assert done.stdout.strip() == Path("../out/review.md").read_text().strip()
 
 
+TANGLED = {
+    "__init__.py": """
+import torch
+from torch import nn
+from tints._bases import Middle
+
+class Leaf(Middle):
+    pass
+
+class Warp(nn.Module):
+    def forward(self, image):
+        return image * 2
+
+    def inverse(self, image):
+        return image + torch.ones(image.shape[-1])
+
+def old_name(image):
+    return image + torch.ones(image.shape[-1])
+"""
+    + "".join(
+        f"\ndef rare{n}(image):\n    torch.rand({n})\n"
+        "    return image + torch.ones(image.shape[-1]) if torch.rand(()) < 0.25 else image\n"
+        for n in range(4)
+    ),
+    "_bases.py": "from tints._root import Root\n\nclass Middle(Root):\n    pass\n",
+    "_root.py": "import torch\nclass Root(torch.nn.Module):\n    def forward(self, image): return -image\n",
+}
+
+
+def test_renames_and_other_draws_are_no_news_and_every_worker_has_its_own_side(checkout):
+    Path("../config.yaml").write_text(CONFIG.replace("count: 1", "count: 4"))
+    for name, source in TANGLED.items():
+        Path("src/tints", name).write_text(source)
+    Path(".gitignore").write_text("_root.py")  # as if a build wrote it
+    git("add", ".")
+    git("commit", "-m", "Tangle it")
+    stray = "(self, image):\n        return image - torch.ones(image.shape[-1])\n"
+    Path("src/tints/_bases.py").write_text(
+        "import torch\n" + TANGLED["_bases.py"].replace("pass\n", f"def forward{stray}")
+    )
+    source = (
+        TANGLED["__init__.py"]
+        .replace("old_name", "new_name")
+        .replace("    torch.rand(", "    torch.rand(1 + ")
+    )
+    Path("src/tints/__init__.py").write_text(
+        source.replace("    def inverse", f"    def blend{stray}\n    def inverse")
+    )
+
+    assert review().exit_code == 1
+    assert {culprit for _, culprit in Folder(Path("../out")).causes()} == {"Middle.forward", "Warp.blend"}
+    assert written("compare.json")["fixed"] == []
+
+
 def test_the_cached_index_follows_the_base_and_a_spent_budget_says_what_is_left(checkout):
     edit("_helpers.py")
     done = review("--budget=0.001s")
@@ -233,8 +287,11 @@ def test_bad_input_is_named(checkout, monkeypatch):
     assert "is no git ref here" in refusal("--", "--all")
     assert "holds no kornia package" in refusal("--library=kornia")
     assert "is not a run folder" in refusal("--run=src")
-    Path("src/tints/_helpers.py").write_text("def")
-    assert "cannot be imported in this checkout: SyntaxError" in refusal()
+    assert "git tracks files in src" in refusal("--out=src")
+    Path("src/tints/extra.py").write_text("from torch import nope")
+    assert "tints.extra cannot be imported in this checkout: ImportError" in refusal()
+    Path("src/tints/_helpers.py").write_text("import absent")
+    assert "tints cannot be imported in this checkout: ModuleNotFoundError" in refusal()
 
     git("switch", "--create", "branch")
     git("commit", "--allow-empty", "-m", "More")

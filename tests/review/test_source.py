@@ -9,8 +9,15 @@ from auditbot.commands.review.source import Package
 from auditbot.records.cases import Op
 
 SOURCES = {
-    "lib/constants.py": "LIMIT = 1\n",
-    "lib/other.py": "def other(x):\n    return x\n",
+    "lib/constants.py": "LIMIT = 1\nTABLE = {}\nTABLE['key'] = 6\n",
+    "lib/core/__init__.py": "from ..constants import TABLE\n",
+    "lib/other.py": """
+from .core import TABLE as KNOWN
+from .ops import look_up
+
+def other(x):
+    return look_up(x) if x.is_mps else KNOWN
+""",
     "lib/ops.py": """
 import functools
 from lib.constants import LIMIT
@@ -58,16 +65,17 @@ def package(folder, sources):
     ("old", "new", "expected"),
     [
         ("return 3", "return 0", ["clip", "other"]),
-        ("return 2", "return 0", ["look_up"]),
+        ("return 2", "return 0", ["look_up", "other"]),
         ("return 5", "return 0", ["Layer"]),
         ("LIMIT = 1", "LIMIT = 0", ["clip", "other"]),
         ("size = 4", "size = 0", ["Layer", "clip", "look_up", "other"]),
         ("size = 4", "size = 4\n    def forward(self): ...", ["Layer"]),
-        ("def look_up(x):", "def look_up(x, y=1):", ["look_up"]),
+        ("def look_up(x):", "def look_up(x, y=1):", ["look_up", "other"]),
+        ("'key'] = 6", "'key'] = 0", ["other"]),
+        ("..constants", "..others", ["other"]),
         ("def look_up(x):", "def look_up(\n    x,  # a comment\n):\n    'Text.'", []),
         ("def other(x):", "def other(x", ["other"]),
     ],
-    ids=["closure", "cached", "property", "constant", "attribute", "override", "default", "prose", "syntax"],
 )
 def test_an_edit_selects_its_callers(tmp_path, old, new, expected):
     before = package(tmp_path / "before", SOURCES)

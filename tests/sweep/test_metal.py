@@ -49,6 +49,24 @@ def test_only_a_hang_is_torchs_crash_and_the_librarys_bugs_are_its_own(audit):
     }
 
 
+def test_in_a_setting_the_arguments_decide_and_a_death_on_a_side_argument_is_minor(tmp_path):
+    (tmp_path / "halves.py").write_text(
+        "import torch\n"
+        "def in_half(image):\n"
+        "    planes = image[:, 0, :4, :4]\n"
+        "    other = planes if image.dtype == torch.float32 else planes.cpu()\n"
+        "    return torch.baddbmm(planes, planes, other)\n"
+        "def angle(image, mean):\n"
+        "    return torch.atan2(image + 1, mean[:, None, None])\n"
+    )
+    config = config_with_device(tmp_path, "planted_devices:Metal", library="halves")
+    audit = sweep(tmp_path / "out", "--config", config, "--setting", "float16", path=[tmp_path])
+    assert {(f["kind"], f["owner"], f["tracker_only"]) for f in audit.findings} == {
+        ("device-placement", "library", False),
+        ("crash", "torch", True),
+    }
+
+
 WORKS = "import torch\ndef double(image): return image * 2\n"
 
 

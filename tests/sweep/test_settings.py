@@ -30,6 +30,9 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
         ("frame", "device-placement"),
         ("smooth", "device-placement"),
         ("mirror", "device-placement"),
+        ("pad", "device-placement"),
+        ("tone", "device-placement"),
+        ("Container", "device-placement"),
         ("Darken", "device-placement"),
         ("Pipeline", "device-placement"),
         ("Cached", "device-placement"),
@@ -74,7 +77,7 @@ for name, script in json.load(sys.stdin).items():
     with device.active():
         try:
             exec(script, {})
-        except (AssertionError, RuntimeError, TypeError):
+        except (AssertionError, RuntimeError, TypeError, ValueError):
             continue
     print(name)
 """

@@ -67,6 +67,13 @@ def test_an_op_that_outlasts_the_timeout_at_a_large_shape_is_a_finding(tmp_path)
     assert (finding["evidence"]["shape"], finding["tracker_only"]) == ("256x256", False)
 
 
+def test_so_is_one_that_outlasts_it_while_it_is_counted(tmp_path):
+    source = "def lift(image): return image[:1].expm1()"
+    audit = sweep_source(tmp_path, source, "planted_devices:StallsWhenLarge", sweep={"timeout_s": 2})
+    assert "timed-out" in {line.get("code") for line in audit.journal if line["step"] == "count"}
+    assert not audit.finding("slow-path", "lift")["tracker_only"]
+
+
 def test_a_very_slow_call_is_sampled_once(tmp_path):
     audit = sweep_source(
         tmp_path, "def lift(image): return image.expm1()", "planted_devices:Crawling", timing={}

@@ -13,7 +13,7 @@ from auditbot.commands.review.comparing import compared
 from auditbot.commands.review.index import Callers, Index, index_of_run, read_cached, up_to_date, write_cached
 from auditbot.commands.review.places import place_of
 from auditbot.commands.review.sides import opened_sides
-from auditbot.commands.review.source import ChangedPart, Package
+from auditbot.commands.review.source import OUTSIDE, ChangedPart, Package
 from auditbot.config import Config
 from auditbot.config.overrides import SweepRequest, with_request
 from auditbot.errors import InputError
@@ -43,6 +43,10 @@ def run_review(
     templates, repository = Templates(config.filing.templates), Repository.here(config.library)
     base = _main_branch(repository) if base is None else base
     commit = repository.merge_base(base, "HEAD")
+    if repository.tracks(out):
+        raise InputError(
+            f"git tracks files in {out}, and a review never changes those. Choose another --out."
+        )
     with TemporaryDirectory(prefix="auditbot-") as scratch:
         index = _index_of(run, repository, config, Path(scratch, "run")) if run else None
         if not (old_folder := repository.export(commit, Path(scratch, "base"))):
@@ -113,9 +117,12 @@ def _review(
 def _unreached(
     changed: Sequence[ChangedPart], callers: Callers, before: Package, after: Package
 ) -> Iterator[str]:
-    """Yield the functions that were edited, and that no op runs. A new one has a caller that changed too."""
+    """Yield the edited functions and files that no op runs. A new function has a caller that changed too."""
+    reached_files = {change.file for change in changed if callers.of(change)}
     for change in changed:
-        if not callers.of(change) and all(side.has_function(change) for side in (before, after)):
+        if change.name == OUTSIDE and change.file in before.files.keys() & after.files.keys() - reached_files:
+            yield change.file
+        elif not callers.of(change) and all(side.has_function(change) for side in (before, after)):
             yield change.function
 
 

@@ -1,12 +1,14 @@
 """Tells which symptoms only one side of a change shows: those are new, or fixed."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from auditbot.commands.review.sides import Side, measure_both
+from auditbot.commands.review.sides import Side, former_names, measure_both
 from auditbot.config import Config
-from auditbot.engine.findings import Symptom
+from auditbot.engine.findings import Symptom, by_cause
+from auditbot.engine.pool.pool import Ask
+from auditbot.protocol.messages import Probe
 from auditbot.records.base import Step
 from auditbot.records.cases import Case, Setting
 from auditbot.records.digests import error_gist
@@ -16,30 +18,44 @@ from auditbot.records.reviews import Review
 from auditbot.runs.accepting import accepted_reasons
 from auditbot.runs.ranking import ranked
 
+_DRAWS = 24
+
 
 def compared(review: Review, old: Side, new: Side, names: Sequence[str], config: Config) -> Review:
     begun = measure_both(old, new, names)
-    before, after = Witness(old, begun), Witness(new, begun)
+    formers = former_names(old, new)
+    at_the_base = list(
+        dict.fromkeys([*begun, *(former for name in begun for former in formers.get(name, ()))])
+    )
+    before, after = Witness(old, at_the_base, formers), Witness(new, begun, {})
     hidden: dict[tuple[str, str], str] = {}
 
     def is_new(symptom: Symptom) -> bool:
-        return not before.shows(symptom) and (before.passes(symptom) or before.lacks_call(symptom.case))
+        return not before.shows(symptom, after) and (
+            before.passes(symptom) or before.lacks_call(symptom.case)
+        )
 
     def was_hidden(symptom: Symptom) -> bool:
-        if before.shows(symptom) or is_new(symptom) or before.has_cause(symptom) or symptom.tracker_only:
+        if (
+            before.shows(symptom, after)
+            or is_new(symptom)
+            or before.has_cause(symptom)
+            or symptom.tracker_only
+        ):
             return False
         hidden[symptom.culprit, symptom.kind] = before.why_not_run(symptom)
         return True
 
     def is_fixed(symptom: Symptom) -> bool:
-        return after.passes(symptom) and not after.shows(symptom) and not after.has_cause(symptom)
+        return after.passes(symptom) and not after.shows(symptom, before) and not after.has_cause(symptom)
 
+    before.try_more_draws(filter(is_new, after.symptoms))
+    after.try_more_draws(filter(is_fixed, before.symptoms))
     new.pool.shows_progress = True
     found = ranked(new.stages(begun).findings(is_new, fixes=True))
     new.pool.shows_progress = False
-    revealed = [
-        f for f in new.stages(begun).findings(was_hidden, fixes=False) if f.id not in {f.id for f in found}
-    ]
+    ids = {finding.id for finding in found}
+    revealed = [f for f in new.stages(begun).findings(was_hidden, fixes=False) if f.id not in ids]
     fixed = ranked(old.stages(begun).findings(is_fixed, fixes=False))
     accepted = accepted_reasons([*found, *revealed], config.accepted, new.environment.torch_version)
     reasons = {f.id: f"at the base, {hidden[f.culprit or '', f.kind]}" for f in revealed}
@@ -67,29 +83,52 @@ def compared(review: Review, old: Side, new: Side, names: Sequence[str], config:
 class Witness:
     """What one side says about the symptoms of the other."""
 
-    def __init__(self, side: Side, names: Sequence[str]) -> None:
-        self._ops = side.ops
+    def __init__(self, side: Side, names: Sequence[str], formers: Mapping[str, list[str]]) -> None:
+        self._ops, self._pool, self._formers = side.ops, side.pool, formers
         first_runs = (m for m in side.pool.journal.measurements() if not m.confirms)
         self._runs = {(_key(m.case), m.step): m for m in first_runs if m.case}
         self._calls: dict[tuple[str, int], list[Measurement]] = defaultdict(list)
         for m in self._runs.values():
             if m.case and m.case.setting == Setting.PLAIN:
                 self._calls[m.op, m.case.call].append(m)
-        symptoms = side.stages(names).symptoms()
-        self._causes = {(s.kind, s.owner, s.culprit, s.family) for s in symptoms}
-        self._troubles = {(_trouble(s), s.tracker_only) for s in symptoms}
+        self.symptoms = side.stages(names).symptoms()
+        self._causes = set(map(_cause, self.symptoms))
+        self._by_op: dict[str, list[Symptom]] = defaultdict(list)
+        for symptom in self.symptoms:
+            self._by_op[symptom.case.op].append(symptom)
+        self._by_chance: set[tuple[str, ...]] = set()  # causes that only further draws showed here
+
+    def try_more_draws(self, symptoms: Iterable[Symptom]) -> None:
+        """An edit that draws one more random number sends each seed down another path."""
+
+        def try_one(cause: list[Symptom], ask: Ask) -> None:
+            fault = cause[0].evidence.fault
+            if fault and any(_is_like(fault, other) for other in ask(Probe(cause[0].case, _DRAWS)).faults):
+                self._by_chance.add(_cause(cause[0]))
+
+        drawn = (s for s in symptoms if s.case.random and s.case.setting == Setting.PLAIN and self.passes(s))
+        with self._pool.using_the_reserve():
+            self._pool.run("Trying more draws", by_cause(drawn), try_one)
 
     def has_cause(self, symptom: Symptom) -> bool:
-        return (symptom.kind, symptom.owner, symptom.culprit, symptom.family) in self._causes
+        return _cause(symptom) in self._causes
 
-    def shows(self, symptom: Symptom) -> bool:
-        """Tell whether it has the symptom too, even if the code that is to blame has moved."""
-        fault, twin = symptom.evidence.fault, self._twin(symptom)
+    def shows(self, symptom: Symptom, source: "Witness") -> bool:
+        """Tell whether it has a symptom of `source` too, even if the code that is to blame has moved."""
+        fault, twin, op = symptom.evidence.fault, self._twin(symptom), symptom.case.op
         if fault and twin and any(_is_like(fault, other) for other in twin.faults):
             return True
         if fault and self.passes(symptom):
-            return False
-        return any((_trouble(symptom), weak) in self._troubles for weak in {False, symptom.tracker_only})
+            return symptom.case.random and _cause(symptom) in self._by_chance
+        # A culprit that both sides have beside this one has not moved here.
+        others = {each.culprit for each in source._by_op[op]} - {symptom.culprit}
+        return any(
+            (each.kind, each.family) == (symptom.kind, symptom.family)
+            and each.tracker_only <= symptom.tracker_only
+            and each.culprit not in others
+            for name in (op, *self._formers.get(op, ()))
+            for each in self._by_op[name]
+        )
 
     def passes(self, symptom: Symptom) -> bool:
         """Tell whether the symptom's case ran here as far as it must to show it."""
@@ -119,9 +158,8 @@ def _key(case: Case) -> tuple[object, ...]:
     return case.op, case.call, case.placement, case.shape, case.setting
 
 
-def _trouble(symptom: Symptom) -> tuple[str, ...]:
-    """Only the end of the op's name counts, since ops move between modules."""
-    return symptom.case.op.rpartition(".")[2], symptom.kind, symptom.family
+def _cause(symptom: Symptom) -> tuple[str, ...]:
+    return symptom.kind, symptom.owner, symptom.culprit, symptom.family
 
 
 def _is_like(fault: Fault, other: Fault) -> bool:

@@ -123,19 +123,34 @@ class Callers:
     def of(self, change: ChangedPart) -> dict[str, int]:
         if change not in self._known:
             self._known[change] = {}  # Ends the search in functions that name each other.
-            self._known[change] = self._by_function.get(change.function) or self._of_unreached(change)
+            self._known[change] = self._beyond_the_index(change) | self._by_function.get(change.function, {})
         return self._known[change]
 
-    def _of_unreached(self, change: ChangedPart) -> dict[str, int]:
+    def _beyond_the_index(self, change: ChangedPart) -> dict[str, int]:
         """The index comes from plain calls on the CPU. It lacks what is cached, or only run on a device."""
-        owner, _, name = change.name.rpartition(".")
+        owner, is_reached = change.name.rpartition(".")[0], change.function in self._by_function
         if change.name == OUTSIDE:
             return _nearest(ops for f, ops in self._by_function.items() if f.startswith(f"{change.module}:"))
         if owner:  # A method may be called under any name, or take the place of an inherited one.
             prefix = f"{change.module}:{owner}."
-            return _nearest(ops for f, ops in self._by_function.items() if f"{f}.".startswith(prefix))
-        through_users = _nearest(map(self.of, self._source.users_of(name)))
-        return {op: depth + 1 for op, depth in through_users.items()}
+            of_the_class = (ops for f, ops in self._by_function.items() if f"{f}.".startswith(prefix))
+            return {} if is_reached else _nearest(of_the_class)
+        users = self._through_users(change, only_branching=is_reached)
+        return {op: depth + 1 for op, depth in users.items()}
+
+    def _through_users(self, change: ChangedPart, *, only_branching: bool) -> dict[str, int]:
+        """Return the ops that reach the code which names it, through any imports on the way."""
+        seen, waiting, found = {change}, [change], []
+        while waiting:
+            for user in set(self._source.users_of(waiting.pop())) - seen:
+                seen.add(user)
+                if not self._source.has_function(user):
+                    waiting.append(user)
+                elif not only_branching:
+                    found.append(self.of(user))
+                elif self._source.branches_on_the_setting(user):
+                    found.append(self._by_function.get(user.function, {}))
+        return _nearest(found)
 
 
 def _nearest(groups: Iterable[dict[str, int]]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Runs the same cases on both sides of a change."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from auditbot.commands.checkouts import for_workers
 from auditbot.config import Config
 from auditbot.engine.pool.journal import Journal
 from auditbot.engine.pool.pool import Pool
-from auditbot.engine.pool.process import ImportFailed, Worker
+from auditbot.engine.pool.process import Worker
 from auditbot.engine.running import survey_with
 from auditbot.engine.sweep.stages import SweepStages
 from auditbot.errors import AuditError, InputError
@@ -55,10 +56,9 @@ def opened_sides(old: Path, new: Path, config: Config) -> Iterator[tuple[Side, S
             surveys = list(threads.map(_survey, workers, _NAMES))
         if len({survey.environment.device for survey in surveys}) > 1:
             raise AuditError("The two sides chose different devices. Name one with --device.")
+        _check_modules(*surveys)
         skip, sides = config.for_library(config.library).skip, []
-        for name, worker, survey in zip(_NAMES, workers, surveys, strict=True):
-            for module, error in survey.broken_modules.items():
-                note(f"Note: {module} cannot be imported {name}, so its ops are left out: {error}")
+        for worker, survey in zip(workers, surveys, strict=True):
             pool = stack.enter_context(closing(Pool(worker, Journal(None))))
             pool.at_once = max(1, len(pool.workers) // 2)
             sides.append(
@@ -70,11 +70,41 @@ def opened_sides(old: Path, new: Path, config: Config) -> Iterator[tuple[Side, S
 def _survey(worker: Worker, name: str) -> Surveyed:
     try:
         return survey_with(worker)
-    except ImportFailed as failure:
+    except InputError as error:
+        if not (
+            cause := re.match(r"Cannot import the library \S+ (.*)\. Check the name", str(error), re.DOTALL)
+        ):
+            raise
         raise InputError(
-            f"{worker.config.library} cannot be imported {name}: {failure.how.fault.error}. Mend that, "
-            "or use a torch and a base with which both sides import."
+            f"{worker.config.library} cannot be imported {name}: {cause[1]}. "
+            "Mend that, install what it needs, or choose another base."
         ) from None
+
+
+def _check_modules(old: Surveyed, new: Surveyed) -> None:
+    for module, error in new.broken_modules.items():
+        if module not in old.broken_modules:
+            raise InputError(
+                f"{module} cannot be imported in this checkout: {error}. Mend that, or install what it needs."
+            )
+        note(f"Note: {module} cannot be imported on either side, so its ops are left out: {error}")
+
+
+def former_names(old: Side, new: Side) -> dict[str, list[str]]:
+    """Return for each added op the vanished ones that it may be, since ops are renamed and moved."""
+
+    def marks(op: Op) -> set[str]:
+        return {
+            op.name,
+            *op.aliases,
+            op.definition,
+            op.name.rpartition(".")[2],
+            op.location.partition(":")[0],
+        }
+
+    vanished = [op for name, op in old.ops.items() if name not in new.ops]
+    added = (op for name, op in new.ops.items() if name not in old.ops)
+    return {op.name: [other.name for other in vanished if marks(op) & marks(other)] for op in added}
 
 
 def measure_both(old: Side, new: Side, names: Sequence[str]) -> list[str]:
@@ -82,10 +112,12 @@ def measure_both(old: Side, new: Side, names: Sequence[str]) -> list[str]:
 
     An op counts only once both sides have run it, so they keep in step, a few ops at a time.
     """
+    formers = former_names(old, new)
     done, size = 0, _OPS_A_WORKER * new.pool.at_once
     with Progress("Comparing ops", len(names)) as progress:
         while (batch := names[done : done + size]) and time.monotonic() < new.pool.deadline:
-            _measure_batch(old, new, batch)
+            with_formers = (each for name in batch for each in (name, *formers.get(name, ())))
+            _measure_batch(old, new, list(dict.fromkeys(with_formers)))
             done += len(batch)
             for _ in batch:
                 progress.advance()

@@ -2,7 +2,9 @@
 
 import ast
 import difflib
+import functools
 import hashlib
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +16,9 @@ from auditbot.records.digests import digest
 
 OUTSIDE = "<module>"  # stands for all of a file that is in no function
 
+_ABOUT_A_SETTING = re.compile(
+    r"is_(mps|cpu|cuda)|\bmps|device\.type|dtype (==|!=|in|not in)|float16|half|_grad|contiguous|autocast"
+)
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -21,13 +26,13 @@ class Outline(Record, array_like=True):
     """The digests of one file."""
 
     content: str
-    parts: dict[str, str]  # by the qualified name of a function or a constant, or OUTSIDE
+    parts: dict[str, str]  # by name; see `_parts`
 
 
 @dataclass(frozen=True, order=True)
 class ChangedPart:
     file: str  # "kornia/image/draw.py"
-    name: str  # "draw_line", "Shear.forward", a constant, or OUTSIDE
+    name: str  # "draw_line", "Shear.forward", a constant, an imported name, or OUTSIDE
 
     @property
     def module(self) -> str:
@@ -63,17 +68,30 @@ class Package:
         return changes(differing(old, self), differing(self, old))
 
     def has_function(self, change: ChangedPart) -> bool:
-        parts = _parts(_parse(self.files.get(change.file, b"")))
-        return any(name == change.name and isinstance(node, _Function) for name, node in parts)
+        return any(isinstance(node, _Function) for node in self._nodes(change))
 
-    def users_of(self, name: str) -> Iterator[ChangedPart]:
-        """Yield each function and constant whose code has this name in it."""
+    def branches_on_the_setting(self, change: ChangedPart) -> bool:
+        """Tell whether a function may take a path that no plain call on the CPU takes."""
+        inner = (node for part in self._nodes(change) for node in ast.walk(part))
+        return any(
+            _ABOUT_A_SETTING.search(ast.unparse(n.test)) for n in inner if isinstance(n, ast.If | ast.IfExp)
+        )
+
+    def users_of(self, used: ChangedPart) -> Iterator[ChangedPart]:
+        """Yield the parts that name a module's function, constant or import, or that import it."""
+        if not self._nodes(used):
+            return
         for file, source in self.files.items():
-            if name.encode() in source:
-                for part, node in _parts(_parse(source)):
-                    names = (getattr(n, "id", None) or getattr(n, "attr", None) for n in ast.walk(node))
-                    if name in names:
-                        yield ChangedPart(file, part)
+            if used.name.encode() in source:
+                is_in_scope = file == used.file or b"import *" in source
+                for name, node in _parts_of(source):
+                    if _imported(node, file) == used.function or _names(
+                        node, used.name, is_in_scope=is_in_scope
+                    ):
+                        yield ChangedPart(file, name)
+
+    def _nodes(self, change: ChangedPart) -> list[ast.stmt]:
+        return [node for name, node in _parts_of(self.files.get(change.file, b"")) if name == change.name]
 
     def changed_lines(self, change: ChangedPart, old: "Package") -> list[int]:
         """Return the lines that show a change. For lines that were only deleted, it is the one before."""
@@ -83,7 +101,7 @@ class Package:
         )
         edits = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
         lines = [line for start, end in edits for line in range(start + 1, end + 1) or [max(start, 1)]]
-        own = [node for name, node in _parts(_parse(source)) if name == change.name]
+        own = self._nodes(change)
         inside = [n for n in lines if any(node.lineno <= n <= (node.end_lineno or n) for node in own)]
         return inside or (lines if source else [])
 
@@ -106,7 +124,7 @@ def _parse(source: bytes) -> ast.Module:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([ast.Expr(ast.Constant(source))], [])
+        return ast.Module([ast.Raise(ast.Constant(source))], [])
 
 
 def _outline(source: bytes) -> Outline:
@@ -128,16 +146,41 @@ def _drop(tree: ast.AST, is_unwanted: Callable[[ast.AST], bool]) -> None:
                 value[:] = [child for child in value if not is_unwanted(child)]
 
 
+@functools.lru_cache(maxsize=1024)
+def _parts_of(source: bytes) -> list[tuple[str, ast.stmt]]:
+    return list(_parts(_parse(source)))
+
+
 def _parts(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.stmt]]:
-    """Yield the functions, the methods and the module's constants. A closure is part of its function."""
+    """Yield the functions and methods, and the module's constants and imported names.
+
+    A closure is part of its function, and `TABLE[key] = value` is part of `TABLE`.
+    """
     for child in ast.iter_child_nodes(node):
         if isinstance(child, _Function):
             yield prefix + child.name, child
         elif isinstance(child, ast.ClassDef):
             yield from _parts(child, f"{prefix}{child.name}.")
-        elif isinstance(child, ast.Assign | ast.AnnAssign):
-            targets = child.targets if isinstance(child, ast.Assign) else [child.target]
-            names = [target.id for target in targets if isinstance(target, ast.Name) and not prefix]
-            yield from ((name, child) for name in names if not name.startswith("__"))
+        elif isinstance(child, ast.ImportFrom) and not prefix:
+            for alias in child.names:
+                alone = ast.ImportFrom(child.module, [alias], child.level)
+                yield alias.asname or alias.name, ast.copy_location(alone, child)
+        elif isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr) and not prefix:
+            start = re.match(r"(?!__)\w+", ast.unparse(child))
+            yield from [(start[0], child)] if start else ()
         else:
             yield from _parts(child, prefix)
+
+
+def _imported(node: ast.stmt, file: str) -> str | None:
+    """Return what an import takes, as "module:name"."""
+    if not isinstance(node, ast.ImportFrom):
+        return None
+    package = file.split("/")[: -node.level] if node.level else []
+    return f"{'.'.join(filter(None, (*package, node.module)))}:{node.names[0].name}"
+
+
+def _names(node: ast.stmt, name: str, *, is_in_scope: bool) -> bool:
+    """Tell whether code has the name as an attribute, or by itself where it is in scope."""
+    fields = ("attr", "id") if is_in_scope else ("attr",)
+    return any(getattr(inner, field, None) == name for inner in ast.walk(node) for field in fields)

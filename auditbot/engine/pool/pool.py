@@ -33,7 +33,7 @@ class Pool:
     def __init__(
         self, first: Worker, journal: Journal, started: float = 0, budget_s: float | None = None
     ) -> None:
-        self.workers = [first, *(Worker(first.config) for _ in range(worker_count(first.config) - 1))]
+        self.workers = [first, *(first.sibling() for _ in range(worker_count(first.config) - 1))]
         self.set_budget(started, budget_s)
         self.shows_progress = True
         self.at_once = len(self.workers)  # how many of them `run` uses

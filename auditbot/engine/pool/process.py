@@ -17,7 +17,6 @@ from auditbot.engine.pool.launcher import Launcher, kill_group
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.resources import footprint, memory_limit, remove_metal_leftovers
-from auditbot.records.cases import Case
 
 _POLL_S = 0.01  # A worker can grow by 100 MB in that time.
 _LEFTOVER_BYTES = 2**27
@@ -43,7 +42,7 @@ class Death:
     seconds_on_cpu: float
     seconds_in_last: float  # on the device, or the CPU, that it was last using
     had_leftovers: bool  # earlier requests had grown the process
-    trying: Case | None  # in a setting, the lines that it was running
+    trying: messages.Trying | None  # in a setting, the lines that it was running
 
 
 class Worker:
@@ -68,6 +67,10 @@ class Worker:
     def launcher(self) -> Launcher:
         assert self._launcher
         return self._launcher
+
+    def sibling(self) -> "Worker":
+        """Return another worker for the same copy of the library."""
+        return Worker(self.config, self._first_on_path, self._python)
 
     def use_for_timing(self, timing: bool = True) -> None:
         if self._is_for_timing != timing:
@@ -152,7 +155,7 @@ class Worker:
                     switched = now
                 running = reply
             elif isinstance(reply, messages.Trying):
-                trying = reply.case
+                trying = reply
             elif isinstance(reply, messages.Forked):
                 self.launcher.worker_pid = reply.pid
             elif reply and not (isinstance(reply, messages.Measured) and reply.request != self._requests):

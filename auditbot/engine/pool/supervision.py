@@ -16,6 +16,7 @@ from auditbot.records.reasons import Reason
 # At a large shape, launches alone can make a device a hundred times slower than the CPU.
 _PATIENCE_WHEN_SCALED = 10
 _LOG_LINES = 12
+_HANGS = "The call hangs"
 # No fault in a kernel sends these. A person, a service manager or the system's memory guard does.
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -79,7 +80,7 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
     if death.cause == "exit":
         error = f"The process died: {_exit_text(death.status)}"
     elif on_device and death.seconds_in_last > _hang_ratio(job, worker) * death.seconds_on_cpu:
-        error = "The call hangs"
+        error = _HANGS
     else:
         return messages.unknown(job, Reason.OVER_BUDGET, f"no result in {timeout_s:g} s")
     if isinstance(kind, Reason) or not on_device:
@@ -93,7 +94,8 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
         aten_op=kernel,
         in_kernel=kernel is not None,
         fatal=True,
-        case=death.trying,
+        case=death.trying.case if death.trying else None,
+        minor=death.trying.minor if death.trying else None,
         frames=frames,
         culprit=source.innermost_culprit(frames),
         log=f"No result in {timeout_s:g} s." if death.cause == "timeout" else _excerpt(worker.log),
@@ -109,7 +111,7 @@ def _hang_ratio(job: messages.Job, worker: Worker) -> float:
 def _failure(job: messages.Job, fault: Fault) -> Measurement:
     # Only these have run the case on the CPU first.
     if not isinstance(job, messages.Probe | messages.TrySetting | messages.Replay):
-        return messages.unknown(job, Reason.OTHER, fault.error)
+        return messages.unknown(job, Reason.TIMED_OUT if fault.error == _HANGS else Reason.OTHER, fault.error)
     if isinstance(job, messages.CaseJob) and not job.case.trusted:
         return messages.unknown(job, Reason.UNTRUSTED_GUESS, fault.error)
     return replace(messages.answer_to(job), on_device=True).with_faults([fault])

@@ -22,6 +22,7 @@ _TIE = 0.7
 # A function is blamed if it makes this share of an op's tiny calls, even when its own count is just
 # under the limit. Several wrappers of it then share one finding.
 _NEARLY_ALL = 0.9
+_TOO_SLOW = (Reason.OVER_BUDGET, Reason.TIMED_OUT)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def speed_symptoms(
             m for m in measurements if m.case and m.case.call == index and (confirmed or not m.confirms)
         ]
         if measured := measured_shapes(call.shapes, of_call):
-            too_slow = (m for m in of_call if m.step in ("count", "time") and m.code == Reason.OVER_BUDGET)
+            too_slow = (m for m in of_call if m.step in ("count", "time") and m.code in _TOO_SLOW)
             rules = _SpeedRules(op, measured, config, 2 if confirmed else 1, is_heavy=any(too_slow))
             recounted = {shape.case.shape for shape in measured if shape.recounted}
             for symptom in (*rules.launch_bound(), *rules.waste(), *rules.upload(), *rules.suspect()):

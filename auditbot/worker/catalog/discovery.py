@@ -10,7 +10,7 @@ import importlib
 import inspect
 import pkgutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from types import FunctionType, ModuleType
@@ -24,8 +24,13 @@ from auditbot.worker.core.bench import CASE_ERRORS
 _NOT_API = {"conftest", "setup", "test", "testing", "tests"}
 
 
-def discover(library: ModuleType, source: LibrarySource) -> tuple[list[Op], dict[str, str]]:
-    """Return the public ops, and the error of each public module that cannot be imported."""
+def discover(
+    library: ModuleType, source: LibrarySource, in_manual: Sequence[str] = ()
+) -> tuple[list[Op], dict[str, str]]:
+    """Return the public ops, and the error of each public module that cannot be imported.
+
+    `in_manual` names the classes and functions that are public although nothing exports them.
+    """
     broken: dict[str, str] = {}
     modules = {module.__name__: module for module in _public_modules(library, broken)}
     names_by_object: dict[Any, set[str]] = {}
@@ -38,6 +43,8 @@ def discover(library: ModuleType, source: LibrarySource) -> tuple[list[Op], dict
             elif value.__module__ != module.__name__:
                 imported.add(target)
                 continue  # Imported for the module's own use.
+            elif name in in_manual:
+                public.add(target)
             elif value.__doc__ and not hasattr(module, "__all__"):
                 defined.append((module, name, target))
             names_by_object.setdefault(target, set()).add(f"{module.__name__}.{name}")

@@ -33,7 +33,7 @@ from auditbot.worker.core.work import WorkLimit
 _LARGER = BASE_SIZES | {"B": 1, "H": 96, "W": 96}
 _SYMBOL_SIZES = {"B": "B", "*": "B", "...": "B", "H": "H", "W": "W", "N": "N", "M": "N", "C": "3", "D": "4"}
 _MAX_CHOICES = 4
-_MAX_VALUES = 5  # of one option
+_MAX_WORDS = 6  # of one option's documentation; not every quoted word there is a value
 _MAX_DEPTH = 2
 _ARGUMENT_GB = 0.02  # An argument may be a model, but not a large one.
 _MAX_COMBINATIONS = 5000
@@ -67,6 +67,11 @@ class Guesser:
             yield draft
             if index < 2 and inspect.isclass(self.target):
                 yield replace(draft, sizes=_LARGER)
+
+    def without_a_guess(self) -> list[str]:
+        """Return the required parameters, of a function or a constructor, for which nothing can be tried."""
+        method = "__init__" if inspect.isclass(self.target) else None
+        return [p.name for p in required(parameters_of(self.target)) if not self._choices(p, method)]
 
     def variants(self, draft: CallDraft) -> Iterator[CallDraft]:
         """Yield a working call with one optional argument added, or one number made a tensor."""
@@ -112,9 +117,12 @@ class Guesser:
             )
             if self.knowledge.leaves_alone(name):
                 continue
+            types = set(map(type_name, annotated_types(parameter)))
             if current in ("True", "False"):
                 yield name, [repr(current == "False")]
-            elif "Tensor" in map(type_name, annotated_types(parameter)) and "torch." not in current:
+            elif current == "None" and "bool" in types:
+                yield from ((name, [value]) for value in ("True", "False"))
+            elif "Tensor" in types and "torch." not in current:
                 tensors = [c.source for c in self._choices(parameter, method, tensors_only=True) if c.trusted]
                 yield name, tensors
             else:
@@ -123,11 +131,13 @@ class Guesser:
                     for value in self._named_values(parameter, method, current)
                     if value.lower() != current.lower()
                 ]
-                yield from ((name, [value]) for value in others[:_MAX_VALUES])
+                yield from ((name, [value]) for value in others)
 
     def _named_values(self, parameter: inspect.Parameter, method: str | None, current: str) -> list[str]:
         """Return the values that an option's annotation, documentation, code or name suggests."""
-        is_text = current.startswith("'")
+        is_text = current.startswith("'") or (
+            current == "None" and "str" in map(type_name, annotated_types(parameter))
+        )
         values: list[str] = []
         for member in annotated_types(parameter):
             if isinstance(member, ast.Subscript) and type_name(member) == "Literal":
@@ -139,7 +149,7 @@ class Guesser:
         words = re.findall(r"""[`'"]([\w-]{2,30})[`'"]""", description(self.target, method, parameter.name))
         if len(set(words)) < 2:
             words = compared_with(self.target, parameter.name) or self.knowledge.options_for(parameter.name)
-        return [repr(word) for word in dict.fromkeys(words)]
+        return [repr(word) for word in dict.fromkeys(words)][:_MAX_WORDS]
 
     def _class_named(self, member: ast.expr) -> type | None:
         """Return the library's own class that an annotation names."""

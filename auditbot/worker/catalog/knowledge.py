@@ -24,6 +24,7 @@ class Knowledge:
         self._recipes = [pair for table in tables for pair in table.get("recipes", {}).items()]
         self._options = [pair for table in tables for pair in table.get("options", {}).items()]
         self._left_alone = [pattern for table in tables for pattern in table.get("left_alone", ())]
+        self.in_manual = [name for table in tables for name in table.get("in_manual", ())]
         self.users_recipes = {text for texts in config.recipes.values() for text in texts}
 
     def values_for(self, name: str) -> list[str]:

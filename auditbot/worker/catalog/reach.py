@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from auditbot.protocol.cases import make_case
 from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.cases import Call
+from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench
 
 
@@ -46,7 +47,11 @@ class Reached:
                 with suppress(*CASE_ERRORS), self.tracing():
                     self._bench.run(case, CPU)
         deepest_first = sorted(self._depths.items(), key=lambda pair: -pair[1])
-        return {_name(code, path, self._bench.source): depth for (code, path), depth in deepest_first}
+        found = {_name(code, path, self._bench.source): depth for (code, path), depth in deepest_first}
+        # A base class matters even if none of its code runs: it has attributes, and can gain a method.
+        bases = getattr(resolve(op), "__mro__", ())[1:]
+        own = (base for base in bases if base.__module__.partition(".")[0] == op.partition(".")[0])
+        return found | {f"{base.__module__}:{base.__qualname__}": 1 for base in own}
 
 
 @functools.cache

@@ -92,6 +92,10 @@ class _Search:
             is_machines = classify(self._errors[0]) == Reason.MACHINE
             detail = f"no call passed on the CPU; the first gave {self._errors[0]}"
             return Unknown(Reason.MACHINE if is_machines else Reason.OTHER, detail)
+        if lacking := self._guesser.without_a_guess():
+            return Unknown(
+                Reason.OTHER, f"no example, recipe or guess gives a value for {', '.join(lacking)}"
+            )
         return Unknown(Reason.OTHER, "no example, recipe or guess gives it a tensor or a device")
 
     def run(self) -> tuple[Call, ...]:
@@ -179,8 +183,13 @@ class _Search:
         ]
         is_callable = draft.method is None
         for method in methods[:_MAX_METHODS]:
-            needed = required(called_parameters(self._target, method))
-            if (
+            parameters = called_parameters(self._target, method)
+            needed = required(parameters)
+            if is_callable and not needed and any(p.kind == p.VAR_POSITIONAL for p in parameters):
+                # Such as a container's `inverse`, which takes all that the call returned.
+                texts = (f"module.{method}({star}{main.invocation})" for star in ("", "*"))
+                any(self._add_changed(draft, main, method, invocation=text) for text in texts)
+            elif (
                 is_callable
                 and len(needed) == 1
                 and accepts(needed[0], torch.zeros(()))
@@ -201,7 +210,7 @@ class _Search:
                     builds = self._scripts.moved_after(self._found[-1][1], main)
                     self._add_changed(draft, main, method, builds=builds)
 
-    def _add_changed(self, draft: CallDraft, main: Call, method: str, **changes: Any) -> None:
+    def _add_changed(self, draft: CallDraft, main: Call, method: str, **changes: Any) -> bool:
         """Add the first call with changed lines, if it passes."""
         call = msgspec.structs.replace(main, origin="method", **changes)
         outline, builds = digest((method, main.outline, *changes)), dict(islice(call.builds.items(), 1))
@@ -210,6 +219,8 @@ class _Search:
             self._bench.run(make_case(self._op.name, call, next(iter(builds))), CPU)
             self._found.append((replace(draft, method=method), call))
             self._reaches.append(reach)
+            return True
+        return False
 
     def _guess(self, constructors: list[Arguments]) -> None:
         entry = entry_point(self._target)

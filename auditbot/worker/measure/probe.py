@@ -1,5 +1,6 @@
 """Runs a case on the CPU and on the device, and says what went wrong on the device alone."""
 
+import inspect
 import re
 import traceback
 from contextlib import suppress
@@ -135,7 +136,11 @@ def _converts(case: Case) -> bool:
     """Tell whether the documentation of what a case calls says that it gives something for the host."""
     target, method = resolve(case.op), re.match(r"(?:module|[\w.]+)\.(\w+)\(", case.invocation)
     called = getattr(target, method[1], target) if method else target
-    return bool(_FOR_THE_HOST.search(f"{called.__name__} {called.__doc__ or ''}".replace("_", " ")))
+    summary, *paragraphs = (inspect.getdoc(called) or "").split("\n\n")
+    of_the_result = (
+        text for text in paragraphs if re.match(r"\s*:?(returns?|outputs?)\b", text, re.IGNORECASE)
+    )
+    return bool(_FOR_THE_HOST.search(" ".join((called.__name__, summary, *of_the_result)).replace("_", " ")))
 
 
 def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:

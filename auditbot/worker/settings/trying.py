@@ -22,6 +22,7 @@ from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.judge.verdicts import NOISY_RUNS, SAME, NotComparable, Verdict, explain, judge, worst
+from auditbot.worker.measure.kernel_errors import kind_by_arguments
 from auditbot.worker.measure.locating import first_wrong_line
 from auditbot.worker.measure.origins import calls_any, origin_in_backward, origin_of
 from auditbot.worker.measure.probe import fault_of
@@ -88,7 +89,7 @@ class _Trial:
             return Unknown(
                 Reason.FAILS_ON_CPU, plain if isinstance(plain, str) else "the plain call is not finite"
             )
-        self._bench.announce(Trying(self._case))
+        self._bench.announce(Trying(self._case, self._unpromised() if self._way.is_side_argument else None))
         if watch_kernels:
             shadowed(self._case, 0, self._bench)
         found = self._outcome(self._bench.device.type)
@@ -128,7 +129,7 @@ class _Trial:
         try:
             found = outputs_of(self._case, device_type, seed, self._bench)
         except CASE_ERRORS as error:
-            return self._after_error(error)
+            return self._after_error(error, device_type, seed)
         if self._case.random_weights or self._way.is_side_argument:
             return None
         if self._reference == self._case:  # Gradients in float32. An infinite one may be the true one.
@@ -231,7 +232,7 @@ class _Trial:
             assertion=f"torch.testing.assert_close({name}.float(), {expected}, rtol=0, atol={tolerance:.3g})",
         )
 
-    def _after_error(self, error: BaseException) -> Fault | Unknown:
+    def _after_error(self, error: BaseException, device_type: str, seed: int) -> Fault | Unknown:
         if isinstance(error, Refused):
             return error.why
         text = error_kinds.describe(error)
@@ -244,6 +245,8 @@ class _Trial:
             if is_about_dtypes and kind in ("crash", "missing-op") and not error_kinds.named_kernel(text)
             else kind
         )
+        if kind == "crash" and device_type != CPU and self._bench.device.is_healthy():
+            kind = kind_by_arguments(self._case, seed, self._bench) or kind
         fault = fault_of(error, kind, self._case, self._bench)
         if isinstance(fault, Unknown):
             return fault
@@ -283,12 +286,16 @@ class _Trial:
             frames = origin_of(case, 0, lambda t: t.is_floating_point() and not t.isfinite().all(), bench)
         return replace(fault, frames=frames, culprit=bench.source.innermost_culprit(frames))
 
+    def _unpromised(self) -> str | None:
+        """Return why the side argument is no fault of the op's, unless its documentation accepts it."""
+        method = next(iter(re.findall(r"^module\.(\w+)\(", self._case.invocation)), None)
+        said = description(resolve(self._case.op), method, str(self._way.inputs).split("`")[1])
+        return None if _ACCEPTS.search(said) else NO_SIBLING
+
     def _why_minor(self, fault: Fault) -> str | None:
-        target = resolve(self._case.op)
         if self._way.is_side_argument:
-            method = next(iter(re.findall(r"^module\.(\w+)\(", self._case.invocation)), None)
-            said = description(target, method, str(fault.inputs).split("`")[1])
-            return None if _ACCEPTS.search(said) else NO_SIBLING
+            return self._unpromised()
+        target = resolve(self._case.op)
         names = _NAMES_THE_FAMILY.get(FAMILIES[self._case.setting])
         texts = [inspect.getdoc(target) or "", *map(self._bench.source.docstring_at, fault.frames)]
         sentences = (sentence for text in texts for sentence in re.split(r"(?<=\.)\s", text))

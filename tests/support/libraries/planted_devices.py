@@ -90,6 +90,14 @@ class StallsWhenTimed(FakeClock):
         return super().kernel(op, args, kwargs)
 
 
+class StallsWhenLarge(FakeClock):
+    def kernel(self, op, args, kwargs):
+        if op is aten.expm1.default and args[0].numel() > 2**21:
+            time.sleep(60)
+        self.now += 0.02 * (op is aten.expm1.default)
+        return super().kernel(op, args, kwargs)
+
+
 def _is_timed():
     return any(step.name == "time_case" for step in traceback.extract_stack())
 
@@ -139,6 +147,8 @@ class Metal(BrokenKernels):
                 file=sys.stderr,
                 flush=True,
             )
+        if op is aten.atan2.default and args[0].dtype != args[1].dtype:
+            os.abort()
         if op is aten.asinh.default:
             warnings.warn("asinh: too large for MPS. Falling back on CPU.", stacklevel=1)
         return op(*args, **kwargs)

@@ -57,6 +57,10 @@ def widens(image: Tensor) -> Tensor:
 
 
 def loses_its_device(image: Tensor) -> Tensor:
+    """Double an image.
+
+    It is about as fast on the CPU as on a GPU.
+    """
     copy = image.cpu()
     return copy * 2
 
@@ -97,6 +101,22 @@ def smooth(image: Tensor, way: str = "mean") -> Tensor:
 
 def mirror(image: Tensor, vertical: bool = False) -> Tensor:
     return image.index_select(-2, torch.arange(4)) if vertical else image.flip(-1)
+
+
+def pad(image: Tensor, aligned: bool | None = None) -> Tensor:
+    return image * torch.ones(image.shape[-1]) if aligned is False else image * 2
+
+
+def tone(image: Tensor, curve: Literal[1, 2, 3, 4, 5, 6, 7, 8] = 1) -> Tensor:
+    return image * torch.ones(image.shape[-1]) if curve == 8 else image * 2
+
+
+class Container(nn.Module):
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        return image * 2, image * 3
+
+    def inverse(self, *args: Tensor) -> Tensor:
+        return args[0] + args[1] * torch.ones(args[1].shape[-1])
 
 
 class Darken(nn.Module):

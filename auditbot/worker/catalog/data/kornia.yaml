@@ -37,6 +37,9 @@ arguments:
   "float_mask": ["(torch.rand(B, 1, H, W) > 0.5).float()"]
   "pipeline": ["kornia.augmentation.RandomAffine(15.0, p=1.0)"]
 
+# kornia's manual lists these, and no package exports them.
+in_manual: [AffineTransform, EfficientViTBackbone, EfficientViTLargeBackbone, ModelBase, Prompts, SegmentationResults, Z1Projection]
+
 recipes:
   # Containers, with all that they can carry
   "*.AugmentationSequential":
