@@ -1,18 +1,25 @@
-"""Issues that release bc6eb1c filed for real findings of kornia 0.8.3. Never change their files."""
+"""Issues that releases filed for real findings. Never change their files.
+
+v1.json is from bc6eb1c, for kornia 0.8.3. v1-settings.json is for the run of that name, with its
+tracker; the torch versions that one issue names as its cause are made up.
+"""
 
 import json
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from auditbot.records.runs import Sweep
 from auditbot.runs import folder
 from tests.support.github.story import story
+from tests.support.github.sweeps import save
 from tests.support.github.world import BOT
 from tests.support.sweeping import old_kornia, selecting, sweep
 
 __all__ = ["story"]
 
-FILED = json.loads((Path(__file__).parent / "data" / "released-issues" / "v1.json").read_text("utf-8"))
+DATA = Path(__file__).parent / "data"
+FILED = json.loads((DATA / "released-issues" / "v1.json").read_text("utf-8"))
 OPS = selecting(
     "RandomShear", "draw_line", "RandomRain", "equalize", "RandomEqualize", "posterize", "RandomPosterize"
 )
@@ -39,3 +46,24 @@ def test_they_are_not_filed_again_and_close_once_kornia_is_fixed(story, tmp_path
         folder.write_json(fixed / folder.RUN, replace(folder.read_run(fixed), id=f"week{week}"))
         story.triage(fixed)
     assert {issue.title: issue.state for issue in story.issues} == {issue.title: "closed" for issue in filed}
+
+
+def test_those_with_settings_siblings_and_a_cause_are_not_filed_again_and_close(story, tmp_path):
+    story.configure(predicted=True, max_new=10)
+    for issue in json.loads((DATA / "released-issues" / "v1-settings.json").read_text("utf-8")):
+        story.world.add(issue["title"], issue["body"], author=BOT)
+    filed, tracker, run = story.issues, story.tracker, folder.read_sweep(DATA / "released" / "v1-settings")
+
+    def triage(name, findings, measurements):
+        sweep = Sweep(replace(run.run, id=name), measurements, findings)
+        return story.triage(save(sweep, tmp_path / name))
+
+    assert triage("again", run.findings, run.measurements).warnings == ()
+    assert (story.issues, story.tracker, len(filed)) == (filed, tracker, 2)
+    assert sum("2.12.0" in issue.body for issue in filed) == 1
+
+    clean = tuple(replace(m, outcome="pass", faults=()) if m.faults else m for m in run.measurements)
+    for week in range(3):
+        assert {issue.state for issue in filed} == {"open"}
+        triage(f"week{week}", (), clean)
+    assert {issue.state for issue in story.issues} == {"closed"}

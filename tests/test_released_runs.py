@@ -2,6 +2,7 @@
 
 v1-emulated is `auditbot triage --dry-run --device emulated-mps` on three ops of kornia 0.8.3.
 v1-cuda holds times: it is a sweep of kornia 0.8.3 on an H100, cut down to two ops.
+v1-settings is that dry run on four ops of kornia 0.9.2. It has settings, patches and siblings.
 """
 
 import json
@@ -56,7 +57,7 @@ def test_every_value_is_still_read(run):
 def test_its_findings_would_get_the_same_ids_today(run):
     findings = folder.read_sweep(run).findings
     assert findings
-    assert [f.id for f in findings] == [fingerprint("kornia", f.kind, f.owner, f.culprit) for f in findings]
+    assert all(f.id == fingerprint("kornia", f.kind, f.owner, f.culprit, f.family) for f in findings)
 
 
 @RUNS
@@ -67,7 +68,9 @@ def test_triage_plans_drafts_and_reports_it(story, run):
     drafts = "".join(path.read_text("utf-8") for path in (story.out / folder.DRAFTS).iterdir())
     report = (story.out / "report.html").read_text("utf-8")
     findings = folder.read_sweep(run).findings
-    assert all(finding.repro.strip() in drafts for finding in findings)
+    shared = {d["finding"] for d in then if "shares one issue" in d["reason"]}
+    drafted = [f for f in findings if f.id not in shared and not (f.tracker_only and f.family)]
+    assert all(finding.repro.strip() in drafts for finding in drafted)
     assert report.count('id="finding-') == len(findings)
 
 

@@ -67,7 +67,8 @@ def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
     if (tier := KINDS[finding.kind].tier) is not None:
         demotion = _MINOR if finding.family and finding.tracker_only else demotion
-        tier = _IN_A_SETTING if finding.settings else tier
+        only_costs_time = finding.evidence is not None and finding.evidence.upload is not None
+        tier = _IN_A_SETTING if finding.settings or only_costs_time else tier
         return demotion + tier, -float(len(finding.subjects))
     if loss := time_lost(finding):
         return demotion + _LOSES_TO_CPU, -round(1000 * loss[1], 1)

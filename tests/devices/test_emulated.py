@@ -151,3 +151,11 @@ def test_a_copy_into_float64_on_the_cpu_goes_as_in_the_installed_torch():
             ones.to("cpu", torch.float64)
     else:
         assert ones.to("cpu", torch.float64).sum() == (0 if torch.__version__ >= "2.14" else 2)
+
+
+def test_autocast_casts_as_on_mps_and_not_as_a_composite_does_inside():
+    wide, half = on_device(1, 2, 4, 8), on_device(1, 2, 4, 8).half()
+    attend = nn.functional.scaled_dot_product_attention
+    with torch.autocast("mps", dtype=torch.float16):
+        results = [attend(wide, wide, half), attend(half, half, half), wide @ half.mT, half.exp()]
+    assert [result.dtype for result in results] == [*[torch.float16] * 3, torch.float32]

@@ -5,9 +5,11 @@ import torch
 from msgspec.structs import replace
 
 from auditbot.devices.emulated.kernels import entries, support
+from auditbot.engine.sweep.explaining import may_have_a_fix
 from auditbot.engine.sweep.faults import fault_symptoms
 from auditbot.protocol.newest_kernels import GAINED_FOR_MPS, NEWEST_TORCH
-from auditbot.records.cases import Op
+from auditbot.records.cases import Call, Op
+from auditbot.records.measurements import Measurement
 from auditbot.runs.ordering import version
 from tests.support.github import sweeps
 
@@ -33,6 +35,27 @@ def test_it_is_listed_under_the_same_id(kernel, torch_version, docs, fallback, w
     [symptom] = fault_symptoms(op, measured, set(), on, confirmed=False)
     assert (symptom.tracker_only, symptom.family) == (why is not None, "")
     assert why is None or why in symptom.evidence.fault.minor
+
+
+def test_a_kernel_that_refuses_some_arguments_gets_no_detour_and_behind_an_option_no_issue():
+    found = sweeps.missing_kernel("grid_sampler_3d")
+    fault = replace(found.evidence.fault, error="RuntimeError: Unsupported Bicubic interpolation")
+    measured = sweeps.measurement(found.sightings[0], "fail", faults=(fault,))
+    op, on = Op(found.subjects[0], found.culprit, found.location), sweeps.sweep().run.environment
+    for origin, is_listed in (("example", False), ("option", True)):
+        call = Call(
+            origin=origin,
+            trusted=True,
+            random=False,
+            sizes={},
+            imports="",
+            inputs={},
+            builds={},
+            invocation="",
+        )
+        catalog = Measurement(op=op.name, step="catalog", outcome="pass", calls=(call,))
+        [symptom] = fault_symptoms(op, [catalog, measured], set(), on, confirmed=False)
+        assert (symptom.tracker_only, may_have_a_fix(symptom)) == (is_listed, False)
 
 
 def test_the_table_agrees_with_the_installed_torch():

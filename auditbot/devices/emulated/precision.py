@@ -66,8 +66,8 @@ def _autocast(op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _ask_torch(original: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Let torch's kernel cast stand-ins that are on MPS, and stop it at the first op that is no cast."""
-    # A composite may fail before that, as attention does when it looks for an MPS kernel.
-    with _disable_current_modes(), torch.no_grad(), suppress(_CastsAreDone, RuntimeError):
+    # In inference mode a composite op arrives whole, so its own casts are not taken for autocast's.
+    with _disable_current_modes(), torch.inference_mode(), suppress(_CastsAreDone, RuntimeError):
         original.call_boxed(AUTOCAST, *args, **kwargs)
 
 
@@ -88,7 +88,7 @@ class _Probe(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is not torch.ops.aten._to_copy.default:
+        if op is not torch.ops.aten.to.dtype:
             raise _CastsAreDone
-        args[0].cast_to = kwargs.get("dtype", args[0].dtype)
+        args[0].cast_to = args[1]
         return _Probe(args[0].shape, args[0].cast_to)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from auditbot.config import Config
 from auditbot.engine.findings import Symptom
 from auditbot.engine.pool.pool import Ask
+from auditbot.engine.sweep.missing_kernels import lacks_the_whole_kernel
 from auditbot.protocol.cases import make_case, other_small_case
 from auditbot.protocol.messages import Propose, Verify
 from auditbot.records.cases import SMALLEST_SHAPES, Call, Case, Placement, Shape
@@ -39,7 +40,9 @@ def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tu
 
 def may_have_a_fix(symptom: Symptom) -> bool:
     fault = symptom.evidence.fault
-    is_fixable = KINDS[symptom.kind].has_rewrites and not (fault and (fault.fallback or fault.case))
+    # A detour through the CPU would also slow down every call that the kernel does take.
+    needs_a_detour = fault is not None and lacks_the_whole_kernel(fault) and not fault.case
+    is_fixable = KINDS[symptom.kind].has_rewrites and (not fault or needs_a_detour)
     is_fixable = is_fixable and (symptom.kind != "slow-path" or symptom.evidence.kernel is not None)
     return is_fixable and symptom.owner == "library" and symptom.culprit.partition(":")[2] != ""
 

@@ -64,7 +64,8 @@ def fault_symptoms(
         ):
             continue
         for symptom in _symptoms(op, case, fault, showed_it):
-            if symptom.owner == "library" and not fault.minor and (why := why_only_listed(fault, op, on)):
+            why = why_only_listed(fault, op, on, is_option=case.call in options)
+            if symptom.owner == "library" and not fault.minor and why:
                 # It keeps its family, and so its id and any issue that it has.
                 evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
                 symptom = replace(symptom, evidence=evidence, tracker_only=True)

@@ -11,7 +11,12 @@ from auditbot.runs.ordering import version
 _LACKS = re.compile(r"\b(no|not|none|needs?|lacks?|missing|unsupported|requires?)\b", re.IGNORECASE)
 
 
-def why_only_listed(fault: Fault, op: Op, on: Environment) -> str | None:
+def lacks_the_whole_kernel(fault: Fault) -> bool:
+    """Otherwise the kernel is there, and refuses only some arguments."""
+    return "is not currently implemented" in fault.error
+
+
+def why_only_listed(fault: Fault, op: Op, on: Environment, *, is_option: bool) -> str | None:
     if fault.kind != "missing-op":
         return None
     if fault.fallback:
@@ -19,8 +24,9 @@ def why_only_listed(fault: Fault, op: Op, on: Environment) -> str | None:
     if on.device_type != "mps":
         return None
     kernel = (fault.aten_op or "").removeprefix("aten::").partition(".")[0]
-    # Only the kernel as a whole has come. A refusal of some arguments may still stand.
-    is_absent = "is not currently implemented" in fault.error
+    is_absent = lacks_the_whole_kernel(fault)
+    if is_option and not is_absent:
+        return "torch refuses only this value of an option"
     is_older = version(on.torch_version).release < version(NEWEST_TORCH).release
     if is_absent and is_older and kernel in GAINED_FOR_MPS:
         return f"torch {NEWEST_TORCH} has the kernel"
