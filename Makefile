@@ -24,7 +24,7 @@ test: .venv/dev | $(OLD_KORNIA)
 	$(WITH_OLD_KORNIA) $(BIN)/$(PYTEST)
 
 test-newest: | $(NEWEST) $(OLD_KORNIA)
-	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,catalog check devices measure plugin replay rewrites sweep)
+	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,catalog check devices measure plugin replay review rewrites sweep)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
