@@ -115,4 +115,6 @@ def _error_in_short(finding: Finding) -> str:
         return f"{finding.aten_op} has no kernel"
     if finding.kind == "device-placement" and "all tensors to be on the same device" in (finding.error or ""):
         return f"tensors on two devices in {function_name(finding) or short_name(finding)}"
+    if "view size is not compatible" in (finding.error or ""):
+        return "view() refuses that memory layout"
     return (finding.error or finding.aten_op or "").strip().partition("\n")[0]

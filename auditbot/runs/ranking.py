@@ -12,6 +12,7 @@ _LOSES_TO_CPU, _ONLY_COUNTED = 5, 6
 _TORCH, _TRACKER_ONLY = 10, 20
 # An error in a setting comes after all plain findings, and a minor fault after all else.
 _IN_A_SETTING, _MINOR = 7, 30
+_UPLOAD = 4  # It only costs time, so it stands with the last of the errors.
 _LAUNCHES_A_MS = 100  # to order what has neither a time nor an estimate
 
 
@@ -67,8 +68,8 @@ def rank(finding: Finding) -> Rank:
     demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
     if (tier := KINDS[finding.kind].tier) is not None:
         demotion = _MINOR if finding.family and finding.tracker_only else demotion
-        only_costs_time = finding.evidence is not None and finding.evidence.upload is not None
-        tier = _IN_A_SETTING if finding.settings or only_costs_time else tier
+        tier = _UPLOAD if finding.evidence and finding.evidence.upload else tier
+        tier = _IN_A_SETTING if finding.settings else tier
         return demotion + tier, -float(len(finding.subjects))
     if loss := time_lost(finding):
         return demotion + _LOSES_TO_CPU, -round(1000 * loss[1], 1)
