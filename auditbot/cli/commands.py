@@ -21,7 +21,7 @@ from auditbot.records.cases import Setting
 _PATH = click.Path(path_type=Path)
 
 
-@click.command()
+@click.command(short_help="Turn findings into issues.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and write drafts, but send nothing.")
 @sweep_options
 @click.option(
@@ -29,7 +29,7 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option("--findings", type=_PATH, metavar="FILE", help="Use these findings, as they are.")
 @click.option("--repo", metavar="OWNER/NAME", help="Where to file (GITHUB_REPOSITORY by default).")
-@click.option("--issues", type=_PATH, metavar="FILE", help="A JSON array of issues, in place of GitHub.")
+@click.option("--issues", type=_PATH, metavar="FILE", help="In a dry run, read issues from this JSON file.")
 @config_option
 @out_option
 def triage(
@@ -53,7 +53,7 @@ def triage(
     run_triage(triage_request, load_config(config_path), out)
 
 
-@click.command()
+@click.command(short_help="Run the library's ops on a device.")
 @sweep_options
 @config_option
 @out_option
@@ -67,7 +67,7 @@ def sweep(request: SweepRequest, config_path: Path | None, out: Path) -> None:
     measure_and_report(lambda: run_sweep(request, config, out), config, out)
 
 
-@click.command()
+@click.command(short_help="Look for bugs in torch's kernels.")
 @device_option
 @library_option
 @budget_option
@@ -94,7 +94,7 @@ def replay(
     measure_and_report(lambda: run_replay(request, pytest_args, config, out), config, out)
 
 
-@click.command()
+@click.command(short_help="Measure a few ops, to prove a fix.")
 @click.argument("ops", nargs=-1, required=True, metavar="OP...")
 @device_option
 @setting_option
@@ -124,11 +124,16 @@ def check(
     raise SystemExit(exit_status(checked))
 
 
-@click.command()
+@click.command(short_help="Show what a branch breaks or fixes.")
 @click.argument("base", required=False, metavar="[BASE_REF]")
 @click.option("--run", type=_PATH, metavar="DIR", help="A sweep that tells which functions each op reaches.")
 @click.option(
-    "--budget", "budget_s", callback=seconds, default="5m", metavar="5m", help="The limit for measuring."
+    "--budget",
+    "budget_s",
+    callback=seconds,
+    default="5m",
+    metavar="TIME",
+    help="The limit for measuring; 5m by default.",
 )
 @device_option
 @library_option
@@ -156,7 +161,7 @@ def review(
         raise SystemExit(1)
 
 
-@click.command()
+@click.command(short_help="Find the commit or torch version that did it.")
 @click.argument("op")
 @click.option("--finding", metavar="ID", help="Which of the op's findings, if several differ.")
 @click.option("--old", metavar="REF", help="The earlier commit of the checkout here.")
@@ -192,7 +197,7 @@ def bisect(
     bisect_op(op, finding, ends, with_request(config, request), out)
 
 
-@click.command()
+@click.command(short_help="Compare two runs.")
 @click.argument("old", metavar="OLD_RUN", type=click.Path(path_type=Path))
 @click.argument("new", metavar="NEW_RUN", type=click.Path(path_type=Path))
 @config_option
@@ -209,7 +214,7 @@ def compare(old: Path, new: Path, config_path: Path | None, out: Path) -> None:
         raise SystemExit(1)
 
 
-@click.command()
+@click.command(short_help="Check a machine and a token.")
 @device_option
 @config_option
 def doctor(device: str | None, config_path: Path | None) -> None:

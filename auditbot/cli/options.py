@@ -67,7 +67,7 @@ setting_option = click.option(
     help="Only this way of calling the ops. Repeatable; all of them by default.",
 )
 budget_option = click.option(
-    "--budget", "budget_s", callback=seconds, metavar="30m", help="The limit for the whole run."
+    "--budget", "budget_s", callback=seconds, metavar="TIME", help="A limit for the whole run, such as 30m."
 )
 resume_option = click.option("--resume", is_flag=True, help="Go on with the run in --out.")
 _SWEEP_OPTIONS = (

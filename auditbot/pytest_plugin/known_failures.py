@@ -48,7 +48,8 @@ class KnownFailures:
         if self.updating:
             new = sorted(names[0] for names in failed if not self.holds(names))
             self._write([line for line, test in self._lines if test not in mended] + new)
-            lines.append(f"Added {len(new)} and removed {len(mended)}.")
+            listed = len(self._tests - mended) + len(new)
+            lines.append(f"Added {len(new)} and removed {len(mended)}, so it now lists {listed}.")
         elif mended:
             lines.append("Remove those with --update-known-failures.")
         return lines

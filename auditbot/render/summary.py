@@ -49,7 +49,7 @@ def print_findings(findings: Iterable[Finding]) -> None:
     screen.print(table, soft_wrap=False)
     merit = sum(finding.merits_issue for finding in in_order)
     shown = f"; the top {_TABLE_ROWS} are shown" if len(in_order) > _TABLE_ROWS else ""
-    say(f"Findings: {len(in_order)}, of which {merit} merit an issue{shown}.")
+    say(f"Findings: {len(in_order)}, of which {merit} merit{'s' * (merit == 1)} an issue{shown}.")
 
 
 def print_decisions(plan: Plan, titles: Mapping[str, str]) -> None:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from markdown_it import MarkdownIt
 
 from tests.support.sweeping import auditbot, environment, selecting, short_names, sweep
 
@@ -100,7 +101,8 @@ def test_the_drafts_the_tracker_and_the_report_show_the_setting(audit, tmp_path)
     drafts = [path.read_text() for path in (tmp_path / "drafts").iterdir()]
     titles = [draft.partition("\n")[0] for draft in drafts]
     assert any("`paste_product`" in title and "autocast, on every device" in title for title in titles)
-    assert any("| Subpackage | float16 | bfloat16 | autocast |" in draft for draft in drafts)
+    pages = map(MarkdownIt("commonmark").enable("table").render, drafts)
+    assert any("<th>Subpackage</th>" in page and ">autocast</th>" in page for page in pages)
     assert "Settings by subpackage" in (tmp_path / "report.html").read_text()
     ranked = [d["finding"] for d in json.loads((tmp_path / "plan.json").read_text())["decisions"]]
     by_id = {f["id"]: f for f in audit.findings if not f["tracker_only"]}

@@ -20,7 +20,8 @@ def step_words(step: BisectStep) -> str:
 
 
 def describe(bisection: Bisection, label: Callable[[str], str]) -> str:
-    found = f"Finding {bisection.finding}: {bisection.kind} in {bisection.op}\nIt {bisection.change}"
+    verb = "appears" if bisection.change == "appears" else "disappears"
+    found = f"Finding {bisection.finding}: {bisection.kind} in {bisection.op}\nIt {verb}"
     old, new = label(bisection.last_old), label(bisection.first_new)
     if bisection.exact:
         has = "without" if bisection.change == "appears" else "with"

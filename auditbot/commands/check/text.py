@@ -26,7 +26,7 @@ def _outcome(checked: Checked) -> Iterator[str]:
     verdict = "unknown" if (checked.is_inconclusive or not checked.rows) and not count else verdict
     yield f"{code(checked.op.name)} in {seen.library} {code(checked.version)} on {device}: {verdict}."
     for finding in checked.findings:
-        owner = ", in torch" if finding.owner == "torch" else ""
+        owner = ", in torch" if finding.owner == "torch" else ", minor" if finding.tracker_only else ""
         where = f"at {code(finding.location)}: {code(headline(finding))} (finding {code(finding.id)})"
         reason = checked.accepted.get(finding.id)
         yield f"- {finding.kind}{owner}, {where}{f', accepted: {code(reason)}' if reason else ''}"
@@ -112,7 +112,7 @@ def _top_lines(checked: Checked) -> Iterator[str]:
     if counted:
         shape, counts = max(counted, key=lambda pair: pair[1].events)
         lines = (
-            f"{at.frame.file}:{at.frame.line}, {at.launches:,} launches and {at.syncs:,} syncs\n"
+            f"{at.frame.file}:{at.frame.line}, launches: {at.launches:,}, syncs: {at.syncs:,}\n"
             f"    {at.frame.source}"
             for at in counts.lines[:_TOP_LINES]
         )
