@@ -24,6 +24,7 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
         ("paste_product", "unsupported-dtype", "autocast"),
         ("variance", "wrong-result", "float16", "bfloat16"),
         ("magnitude", "wrong-result", "backward"),
+        ("overwrites", "crash", "backward"),
         ("flatten", "crash", "strided", "channels_last"),
         ("loses_its_device", "device-placement"),
         ("vignette", "device-placement"),
@@ -38,6 +39,11 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
         ("Pipeline", "device-placement"),
         ("Cached", "device-placement"),
     }
+
+
+def test_each_error_has_a_test_that_fails_even_where_the_cpu_fails_too(audit):
+    errors = [f for f in audit.findings if f["error"] and not f["tracker_only"]]
+    assert [f["culprit"] for f in errors if not f["evidence"]["test"]] == []
 
 
 def test_a_refusal_a_wider_result_and_an_unpromised_side_argument_are_tracker_lines(audit):

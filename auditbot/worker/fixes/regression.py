@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from auditbot.protocol.error_kinds import describe
 from auditbot.protocol.messages import WriteTest
-from auditbot.records.cases import Case
+from auditbot.records.cases import Case, Setting
 from auditbot.records.digests import error_gist
 from auditbot.records.explanations import RegressionTest
 from auditbot.records.measurements import Fault
@@ -32,6 +32,7 @@ pytestmark = pytest.mark.skipif(not getattr(torch, device).is_available(), reaso
 {functions}
 """
 _DEFAULT_DEVICE = "torch.set_default_device(device)"
+_HAS_GRADIENTS = "assert all(gradient is None or gradient.isfinite().all() for gradient in result)"
 _MAX_OUTPUTS = 3
 
 
@@ -39,6 +40,8 @@ def write_test(job: WriteTest, bench: Bench) -> RegressionTest:
     fault = job.fault
     case = fault.case or job.case
     reference = fault.reference or (case if fault.assertion else _reference_of(job, bench))
+    if case.setting == Setting.BACKWARD and reference == case and fault.on_cpu_too and not fault.assertion:
+        fault = replace(fault, assertion=_HAS_GRADIENTS)  # No device gives gradients to compare with.
     source = _source(case, reference, fault, bench)
     shorter = with_short_literals(case)
     # A tolerance holds only for the values that gave it.

@@ -36,6 +36,10 @@ def magnitude(image: Tensor) -> Tensor:
     return length * 2
 
 
+def overwrites(image: Tensor) -> Tensor:
+    return image.exp().mul_(2)
+
+
 def flatten(image: Tensor) -> Tensor:
     return image.view(len(image), -1) * 2
 
