@@ -12,6 +12,9 @@ LINTERS := .venv/linters
 NEWEST := .venv/newest
 WITH_OLD_KORNIA := AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)"
 PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
+# The tests whose results depend on torch's release. The others test the parent and the filer.
+TOUCH_TORCH := catalog devices measure plugin $(addprefix replay/test_,judging.py known_bugs.py recording.py) \
+	rewrites/test_patches.py $(addprefix sweep/test_,missing_kernels.py planted_faults.py settings.py)
 
 .PHONY: triage test test-newest lint lint-actions pins
 
@@ -24,7 +27,7 @@ test: .venv/dev | $(OLD_KORNIA)
 	$(WITH_OLD_KORNIA) $(BIN)/$(PYTEST)
 
 test-newest: | $(NEWEST) $(OLD_KORNIA)
-	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,catalog check devices measure plugin replay review rewrites sweep)
+	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,$(TOUCH_TORCH))
 
 lint: .venv/dev
 	$(BIN)/ruff check .

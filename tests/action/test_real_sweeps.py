@@ -59,6 +59,7 @@ def test_two_shards_are_swept_and_filed_as_one_whole_sweep(workflow, github, who
         "fixed": "",
         "created": "3",
         "closed": "0",
+        "nightly": "",
         "tracker-url": f"{github.url}/{HOME}/issues/{tracker.number}",
         "run-folder": str(filing.run_folder),
     }

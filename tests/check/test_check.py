@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.sweeping import auditbot, old_kornia
 
-EMULATED = ("--device", "emulated-mps")
+EMULATED = ("--device", "emulated-mps", "--setting", "plain")
 
 
 def test_it_exits_1_while_the_finding_remains():

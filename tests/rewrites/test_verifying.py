@@ -26,6 +26,7 @@ def audit(tmp_path_factory):
         config,
         "--timeout",
         8,
+        "--setting=plain",
         *selecting("uses_expm1"),
     )
 

@@ -98,7 +98,7 @@ def test_random_values_that_a_kernel_must_refuse_never_reach_the_device(audit):
 def test_a_slow_kernel_is_a_slow_path(tmp_path):
     config = config_with_device(tmp_path, "planted_devices:FakeClock", workers={"count": 2}, timing=COLD)
     ops = selecting("uses_expm1", "uses_nothing_odd", "many_short_calls")
-    audit = sweep(tmp_path / "out", "--library", "kernel_users", "--config", config, *ops)
+    audit = sweep(tmp_path / "out", "--library", "kernel_users", "--config", config, *ops, "--setting=plain")
     finding = audit.finding("slow-path", "uses_expm1")
     assert {subject for found in audit.findings for subject in found["subjects"]} == {
         "kernel_users.uses_expm1"
