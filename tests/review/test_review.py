@@ -173,6 +173,14 @@ def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
     assert done.stdout.strip() == Path("../out/review.md").read_text().strip()
 
 
+def test_a_new_cause_lists_an_op_that_had_another_error(checkout):
+    Path("src/tints/__init__.py").write_text(f"{OPS}\ndef failed(image):\n    return near(image).double()\n")
+    git("commit", "--all", "-m", "Add an op that fails after it calls the helper")
+    edit("_helpers.py")
+    assert review().exit_code == 1
+    assert Folder(Path("../out")).causes()["device-placement", "_shift"] == {"near", "far", "failed"}
+
+
 TANGLED = {
     "__init__.py": """
 import torch

@@ -51,8 +51,14 @@ def compared(review: Review, old: Side, new: Side, names: Sequence[str], config:
 
     before.try_more_draws(filter(is_new, after.symptoms))
     after.try_more_draws(filter(is_fixed, before.symptoms))
+    new_causes = {_cause(s) for s in after.symptoms if is_new(s) and not before.has_cause(s)}
+
+    def is_of_a_new_finding(symptom: Symptom) -> bool:
+        """A new cause also lists the ops that had another error at the base."""
+        return is_new(symptom) or (_cause(symptom) in new_causes and not before.shows(symptom, after))
+
     new.pool.shows_progress = True
-    found = ranked(new.stages(begun).findings(is_new, fixes=True))
+    found = ranked(new.stages(begun).findings(is_of_a_new_finding, fixes=True))
     new.pool.shows_progress = False
     ids = {finding.id for finding in found}
     revealed = [f for f in new.stages(begun).findings(was_hidden, fixes=False) if f.id not in ids]
