@@ -181,6 +181,29 @@ def test_a_new_cause_lists_an_op_that_had_another_error(checkout):
     assert Folder(Path("../out")).causes()["device-placement", "_shift"] == {"near", "far", "failed"}
 
 
+LOOPS = """
+import torch
+
+def trimmed(image):
+    [image[0, 0, 0, 0] + step for step in range(60)]
+    return torch.stack([one[0, 0, 0] * 2 + 1 for one in image])
+
+def loops(image):
+    return image[:, 0, 0, 0] * 2 + 1
+"""
+
+
+def test_a_loop_that_only_stands_out_once_other_work_is_gone_is_not_new(checkout):
+    Path("../config.yaml").write_text(CONFIG.replace("0.001", "1"))
+    path, loop = Path("src/tints/__init__.py"), "torch.stack([one[0, 0, 0] * 2 + 1 for one in image])"
+    path.write_text(LOOPS)
+    git("commit", "--all", "-m", "Loop")
+    path.write_text(LOOPS.replace("range(60)", "range(0)").replace("image[:, 0, 0, 0] * 2 + 1", loop))
+    review()
+    assert Folder(Path("../out")).causes() == {("launch-bound", "loops"): {"loops"}}
+    assert written("compare.json")["unknown"] == {}
+
+
 TANGLED = {
     "__init__.py": """
 import torch

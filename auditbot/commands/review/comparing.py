@@ -126,6 +126,9 @@ class Witness:
             return True
         if fault and self.passes(symptom):
             return symptom.case.random and _cause(symptom) in self._by_chance
+        # A loop passes the limit for growth when the work around it is removed, although it is no slower.
+        if symptom.kind == "launch-bound" and self._events(symptom) >= source._events(symptom) > 0:
+            return True
         # A culprit that both sides have beside this one has not moved here.
         others = {each.culprit for each in source._by_op[op]} - {symptom.culprit}
         return any(
@@ -153,6 +156,10 @@ class Witness:
             if not m.ran_to_its_end:
                 return m.reason or "another error ends the call first"
         return "the case was not judged"
+
+    def _events(self, symptom: Symptom) -> int:
+        twin = self._twin(symptom)
+        return twin.counts.events if twin and twin.counts else 0
 
     def _twin(self, symptom: Symptom) -> Measurement | None:
         # On the emulator, a large shape is probed only if it cannot be counted.
