@@ -184,3 +184,4 @@ class TrackerState(Record, kw_only=True, omit_defaults=True):
     problems: tuple[str, ...] = ()  # issues that the bot had to leave alone
     scores: dict[Kind, Score] = {}
     since: datetime | None = None  # its first sweep; it knows nothing of the lanes before that
+    forgot: datetime | None = None  # when it replaced a lost tracker, while an issue had vanished too

@@ -4,7 +4,7 @@ The tracker remembers a deleted or transferred issue, and each later write to an
 copy. Such an issue can still be filed again in three cases:
 
 - It vanished before any run had written it into the tracker.
-- The tracker was deleted before another issue had a copy, and the next sweep did not show the finding.
+- The tracker was deleted before another issue had a copy, and no lane's next sweep showed the finding.
 - All of the bot's issues were deleted, and people have opened others since.
 
 While the tracker is unreadable, ticks have no effect, no lane stops counting, and findings that rest on
@@ -125,6 +125,11 @@ class Board:
         if tracker.issue is None:
             return self.known.vanished >= 2  # The tracker itself is one of them.
         return not tracker.readable and self.known.vanished >= 1
+
+    def has_forgotten_for(self, audit: Audit) -> bool:
+        """The forgotten issue's finding may show in one lane only, so each lane's next sweep is in doubt."""
+        state = self.tracker("tracker").state
+        return self.has_forgotten or bool(state.forgot and audit.lane and audit.lane not in state.lanes)
 
 
 def read_board(

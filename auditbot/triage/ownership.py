@@ -97,7 +97,7 @@ def _doubt(finding: Finding, alike: list[Filed], audit: Audit, board: Board) -> 
     if row and row.number:
         filed_as = "it was filed as" if row.id == finding.id else "its ops were in"
         return Match("possible", (), f"{filed_as} issue {row.number}, which was deleted or moved")
-    if row or board.has_forgotten:
+    if row or board.has_forgotten_for(audit):
         return Match("possible", (), "an issue was deleted or moved, and the tracker's record of it is lost")
     return None
 

@@ -5,13 +5,14 @@ finishes the work of an interrupted one writes the same tracker.
 """
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.plan import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
-from auditbot.runs.ordering import days_between, is_superseded
+from auditbot.runs.ordering import days_between, is_superseded, moment
 from auditbot.runs.settings_table import settings_table
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
@@ -35,7 +36,16 @@ def tracker_state(name: TrackerName, steps: Sequence[PlanStep], now: Situation) 
         problems=tuple(now.board.problems[:_MAX_NOTES]),
         scores=scores(filed, now),
         since=tracker.state.since if tracker.issue else now.audit.stamp.started,
+        forgot=_forgot(now),
     )
+
+
+def _forgot(now: Situation) -> datetime | None:
+    """After `lane_days`, a lane that has not been swept is taken for a new one."""
+    today, forgot = now.audit.stamp.started, now.board.tracker("tracker").state.forgot
+    if now.board.has_forgotten:
+        return today
+    return forgot if forgot and (moment(today) - moment(forgot)).days < now.filing.lane_days else None
 
 
 def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
@@ -134,7 +144,7 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
         if row.id not in ids and row.number not in numbers
     ]
     ids = {row.id for row in rows}
-    if board.has_forgotten:  # Any finding with no issue may be the one whose issue is gone.
+    if board.has_forgotten_for(now.audit):  # Any finding with no issue may be the one whose issue is gone.
         rows += [
             _row(history.first_state(finding, "", step.row.history, now.audit), None, "gone")
             for step in steps

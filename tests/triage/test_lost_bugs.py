@@ -125,6 +125,15 @@ def test_a_lost_tracker_holds_only_what_was_there_when_it_was_missed(story):
     assert sorted(story.sweep(SHEAR, SNOW, looping("Rain"))) == ["create", "hold", "none"]
 
 
+@pytest.mark.parametrize(("weeks", "action"), [(1, "hold"), (10, "create")])
+def test_a_lost_tracker_holds_what_another_lane_shows_next_unless_that_is_much_later(story, weeks, action):
+    story.sweep(SHEAR, SNOW, torch="2.15.0.dev20260913")
+    story.world.add("A question")
+    next(issue for issue in story.issues if "Shear" in issue.title).gone = story.tracker.gone = "deleted"
+    story.sweeps(weeks, SNOW, passing=[SHEAR])
+    assert action in story.sweep(SHEAR, SNOW, torch="2.15.0.dev20260920")
+
+
 def test_other_issues_remember_a_deleted_one_for_a_tracker_that_is_deleted_later(story):
     story.sweep(SHEAR)
     story.issue.gone = "deleted"
