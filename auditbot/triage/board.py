@@ -127,7 +127,10 @@ class Board:
         return not tracker.readable and self.known.vanished >= 1
 
     def has_forgotten_for(self, audit: Audit) -> bool:
-        """The forgotten issue's finding may show in one lane only, so each lane's next sweep is in doubt."""
+        """Tell whether this sweep may show the finding of an issue whose record is lost.
+
+        It may show only on one torch, such as a nightly, so this holds for each lane's next sweep.
+        """
         state = self.tracker("tracker").state
         return self.has_forgotten or bool(state.forgot and audit.lane and audit.lane not in state.lanes)
 

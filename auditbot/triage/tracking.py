@@ -41,7 +41,7 @@ def tracker_state(name: TrackerName, steps: Sequence[PlanStep], now: Situation) 
 
 
 def _forgot(now: Situation) -> datetime | None:
-    """After `lane_days`, a lane that has not been swept is taken for a new one."""
+    """Return when the bot lost its record of an issue, or None once that is `lane_days` ago."""
     today, forgot = now.audit.stamp.started, now.board.tracker("tracker").state.forgot
     if now.board.has_forgotten:
         return today

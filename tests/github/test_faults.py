@@ -75,9 +75,9 @@ def test_a_fault_at_any_request_is_mended_by_the_next_run(story, busy_week, faul
     assert counts == {"create": 2, "hold": 2, "update": 2, "close": 1, "reopen": 1, "list": 1}
     clean, request_count = story.world.repositories, len(story.github.log)
 
-    # Only a write can leave a run half done. A read that fails afterwards is one that fails before.
+    # A killed run is a process of its own, which takes seconds. Only a write can leave it half done.
     writes = [place for place, (request, _) in enumerate(story.github.log) if request.verb != "GET"]
-    for position in writes if fault in ("killed", "502 after") else range(request_count):
+    for position in writes if fault == "killed" else range(request_count):
         story.github.world = copy.deepcopy(before)
         story.github.log.clear()
         try:

@@ -126,7 +126,7 @@ class Witness:
             return True
         if fault and self.passes(symptom):
             return symptom.case.random and _cause(symptom) in self._by_chance
-        # A loop passes the limit for growth when the work around it is removed, although it is no slower.
+        # Removing other work makes a loop's growth look steeper. Only more launches and syncs are news.
         if symptom.kind == "launch-bound" and self._events(symptom) >= source._events(symptom) > 0:
             return True
         # A culprit that both sides have beside this one has not moved here.
