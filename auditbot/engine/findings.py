@@ -129,8 +129,8 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
 def _reproducer(symptom: Symptom, device: str) -> str:
     case, fault = symptom.case, symptom.evidence.fault
     seed, wrong = (fault.seed, fault.difference) if fault else (0, None)
-    test = symptom.evidence.test
-    case = test.case if test else (fault and fault.case) or case
+    if shown_by := symptom.evidence.test or symptom.evidence.upload or fault:
+        case = shown_by.case or case
     if fault and (fault.case or fault.assertion):
         return _script_of(case, fault, device)
     if fault and fault.alone and symptom.owner == "torch":

@@ -68,6 +68,13 @@ class LibrarySource:
     def stack(self) -> tuple[Frame, ...]:
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
 
+    def stack_that_places(self) -> tuple[Frame, ...]:
+        """Return the stack without the helpers whose `device` is None. Their caller left it out."""
+        frames = self.live_frames()
+        while len(frames) > 1 and frames[-1].f_locals.get("device", ...) is None:
+            frames.pop()
+        return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in frames)
+
     def raised_through(self, error: BaseException) -> list[tuple[FrameType, Frame]]:
         """Return the library's frames in a traceback, outermost first."""
         steps = traceback.walk_tb(error.__traceback__)

@@ -42,6 +42,7 @@ class Upload(Record):
     shape: tuple[int, ...]
     size_bytes: int
     is_kept: bool  # it was on the CPU before the call, although the module was moved
+    case: Case | None = None  # lines that show it, made readable
 
 
 class Estimate(Record):

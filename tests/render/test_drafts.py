@@ -178,3 +178,10 @@ def test_a_copy_of_a_template_that_lacks_newer_macros_still_works(story, tmp_pat
     (folder / "parts.md.j2").write_text("{% macro where() %}our own words{% endmacro %}")
     story.configure(templates=str(folder))
     assert not missing(draft(story, bug("Blur")), "our own words", "## Reproduce")
+
+
+def test_a_kernel_that_refuses_some_arguments_is_not_called_unsupported(story):
+    absent = missing_kernel("grid_sampler_3d")
+    refusing = replace(absent, error="RuntimeError: Unsupported Bicubic interpolation")
+    assert "is not supported" in draft(story, absent).partition("\n")[0]
+    assert "refuses a call that the CPU takes" in draft(story, refusing).partition("\n")[0]

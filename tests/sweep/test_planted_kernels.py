@@ -85,6 +85,15 @@ def test_torchs_findings_have_a_reproducer_that_needs_only_torch(audit):
     assert "kernel_users.uses_log1p(" in audit.finding("missing-op", "uses_log1p")["repro"]
 
 
+def test_values_that_do_not_matter_are_left_out_of_a_kernels_reproducer(tmp_path):
+    (tmp_path / "small.py").write_text("def corner(image): return image[0, 0, :4, :4].clone().tan()")
+    config = config_with_device(tmp_path, "planted_devices:BrokenKernels")
+    audit = sweep(
+        tmp_path / "out", "--library", "small", "--config", config, "--setting", "plain", path=[tmp_path]
+    )
+    assert "x0 = torch.rand(4, 4).to(device)" in audit.finding("crash", "tan")["repro"]
+
+
 def test_a_kernel_that_fails_otherwise_on_random_values_keeps_the_librarys_reproducer(audit):
     assert "kernel_users.uses_erfinv(" in audit.finding("crash", "erfinv")["repro"]
 

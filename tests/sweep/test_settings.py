@@ -28,6 +28,8 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
         ("flatten", "crash", "strided", "channels_last"),
         ("loses_its_device", "device-placement"),
         ("vignette", "device-placement"),
+        ("shade", "device-placement"),
+        ("ramp_like", "device-placement"),
         ("shift", "device-placement"),
         ("frame", "device-placement"),
         ("smooth", "device-placement"),
@@ -59,10 +61,17 @@ def test_a_refusal_a_wider_result_and_an_unpromised_side_argument_are_tracker_li
         ("wrong-result", "variance", "spread = "),
         ("wrong-result", "magnitude", "length = "),
         ("device-placement", "loses_its_device", "copy = "),
+        ("device-placement", "ramp_like", "ramp = "),
     ],
 )
 def test_the_line_that_first_goes_wrong_is_blamed(audit, kind, culprit, start):
     assert audit.finding(kind, culprit)["evidence"]["fault"]["culprit"]["source"].startswith(start)
+
+
+def test_an_upload_is_blamed_on_the_caller_that_named_no_device_and_has_a_short_reproducer(audit):
+    finding = audit.finding("device-placement", "shade")
+    assert finding["evidence"]["upload"]["frame"]["source"].startswith("ramp = ")
+    assert "mixing = torch.randn(4, 4).to(device)" in finding["repro"]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,8 @@ def test_the_drafts_the_tracker_and_the_report_show_the_setting(audit, tmp_path)
     drafts = [path.read_text() for path in (tmp_path / "drafts").iterdir()]
     titles = [draft.partition("\n")[0] for draft in drafts]
     assert any("`paste_product`" in title and "autocast, on every device" in title for title in titles)
+    [error] = (draft for draft in drafts if "`paste_product`" in draft.partition("\n")[0])
+    assert "Give the operands of that step one dtype" in error
     pages = map(MarkdownIt("commonmark").enable("table").render, drafts)
     assert any("<th>Subpackage</th>" in page and ">autocast</th>" in page for page in pages)
     assert "Settings by subpackage" in (tmp_path / "report.html").read_text()

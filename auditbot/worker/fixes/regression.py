@@ -17,8 +17,8 @@ from auditbot.records.digests import error_gist
 from auditbot.records.explanations import RegressionTest
 from auditbot.records.measurements import Fault
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.core.shortening import with_short_literals, wrapped
 from auditbot.worker.core.tensors import named_tensors
-from auditbot.worker.fixes.shortening import with_short_literals, wrapped
 from auditbot.worker.settings.variants import ways
 
 _FILE = """\

@@ -22,7 +22,8 @@ from auditbot.records.explanations import Suspect, Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 from auditbot.records.reasons import Reason
 from auditbot.worker.core import aten
-from auditbot.worker.core.bench import Bench, Prepared, Refused
+from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared, Refused
+from auditbot.worker.core.shortening import with_short_literals, wrapped
 from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
 from auditbot.worker.core.work import Work, stored_bytes
 from auditbot.worker.measure.waits import is_transfer, waits
@@ -41,7 +42,19 @@ def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
     if bench.device.predicted and not warm and "torch._dynamo" in sys.modules:
         with suppress(NeedsValues, Exception):  # The real run says whether an error is the op's.
             return _count(case, bench, warm, skips_arithmetic=True)
-    return _count(case, bench, warm, skips_arithmetic=False)
+    counts = _count(case, bench, warm, skips_arithmetic=False)
+    if warm and (upload := counts.upload):
+        return replace(counts, upload=replace(upload, case=_readable(case, upload, bench)))
+    return counts
+
+
+def _readable(case: Case, upload: Upload, bench: Bench) -> Case:
+    """Return the case without its long literals, if it then uploads the same."""
+    shorter = with_short_literals(case)
+    with suppress(*CASE_ERRORS):
+        if shorter != case and _count(shorter, bench, True, skips_arithmetic=False).upload == upload:
+            case = shorter
+    return replace(case, setup=wrapped(case.setup))
 
 
 def _count(case: Case, bench: Bench, warm: bool, *, skips_arithmetic: bool) -> Counts:
@@ -152,7 +165,7 @@ class _Tally:
         origin = next(
             filter(None, (self._computed_on_host.get(storage_of(tensor)) for tensor in large)), None
         )
-        frame = origin or self._source.innermost_culprit(self._source.stack())
+        frame = origin or self._source.innermost_culprit(self._source.stack_that_places())
         self._computed_on_host |= dict.fromkeys(map(storage_of, made), frame)
         if frame and large and not all(tensor.is_cpu for tensor in outputs):
             self.upload = Upload(frame, tuple(large[0].shape), stored_bytes(large[0]), is_kept=not origin)

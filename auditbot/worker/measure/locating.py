@@ -16,6 +16,7 @@ from auditbot.records.cases import Case
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault
 from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
+from auditbot.worker.core.shortening import with_short_literals
 from auditbot.worker.core.tensors import flat_tensors, widened
 from auditbot.worker.judge.shadow import BadKernel, shadowed
 from auditbot.worker.judge.verdicts import is_close
@@ -37,20 +38,21 @@ def located(fault: Fault, case: Case, bench: Bench) -> Fault:
     if not kernel:
         return fault
     fault = replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True)
-    if again := _shown_alone(kernel, fault, bench):
-        return replace(fault, alone=kernel.alone, alone_difference=again.difference)
+    for alone in dict.fromkeys([with_short_literals(kernel.alone), kernel.alone] if kernel.alone else []):
+        if again := _shown_alone(alone, kernel, fault, bench):
+            return replace(fault, alone=alone, alone_difference=again.difference)
     return fault
 
 
-def _shown_alone(kernel: BadKernel, fault: Fault, bench: Bench) -> BadKernel | None:
-    """Return the same fault as the kernel's own script shows it, if it does."""
-    if not kernel.alone or not bench.device.is_healthy():
+def _shown_alone(alone: Case, kernel: BadKernel, fault: Fault, bench: Bench) -> BadKernel | None:
+    """Return the same fault as a script of the kernel alone shows it, if it does."""
+    if not bench.device.is_healthy():
         return None
     try:
-        bench.run(kernel.alone, CPU, fault.seed)  # Random values may be invalid, and upset the device.
+        bench.run(alone, CPU, fault.seed)  # Random values may be invalid, and upset the device.
     except CASE_ERRORS:
         return None
-    again = shadowed(kernel.alone, fault.seed, bench).kernel_showing(fault.kind)
+    again = shadowed(alone, fault.seed, bench).kernel_showing(fault.kind)
     return again if again and (again.name, again.error) == (kernel.name, kernel.error) else None
 
 

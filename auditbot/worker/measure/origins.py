@@ -31,7 +31,8 @@ class _Origins(aten.Watcher):
         inherited = next(filter(None, (self.by_storage.get(storage_of(tensor)) for tensor in inputs)), None)
         result = op(*args, **kwargs)
         for output in filter(self._is_bad, flat_tensors(result)):
-            self.by_storage[storage_of(output)] = inherited or self._source.stack()
+            stack = self._source.stack_that_places if output.is_cpu else self._source.stack
+            self.by_storage[storage_of(output)] = inherited or stack()
         return result
 
 

@@ -80,6 +80,24 @@ def vignette(image: Tensor) -> Tensor:
     return image * falloff.to(image)
 
 
+def _ramp(height, width, device=None):
+    return torch.arange(height * width, device=device).reshape(height, width) / (height * width)
+
+
+def shade(image: Tensor, mixing: Tensor) -> Tensor:
+    """Darken towards one corner.
+
+    >>> _ = shade(torch.rand(1, 3, 8, 8), torch.randn(4, 4))
+    """
+    ramp = _ramp(*image.shape[-2:])
+    return image * ramp.to(image) * mixing.mean()
+
+
+def ramp_like(image: Tensor) -> Tensor:
+    ramp = _ramp(*image.shape[-2:])
+    return ramp[None]
+
+
 def shift(image: Tensor, mean: Tensor) -> Tensor:
     """Subtract a mean.
 

@@ -18,7 +18,9 @@ def with_short_literals(case: Case) -> Case:
     setup = case.setup
     for node in ast.walk(ast.parse(case.setup)):
         match node:
-            case ast.Call(func=function, args=[data], keywords=[]) if ast.unparse(function) == "torch.tensor":
+            case ast.Call(func=function, args=[data]) if ast.unparse(function) == "torch.tensor":
+                if {*map(ast.unparse, node.keywords)} - {"dtype=torch.float32"}:
+                    continue
                 text = ast.get_source_segment(case.setup, node) or ""
                 with suppress(ValueError, TypeError):
                     tensor = torch.tensor(ast.literal_eval(data))
