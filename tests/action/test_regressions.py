@@ -1,10 +1,12 @@
 """The sweep step bisects new errors: whole with real workers, and its choices with made-up sweeps."""
 
+import importlib.metadata
 import os
 import sys
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from auditbot.action import regressions
 from auditbot.action.inputs import read_inputs
@@ -19,7 +21,8 @@ from tests.support.github.sweeps import bug, looping, save, sweep
 
 CONFIG = "{library: fading, filing: {predicted: true}, github: {write_pause_s: 0}, workers: {count: 1}}"
 INPUTS = {"device": "emulated-mps", "kornia": ".", "config": "lib.yaml"}
-NIGHTLIES = [f"2.13.1.dev2026091{day}" for day in (1, 2, 3)]
+STABLE = Version(importlib.metadata.version("torch"))
+NIGHTLIES = [f"{STABLE.major}.{STABLE.minor}.{STABLE.micro + 1}.dev2026091{day}" for day in (1, 2, 3)]
 # The stand-in for uv installs only a nightly's version, so the library acts the nightly's part.
 WITH_NIGHTLIES = HEALTHY.replace("device=image.device", "device=None if LATE else image.device") + (
     "\nimport importlib.metadata\n"
@@ -51,7 +54,7 @@ def test_the_issue_of_an_error_in_a_nightly_names_the_first_one(workflow, github
     workflow.variables |= {"PYTHONPATH": str(workflow.workspace), "NIGHTLY_ON_THE_INDEX": NIGHTLIES[2]}
     inputs = INPUTS | {"kornia": "latest", "torch": NIGHTLIES[2], "baseline-torch": "stable"}
     workflow.variables["UV_DEFAULT_INDEX"] = workflow.variables["AUDITBOT_NIGHTLY_INDEX"]
-    list_nightly("2.13.0", "any")
+    list_nightly(STABLE.public, "any")
     job = workflow.job(inputs)
     assert (job.status, job.outputs["created"], job.commands) == (0, "1", []), job.log
     assert f"**It came with torch `{NIGHTLIES[1]}`.**" in github.world.repository().issues[0].body
