@@ -11,7 +11,7 @@ OLD_KORNIA := .venv/kornia-0.8.3
 LINTERS := .venv/linters
 NEWEST := .venv/newest
 WITH_OLD_KORNIA := AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)"
-PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile
+PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # The tests that depend most on torch's release. Running all of them twice would take CI too long.
 TOUCH_TORCH := catalog devices measure plugin $(addprefix replay/test_,judging.py known_bugs.py recording.py) \
 	rewrites/test_patches.py $(addprefix sweep/test_,missing_kernels.py planted_faults.py settings.py)

@@ -2,3 +2,11 @@ import signal
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Their tests start real workers. Run first, they do not leave one core working alone at the end.
+SLOWEST_FOLDERS = ["sweep", "rewrites", "action", "replay", "review", "bisect", "check", "devices", "plugin"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(SLOWEST_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
