@@ -18,6 +18,7 @@ from auditbot.records.state import FiledRow
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Board, Filed
+from auditbot.triage.siblings import share_a_stray_attribute
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,24 @@ def claim_issues(audit: Audit, board: Board) -> list[Claim]:
         if claim.filed and claim.filed.status != "withdrawn":
             orphans = [filed for filed in orphans if filed is not claim.filed]
         claims.append(claim)
-    return claims
+    with_issue = [claim for claim in claims if claim.filed]
+    return [_held_if_same_cause(claim, with_issue) for claim in claims]
 
 
 def short_names(ops: Iterable[str]) -> set[str]:
     return {op.rpartition(".")[2] for op in ops}
+
+
+def _held_if_same_cause(claim: Claim, with_issue: list[Claim]) -> Claim:
+    """Hold a new finding that the fix of a filed one would mend too."""
+    issues = tuple(
+        other.filed.issue
+        for other in with_issue
+        if other.filed and share_a_stray_attribute(claim.finding, other.finding)
+    )
+    if claim.filed or claim.doubt or not issues:
+        return claim
+    return Claim(claim.finding, None, Match("possible", issues, "that issue is about the same attribute"))
 
 
 def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -> Claim:

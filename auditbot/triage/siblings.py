@@ -22,6 +22,11 @@ def sets_of_siblings(findings: Iterable[Finding]) -> list[list[Finding]]:
     return sets
 
 
+def share_a_stray_attribute(a: Finding, b: Finding) -> bool:
+    """Tell whether both come from one attribute that `.to()` leaves behind, wherever they then fail."""
+    return bool(_stray_attribute(a)) and _stray_attribute(a) == _stray_attribute(b)
+
+
 def _are_siblings(a: Finding, b: Finding) -> bool:
     if (a.kind, a.family) != (b.kind, b.family) or not (a.culprit and b.culprit) or a.culprit == b.culprit:
         return False
@@ -29,7 +34,7 @@ def _are_siblings(a: Finding, b: Finding) -> bool:
         return bool(a.aten_op) and _kernel(a) == _kernel(b)
     are_twins = _DIMENSIONS.sub("", a.culprit) == _DIMENSIONS.sub("", b.culprit)
     is_copied = len(_line(a)) >= _MIN_COPIED_LINE and _line(a) == _line(b)
-    return are_twins or is_copied or _take_the_same_edit(a, b)
+    return are_twins or is_copied or share_a_stray_attribute(a, b) or _take_the_same_edit(a, b)
 
 
 def _take_the_same_edit(a: Finding, b: Finding) -> bool:
@@ -59,6 +64,11 @@ def _line(finding: Finding) -> str:
     fault = finding.evidence.fault if finding.evidence else None
     line = fault.culprit.source.strip() if fault and fault.culprit else ""
     return line if len(line) >= _MIN_LINE else ""
+
+
+def _stray_attribute(finding: Finding) -> tuple[str, str, str | None] | None:
+    stray = finding.evidence.stray if finding.evidence else None
+    return (finding.kind, stray.frame.function, stray.name) if stray and stray.how == "kept" else None
 
 
 def _keeps_a_cpu_tensor(finding: Finding) -> bool:

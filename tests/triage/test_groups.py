@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from auditbot.records.explanations import Stray
 from auditbot.triage.siblings import sets_of_siblings
 from tests.support.github.sweeps import bug
 
@@ -12,6 +13,13 @@ def keeping(name, method="forward"):
     found = bug(name, culprit=f"{name}.{method}")
     fault = replace(found.evidence.fault, tensors={"self.angle": "cpu"})
     return replace(found, evidence=replace(found.evidence, fault=fault))
+
+
+def using(name, attribute, how="kept"):
+    """An op that fails in a method of its own, on a tensor from another class."""
+    found = bug(name, culprit=f"{name}.{name.lower()}")
+    origin = bug("Holder", culprit="Holder.__init__").evidence.fault.culprit
+    return replace(found, evidence=replace(found.evidence, stray=Stray(origin, how, attribute)))
 
 
 def calling(name, kernel):
@@ -28,6 +36,9 @@ THREE = ROTATE, SCALE, SHEAR = sorted(map(keeping, ("Rotate", "Scale", "Shear"))
         (ROTATE, replace(SCALE, culprit="kornia.other:Scale.forward"), 2),
         (ROTATE, keeping("Other", "log"), 2),
         (bug("A"), bug("B"), 2),
+        (using("A", "self.data"), using("B", "self.data"), 1),
+        (using("A", "self.data"), using("B", "self.other"), 2),
+        (using("A", None, "made"), using("B", None, "made"), 2),
         (bug("A", culprit="_blur"), bug("B", culprit="_blur3d"), 1),
         (bug("A", culprit="_blur"), bug("B", culprit="_blur3d", kind="crash"), 2),
         (calling("A", "aten::eigh.values"), calling("B", "aten::eigh"), 1),
@@ -61,6 +72,15 @@ def test_issues_that_were_filed_one_by_one_stay_so_and_close(story):
     assert story.sweep(ROTATE, SCALE) == ["none", "none"]
     story.sweep(SCALE, passing=[ROTATE])
     assert [issue.state for issue in story.issues] == ["closed", "open"]
+
+
+def test_another_user_of_a_filed_attribute_is_held_until_that_issue_is_fixed(story):
+    filed, later = using("A", "self.data"), using("B", "self.data")
+    story.configure(close_after=1)
+    story.sweep(filed)
+    assert sorted(story.sweep(filed, later)) == ["hold", "none"]
+    assert "the same attribute" in story.tracker.body
+    assert sorted(story.sweep(later, passing=[filed])) == ["close", "create"]
 
 
 @pytest.mark.parametrize("fate", ["withdrawn", "deleted", "renamed"])
