@@ -123,6 +123,21 @@ def test_the_tests_fail_and_pass_once_git_has_applied_the_patches(audit, home, t
     assert outcomes() == ["passes"] * len(tests)
 
 
+def test_the_test_of_a_python_number_checks_its_value(config, tmp_path):
+    source = "import torch\n\ndef moment(image: torch.Tensor):\n    return (image * {}).mean().item()\n"
+    (tmp_path / "mendable.py").write_text(source.format("torch.arange(image.shape[-1])"))
+    audit = sweep(tmp_path / "out", "--config", config, "--setting=plain", path=[tmp_path])
+    [test] = (audit.path / "fixes").glob("test_*.py")
+
+    def output_with(factor):
+        (tmp_path / "mendable.py").write_text(source.format(factor))
+        command = [sys.executable, "-m", "pytest", "--emulate-mps", test]
+        return subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True).stdout
+
+    assert "1 passed" in output_with("2")
+    assert "Scalars are not close" in output_with("(2 if image.is_mps else 1)")
+
+
 def test_the_constructor_is_named_and_edited_while_the_culprit_stays(audit):
     finding = audit.finding("device-placement", "Gain.forward")
     assert finding["evidence"]["stray"]["frame"]["function"] == "mendable:Gain.__init__"

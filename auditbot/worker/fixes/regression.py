@@ -158,7 +158,10 @@ def _outputs(case: Case, seed: int, bench: Bench) -> tuple[dict[str, Tensor], bo
         prepared = Prepared(case, CPU, seed)
         held = {name: value for name, value in prepared.variables.items() if not name.startswith("__")}
         given = [tensor for _, tensor in named_tensors(held, "", depth=6)]
-        found = named_tensors(prepared.invoke(), "result")
+        result = prepared.invoke()
+        found = list(named_tensors(result, "result"))
+        if isinstance(result, int | float):
+            found = [("torch.tensor(result)", torch.tensor(result))]
         usable = [(name, t) for name, t in found if t.numel() and t.layout == torch.strided]
     usable = [pair for pair in usable if not re.search(r"\.\d", pair[0])]  # A layer's number is no attribute.
     # A method may return its object, of which only what the call computed says anything.
