@@ -8,6 +8,7 @@ MAMBA ?= $(firstword $(shell command -v micromamba || command -v mamba || comman
 
 BIN := .venv/bin
 OLD_KORNIA := .venv/kornia-0.8.3
+RECENT_KORNIA := .venv/kornia-0.9.2
 LINTERS := .venv/linters
 NEWEST := .venv/newest
 WITH_OLD_KORNIA := AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)"
@@ -22,9 +23,9 @@ triage: .venv/installed
 	$(BIN)/auditbot triage --dry-run $(ARGS)
 
 # Tests start hundreds of processes, and where Python may not cache bytecode each would compile it all.
-test: .venv/dev | $(OLD_KORNIA)
+test: .venv/dev | $(OLD_KORNIA) $(RECENT_KORNIA)
 	$(BIN)/python -m compileall -q auditbot
-	$(WITH_OLD_KORNIA) $(BIN)/$(PYTEST)
+	$(WITH_OLD_KORNIA) AUDITBOT_TEST_RECENT_KORNIA="$(CURDIR)/$(RECENT_KORNIA)" $(BIN)/$(PYTEST)
 
 test-newest: | $(NEWEST) $(OLD_KORNIA)
 	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,$(TOUCH_TORCH))
@@ -56,9 +57,9 @@ pins: .venv/dev
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
 	touch $@
 
-# A release with known faults, for the tests to find them in.
-$(OLD_KORNIA): | .venv/installed
-	$(BIN)/pip install --quiet --no-deps --target $@ kornia==0.8.3
+# Releases with known faults, for the tests to find them in. The newest may have fixed any of them.
+.venv/kornia-%: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ kornia==$*
 
 $(NEWEST): | .venv/dev
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@

@@ -26,6 +26,13 @@ def old_kornia():
     return Path(folder).absolute()
 
 
+def recent_kornia():
+    folder = os.environ.get("AUDITBOT_TEST_RECENT_KORNIA")
+    if not folder:
+        pytest.skip("needs kornia 0.9.2, which `make test` installs")
+    return Path(folder).absolute()
+
+
 # Tests of a missing kernel use channel_shuffle, which MPS lacks in torch 2.13 to 2.16.
 SHUFFLE_IS_MISSING = support("channel_shuffle")[0] == "missing"
 needs_a_missing_kernel = pytest.mark.skipif(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sweeping import old_kornia, selecting, short_names, sweep
+from tests.support.sweeping import old_kornia, recent_kornia, selecting, short_names, sweep
 
 FAIL_ON_CUDA = [
     entry["op"]
@@ -93,9 +93,11 @@ def test_what_was_fixed_is_gone(tmp_path):
     assert [f for f in new.findings if not f["evidence"].get("suspect")] == []
 
 
-def test_faults_in_settings_are_found_in_the_newest_release(tmp_path):
+def test_faults_in_settings_are_found_in_a_recent_release(tmp_path):
     ops = selecting("SIFTFeatureScaleSpace", "laf_to_boundary_points")
-    audit = sweep(tmp_path, *ops, "--setting", "autocast", "--setting", "channels_last")
+    audit = sweep(
+        tmp_path, *ops, "--setting", "autocast", "--setting", "channels_last", path=[recent_kornia()]
+    )
     assert {(*short_names(f), *f["settings"]) for f in audit.findings} == {
         ("SIFTFeatureScaleSpace", "autocast"),
         ("laf_to_boundary_points", "channels_last"),
