@@ -52,7 +52,9 @@ def contract_before_gathering(site: Site) -> Proposals:
     if site.value_of(dim) % site.args[0].dim() == site.args[0].dim() - count - 1:
         summed, picks = product[2], atom(index)
         every_pair = f'torch.einsum("...y{summed},...z{summed}->...yz", {_promoted(site, rows, product[1])})'
-        gathered = f"{every_pair}[..., {picks}, torch.arange(len({picks}), device={picks}.device)]"
+        # By flat positions, since TorchScript cannot index with tensors after `...`.
+        positions = f"{picks} * len({picks}) + torch.arange(len({picks}), device={picks}.device)"
+        gathered = f"{every_pair}.flatten(-2).index_select(-1, {positions})"
         yield "Contract first, then gather from the small result", gathered
 
 

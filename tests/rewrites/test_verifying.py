@@ -1,5 +1,9 @@
 """No rewrite is shown unless it was checked."""
 
+import shutil
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -81,6 +85,13 @@ def test_the_waste_in_mkd_is_found_with_a_contraction_and_is_gone_later(tmp_path
     assert len(contractions) == 2
     assert {gain["device_type"] for fix in contractions for gain in fix["gains"]} == {"cpu"}
     assert sweep(tmp_path / "new", *only_mkd).findings == []
+
+    # kornia's own tests script this module.
+    scripts = "import kornia, torch; torch.jit.script(kornia.feature.mkd.ExplicitSpacialEncoding())"
+    for number, fix in enumerate(contractions):
+        copy = shutil.copytree(old_kornia(), tmp_path / f"copy{number}")
+        subprocess.run(["git", "apply"], input=fix["rewrite"]["diff"] + "\n", text=True, cwd=copy, check=True)
+        subprocess.run([sys.executable, "-c", scripts], cwd=copy, check=True)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
