@@ -67,6 +67,8 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
     ("device-placement", (r"\.is_mps\(\)|be (an )?MPS (tensor|layout)|is not (on the )?MPS",)),
     ("device-placement", (r"type \(torch\.\w+Tensor\)", r"type \((MPS\w+Type|torch\.(cuda|mps)\.\w+)\)")),
     ("unsupported-dtype", (r"not implemented for '\w+'|function state object for|undefined type",)),
+    # torch's operators swallow a TypeError, such as MPS's refusal of float64, and Python then says this.
+    ("unsupported-dtype", (r"unsupported operand type.*'(Tensor|Parameter)' and '(Tensor|Parameter)'",)),
     ("unsupported-dtype", (_NOT_PYTHONS, _DTYPE, _REFUSAL, r"^(?!.*\bsizes?\b)")),
     ("missing-op", (_NOT_PYTHONS, f"{_REFUSAL}|currently supported|{_LIMIT}")),
     ("device-placement", (r"\bcpu\b", r"\b(mps|cuda):\d")),

@@ -71,7 +71,7 @@ def _adopt(finding: Finding, orphans: list[Filed], audit: Audit, board: Board) -
     issues = [
         filed
         for filed in alike
-        if filed.state.error == error_gist(finding.error) and not _outgrows(finding, filed)
+        if _has_same_error(filed, finding) and not _outgrows(finding, filed)
         # A finding that the tracker already lists was seen beside the issue, so it is another one.
         if row is None or filed.issue.reference in row.issues or filed.status == "withdrawn"
     ]
@@ -120,7 +120,7 @@ def _may_be_reworded(filed: Filed, finding: Finding, audit: Audit) -> bool:
     """Each device and each torch words an error in its own way, and an issue keeps only one wording."""
     state, lane = filed.state, audit.lane_of(finding)
     in_other_words = filed.status == "withdrawn" or (lane in state.history and lane != state.shown.lane)
-    return in_other_words and state.error != error_gist(finding.error)
+    return in_other_words and not _has_same_error(filed, finding)
 
 
 def _gone_about(finding: Finding, audit: Audit, board: Board) -> FiledRow | None:
@@ -149,8 +149,16 @@ def _unreadable_about(finding: Finding, audit: Audit, board: Board) -> list[Issu
 
 def _is_alike(filed: Filed, finding: Finding) -> bool:
     overlap = filed.state.subjects & {*finding.subjects, *finding.aliases}
-    same_sort = (filed.state.kind, filed.state.family) == (finding.kind, finding.family)
+    # `crash` is the kind of any error that no rule knows, so a later release may give it a better one.
+    is_known_now = filed.state.kind == "crash" and _has_same_error(filed, finding)
+    same_sort = (filed.state.kind == finding.kind or is_known_now) and filed.state.family == finding.family
     return finding.owner == "library" and same_sort and bool(overlap)
+
+
+def _has_same_error(filed: Filed, finding: Finding) -> bool:
+    """The errors in older issues name the emulator's class, where a Mac's say `Tensor`."""
+    stored, found = filed.state.error, error_gist(finding.error)
+    return stored.replace("DeviceTensor", "Tensor") == found.replace("DeviceTensor", "Tensor")
 
 
 def _claim(finding: Finding, issues: list[Filed]) -> Claim:

@@ -1,6 +1,7 @@
 """The emulator's rules, on real torch."""
 
 import copy
+import operator
 import pickle
 import warnings
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from auditbot.devices.emulated import kernels
 from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.protocol.error_kinds import classify_error
 from tests.support.sweeping import needs_a_missing_kernel
 
 
@@ -121,6 +123,16 @@ def test_the_table_is_read_by_whole_keys_and_through_delegates():
 def test_a_library_that_picks_the_best_device_gets_mps():
     assert kornia.core.utils.get_cuda_or_mps_device_if_available().type == "mps"
     assert torch.accelerator.current_accelerator().type == "mps"
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_operator_that_would_give_float64_is_a_fault_of_the_dtype(name, order):
+    operands = [on_device(1)[0], torch.tensor(2.0, dtype=torch.float64)]
+    with pytest.raises(TypeError) as raised:
+        getattr(operator, name)(*operands[::order])
+    assert "DeviceTensor" not in str(raised.value)
+    assert classify_error(raised.value) == "unsupported-dtype"
 
 
 def test_quantiles_need_no_float64():

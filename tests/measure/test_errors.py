@@ -58,6 +58,7 @@ def test_the_kind_does_not_hang_on_a_trailing_hint(sample, separator):
     [
         ("TypeError: unsupported operand type(s) for *: 'NoneType' and 'float'", "crash"),
         ("TypeError: 'NoneType' object does not support item assignment", "crash"),
+        ("TypeError: unsupported operand type(s) for *: 'NoneType' and 'Tensor'", "crash"),
         ("UnsupportedOperation: not writable", "crash"),
         ("ShapeError: 3D input is not supported", "crash"),
         ("RuntimeError: [enforce fail at inline_container.cc:672] . unexpected pos 64 vs 0", Reason.MACHINE),

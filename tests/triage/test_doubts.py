@@ -19,6 +19,21 @@ def test_a_rename_that_another_lane_shows_first_is_not_filed_twice(story):
     assert (story.decision.match, len(story.issues)) == ("own", 1)
 
 
+def test_a_crash_that_a_later_release_gives_a_better_kind_keeps_its_issue_and_closes_it(story):
+    error = "TypeError: unsupported operand type(s) for /: 'Tensor' and '{}'"
+    story.sweep(bug("RandomShear", kind="crash", error=error.format("DeviceTensor")))
+    known = bug("RandomShear", kind="unsupported-dtype", error=error.format("Tensor"))
+    assert story.sweep(known) == ["update"]
+    for _ in range(3):
+        story.sweep(passing=[known])
+    assert [issue.state for issue in story.issues] == ["closed"]
+
+
+def test_a_crash_with_another_error_is_another_issue(story):
+    story.sweep(bug("RandomShear", kind="crash", error="IndexError: index out of range"))
+    assert "create" in story.sweep(SHEAR)
+
+
 def test_a_withdrawn_finding_is_held_when_its_culprit_and_its_error_both_change(story):
     story.sweep(SHEAR)
     story.issue.close("not_planned")

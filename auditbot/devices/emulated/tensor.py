@@ -125,6 +125,9 @@ class DeviceTensor(Tensor):
         return rebuild, (self.values_on_cpu, self.requires_grad)
 
 
+DeviceTensor.__name__ = "Tensor"  # Python's errors name the class, and should read as on a Mac.
+
+
 def rebuild(values: Tensor, requires_grad: bool) -> Tensor:
     return DeviceTensor(values).requires_grad_(requires_grad)
 
