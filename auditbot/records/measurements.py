@@ -93,6 +93,7 @@ class Counts(Record, kw_only=True):
     aten_calls: int  # views and calls on the host too
     launches: int  # aten calls on the device that are not views
     syncs: int
+    upload_syncs: int = 0  # those of the syncs that copy something from the CPU
     tiny: int  # syncs, and calls on the device or the host whose tensors are all tiny
     written_bytes: int  # the arithmetic of convolutions and products counts as bytes too
     peak_bytes: int = 0  # an estimate of the memory in use at one time

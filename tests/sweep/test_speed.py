@@ -94,6 +94,9 @@ def test_the_emulator_estimates_a_loop_of_uploads_and_names_a_known_slow_kernel(
 def uploads(image):
     return [torch.tensor([1.0, row], device=image.device) for row in range(image.shape[-2])][0]
 
+def reads(image):
+    return [image[..., row, 0].sum().item() for row in range(image.shape[-2])][0]
+
 def middle(image):
     return image.median(1).values
 """
@@ -107,6 +110,8 @@ def middle(image):
     drafts = "".join(path.read_text() for path in (audit.path / "drafts").iterdir())
     assert "`uploads` spends an estimated 334 ms on launches and syncs" in drafts
     assert "within 2.9" in drafts
+    assert "1,024 of the 1,024 syncs are uploads" in drafts
+    assert drafts.count("syncs are uploads") == drafts.count("Do the work of the loop in one") == 1
     assert "`middle` may be slow on MPS, by an estimated 4.8" in drafts
 
 

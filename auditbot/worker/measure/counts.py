@@ -110,7 +110,7 @@ class _Tally:
         self._tiny_elements = bench.config.launch_bound.tiny_elements
         self._min_waste_bytes = bench.config.explain.min_waste_mb * MB
         self._infers_syncs = not bench.device.reports_syncs
-        self.aten_calls = 0
+        self.aten_calls = self.upload_syncs = 0
         self.largest_reduced: Waste | None = None
         self.upload: Upload | None = None  # the first
         self._computed_on_host: dict[int, Frame | None] = {}  # by storage, each large tensor's first line
@@ -213,6 +213,7 @@ class _Tally:
             aten_calls=self.aten_calls,
             launches=launches,
             syncs=syncs,
+            upload_syncs=min(self.upload_syncs, syncs),
             tiny=self._total.tiny,
             written_bytes=self._total.written_bytes,
             peak_bytes=self.work.peak_bytes,
@@ -265,9 +266,12 @@ class _Calls(aten.Watcher):
             if aten.does_work(op):
                 self._tally.add_host_call(tensors)
             return result
-        self._tally.infer_syncs(waits(op, args, kwargs, result))
+        does_wait = waits(op, args, kwargs, result)
+        self._tally.infer_syncs(does_wait)
         if not is_transfer(op, args, result):
             self._tally.add_launch(op, tensors, written)
+        elif does_wait and not all(tensor.is_cpu for tensor in outputs):
+            self._tally.upload_syncs += 1
         return result
 
 
