@@ -63,6 +63,14 @@ def tell_the_factory(scope: Scope, mismatch: Mismatch) -> Repairs:
             yield f"Give `{name}` its `{keyword}=`", edits
 
 
+def move_what_is_drawn(scope: Scope, mismatch: Mismatch) -> Repairs:
+    """Move random numbers once they are drawn. With `device=`, a seed would give other numbers."""
+    made = scope.running
+    if isinstance(made, ast.Call) and (device := mismatch.source_in(scope, made.lineno)):
+        summary = f"Move what `{ast.unparse(made.func)}` draws to `{device}`, which keeps a seed's numbers"
+        yield summary, [after(made, f".to({device})")]
+
+
 def _last_argument(call: ast.Call) -> ast.expr | ast.keyword:
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     return max(arguments, key=lambda node: (node.lineno, node.col_offset))

@@ -138,6 +138,14 @@ def test_the_test_of_a_python_number_checks_its_value(config, tmp_path):
     assert "Scalars are not close" in output_with("(2 if image.is_mps else 1)")
 
 
+def test_a_patch_keeps_the_numbers_that_a_seed_gave(config, tmp_path):
+    source = "import torch\n\ndef noise(image: torch.Tensor):\n    return torch.rand(image.shape[-1])\n"
+    (tmp_path / "mendable.py").write_text(source)
+    audit = sweep(tmp_path / "out", "--config", config, "--setting=plain", path=[tmp_path])
+    [fix] = audit.finding("device-placement", "noise")["evidence"]["fixes"]
+    assert "+    return torch.rand(image.shape[-1]).to(image.device)" in fix["rewrite"]["diff"]
+
+
 def test_the_constructor_is_named_and_edited_while_the_culprit_stays(audit):
     finding = audit.finding("device-placement", "Gain.forward")
     assert finding["evidence"]["stray"]["frame"]["function"] == "mendable:Gain.__init__"

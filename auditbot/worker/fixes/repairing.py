@@ -56,6 +56,7 @@ class _Lineage(aten.Watcher):
         self._kept: list[Tensor] = []  # so that no address is used twice
         self._parents: dict[int, set[int]] = {}
         self.began: dict[int, list[Scope]] = {}  # innermost first
+        self.drawn: set[int] = set()  # those of them that began as random numbers
         self.refused: list[Tensor] = []  # the arguments of the last call, if it raised
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -70,6 +71,8 @@ class _Lineage(aten.Watcher):
             if not parents:
                 frames = self._source.live_frames()[: -_NEAREST - 1 : -1]
                 self.began.setdefault(storage_of(output), list(map(Scope.of, frames)))
+                if aten.is_random(op, kwargs):
+                    self.drawn.add(storage_of(output))
         return result
 
     def ancestors(self, tensors: Iterable[Tensor]) -> set[int]:
@@ -155,9 +158,15 @@ class _Failure:
                 yield stray, scope, repairs.move_argument(scope, name, self._mismatch)
 
     def _made(self) -> Iterator[tuple[Stray, Scope, Repairs]]:
-        stacks = (scopes for storage, scopes in self._lineage.began.items() if storage in self._ancestors)
+        began = {each: scopes for each, scopes in self._lineage.began.items() if each in self._ancestors}
         # By place, since a loop makes many tensors. The last that was made is the nearest to the error.
-        by_place = {tuple((s.code, s.instruction) for s in scopes): scopes for scopes in stacks if scopes}
-        for scopes in list(by_place.values())[: -_NEAREST - 1 : -1]:
+        by_place = {
+            tuple((s.code, s.instruction) for s in began[each]): each for each in began if began[each]
+        }
+        for storage in list(by_place.values())[: -_NEAREST - 1 : -1]:
+            scopes = began[storage]
             stray = Stray(self._source.frame_of(scopes[0].code, scopes[0].line), "made")
-            yield from ((stray, scope, repairs.tell_the_factory(scope, self._mismatch)) for scope in scopes)
+            # If the op raises nothing, its users already get these numbers from their seeds.
+            keeps_numbers = storage in self._lineage.drawn and not self.scopes
+            repair = repairs.move_what_is_drawn if keeps_numbers else repairs.tell_the_factory
+            yield from ((stray, scope, repair(scope, self._mismatch)) for scope in scopes)
