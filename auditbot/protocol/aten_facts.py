@@ -57,7 +57,7 @@ SOLVERS = {
     *("linalg_cholesky_ex", "linalg_lu", "linalg_lu_factor_ex", "linalg_lu_solve", "lu_unpack"),
     *("linalg_ldl_factor_ex", "linalg_ldl_solve", "_linalg_det", "_linalg_slogdet"),
 }
-# Into integers, they may round either way.
+# They compute values between given ones. With an integer dtype, a device may round those up or down.
 INTERPOLATING = {
     *("linspace", "logspace", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
     *("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
