@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 # More options for `make triage`, such as --select '*draw_line'.
 ARGS ?=
-# Installs actionlint and shellcheck, which their makers do not publish for pip.
+# Installs what pip cannot: actionlint, shellcheck, and the Python that CI uses.
 MAMBA ?= $(firstword $(shell command -v micromamba || command -v mamba || command -v conda))
 
 BIN := .venv/bin
@@ -11,11 +11,14 @@ OLD_KORNIA := .venv/kornia-0.8.3
 RECENT_KORNIA := .venv/kornia-0.9.2
 LINTERS := .venv/linters
 NEWEST := .venv/newest
+CI_PYTHON := .venv/python
+FROM_CONDA_FORGE = $(or $(MAMBA),$(error $@ needs micromamba, mamba or conda. Install one, or name it: make MAMBA=PATH)) \
+	create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge
 WITH_OLD_KORNIA := AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)"
 PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # The tests that depend most on torch's release. Running all of them twice would take CI too long.
-TOUCH_TORCH := catalog devices measure plugin $(addprefix replay/test_,judging.py known_bugs.py recording.py) \
-	rewrites/test_patches.py $(addprefix sweep/test_,missing_kernels.py planted_faults.py settings.py)
+TOUCH_TORCH := catalog measure plugin $(addprefix devices/test_,emulated.py emulated_state.py opinfo.py) \
+	$(addprefix replay/test_,judging.py recording.py) $(addprefix sweep/test_,missing_kernels.py planted_faults.py settings.py)
 
 .PHONY: triage test test-newest lint lint-actions pins
 
@@ -66,6 +69,7 @@ $(NEWEST): | .venv/dev
 	$(BIN)/uv pip install --quiet --python $@ --editable . expecttest hypothesis pytest pytest-xdist || { rm -r $@; exit 1; }
 
 $(LINTERS): | .venv/installed
-	$(if $(MAMBA),,$(error lint-actions needs micromamba, mamba or conda. Install one, or name it: make MAMBA=PATH))
-	$(MAMBA) create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge \
-		actionlint=1.7.12 shellcheck=0.11.0
+	$(FROM_CONDA_FORGE) actionlint=1.7.12 shellcheck=0.11.0
+
+$(CI_PYTHON):
+	$(FROM_CONDA_FORGE) python=3.11

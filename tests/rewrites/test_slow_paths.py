@@ -25,6 +25,7 @@ def audit(tmp_path_factory):
         "m1_costs:M1",
         timing={"min_samples": 1, "max_samples": 1, "cpu_threads": 1, "warm_ms": 0},
         explain={"costliest": 0},
+        catalog={"max_variants": 0},  # Only the call that scales is timed.
     )
     return sweep(
         folder / "out",
