@@ -18,7 +18,7 @@ WITH_OLD_KORNIA := AUDITBOT_TEST_OLD_KORNIA="$(CURDIR)/$(OLD_KORNIA)"
 PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # The tests that depend most on torch's release. Running all of them twice would take CI too long.
 TOUCH_TORCH := catalog measure plugin $(addprefix devices/test_,emulated.py emulated_state.py opinfo.py) \
-	$(addprefix replay/test_,judging.py recording.py) $(addprefix sweep/test_,missing_kernels.py planted_faults.py settings.py)
+	$(addprefix replay/test_,judging.py recording.py) $(addprefix sweep/test_,missing_kernels.py settings.py)
 
 .PHONY: triage test test-newest lint lint-actions pins
 
