@@ -12,10 +12,10 @@ FAIL_ON_CUDA = [
     entry["op"]
     for entry in json.loads((Path(__file__).parent.parent / "data" / "cuda-failures-0.8.3.json").read_text())
 ]
-POLICIES = {"RandAugment", "TrivialAugment"}
+POLICIES = {"AutoAugment", "RandAugment", "TrivialAugment"}
 LAUNCH_BOUND = {
     *("draw_line", "RandomRain", "RandomCrop", "HausdorffERLoss"),
-    *("KMeans", "equalize_clahe", "jpeg_codec_differentiable"),
+    *("KMeans", "equalize_clahe", "ScaleSpaceDetector", "jpeg_codec_differentiable"),
 }
 HEALTHY = {"gaussian_blur2d", "sobel", "rgb_to_hsv", "rgb_to_grayscale", "warp_affine"}
 FIXED = {
