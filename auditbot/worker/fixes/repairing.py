@@ -158,13 +158,13 @@ class _Failure:
                 yield stray, scope, repairs.move_argument(scope, name, self._mismatch)
 
     def _made(self) -> Iterator[tuple[Stray, Scope, Repairs]]:
-        began = {each: scopes for each, scopes in self._lineage.began.items() if each in self._ancestors}
         # By place, since a loop makes many tensors. The last that was made is the nearest to the error.
         by_place = {
-            tuple((s.code, s.instruction) for s in began[each]): each for each in began if began[each]
+            tuple((s.code, s.instruction) for s in scopes): (storage, scopes)
+            for storage, scopes in self._lineage.began.items()
+            if scopes and storage in self._ancestors
         }
-        for storage in list(by_place.values())[: -_NEAREST - 1 : -1]:
-            scopes = began[storage]
+        for storage, scopes in list(by_place.values())[: -_NEAREST - 1 : -1]:
             stray = Stray(self._source.frame_of(scopes[0].code, scopes[0].line), "made")
             # If the op raises nothing, its users already get these numbers from their seeds.
             keeps_numbers = storage in self._lineage.drawn and not self.scopes
