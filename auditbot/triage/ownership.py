@@ -156,7 +156,7 @@ def _is_alike(filed: Filed, finding: Finding) -> bool:
 
 
 def _has_same_error(filed: Filed, finding: Finding) -> bool:
-    """The errors in older issues name the emulator's class, where a Mac's say `Tensor`."""
+    """Compare the errors. Older issues and runs say `DeviceTensor`, the emulator's class, for `Tensor`."""
     stored, found = filed.state.error, error_gist(finding.error)
     return stored.replace("DeviceTensor", "Tensor") == found.replace("DeviceTensor", "Tensor")
 

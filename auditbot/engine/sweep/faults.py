@@ -66,7 +66,7 @@ def fault_symptoms(
         for symptom in _symptoms(op, case, fault, showed_it):
             why = why_only_listed(fault, op, on, is_option=case.call in options)
             if symptom.owner == "library" and not fault.minor and why:
-                # Only the evidence says minor. The id stays, so it still matches an issue filed before.
+                # Make it a tracker line but keep its id, so that an issue filed for it still matches.
                 evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
                 symptom = replace(symptom, evidence=evidence, tracker_only=True)
             yield symptom
