@@ -1,12 +1,13 @@
 """Issues that releases filed for real findings. Never change their files.
 
-v1.json is from bc6eb1c, for kornia 0.8.3. v1-settings.json is for the run of that name, with its
-tracker; the torch versions that one issue names as its cause are made up.
+v1.json is from bc6eb1c, for kornia 0.8.3. The others are for the runs of their names, and hold the
+tracker too. In v1-settings.json, the torch versions that one issue names as its cause are made up.
 """
 
 import json
 from pathlib import Path
 
+import pytest
 from msgspec.structs import replace
 
 from auditbot.records.runs import Sweep
@@ -48,19 +49,22 @@ def test_they_are_not_filed_again_and_close_once_kornia_is_fixed(story, tmp_path
     assert {issue.title: issue.state for issue in story.issues} == {issue.title: "closed" for issue in filed}
 
 
-def test_those_with_settings_siblings_and_a_cause_are_not_filed_again_and_close(story, tmp_path):
+@pytest.mark.parametrize(
+    ("release", "count", "kept"), [("v1-settings", 2, "2.12.0"), ("v1-uploads", 3, "8,193 syncs")]
+)
+def test_later_ones_are_not_filed_again_and_close(story, tmp_path, release, count, kept):
     story.configure(predicted=True, max_new=10)
-    for issue in json.loads((DATA / "released-issues" / "v1-settings.json").read_text("utf-8")):
+    for issue in json.loads((DATA / "released-issues" / f"{release}.json").read_text("utf-8")):
         story.world.add(issue["title"], issue["body"], author=BOT)
-    filed, tracker, run = story.issues, story.tracker, folder.read_sweep(DATA / "released" / "v1-settings")
+    filed, tracker, run = story.issues, story.tracker, folder.read_sweep(DATA / "released" / release)
 
     def triage(name, findings, measurements):
         sweep = Sweep(replace(run.run, id=name), measurements, findings)
         return story.triage(save(sweep, tmp_path / name))
 
     assert triage("again", run.findings, run.measurements).warnings == ()
-    assert (story.issues, story.tracker, len(filed)) == (filed, tracker, 2)
-    assert sum("2.12.0" in issue.body for issue in filed) == 1
+    assert (story.issues, story.tracker, len(filed)) == (filed, tracker, count)
+    assert sum(kept in issue.body for issue in filed) == 1
 
     clean = tuple(replace(m, outcome="pass", faults=()) if m.faults else m for m in run.measurements)
     for week in range(3):

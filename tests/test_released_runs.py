@@ -3,6 +3,7 @@
 v1-emulated is `auditbot triage --dry-run --device emulated-mps` on three ops of kornia 0.8.3.
 v1-cuda holds times: it is a sweep of kornia 0.8.3 on an H100, cut down to two ops.
 v1-settings is that dry run on four ops of kornia 0.9.2. It has settings, patches and siblings.
+v1-uploads is that dry run on three more. It has uploads from the CPU, and a launch-bound op.
 """
 
 import json
