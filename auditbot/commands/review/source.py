@@ -85,9 +85,8 @@ class Package:
             if used.name.encode() in source:
                 is_in_scope = file == used.file or b"import *" in source
                 for name, node in _parts_of(source):
-                    if _imported(node, file) == used.function or _names(
-                        node, used.name, is_in_scope=is_in_scope
-                    ):
+                    is_named = used.name in _names(node, in_scope=is_in_scope)
+                    if is_named or _imported(node, file) == used.function:
                         yield ChangedPart(file, name)
 
     def _nodes(self, change: ChangedPart) -> list[ast.stmt]:
@@ -180,7 +179,11 @@ def _imported(node: ast.stmt, file: str) -> str | None:
     return f"{'.'.join(filter(None, (*package, node.module)))}:{node.names[0].name}"
 
 
-def _names(node: ast.stmt, name: str, *, is_in_scope: bool) -> bool:
-    """Tell whether code has the name as an attribute, or by itself where it is in scope."""
-    fields = ("attr", "id") if is_in_scope else ("attr",)
-    return any(getattr(inner, field, None) == name for inner in ast.walk(node) for field in fields)
+@functools.cache
+def _names(node: ast.stmt, *, in_scope: bool) -> frozenset[str]:
+    """Return the attributes that code names, and with `in_scope` the names that stand by themselves.
+
+    It is cached because a large change asks about the same code thousands of times.
+    """
+    fields = ("attr", "id") if in_scope else ("attr",)
+    return frozenset(getattr(inner, field, "") for inner in ast.walk(node) for field in fields)
