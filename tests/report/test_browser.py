@@ -105,3 +105,12 @@ def test_a_phone_needs_no_sideways_scrolling_and_dark_is_dark(visit):
     light = page.evaluate(red)
     page.emulate_media(color_scheme="dark")
     assert page.evaluate(red) < 64 < 192 < light
+
+
+def test_on_a_phone_a_changed_line_fills_the_width_beside_its_sign(visit):
+    page = visit(samples.run(f"        {'name' * 20}"))
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+    line = page.locator(".added", has_text="name").first
+    first_row = line.evaluate("line => line.getClientRects()[0].width")
+    assert first_row > 0.85 * line.evaluate("line => line.closest('pre').clientWidth")
