@@ -179,7 +179,7 @@ def _imported(node: ast.stmt, file: str) -> str | None:
     return f"{'.'.join(filter(None, (*package, node.module)))}:{node.names[0].name}"
 
 
-@functools.cache
+@functools.lru_cache(maxsize=32768)
 def _names(node: ast.stmt, *, in_scope: bool) -> frozenset[str]:
     """Return the attributes that code names, and with `in_scope` the names that stand by themselves.
 
