@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from auditbot.config import load_config
-from auditbot.github.issue_files import read_issues
+from auditbot.github.issues import read_issues
 from auditbot.reading import read_json
 from auditbot.records.findings import Finding, FindingsFile
 from auditbot.records.issues import Issue

@@ -16,7 +16,7 @@ from datetime import datetime
 from pathlib import Path
 
 from auditbot.config import load_config
-from auditbot.github.issue_files import read_issues
+from auditbot.github.issues import read_issues
 from auditbot.records.issues import Issue, Match
 from auditbot.runs.folder import read_findings
 from auditbot.triage.matching import Matcher

@@ -15,8 +15,8 @@ import click
 
 from auditbot.commands.replay import run_replay
 from auditbot.config import load_config
-from auditbot.config.overrides import SweepRequest
-from auditbot.engine.replay.suite import recording_command
+from auditbot.config.loading import SweepRequest
+from auditbot.engine.suite import recording_command
 from auditbot.protocol.recording import SETTINGS_VARIABLE, read_calls
 from auditbot.runs.folder import read_run
 

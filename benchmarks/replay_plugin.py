@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from auditbot.protocol.isolation import refuse_other_hosts
-from auditbot.worker.core.aten import Watcher
+from auditbot.worker.aten import Watcher
 
 
 class Counter(Watcher):

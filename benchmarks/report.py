@@ -18,11 +18,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from auditbot.commands.triage.command import run_triage
-from auditbot.commands.triage.request import TriageRequest
+from auditbot.commands.triage import TriageRequest, run_triage
 from auditbot.config import load_config
 from auditbot.records.runs import Sweep
-from auditbot.render.report.page import render_report
+from auditbot.render.report import render_report
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.loading import read_runs

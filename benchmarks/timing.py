@@ -15,7 +15,7 @@ from auditbot.config import load_config
 from auditbot.protocol.isolation import refuse_network
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.runs.folder import read_journal, read_run
-from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
+from auditbot.worker.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.measure.timing import time_case
 from auditbot.worker.session import open_device
 

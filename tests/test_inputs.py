@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from auditbot.config import load_config
 from auditbot.errors import InputError
-from auditbot.github.issue_files import read_issues
+from auditbot.github.issues import read_issues
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from tests.support.github import sweeps

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from auditbot.config import load_config
-from auditbot.github.issue_files import read_issues
+from auditbot.github.issues import read_issues
 from auditbot.records.base import MB
 from auditbot.records.issues import Issue
 from auditbot.render.templates import Templates

@@ -11,13 +11,8 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 
-from auditbot.config import load_config
-from auditbot.engine.pool.journal import key_of
-from auditbot.engine.running import config_digest
-from auditbot.protocol.messages import Probe
-from auditbot.records.findings import fingerprint
+from auditbot.records.causes import Cause
 from auditbot.runs import folder
 from tests.support.github.story import story
 
@@ -45,7 +40,11 @@ def lost(old, new, where=""):
 @RUNS
 def test_every_value_is_still_read(run):
     """Unknown keys are ignored, so a field that was renamed would otherwise go unnoticed."""
-    lines = map(json.loads, (run / folder.JOURNAL).read_bytes().splitlines())
+    lines = list(map(json.loads, (run / folder.JOURNAL).read_bytes().splitlines()))
+    for line in lines:  # The outcome now says what the flag did. Only a running sweep read `accepted`.
+        line.pop("accepted", None)
+        if not line.pop("values_checked", False) and (line["step"], line["outcome"]) == ("probe", "pass"):
+            line["outcome"] = "unknown"
     files = {
         "run": written(run, folder.RUN),
         "findings": written(run, folder.FINDINGS)["findings"],
@@ -58,7 +57,7 @@ def test_every_value_is_still_read(run):
 def test_its_findings_would_get_the_same_ids_today(run):
     findings = folder.read_sweep(run).findings
     assert findings
-    assert all(f.id == fingerprint("kornia", f.kind, f.owner, f.culprit, f.family) for f in findings)
+    assert all(f.id == Cause.of_finding(f).id("kornia") for f in findings)
 
 
 @RUNS
@@ -70,16 +69,15 @@ def test_triage_plans_drafts_and_reports_it(story, run):
     report = (story.out / "report.html").read_text("utf-8")
     findings = folder.read_sweep(run).findings
     shared = {d["finding"] for d in then if "shares one issue" in d["reason"]}
-    drafted = [f for f in findings if f.id not in shared and not (f.tracker_only and f.family)]
+    drafted = [f for f in findings if f.id not in shared and not (f.minor and f.family)]
     assert all(finding.repro.strip() in drafts for finding in drafted)
     assert report.count('id="finding-') == len(findings)
 
 
-def test_an_interrupted_run_can_still_be_resumed():
-    """--resume needs the digest of the config, and the keys of finished jobs, to be what they were."""
-    assert config_digest(replace(load_config(), device="emulated-mps")) == "47116f0e37640289"
-    probes = [
-        m for m in folder.read_journal(RELEASED / "v1-emulated") if m.step == "probe" and not m.confirms
-    ]
-    assert probes
-    assert all(m.key == key_of(Probe(m.case, 3 if m.case.random else 1), confirms=False) for m in probes)
+@RUNS
+def test_a_pass_whose_values_were_not_compared_is_read_as_unknown(run):
+    lines = {line["key"]: line for line in map(json.loads, (run / folder.JOURNAL).read_bytes().splitlines())}
+    for measurement in folder.read_sweep(run).measurements:
+        line = lines[measurement.key]
+        if line["step"] == "probe" and line["outcome"] == "pass":
+            assert measurement.outcome == ("pass" if line.get("values_checked") else "unknown")

@@ -6,8 +6,7 @@ from pathlib import Path
 from auditbot.action.results import JobResults, downloaded_runs, publish, split_finished, with_replays
 from auditbot.action.runner import Workspace
 from auditbot.commands.compare import compare_folders
-from auditbot.commands.triage.command import run_triage
-from auditbot.commands.triage.request import TriageRequest
+from auditbot.commands.triage import TriageRequest, run_triage
 from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
 from auditbot.records.runs import Run

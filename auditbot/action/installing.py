@@ -11,7 +11,7 @@ from auditbot.action import runner
 from auditbot.action.inputs import VERSION, is_nightly
 from auditbot.action.programs import ACTION_ROOT, run
 from auditbot.errors import AuditError
-from auditbot.github.torch_index import nightly_index
+from auditbot.github.torch_builds import nightly_index
 from auditbot.runs.ordering import nightly_date
 
 _MAX_NIGHTLY_DAYS = 3

@@ -4,13 +4,11 @@ from contextlib import closing
 
 from auditbot.action import runner
 from auditbot.action.runner import Workspace
-from auditbot.commands.bisect.nightlies import APPLE_SILICON, list_nightlies
+from auditbot.commands.bisect.lines import APPLE_SILICON, list_nightlies
 from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
-from auditbot.github.access import check_authors, check_repository
-from auditbot.github.client import Client
-from auditbot.github.credentials import NO_TOKEN, find_credentials
-from auditbot.github.reading import listing
+from auditbot.github.client import NO_TOKEN, Client, check_authors, check_repository, find_credentials
+from auditbot.github.issues import listing
 from auditbot.render.markdown import code
 from auditbot.runs.ordering import lane_name, version
 from auditbot.triage.board import Known, Tracker, read_board

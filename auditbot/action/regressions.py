@@ -14,11 +14,11 @@ from auditbot.action import remembering, runner
 from auditbot.action.programs import environment_of_programs
 from auditbot.action.runner import Workspace
 from auditbot.commands.bisect.command import bisect_finding
-from auditbot.commands.bisect.ends import CommitEnds, Ends, TorchEnds
+from auditbot.commands.bisect.lines import CommitEnds, Ends, TorchEnds
 from auditbot.config import Config
 from auditbot.errors import AuditError
-from auditbot.records.bisections import Bisection
-from auditbot.records.findings import Cause, Finding
+from auditbot.records.changes import Bisection
+from auditbot.records.findings import Bisected, Finding
 from auditbot.records.kinds import KINDS
 from auditbot.records.runs import Sweep
 from auditbot.render.wording import short_name
@@ -73,14 +73,14 @@ class _Regressions:
     checkout: Path
     python: Path
 
-    def to_bisect(self, causes: Mapping[str, Cause]) -> list[Finding]:
+    def to_bisect(self, causes: Mapping[str, Bisected]) -> list[Finding]:
         """Return the new errors, and after them those that an earlier sweep narrowed only to a range."""
         commits = {sweep.run.environment.commit for sweep in (self.last, self.sweep) if sweep}
         new = self._since_baseline | (self._since_last if len(commits - {None}) == 2 else set())
         due = (f for f in self.sweep.findings if (not causes[f.id].exact if f.id in causes else f.id in new))
         return sorted(due, key=lambda finding: (finding.id in causes, not finding.merits_issue))
 
-    def ends(self, finding: Finding, so_far: Cause | None) -> Ends:
+    def ends(self, finding: Finding, so_far: Bisected | None) -> Ends:
         now = self.sweep.run.environment
         if so_far:
             kind = CommitEnds if so_far.over == "commits" else TorchEnds
@@ -115,11 +115,11 @@ def _torch_of(sweep: Sweep) -> str:
     return str(version(sweep.run.environment.torch_version))
 
 
-def _cause(bisection: Bisection) -> Cause:
+def _cause(bisection: Bisection) -> Bisected:
     if bisection.change != "appears":
         raise AuditError("It showed at the old end and not at the new one, so it may be flaky.")
     in_torch = bisection.torch_commits
-    return Cause(
+    return Bisected(
         op=bisection.op,
         over=bisection.over,
         last_good=bisection.last_old,

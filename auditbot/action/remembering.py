@@ -10,7 +10,7 @@ from pathlib import Path
 
 from auditbot.action.inputs import Inputs, is_nightly
 from auditbot.errors import InputError
-from auditbot.records.digests import digest
+from auditbot.records.base import digest
 from auditbot.records.runs import Sweep
 from auditbot.runs import folder
 

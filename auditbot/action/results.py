@@ -9,10 +9,10 @@ from markupsafe import Markup
 
 from auditbot.action import runner
 from auditbot.action.runner import REPLAY
-from auditbot.commands.triage.command import TriageResult
+from auditbot.commands.triage import TriageResult
 from auditbot.errors import InputError
 from auditbot.records.runs import Sweep
-from auditbot.render.comparison import render_within
+from auditbot.render.summaries import render_within
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.comparison import Comparison

@@ -15,9 +15,9 @@ from auditbot.commands.checkouts import Repository
 from auditbot.config import load_config
 from auditbot.errors import AuditError
 from auditbot.reading import read_json, read_text
+from auditbot.records.changes import ReviewFile
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS
-from auditbot.records.reviews import ReviewFile
 from auditbot.render.wording import headline, short_name
 from auditbot.runs import folder
 from auditbot.runs.comparison import ComparisonFile

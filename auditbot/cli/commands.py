@@ -15,7 +15,7 @@ from auditbot.cli.options import (
     setting_option,
     sweep_options,
 )
-from auditbot.config.overrides import SweepRequest
+from auditbot.config.loading import SweepRequest
 from auditbot.records.cases import Setting
 
 _PATH = click.Path(path_type=Path)
@@ -43,8 +43,7 @@ def triage(
     out: Path,
 ) -> None:
     """Turn findings into issues. Sweeps first, unless given --run or --findings."""
-    from auditbot.commands.triage.command import run_triage
-    from auditbot.commands.triage.request import TriageRequest
+    from auditbot.commands.triage import TriageRequest, run_triage
     from auditbot.config import load_config
 
     triage_request = TriageRequest(
@@ -59,8 +58,7 @@ def triage(
 @out_option
 def sweep(request: SweepRequest, config_path: Path | None, out: Path) -> None:
     """Measure the library's public ops on a device, and write a run folder."""
-    from auditbot.commands.reporting import measure_and_report
-    from auditbot.commands.sweep import run_sweep
+    from auditbot.commands.sweep import measure_and_report, run_sweep
     from auditbot.config import load_config
 
     config = load_config(config_path)
@@ -86,7 +84,7 @@ def replay(
 ) -> None:
     """Run a test suite on the CPU, and repeat each distinct kernel call on a device."""
     from auditbot.commands.replay import run_replay
-    from auditbot.commands.reporting import measure_and_report
+    from auditbot.commands.sweep import measure_and_report
     from auditbot.config import load_config
 
     request = SweepRequest(device=device, library=library, budget_s=budget_s, resume=resume)
@@ -111,9 +109,7 @@ def check(
 
     The exit status is 1 while a finding remains, or if outputs or gradients differ from --against.
     """
-    from auditbot.commands.check.command import check_ops, exit_status
-    from auditbot.commands.check.naming import library_of
-    from auditbot.commands.check.text import describe
+    from auditbot.commands.check import check_ops, describe, exit_status, library_of
     from auditbot.config import load_config
     from auditbot.terminal import say
 
@@ -153,7 +149,7 @@ def review(
     It compares with the commit at which the branch left BASE_REF, by default the main branch.
     The exit status is 1 if a finding is new.
     """
-    from auditbot.commands.review.command import run_review
+    from auditbot.commands.review import run_review
     from auditbot.config import load_config
 
     request = SweepRequest(device=device, library=library, budget_s=budget_s)
@@ -187,10 +183,10 @@ def bisect(
     For a library that no longer imports, OP is the library's name.
     """
     from auditbot.commands.bisect.command import bisect_op
-    from auditbot.commands.bisect.ends import ends_from
-    from auditbot.commands.check.naming import library_of
+    from auditbot.commands.bisect.lines import ends_from
+    from auditbot.commands.check import library_of
     from auditbot.config import load_config
-    from auditbot.config.overrides import with_request
+    from auditbot.config.loading import with_request
 
     ends, config = ends_from(old, new, old_torch, new_torch), load_config(config_path)
     request = SweepRequest(device=device, library=library_of([op], config.library))
@@ -219,6 +215,6 @@ def compare(old: Path, new: Path, config_path: Path | None, out: Path) -> None:
 @config_option
 def doctor(device: str | None, config_path: Path | None) -> None:
     """Check that this machine can sweep and file, and say how to mend what it cannot."""
-    from auditbot.commands.doctor.command import run_doctor
+    from auditbot.commands.doctor import run_doctor
 
     raise SystemExit(run_doctor(device, config_path))

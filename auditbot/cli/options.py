@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from auditbot.config.overrides import SweepRequest
+from auditbot.config.loading import SweepRequest
 from auditbot.records.cases import SETTINGS, Setting
 
 Command = Callable[..., None]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from auditbot.config import Config
 from auditbot.config.schema import Accepted
-from auditbot.render.comparison import render_comparison
+from auditbot.render.summaries import render_comparison
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.comparison import Comparison, compare_sweeps

@@ -9,19 +9,18 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.config.overrides import SweepRequest
+from auditbot.config.loading import SweepRequest
 from auditbot.engine.findings import as_findings
-from auditbot.engine.pool.pool import Pool
-from auditbot.engine.replay.stages import ReplayStages, as_symptoms
-from auditbot.engine.replay.suite import LOG, log_ending, record_suite, require_pytest, was_cut_off
-from auditbot.engine.replay.variants import narrowed
-from auditbot.engine.running import Runner, opened
+from auditbot.engine.pool import Pool
+from auditbot.engine.replay import ReplayStages, as_symptoms
+from auditbot.engine.runner import Runner, opened
+from auditbot.engine.suite import LOG, log_ending, record_suite, require_pytest, was_cut_off
+from auditbot.engine.variants import narrowed
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol.recording import read_calls, read_tally
-from auditbot.records.calls import RecordedCall
-from auditbot.records.digests import unordered_digest
+from auditbot.records.base import unordered_digest
 from auditbot.records.findings import Finding
-from auditbot.records.replays import ReplayTotals
+from auditbot.records.replays import RecordedCall, ReplayTotals
 from auditbot.records.runs import Options, Run, Sweep
 from auditbot.runs import folder
 from auditbot.terminal import note
@@ -50,7 +49,7 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
             folder.write_json(out / folder.RUN, run)
 
         def stages(run: Run, pool: Pool) -> tuple[Run, list[Finding]]:
-            replaying, ops = ReplayStages(calls, recording, pool, config), runner.survey.ops
+            replaying, ops = ReplayStages(calls, recording, pool, config), runner.side.survey.ops
             causes = [as_symptoms(*cause, ops) for cause in replaying.run(run.launch_cost)]
             assert run.replay
             totals = replaying.with_outcomes(run.replay)
@@ -85,7 +84,7 @@ def _recorded(run: Run, recording: Path, runner: Runner) -> tuple[Run, list[Reco
             f"The replay is partial: after {tally.tests} of {tally.collected} tests, {stopped}. "
             f"{folder.RECORDING}/{LOG} has its output."
         )
-    if tally.library_root and Path(tally.library_root).resolve() != Path(runner.library_root).resolve():
+    if tally.library_root and Path(tally.library_root).resolve() != runner.side.library_root.resolve():
         notes.append(
             f"The tests imported another copy of {library} than the one whose version this run names. "
             "Put their checkout on PYTHONPATH."

@@ -1,24 +1,33 @@
 """`auditbot sweep`: from the user's options to a run folder."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.config.overrides import SweepRequest, with_request
-from auditbot.engine.pool.pool import Pool
-from auditbot.engine.pool.process import ImportFailed
-from auditbot.engine.running import Runner, config_digest, opened
-from auditbot.engine.sweep.broken_import import sweep_of_broken_import
-from auditbot.engine.sweep.known_calls import poorer_calls, read_known_calls, write_known_calls
-from auditbot.engine.sweep.selection import choose, failed_recipes, unmatched_names, with_totals
-from auditbot.engine.sweep.stages import SweepStages
-from auditbot.errors import AuditError
-from auditbot.records.cases import Op
-from auditbot.records.findings import Finding
-from auditbot.records.runs import Options, OpTotals, Run, Sweep
+from auditbot.config.loading import SweepRequest, with_request
+from auditbot.engine.findings import Symptom, as_findings
+from auditbot.engine.known_calls import poorer_calls, read_known_calls, write_known_calls
+from auditbot.engine.pool import Pool
+from auditbot.engine.process import ImportFailed
+from auditbot.engine.runner import Runner, config_digest, opened, own_digest, sweep_id
+from auditbot.engine.selection import choose, failed_recipes, unmatched_names, with_totals
+from auditbot.engine.sides import Side
+from auditbot.engine.sweep import SweepStages
+from auditbot.errors import AuditError, InputError
+from auditbot.protocol.messages import BrokenImport
+from auditbot.records.cases import Case, Op, Placement, Shape
+from auditbot.records.findings import Evidence, Finding, Sighting
+from auditbot.records.runs import Environment, Options, OpTotals, Run, Sweep
+from auditbot.render.report import write_report
+from auditbot.render.selftest import rehearsed_templates
+from auditbot.render.summaries import print_findings
 from auditbot.runs import folder
-from auditbot.terminal import note
+from auditbot.runs.audit import Audit
+from auditbot.terminal import note, say
 
 
 def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
@@ -62,13 +71,13 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
 
 
 def _new_run(runner: Runner) -> tuple[Run, list[Op]]:
-    config, request, survey = runner.config, runner.request, runner.survey
+    config, request, survey = runner.config, runner.request, runner.side.survey
     options = Options(
         select=tuple(sorted(set(request.select))),
         shard=request.shard,
         settings=request.settings,
         timeout_s=config.sweep.timeout_s,
-        config_digest=config_digest(config, runner.library_root),
+        config_digest=config_digest(config, runner.side.library_root),
     )
     ops, left_out = choose(survey.ops, options, config.for_library(config.library).skip)
     notes = [f"{module} cannot be imported: {error}" for module, error in survey.broken_modules.items()]
@@ -91,3 +100,72 @@ def _report(run: Run, ops: list[Op], out: Path) -> None:
     if not run.ops.exercised and not is_empty_shard:
         first = f" For {ops[0].name}: {run.skipped[ops[0].name]}." if ops else ""
         raise AuditError(f"No op ran on the device.{first} {out / folder.RUN} has the reason for each op.")
+
+
+def sweep_of_broken_import(how: BrokenImport, config: Config, out: Path) -> Sweep | None:
+    """Return a finished sweep if the import worked before, and fails again in a fresh process."""
+    on, fault, now = how.environment, how.fault, datetime.now(UTC)
+    config = replace(config, device=on.device)
+    before = _last_import(on.library, out, now)
+    if not before or not fault.culprit or not _fails_again(config):
+        return None
+    case = Case(
+        op=on.library,
+        placement=Placement.FUNCTION,
+        shape=Shape.BASE,
+        imports=f"import torch\nimport {on.library}",
+        setup="",
+        invocation=on.library,
+    )
+    worked = f"{on.library} {before.library_version} with torch {before.torch_version}"
+    symptom = Symptom(
+        kind="crash",
+        culprit=fault.culprit.function,
+        location=fault.culprit.location,
+        case=case,
+        evidence=Evidence(
+            op=case.op, placement=case.placement, shape=case.shape, fault=fault, imported=worked
+        ),
+        sightings=(Sighting.of(case, "catalog"),),
+    )
+    options = Options(timeout_s=config.sweep.timeout_s, config_digest=config_digest(config))
+    run = Run(
+        written_by=own_digest(),
+        id=sweep_id(on, options, now),
+        started=now,
+        finished=now,
+        environment=on,
+        options=options,
+        ops=OpTotals(0, 0, 0),
+        broken_modules={on.library: fault.error},
+        notes=(f"{on.library} cannot be imported, so no op ran. The import worked in {worked}.",),
+    )
+    return Sweep(run, (), tuple(as_findings([[symptom]], (), on)))
+
+
+def _last_import(library: str, out: Path, now: datetime) -> Environment | None:
+    """Look at the Action's baseline, then at earlier sweeps into the folder."""
+    seen = []
+    for place in (out / folder.BASELINE, out, out / folder.PREVIOUS):
+        with suppress(InputError):
+            seen += [run.environment for run in [folder.read_run(place)] if run.ops.public]
+    seen += filter(None, [read_known_calls(out, now).imported_in])
+    return next((environment for environment in seen if environment.library == library), None)
+
+
+def _fails_again(config: Config) -> bool:
+    try:
+        Side(config).close()
+    except ImportFailed:
+        return True
+    return False
+
+
+def measure_and_report(measure: Callable[[], Sweep], config: Config, out: Path) -> None:
+    templates = rehearsed_templates(config.filing)  # A broken template must not cost a sweep.
+    audit = Audit.from_sweep(measure()).accepting(config.accepted)
+    for text in audit.notes:
+        note(f"Note: {text}")
+    print_findings(audit.findings)
+    say(f"The report is {write_report(audit, templates, out)}")
+    say(f"The run is in {out}. For issue drafts: auditbot triage --dry-run --run {out}")

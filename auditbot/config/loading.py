@@ -1,15 +1,18 @@
-"""Merges a user's config over the shipped one, and names the key that is wrong."""
+"""Makes one config of the defaults, the user's file and the command line's options."""
 
 import ast
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import msgspec
+from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from auditbot.config.schema import Accepted, Config
 from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_yaml
+from auditbot.records.cases import Setting
 from auditbot.records.kinds import KINDS
 
 MAX_EXPRESSION_CHARACTERS = 10_000
@@ -163,3 +166,32 @@ def shipped(name: str) -> Path:
     """Return `config.yaml` or `templates`: inside the package in a wheel, beside it in a checkout."""
     packaged = _PACKAGE / name
     return packaged if packaged.exists() else _PACKAGE.parent / name
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    """What was left out comes from the config."""
+
+    device: str | None = None
+    library: str | None = None
+    select: tuple[str, ...] = ()
+    settings: tuple[Setting, ...] = ()  # empty for all of them
+    timeout_s: float | None = None
+    budget_s: float | None = None
+    shard: tuple[int, int] | None = None
+    resume: bool = False
+
+
+def with_request(config: Config, request: SweepRequest) -> Config:
+    device = request.device or config.device
+    device = device if device in config.devices else device.lower()
+    names = ["auto", *config.devices]
+    if device not in names:
+        raise InputError(
+            f"There is no device {device!r}.{did_you_mean(device, names)} Use one of {', '.join(names)}."
+        )
+    library = request.library or config.library
+    if not all(part.isidentifier() for part in library.split(".")):
+        raise InputError(f"The library {library!r} is no import name. For a checkout, put it on PYTHONPATH.")
+    sweep = replace(config.sweep, timeout_s=request.timeout_s or config.sweep.timeout_s)
+    return replace(config, device=device, library=library, sweep=sweep)

@@ -4,9 +4,10 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 
-from auditbot.records.base import Owner, Record
+from auditbot.records.base import Owner, Record, error_gist
 from auditbot.records.cases import FAMILIES, Case, Op, Placement
-from auditbot.records.findings import Evidence, Finding, Sighting, fingerprint
+from auditbot.records.causes import Cause
+from auditbot.records.findings import Evidence, Finding, Sighting
 from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Fault
 from auditbot.records.runs import Environment
@@ -59,20 +60,25 @@ class Symptom(Record, kw_only=True):
     case: Case  # the one that a reproducer would show
     evidence: Evidence
     sightings: tuple[Sighting, ...]
-    tracker_only: bool = False
+    minor: bool = False
     rests_on_timing: bool = False
 
     @property
     def family(self) -> str:
         return self.sightings[0].family
 
+    @property
+    def cause(self) -> Cause:
+        fault, ops = self.evidence.fault, frozenset([self.evidence.op])
+        error = error_gist(fault.error if fault else None)
+        return Cause(self.kind, self.owner, self.culprit, self.family, ops, error, fault)
+
 
 def by_cause(symptoms: Iterable[Symptom]) -> list[list[Symptom]]:
     """Group symptoms by cause, with one for each op and the best one to show first."""
-    groups: dict[tuple[str, ...], dict[str, Symptom]] = defaultdict(dict)
+    groups: dict[Cause, dict[str, Symptom]] = defaultdict(dict)
     for symptom in sorted(symptoms, key=_fitness_to_show):
-        cause = (symptom.kind, symptom.owner, symptom.culprit, symptom.family)
-        groups[cause].setdefault(symptom.evidence.op, symptom)
+        groups[symptom.cause].setdefault(symptom.evidence.op, symptom)
     return [list(groups[cause].values()) for cause in sorted(groups)]
 
 
@@ -80,7 +86,7 @@ def _fitness_to_show(symptom: Symptom) -> tuple[bool | int | str, ...]:
     case, fault = symptom.case, symptom.evidence.fault
     is_culprit_itself = symptom.culprit.partition(":")[2].partition(".")[0] == case.op.rpartition(".")[2]
     return (
-        symptom.tracker_only,
+        symptom.minor,
         symptom.rests_on_timing,
         bool(fault and fault.inputs),  # The call's own input is the more convincing.
         case.placement not in (Placement.FUNCTION, Placement.TO, Placement.INPUTS),
@@ -101,9 +107,7 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
         subjects = sorted(symptom.evidence.op for symptom in symptoms)
         sightings = sorted({sighting for symptom in symptoms for sighting in symptom.sightings})
         return Finding(
-            id=fingerprint(
-                on.library.partition(".")[0], shown.kind, shown.owner, shown.culprit, shown.family
-            ),
+            id=shown.cause.id(on.library),
             kind=shown.kind,
             owner=shown.owner,
             device=on.device_type,
@@ -115,7 +119,7 @@ def as_findings(causes: Iterable[list[Symptom]], ops: Iterable[Op], on: Environm
             repro=_reproducer(shown, on.device_type),
             culprit=shown.culprit,
             aliases=tuple(alias for subject in subjects for alias in aliases.get(subject, ())),
-            tracker_only=shown.tracker_only,
+            minor=shown.minor,
             rests_on_timing=shown.rests_on_timing,
             sightings=tuple(sightings),
             settings=tuple(name for name in FAMILIES if any(seen.setting == name for seen in sightings)),

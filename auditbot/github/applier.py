@@ -14,11 +14,9 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.errors import InputError
-from auditbot.github.access import how_to_list
-from auditbot.github.client import GONE, Client, GitHubError
-from auditbot.github.reading import is_by, to_issue
-from auditbot.records.issues import Issue
-from auditbot.records.plan import TrackerChange, Write
+from auditbot.github.client import GONE, Client, GitHubError, how_to_list
+from auditbot.github.issues import is_by, to_issue
+from auditbot.records.issues import Issue, TrackerChange, Write
 from auditbot.records.state import TrackerState
 from auditbot.render.issues import MAX_BODY, NoRoom, Renderer, is_unchanged
 from auditbot.triage import markers

@@ -1,21 +1,81 @@
-"""Requests through PyGithub, with its retries off: by default it sends a create again after a 502.
+"""The token, and requests through PyGithub.
 
-Its objects are not used either, since reading a key that a listing lacks costs a request each.
+Its retries are off, since by default it sends a create again after a 502. Its objects are not used
+either, since reading a key that a listing lacks costs a request each.
 """
 
 import json
 import math
+import os
+import re
+import shutil
+import subprocess
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from github import Auth, Github
 
 from auditbot.config.schema import GitHubConfig
-from auditbot.errors import AuditError
-from auditbot.github.credentials import Credentials
+from auditbot.errors import AuditError, InputError
+from auditbot.records.issues import Issue, is_app
+from auditbot.triage import markers
+from auditbot.triage.board import is_listed
+
+NO_TOKEN = "there is no token. Set GH_TOKEN or GITHUB_TOKEN, or run `gh auth login`"
+_PUBLIC_API = "https://api.github.com"
+_GH_TIMEOUT_S = 10
+
+
+@dataclass(frozen=True)
+class Credentials:
+    api_url: str
+    token: str = field(repr=False)
+
+
+def find_credentials() -> Credentials | None:
+    for source in ("GH_TOKEN", "GITHUB_TOKEN", "gh auth token"):
+        token = (_ask_gh() if source.startswith("gh") else os.environ.get(source, "")).strip()
+        if not token:
+            continue
+        if not re.fullmatch(r"[!-~]+", token):
+            raise InputError(f"{source} holds spaces or other characters that no token has. Set it again.")
+        return Credentials(api_url(), token)
+    return None
+
+
+def api_url() -> str:
+    url = os.environ.get("GITHUB_API_URL", "").strip().rstrip("/") or _PUBLIC_API
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
+            return url
+    except ValueError:
+        pass
+    raise InputError(f"GITHUB_API_URL is no address of an API. Write it like {_PUBLIC_API}, or unset it.")
+
+
+def _ask_gh() -> str:
+    if (gh := shutil.which("gh")) is None:
+        return ""
+    # Left to itself, gh gives its default host's token, whichever host is about to get it.
+    host = urlsplit(api_url()).netloc.removeprefix("api.")
+    try:
+        done = subprocess.run(
+            [gh, "auth", "token"],
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            timeout=_GH_TIMEOUT_S,
+            env=os.environ | {"GH_HOST": host},
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.decode(errors="replace") if done.returncode == 0 else ""
+
 
 PAGE_SIZE = 100
 GONE = (301, 404, 410)  # An issue was transferred or deleted.
@@ -213,3 +273,61 @@ def _path(url: str) -> str:
 
 def _not_github(path: str) -> GitHubError:
     return GitHubError(f"The reply for {path} is not GitHub's. Check GITHUB_API_URL and any proxy. {_AGAIN}")
+
+
+def login_of(client: Client) -> str | None:
+    """Return None for an App's or an Action's token, which may not ask. Its first create shows its name."""
+    try:
+        return str(client.get("/user").get("login"))
+    except GitHubError as error:
+        if error.status == 403 and not isinstance(error, RateLimited):
+            return None
+        raise
+
+
+def check_login(client: Client, logins: Sequence[str]) -> None:
+    """The bot finds its issues by their author, so under another name it would file them all again."""
+    if (login := login_of(client)) and not is_listed(login, logins):
+        raise InputError(
+            f"The token belongs to {login}, so nothing was written. {how_to_list(login, logins)}"
+        )
+
+
+def check_authors(issues: Iterable[Issue], logins: Sequence[str]) -> None:
+    """An unlisted App learns its name from a create, and would otherwise make another at every run."""
+    marked = [issue for issue in issues if not issue.is_pull_request and markers.key_of(issue.body)]
+    strays = Counter(
+        issue.author
+        for issue in marked
+        if issue.state == "open" and is_app(issue.author) and not is_listed(issue.author, logins)
+    )
+    # Beside the bot's own issues, a single one may be another App's copy of one of them.
+    allowed = 1 if any(is_listed(issue.author, logins) for issue in marked) else 0
+    for login, count in strays.items():
+        if count > allowed:
+            raise InputError(
+                f"{login} has filed auditbot's issues here, so nothing was written. "
+                f"If that is not this bot, close them. {how_to_list(login, logins)}"
+            )
+
+
+def how_to_list(login: str, logins: Sequence[str]) -> str:
+    return (
+        "The bot trusts only the issues of github.logins. To write under this name, add to your config:\n"
+        f"github: {{logins: {json.dumps([*logins, login])}}}"
+    )
+
+
+def check_repository(client: Client, repository: str) -> str:
+    """Return the address of the repository's web page."""
+    found = client.get(f"/repos/{repository}")
+    name = str(found.get("full_name", repository))
+    if name.lower() != repository.lower():
+        raise GitHubError(f"{repository} has moved to {name}. Give that name to --repo.")
+    if found.get("has_issues") is False:
+        raise GitHubError(
+            f"Issues are disabled in {repository}. Enable them in its settings, or change --repo."
+        )
+    if found.get("archived"):
+        raise GitHubError(f"{repository} is archived. Unarchive it, or change --repo.")
+    return str(found.get("html_url", ""))

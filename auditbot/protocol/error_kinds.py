@@ -9,7 +9,7 @@ import traceback
 from typing import Literal
 
 from auditbot.records.kinds import Kind
-from auditbot.records.reasons import Reason
+from auditbot.records.verdicts import Reason
 
 MAX_ERROR_CHARACTERS = 2000
 

@@ -1,13 +1,20 @@
-"""What a worker may see and reach: few variables, no token, no network."""
+"""What a worker may see, reach and use: few variables, no token, no network, and a share of the machine."""
 
+import ctypes
+import functools
 import os
 import re
+import shutil
 import site
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from auditbot.config import Config
+from auditbot.records.base import GB
 
 _PASSED = (
     *("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "USER", "LOGNAME", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE"),
@@ -36,12 +43,12 @@ _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname
 _THIS_HOST = (None, "", "localhost", "127.0.0.1", "::1")
 
 
-def worker_environment(config: Config, scratch: Path, first_on_path: Path | None = None) -> dict[str, str]:
+def worker_environment(config: Config, scratch: Path) -> dict[str, str]:
     names = (*_PASSED, *(name for name in config.workers.pass_variables if not _SECRET.search(name)))
     variables = {name: os.environ[name] for name in names if name in os.environ} | _FIXED
     if config.device != "auto":
         variables |= config.devices[config.device].variables
-    search_path = filter(None, [first_on_path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    search_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     variables["PYTHONPATH"] = os.pathsep.join(str(Path(part).absolute()) for part in search_path)
     # With a home of its own, a worker neither finds the user's credentials and weights nor leaves files.
     return variables | {"HOME": str(scratch), "TMPDIR": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
@@ -78,3 +85,46 @@ def refuse_network(refusal: type[BaseException]) -> None:
             raise refusal("needs the network, as for model weights, and workers have none")
 
     sys.addaudithook(on_event)
+
+
+# macOS's `rusage_info_v0` as 64-bit words, and the place of `ri_phys_footprint` among them.
+_RUSAGE_WORDS, _FOOTPRINT = 12, 9
+_CS_DARWIN_USER_TEMP_DIR = 65537
+
+
+def worker_count(config: Config) -> int:
+    device = config.devices[config.device]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    fitting = int(psutil.virtual_memory().total / (device.memory_gb * GB))
+    return config.workers.count or max(1, min(cores, fitting, device.max_workers or cores))
+
+
+def memory_limit(config: Config) -> float:
+    """Return the bytes that one worker may use."""
+    device = config.devices[config.device]
+    if not device.memory_share:
+        return device.memory_gb * GB
+    return min(
+        device.memory_gb * GB, device.memory_share * psutil.virtual_memory().total / worker_count(config)
+    )
+
+
+def footprint(pid: int) -> int:
+    """Return the bytes that a process uses. On macOS its RSS leaves out the GPU's buffers."""
+    if sys.platform == "darwin":
+        usage = (ctypes.c_uint64 * _RUSAGE_WORDS)()
+        if ctypes.CDLL(None).proc_pid_rusage(pid, 0, usage) == 0:
+            return int(usage[_FOOTPRINT])
+    return int(_process(pid).memory_info().rss)
+
+
+_process = functools.lru_cache(maxsize=64)(psutil.Process)
+
+
+def remove_metal_leftovers(pid: int) -> None:
+    """MPSGraph ignores TMPDIR, and a killed process leaves its folders behind."""
+    if sys.platform == "darwin":
+        with suppress(OSError):
+            temporary = os.confstr(_CS_DARWIN_USER_TEMP_DIR)
+            for folder in Path(temporary).glob(f"mpsgraph-{pid}-*") if temporary else ():
+                shutil.rmtree(folder, ignore_errors=True)

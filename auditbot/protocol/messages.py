@@ -4,21 +4,20 @@ from typing import ClassVar
 
 from auditbot.config import Config
 from auditbot.records.base import Record, Step, to_json
-from auditbot.records.calls import AtenCall
 from auditbot.records.cases import Case, Op
 from auditbot.records.explanations import RegressionTest, Rewrite
 from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Counts, Fault, Measurement
-from auditbot.records.reasons import Reason, Unknown
-from auditbot.records.replays import Replayed
+from auditbot.records.replays import AtenCall, Replayed
 from auditbot.records.runs import Environment, LaunchCost
+from auditbot.records.verdicts import Reason, Unknown
 
 # Starts the line that a worker prints of a device that is present but does not work.
 PASSED_OVER = "Passed over "
 
 
 class Message(Record, tag=True):
-    """The class name of a job is part of its key in the journal, so renaming one breaks --resume."""
+    """A line on the socket. Its class name says what it is."""
 
 
 class Start(Message):

@@ -9,8 +9,7 @@ from auditbot.config.schema import ReplayConfig
 from auditbot.errors import InputError
 from auditbot.reading import read_json
 from auditbot.records.base import Record
-from auditbot.records.calls import RecordedCall
-from auditbot.records.replays import Tally
+from auditbot.records.replays import RecordedCall, Tally
 
 CALLS, VALUES, TALLY = ".calls.jsonl", ".values", ".tally.json"
 # Holds the settings for the plugin, which does nothing without it.

@@ -30,8 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
 class _Recording:
     def __init__(self, settings: Settings) -> None:
         # torch is imported this late because a conftest.py may set variables that it reads as it loads.
-        from auditbot.worker.kernels.interception import intercept_composites
-        from auditbot.worker.kernels.recorder import Recorder
+        from auditbot.worker.kernels.recorder import Recorder, intercept_composites
 
         limits, processes = settings.limits, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
         share = replace(

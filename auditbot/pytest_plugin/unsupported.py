@@ -16,7 +16,7 @@ import torch.utils.dlpack
 from auditbot.devices.emulated.tensor import DeviceTensor
 from auditbot.protocol.error_kinds import classify_error, first_line
 from auditbot.pytest_plugin.causes import is_test_code, project_frames
-from auditbot.records.reasons import Reason
+from auditbot.records.verdicts import Reason
 
 _Phase = Literal["collection", "test"]
 

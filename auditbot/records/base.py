@@ -1,6 +1,8 @@
-"""The vocabulary that all records share."""
+"""The vocabulary that all records share, and the digests that tell whether two things are the same."""
 
+import hashlib
 import json
+import re
 from enum import StrEnum
 from typing import Literal, Self, dataclass_transform
 
@@ -57,3 +59,25 @@ def to_json(value: object) -> bytes:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
         return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
+
+
+_MAX_GIST = 200
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def digest(value: object) -> str:
+    return short_hash(to_json(value).decode())
+
+
+def unordered_digest(value: object) -> str:
+    """Return a digest that the order of a mapping's keys does not change."""
+    return short_hash(msgspec.json.encode(value, order="sorted").decode())
+
+
+def error_gist(error: str | None) -> str:
+    """Return an error without the sizes, addresses and times that differ from run to run."""
+    first_line = (error or "").strip().partition("\n")[0][: 2 * _MAX_GIST]
+    return re.sub(r"0x[0-9a-f]+|\d+(\.\d+)?(e[-+]?\d+)?", "N", first_line)[:_MAX_GIST]

@@ -3,8 +3,7 @@
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from auditbot.records.base import Code, Record
-from auditbot.records.digests import digest
+from auditbot.records.base import Code, Record, digest
 
 # Where a call comes from. An "earlier" one showed a finding in an earlier sweep. An "option" is the
 # first call with one argument changed, and a "method" calls another method of the same class.
@@ -65,6 +64,15 @@ FAMILIES = {
     Setting.CHANNELS_LAST: "layout",
 }
 SETTINGS = (Setting.PLAIN, *FAMILIES)
+# A minor fault is a finding of its own, so that an issue closes when only such a one is left.
+MINOR_FAMILIES = {name: f"{name} minor".strip() for name in ("", *FAMILIES.values(), Setting.SIDE_ARGUMENTS)}
+# The name of a call's own input, among the special ones on which a setting also tries it.
+OWN_INPUT = "its own input"
+
+
+def family_of(setting: Setting, *, is_minor: bool) -> str:
+    family = "" if setting == Setting.PLAIN else FAMILIES.get(setting, setting)
+    return MINOR_FAMILIES[family] if is_minor else family
 
 
 class Op(Record):

@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import Literal
 
+from msgspec import field
 from msgspec.structs import replace
 
 from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
 from auditbot.records.cases import FAMILIES, NO_CALL, CallId, Case, Setting
-from auditbot.records.digests import short_hash
 from auditbot.records.explanations import (
     Attribution,
     Fix,
@@ -35,15 +35,16 @@ class Sighting(Record, order=True, omit_defaults=True):
     shape: str
     setting: Setting = Setting.PLAIN
     call: CallId = NO_CALL  # empty in a replay, and in what the first release stored
-    family: str = ""  # that of the finding; see `fingerprint`
+    family: str = ""  # that of the finding; see `Cause`
+    inputs: str = ""  # in a setting, the input that showed it; empty in what earlier releases stored
 
     @classmethod
-    def of(cls, case: Case, step: Step, family: str = "") -> "Sighting":
-        return cls(case.op, step, case.placement, case.shape, case.setting, case.call_id, family)
+    def of(cls, case: Case, step: Step, family: str = "", inputs: str = "") -> "Sighting":
+        return cls(case.op, step, case.placement, case.shape, case.setting, case.call_id, family, inputs)
 
     @property
     def any_call(self) -> "Sighting":
-        return replace(self, call=NO_CALL)
+        return replace(self, call=NO_CALL, inputs="")
 
 
 class ShapeFigures(Record):
@@ -83,7 +84,7 @@ class Evidence(Record, kw_only=True):
     replay: ReplayEvidence | None = None
 
 
-class Cause(Record, kw_only=True, omit_defaults=True):
+class Bisected(Record, kw_only=True, omit_defaults=True):
     """The change with which a finding appeared, by a bisection. Issues store it."""
 
     op: str  # whose call ran at each step
@@ -112,11 +113,11 @@ class Finding(Record, kw_only=True):
     aliases: tuple[str, ...] = ()  # other public names of the subjects
     settings: tuple[Setting, ...] = ()  # those that showed it; empty for the plain call
     audited: datetime | None = None  # the date of the audited code
-    tracker_only: bool = False  # too weak for an issue of its own
-    rests_on_timing: bool = False  # without the times it would be no finding, or tracker_only
+    minor: bool = field(default=False, name="tracker_only")  # it merits a line in the tracker, and no issue
+    rests_on_timing: bool = False  # without the times it would be no finding, or minor
     sightings: tuple[Sighting, ...] = ()
     evidence: Evidence | None = None
-    cause: Cause | None = None  # only the Action's sweep bisects
+    cause: Bisected | None = None  # only the Action's sweep bisects
 
     @property
     def family(self) -> str:
@@ -126,7 +127,7 @@ class Finding(Record, kw_only=True):
 
     @property
     def merits_issue(self) -> bool:
-        return self.owner == "library" and not self.tracker_only
+        return self.owner == "library" and not self.minor
 
 
 class Group(Finding, kw_only=True):
@@ -142,13 +143,3 @@ def member_ids(finding: Finding) -> tuple[str, ...]:
 class FindingsFile(Record, kw_only=True):
     format: int = FORMAT
     findings: tuple[Finding, ...]
-
-
-def fingerprint(library: str, kind: Kind, owner: Owner, culprit: str, family: str = "") -> str:
-    """Return a finding's id: one alphanumeric token, so that a search does not split it.
-
-    `family` is empty for the plain call. It keeps apart what needs different fixes in one function,
-    such as "precision" and "layout". Filed issues store the id. Change what goes in, and every one
-    of them is filed again.
-    """
-    return short_hash("\n".join(filter(None, (library, kind, owner, culprit, family))))

@@ -1,10 +1,12 @@
-"""Issues and pull requests that exist, and how a finding relates to them."""
+"""Issues that exist, how a finding relates to them, and what triage decides to write."""
 
 import re
 from datetime import datetime
 from typing import Literal
 
-from auditbot.records.base import Record
+from auditbot.records.base import FORMAT, Record
+from auditbot.records.findings import Finding
+from auditbot.records.state import IssueState, Row, Stamp, TrackerState
 
 REFERENCE = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)#(\d+)", re.ASCII)  # "kornia/kornia#4415"
 
@@ -48,3 +50,74 @@ class Match(Record):
     kind: MatchKind
     issues: tuple[Issue, ...] = ()  # best first
     reason: str = ""  # one line that a maintainer can check
+
+
+Action = Literal["create", "update", "reopen", "close", "link", "hold", "list", "none"]
+TrackerName = Literal["tracker", "torch-tracker"]
+
+
+class Decision(Record):
+    finding: str
+    match: MatchKind
+    issues: tuple[str, ...]  # best first, as "kornia/kornia#4415"
+    action: Action
+    reason: str
+
+
+class PlanFile(Record, kw_only=True):
+    """`plan.json`."""
+
+    format: int = FORMAT
+    decisions: tuple[Decision, ...]
+    halted: str | None = None
+    problems: tuple[str, ...] = ()
+
+
+class Comment(Record):
+    name: Literal["closed", "removed", "lapsed", "reopened", "still-failing"]
+    occasion: str  # the same however often it is planned, so that it is posted once
+    last_good: Stamp | None = None
+
+
+class Change(Record, kw_only=True):
+    """What happens to one finding's issue."""
+
+    action: Action
+    issue: Issue | None  # None to create it
+    state: IssueState
+    evidence: Finding | None = None  # None keeps the evidence that the issue shows
+    comment: Comment | None = None
+
+    @property
+    def writes(self) -> int:
+        return 2 if self.comment else 1
+
+
+class TrackerChange(Record):
+    name: TrackerName
+    issue: Issue | None
+    state: TrackerState
+    send: bool  # False if it is only drafted
+    to_file: tuple[Row, ...] = ()  # the rows of the planned issues, in case one cannot be created
+
+
+class Plan(Record, kw_only=True):
+    decisions: tuple[Decision, ...]
+    findings: tuple[Finding, ...] = ()  # those that get a draft, with each group in the place of its members
+    changes: tuple[Change, ...]
+    trackers: tuple[TrackerChange, ...]
+    halted: str | None = None  # why nothing is sent
+    # True when so many ops failed with one error that the machine is the likely cause.
+    broken: bool = False
+    problems: tuple[str, ...] = ()
+
+
+class Write(Record, kw_only=True):
+    """A change, rendered as the text that is sent."""
+
+    action: Action
+    key: str  # names the block
+    issue: Issue | None
+    title: str  # sent only on creation
+    block: str
+    comment: str | None = None

@@ -20,21 +20,11 @@ from auditbot.records.explanations import (
     Waste,
 )
 from auditbot.records.kinds import Kind
-from auditbot.records.reasons import Reason, Unknown, code_of_released
 from auditbot.records.replays import Replayed
+from auditbot.records.verdicts import ABOUT_VALUES, Difference, Reason, Unknown, code_of_released
 
 # Why a fault is minor. The parent lifts this one when another op does take that argument.
 NO_SIBLING = "neither its documentation nor a sibling accepts such an argument"
-
-
-class Difference(Record):
-    """How far an output lies from the float64 reference, as largest absolute errors."""
-
-    output: str  # "result[0]"
-    device_error: float | None  # None if the shape, the dtype or the places of NaN differ
-    cpu_error: float  # also with noise on the inputs
-    scale: float  # the reference's largest magnitude
-    wrong_share: float  # of the output's elements
 
 
 class Fault(Record, kw_only=True, omit_defaults=True):
@@ -63,6 +53,16 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     inputs: str | None = None  # "a flat image"; None for the call's own
     reference: Case | None = None
     on_cpu_too: bool = False
+
+    @property
+    def kernel(self) -> str:
+        """Return `aten_op` without its overload, which differs between callers and between releases."""
+        return (self.aten_op or "").partition(".")[0]
+
+    @property
+    def exception(self) -> str:
+        """Return the class of the error, with which Python begins its text."""
+        return self.error.partition(":")[0]
 
     @property
     def ended_the_call(self) -> bool:
@@ -139,11 +139,12 @@ class Timing(Record):
 class Measurement(Record, kw_only=True, omit_defaults=True):
     op: str
     step: Step
-    # `fail` means that it has faults. A count or a timing that was taken is a `pass`:
-    # launch-bound and slow-path are judged over several shapes.
+    # `fail` means that it has faults. A probe is a `pass` only if the whole result was compared.
+    # A count or a timing that was taken is one too: speed is judged over several shapes.
     outcome: Outcome
-    reason: str | None = None  # why it is unknown, for people
-    code: Reason | None = None  # why it is unknown, for programs
+    # Why it is unknown, for people and for programs. A failure has them if a part was not judged.
+    reason: str | None = None
+    code: Reason | None = None
     key: str = ""  # names the job, so that --resume can skip it
     confirms: bool = False  # it repeats an earlier one, in a fresh process
     seconds: float = 0  # that the job took
@@ -155,8 +156,8 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     reaches: dict[str, int] = {}
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()
-    values_checked: bool = False
-    accepted: tuple[str, ...] = ()  # the side arguments that a setting tried without a fault
+    # In a setting, each input that was tried, with why it was not judged, or None if it was.
+    by_input: dict[str, Reason | None] = {}
     counts: Counts | None = None
     timing: Timing | None = None
     attribution: Attribution | None = None
@@ -166,14 +167,19 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     test: RegressionTest | None = None
 
     def __post_init__(self) -> None:
-        if self.reason and not self.code:
-            force_setattr(self, "code", code_of_released(self.reason))
+        if self.outcome == "unknown" and not self.code:
+            force_setattr(self, "code", code_of_released(self.reason or ""))
+
+    @property
+    def detail(self) -> str:
+        """Return what `reason` says beyond its code."""
+        return (self.reason or "").removeprefix(str(Unknown(self.code or Reason.OTHER))).removeprefix(": ")
 
     @property
     def ran_to_its_end(self) -> bool:
-        """Tell whether the device finished the call, whatever is known of its values."""
+        """Tell whether the device finished the call, so that other shapes and settings are worth a try."""
         if self.outcome == "unknown":
-            return self.code in (Reason.NOT_JUDGED, Reason.RANDOM_VALUES)
+            return self.code in ABOUT_VALUES
         return not any(fault.ended_the_call for fault in self.faults)
 
     def as_unknown(self, why: Unknown) -> "Measurement":
@@ -181,9 +187,8 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
 
     def with_faults(self, faults: Sequence[Fault], doubt: Unknown | None = None) -> "Measurement":
         """A fault makes it fail. Without one, a doubt makes it unknown."""
-        if faults:
-            return replace(self, outcome="fail", faults=tuple(faults))
-        return self.as_unknown(doubt) if doubt else self
+        doubted = self.as_unknown(doubt) if doubt else self
+        return replace(doubted, outcome="fail", faults=tuple(faults)) if faults else doubted
 
 
 def calls_of(measurements: Iterable[Measurement]) -> tuple[Call, ...]:

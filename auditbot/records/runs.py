@@ -60,6 +60,8 @@ class OpTotals(Record):
 
 class Run(Record, kw_only=True):
     format: int = FORMAT
+    # A digest of auditbot's own source. Empty in the runs of the first two releases.
+    written_by: str = ""
     id: str  # shared by the shards of one sweep
     started: datetime
     finished: datetime | None = None  # None while it runs, and after an interruption

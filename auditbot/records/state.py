@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from auditbot.records.base import Record
-from auditbot.records.findings import Cause, Sighting
+from auditbot.records.findings import Bisected, Sighting
 from auditbot.records.kinds import Kind
 from auditbot.records.runs import LaunchCost, OpTotals, SettingsTable
 
@@ -81,7 +81,7 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     rank: Rank
     history: History
     shown: Shown
-    cause: Cause | None = None
+    cause: Bisected | None = None
     filed_by: str | None = None  # the sweep whose filing.max_new it used; None after a tick
     closed: Stamp | None = None  # the sweep at which the bot closed it
     lapsed: bool = False  # the bot closed it because no lane that saw it is swept any more
@@ -119,7 +119,7 @@ class Row(Record, kw_only=True, omit_defaults=True):
     # The start of the last sweep that ran all its searches in torch's repository. The year 1 if only
     # some have run, and None if none has.
     searched: datetime | None = None
-    cause: Cause | None = None
+    cause: Bisected | None = None
 
 
 class FiledRow(Record, kw_only=True, omit_defaults=True):

@@ -1,8 +1,11 @@
-"""Findings, trackers and comments as the text that is posted, within GitHub's size limit."""
+"""Findings, trackers and comments as the text that is posted or drafted, within GitHub's size limit."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from markupsafe import Markup
 from msgspec.structs import replace
@@ -10,17 +13,18 @@ from msgspec.structs import replace
 from auditbot.config.schema import FilingConfig
 from auditbot.errors import AuditError
 from auditbot.records.findings import Finding, Group
-from auditbot.records.issues import Issue, Match
-from auditbot.records.plan import Change, TrackerName, Write
+from auditbot.records.issues import Change, Issue, Match, Plan, TrackerName, Write
 from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
 from auditbot.render import wording
 from auditbot.render.templates import Templates
+from auditbot.render.wording import short_name
+from auditbot.runs import folder
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import busiest, is_weak, slowest, time_estimated, time_lost
+from auditbot.runs.ranking import busiest, is_minor, slowest, time_estimated, time_lost
 from auditbot.triage import markers
 from auditbot.triage.causes import cause_of
 from auditbot.triage.gist import place_of
-from auditbot.triage.history import passes_needed
+from auditbot.triage.history import after_sighting, first_state, passes_needed
 
 MAX_BODY = 65_536
 # What is left is for people's own text, and for the CRLF that an edit in a browser adds.
@@ -113,7 +117,7 @@ class Renderer:
 
         title, fitted = self.tracker_title(name), block(0, brief=False)
         if len(fitted) > room:
-            weak = range(sum(is_weak(row.rank) and _box_marker(row) not in ticks for row in state.rows))
+            weak = range(sum(is_minor(row.rank) and _box_marker(row) not in ticks for row in state.rows))
             fits = bisect_left(weak, True, key=lambda dropped: len(block(dropped, brief=False)) <= room)
             fitted = block(fits, brief=False)
         if len(fitted) > room:
@@ -180,7 +184,7 @@ def _without_lowest(
     """Return what is shown, and the least that keeps the other issues from being filed again if deleted."""
     live = [row for row in state.filed if row.status == "open" or row.failing]
     settled = [row for row in state.filed if row.status != "open" and not row.failing]
-    strong, weak = ([row for row in state.rows if is_weak(row.rank) == side] for side in (False, True))
+    strong, weak = ([row for row in state.rows if is_minor(row.rank) == side] for side in (False, True))
     by_worth: list[Row | FiledRow] = [*live, *strong, *settled, *weak]
     dropped = {id(row) for row in [r for r in reversed(by_worth) if _box_marker(r) not in ticks][:count]}
     shown = replace(
@@ -204,3 +208,51 @@ def _no_room(issue: Issue | None, title: str) -> NoRoom:
     return NoRoom(
         f"Left alone: issue {issue.number} has no room for the bot's block. Shorten the text around it."
     )
+
+
+def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) -> dict[str, str]:
+    """Return the text of each draft, by file name."""
+    drafts = {}
+    for tracker in plan.trackers:
+        try:
+            write = renderer.tracker(tracker.name, tracker.state, tracker.issue if tracker.send else None)
+        except NoRoom:
+            write = renderer.tracker(tracker.name, tracker.state, None)
+        drafts[f"{tracker.name}.md"] = f"# {write.title}\n\n{write.block}"
+    for finding in plan.findings:
+        if finding.owner == "torch":
+            title, text = renderer.finding(finding, matches.get(finding.id))
+            drafts[_file_name(finding)] = f"# {title}\n\n{text}"
+        else:
+            drafts[_file_name(finding)] = _as_if_new(renderer, finding, matches)
+    return drafts
+
+
+def save_drafts(drafts: Mapping[str, str], out: Path) -> None:
+    """Write the drafts and remove the stale ones. A file that is no draft of ours stays."""
+    target = out / folder.DRAFTS
+    with folder.writing_to(target):
+        if target.is_symlink():  # A downloaded run folder must not choose where files go.
+            target.unlink()
+        target.mkdir(exist_ok=True)
+        for path in folder.own_drafts(target):
+            if path.name not in drafts:
+                path.unlink()
+    for name, text in drafts.items():
+        folder.write_text(target / name, f"{text}\n\n{folder.draft_signature(name)}\n")
+
+
+def _as_if_new(renderer: Renderer, finding: Finding, matches: Mapping[str, Match]) -> str:
+    title, text = renderer.finding(finding, matches.get(finding.id))
+    state = first_state(finding, title, after_sighting({}, finding, renderer.audit), renderer.audit)
+    with suppress(NoRoom):  # What cannot be posted can still be read.
+        text = renderer.write(
+            Change(action="create", issue=None, state=state, evidence=finding), matches
+        ).block
+    return f"# {title}\n\n{text}"
+
+
+def _file_name(finding: Finding) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", short_name(finding))[:60].strip("-")
+    parts = ("torch" if finding.owner == "torch" else "", finding.kind, name, markers.token(finding.id))
+    return f"{'-'.join(filter(None, parts))}.md"

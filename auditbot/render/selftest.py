@@ -9,14 +9,12 @@ from auditbot.config.schema import FilingConfig
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures
-from auditbot.records.issues import Match
+from auditbot.records.issues import Change, Comment, Match
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
-from auditbot.records.plan import Change, Comment
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run, Sweep
-from auditbot.render.drafts import render_drafts
-from auditbot.render.issues import Renderer
-from auditbot.render.report.page import Triaged, render_report
+from auditbot.render.issues import Renderer, render_drafts
+from auditbot.render.report import Triaged, render_report
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from auditbot.triage.board import Board, Situation

@@ -15,7 +15,7 @@ from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_text
 from auditbot.records.base import MB
 from auditbot.render import html, markdown
-from auditbot.runs.ranking import is_weak
+from auditbot.runs.ranking import is_minor
 
 SUFFIX = ".md.j2"
 _PAGE_SUFFIX = ".html.j2"
@@ -34,7 +34,7 @@ class Templates:
         overrides = {} if folder is None else _overrides(Path(folder), set(self._paths))
         self._paths |= overrides
         self._markdown = self._environment(code=markdown.code, fence=markdown.fence, link=markdown.link)
-        self._markdown.tests["weak"] = lambda row: is_weak(row.rank)
+        self._markdown.tests["weak"] = lambda row: is_minor(row.rank)
         self._markdown.finalize = lambda value: value if isinstance(value, Markup) else markdown.prose(value)
         self._html = self._environment(
             prose=html.prose, dotted=html.dotted, link=html.link, script_hash=html.script_hash

@@ -16,13 +16,14 @@ from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.base import FORMAT, Record
 from auditbot.records.cases import NO_CALL, Case
-from auditbot.records.digests import error_gist
+from auditbot.records.causes import Cause, Likeness
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Counts
 from auditbot.records.runs import Environment, Run, Sweep
 from auditbot.records.state import LaneHistory, Stamp
-from auditbot.runs.accepting import accepted_reasons
+from auditbot.records.verdicts import PASS
+from auditbot.runs.audit import accepted_reasons
 from auditbot.runs.coverage import Coverage
 from auditbot.runs.ranking import ranked
 
@@ -260,7 +261,7 @@ def doubts_about_fixed(
 
     def doubt(finding: Finding) -> str | None:
         lane = LaneHistory(seen=Stamp(""), subjects=finding.subjects, sightings=finding.sightings)
-        if _has_twin(finding, appeared):
+        if _was_renamed(finding, appeared):
             return _MOVED
         if coverage.passes(finding.kind, lane):
             return _WITHIN_NOISE if _may_be_noise(finding, faster) else None
@@ -271,7 +272,8 @@ def doubts_about_fixed(
             return f"`{left_out}` did not run in the new run"
         if (finding.kind, ops[0]) in still_found:
             return f"`{ops[0]}` still has a finding of this kind"
-        return f"`{ops[0]}` did not run clean in the case that showed it"
+        why = coverage.verdict_for(finding.kind, ops[0], finding.sightings).unknown
+        return f"`{ops[0]}` did not pass in the case that showed it{f' ({why})' if why else ''}"
 
     return {finding.id: reason for finding in gone if (reason := doubt(finding))}
 
@@ -293,26 +295,21 @@ def doubts_about_new(
         return any(m.outcome != "unknown" and (m.op, m.step) not in unconfirmed for m in lines)
 
     def doubt(finding: Finding) -> str | None:
-        if _has_twin(finding, gone):
+        if _was_renamed(finding, gone):
             return _MOVED
         if finding.subjects and all(map(coverage.is_removed, finding.subjects)):
             return None  # The old version did not have these ops.
-        replayed = (coverage.ran_clean(finding.kind, s) for s in finding.sightings if s.step == "replay")
-        if not ran_before(finding) and not any(replayed):
+        replayed = (coverage.verdict_at(finding.kind, s) for s in finding.sightings if s.step == "replay")
+        if not ran_before(finding) and PASS not in replayed:
             return "the old run did not run the cases that show it"
         return _WITHIN_NOISE if _may_be_noise(finding, slower) else None
 
     return {finding.id: reason for finding in appeared if (reason := doubt(finding))}
 
 
-def _has_twin(finding: Finding, others: Sequence[Finding]) -> bool:
-    problem = (finding.kind, finding.owner, finding.family, error_gist(finding.error))
-    names = {*finding.subjects, *finding.aliases}
-    return any(
-        (other.kind, other.owner, other.family, error_gist(other.error)) == problem
-        and not names.isdisjoint((*other.subjects, *other.aliases))
-        for other in others
-    )
+def _was_renamed(finding: Finding, others: Sequence[Finding]) -> bool:
+    cause = Cause.of_finding(finding)
+    return any(cause.likeness(Cause.of_finding(other)) >= Likeness.ALIKE for other in others)
 
 
 def _may_be_noise(finding: Finding, changes: Sequence[TimeChange]) -> bool:

@@ -1,25 +1,30 @@
-"""Whether a sweep proves that a finding is gone. What did not run proves nothing."""
+"""Finds the measurements in which a sweep ran a finding's cases again. `verdict_on` judges them."""
 
+import dataclasses
 from collections import defaultdict
-
-from msgspec.structs import replace
+from collections.abc import Iterable
 
 from auditbot.records.cases import CallId, Placement, Setting, Shape
+from auditbot.records.causes import Cause, name_now, verdict_on
 from auditbot.records.findings import Sighting
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
-from auditbot.records.reasons import Reason
 from auditbot.records.replays import KERNEL_SUBJECT
 from auditbot.records.runs import Sweep
 from auditbot.records.state import LaneHistory
+from auditbot.records.verdicts import FAIL, PASS, Reason, Verdict, worst
 
 
 class Coverage:
     def __init__(self, sweep: Sweep) -> None:
-        self._public, self._library = sweep.run.public_ops, sweep.run.environment.library
+        self._public = dict.fromkeys(sweep.run.public_ops, ())
+        self._library = sweep.run.environment.library
         # Ops of such a subpackage may be missing from the public ones, and still be in the library.
         self._unseen = tuple(".".join(module.split(".")[:2]) for module in sweep.run.broken_modules)
-        self._found = {(f.kind, f.family, op) for f in sweep.findings for op in f.subjects}
+        self._found: dict[str, list[Cause]] = defaultdict(list)
+        for finding in sweep.findings:
+            for op in finding.subjects:
+                self._found[op].append(Cause.of_finding(finding))
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
         self._replayed: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
         for measurement in sweep.measurements:
@@ -27,9 +32,6 @@ class Coverage:
                 self._replayed[call.variant, call.shapes].append(measurement)
             elif measurement.code != Reason.NEVER_ON_DEVICE:
                 self._by_op[measurement.op].append(measurement)
-        self._by_last_name: dict[str, list[str]] = defaultdict(list)
-        for op in self._public:
-            self._by_last_name[op.rpartition(".")[2]].append(op)
 
     def is_removed(self, op: str) -> bool:
         can_tell = (
@@ -37,42 +39,48 @@ class Coverage:
         )
         return can_tell and self._name_now(op) not in self._public
 
+    def left_out(self, op: str) -> bool:
+        return op != self._library and not self.is_removed(op) and not self._by_op[self._name_now(op)]
+
     def passes(self, kind: Kind, lane: LaneHistory) -> bool:
         return not all(map(self.is_removed, lane.subjects)) and not self.in_doubt(kind, lane)
 
     def in_doubt(self, kind: Kind, lane: LaneHistory) -> list[str]:
         """Return the subjects that keep a finding from passing."""
-        return [op for op in lane.subjects if not self.is_removed(op) and not self._clears(kind, op, lane)]
+        present = (op for op in lane.subjects if not self.is_removed(op))
+        return [op for op in present if self.verdict_for(kind, op, lane.sightings) != PASS]
 
-    def left_out(self, op: str) -> bool:
-        return op != self._library and not self.is_removed(op) and not self._by_op[self._name_now(op)]
-
-    def _clears(self, kind: Kind, op: str, lane: LaneHistory) -> bool:
-        """Return whether one subject ran as it did when it showed the finding, and did not show it."""
+    def verdict_for(self, kind: Kind, op: str, sightings: Iterable[Sighting]) -> Verdict:
+        """Judge one subject of a finding, in all the cases in which it showed it."""
         if op == self._library:  # It could not be imported.
-            return bool(self._public)
-        name = self._name_now(op)
-        sightings = [sighting for sighting in lane.sightings if sighting.op == op]
-        # A replay ran the kernel alone, so what else is wrong with the op that called it does not count.
-        family = next((sighting.family for sighting in lane.sightings), "")
-        if (kind, family, name) in self._found and {sighting.step for sighting in sightings} != {"replay"}:
-            return False
-        if sightings:
-            return all(self.ran_clean(kind, sighting) for sighting in sightings)
-        step = KINDS[kind].step
-        return self._are_clean(kind, [m for m in self._of_setting(name, Setting.PLAIN) if m.step == step])
+            return PASS if self._public else FAIL
+        name, family = self._name_now(op), next((sighting.family for sighting in sightings), "")
+        if own := [sighting for sighting in sightings if sighting.op == op]:
+            return worst(self.verdict_at(kind, sighting, self._found[name]) for sighting in own)
+        plain = [m for m in self._of_setting(name, Setting.PLAIN) if m.step == KINDS[kind].step]
+        return self._verdict(Cause(kind, "library", "", family), plain, self._found[name])
 
-    def ran_clean(self, kind: Kind, sighting: Sighting) -> bool:
-        if sighting.step == "replay":
-            replayed = self._replayed[sighting.placement, sighting.shape]
-            if KINDS[kind].is_speed:
-                timings = [m.timing for m in replayed if m.timing]
-                return bool(timings) and all(timing.verdict == "not slower" for timing in timings)
-            return self._are_clean(kind, [m for m in replayed if m.code != Reason.FAILS_ON_CPU])
-        repeats = self.repeats_of(sighting)
-        if not sighting.family.endswith("minor"):  # What is left of it may be only a line in the tracker.
-            repeats = [replace(m, faults=tuple(f for f in m.faults if not f.minor)) for m in repeats]
-        return self._are_clean(kind, repeats)
+    def verdict_at(self, kind: Kind, sighting: Sighting, shown: Iterable[Cause] = ()) -> Verdict:
+        """Judge one case. With no culprit in the cause, any bug of its kind and family may be it."""
+        cause = Cause(kind, "library", "", sighting.family)
+        if sighting.step != "replay":
+            return self._verdict(cause, self.repeats_of(sighting), shown, sighting.inputs)
+        # A replay ran the kernel alone, so what else is wrong with the op that called it does not count.
+        replayed = self._replayed[sighting.placement, sighting.shape]
+        if not KINDS[kind].is_speed:
+            return verdict_on(cause, [m for m in replayed if m.code != Reason.FAILS_ON_CPU])
+        is_slower = any(m.timing and m.timing.verdict == "slower" for m in replayed)
+        return FAIL if is_slower else verdict_on(cause, [m for m in replayed if m.timing])
+
+    def _verdict(
+        self, cause: Cause, repeats: list[Measurement], shown: Iterable[Cause], inputs: str = ""
+    ) -> Verdict:
+        # A finding of torch's is still there if the library's twin of it is, and the other way round.
+        shown = [dataclasses.replace(other, owner="library") for other in shown]
+        if KINDS[cause.kind].is_speed and repeats:  # It is judged over all of the op's shapes.
+            step, measured = repeats[0].step, self._by_op[repeats[0].op]
+            repeats = [*repeats, *(m for m in measured if m.timing or (m.confirms and m.step == step))]
+        return verdict_on(cause, repeats, inputs=inputs, shown=shown)
 
     def repeats_of(self, sighting: Sighting) -> list[Measurement]:
         """Return the measurements that ran a sighting's case again, or else its nearest equivalent."""
@@ -106,26 +114,8 @@ class Coverage:
     def _of_setting(self, op: str, setting: Setting) -> list[Measurement]:
         return [m for m in self._by_op[op] if m.case and m.case.setting == setting]
 
-    def _are_clean(self, kind: Kind, measurements: list[Measurement]) -> bool:
-        if not measurements or not all(m.ran_to_its_end for m in measurements):
-            return False
-        if any(fault.kind == kind for m in measurements for fault in m.faults):
-            return False
-        if kind == "wrong-result":
-            return all(m.values_checked for m in measurements)
-        return not KINDS[kind].is_speed or not self._speed_is_in_doubt(measurements[0])
-
-    def _speed_is_in_doubt(self, sample: Measurement) -> bool:
-        return any(
-            (m.confirms and m.step == sample.step and m.outcome == "unknown")
-            or (m.timing is not None and m.timing.verdict == "unclear")
-            for m in self._by_op[sample.op]
-        )
-
     def _name_now(self, op: str) -> str:
-        """Follow an op that moved to another module, so that it is not taken for removed."""
-        namesakes = self._by_last_name[op.rpartition(".")[2]]
-        return namesakes[0] if len(namesakes) == 1 else op
+        return name_now(op, self._public) or op
 
 
 def _of_the_same_call(wanted: CallId, measurements: list[Measurement]) -> list[Measurement]:

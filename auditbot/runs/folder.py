@@ -20,6 +20,7 @@ from auditbot.records.base import Record, to_json
 from auditbot.records.findings import Finding, FindingsFile
 from auditbot.records.measurements import Measurement
 from auditbot.records.runs import Run, Sweep
+from auditbot.records.verdicts import Reason, Unknown
 
 RUN = "run.json"
 JOURNAL = "results.jsonl"
@@ -186,7 +187,7 @@ def read_run(folder: Path) -> Run:
     return read_json(folder / RUN, Run, remedy=_REMEDY)
 
 
-def read_journal(folder: Path) -> list[Measurement]:
+def read_journal(folder: Path, *, is_released: bool = False) -> list[Measurement]:
     """Return the newest measurement of each job. A torn last line is a write that was cut off."""
     path = folder / JOURNAL
     lines = read_text(path, MAX_JSON_BYTES, errors="replace").rstrip().split("\n")
@@ -194,12 +195,24 @@ def read_journal(folder: Path) -> list[Measurement]:
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                measurement = msgspec.convert(parse_json(line), Measurement)
+                stored = parse_json(line)
+                measurement = msgspec.convert(stored, Measurement)
+                if is_released and not stored.get("values_checked"):
+                    measurement = _not_compared(measurement)
                 by_key[measurement.key or number] = measurement
         except (ValueError, msgspec.ValidationError, RecursionError) as error:
             if number < len(lines):
                 raise InputError(f"{path}, line {number} is damaged: {error}. {_REMEDY}") from None
     return _with_call_ids(list(by_key.values()))
+
+
+def _not_compared(measurement: Measurement) -> Measurement:
+    """The first two releases kept a flag beside the outcome, and could say `pass` without it."""
+    if measurement.step not in ("probe", "replay") or measurement.code or measurement.timing:
+        return measurement
+    if not measurement.on_device or not measurement.ran_to_its_end:
+        return measurement
+    return measurement.with_faults(measurement.faults, Unknown(Reason.RANDOM_VALUES))
 
 
 def _with_call_ids(measurements: list[Measurement]) -> list[Measurement]:
@@ -217,4 +230,6 @@ def read_sweep(folder: Path) -> Sweep:
     run = read_run(folder)
     if run.finished is None:
         raise InputError(f"The run in {folder} was interrupted. Finish it with --resume, or sweep again.")
-    return Sweep(run, tuple(read_journal(folder)), read_findings(folder / FINDINGS))
+    return Sweep(
+        run, tuple(read_journal(folder, is_released=not run.written_by)), read_findings(folder / FINDINGS)
+    )

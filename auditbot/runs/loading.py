@@ -159,9 +159,7 @@ def _is_variant(finding: Finding) -> bool:
 
 def _merge_findings(parts: Sequence[Finding]) -> Finding:
     """Join what several runs found under one id. Evidence that needs no timing is preferred."""
-    best = min(
-        parts, key=lambda part: (part.tracker_only, part.rests_on_timing, _is_variant(part), rank(part))
-    )
+    best = min(parts, key=lambda part: (part.minor, part.rests_on_timing, _is_variant(part), rank(part)))
     if len(parts) == 1:
         return best
     return replace(

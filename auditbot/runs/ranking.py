@@ -1,17 +1,20 @@
-"""The order of findings, and the figures that set it."""
+"""The order of findings, the figures that set it, and how each subpackage fared in each setting."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
+from auditbot.records.cases import FAMILIES
 from auditbot.records.findings import Finding, ShapeFigures
 from auditbot.records.kinds import KINDS
+from auditbot.records.runs import SettingsTable, Sweep
 from auditbot.records.state import Rank
 
 # The tiers of speed findings, which follow those of the errors in KINDS. Trackers store them.
 _LOSES_TO_CPU, _ONLY_COUNTED = 5, 6
 # Added to a tier, so that these come after all of the library's own issues.
-_TORCH, _TRACKER_ONLY = 10, 20
+_TORCH, _MINOR = 10, 20
 # An error in a setting comes after all plain findings, and a minor fault after all else.
-_IN_A_SETTING, _MINOR = 7, 30
+_IN_A_SETTING, _MINOR_FAULT = 7, 30
 _UPLOAD = 4  # It only costs time, so it stands with the last of the errors.
 _LAUNCHES_A_MS = 100  # to order what has neither a time nor an estimate
 
@@ -65,9 +68,9 @@ def time_estimated(finding: Finding) -> tuple[str, float] | None:
 
 
 def rank(finding: Finding) -> Rank:
-    demotion = _TRACKER_ONLY if finding.tracker_only else _TORCH if finding.owner == "torch" else 0
+    demotion = _MINOR if finding.minor else _TORCH if finding.owner == "torch" else 0
     if (tier := KINDS[finding.kind].tier) is not None:
-        demotion = _MINOR if finding.family and finding.tracker_only else demotion
+        demotion = _MINOR_FAULT if finding.family and finding.minor else demotion
         tier = _UPLOAD if finding.evidence and finding.evidence.upload else tier
         tier = _IN_A_SETTING if finding.settings else tier
         return demotion + tier, -float(len(finding.subjects))
@@ -79,10 +82,31 @@ def rank(finding: Finding) -> Rank:
     return demotion + _ONLY_COUNTED, -(count[1] if count else 0) / _LAUNCHES_A_MS
 
 
-def is_weak(rank: Rank) -> bool:
-    """Tell whether a rank is that of a finding which is too weak for an issue."""
-    return rank[0] >= _TRACKER_ONLY
+def is_minor(rank: Rank) -> bool:
+    """Tell whether a rank is that of a minor finding."""
+    return rank[0] >= _MINOR
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: (rank(finding), finding.id))
+
+
+def settings_table(sweep: Sweep) -> SettingsTable:
+    """An op fails in a setting if a confirmed finding that merits an issue shows there."""
+    failing = {(s.op, s.setting) for f in sweep.findings if not f.minor for s in f.sightings}
+    tried: dict[str, dict[str, set[str]]] = defaultdict(lambda: {setting: set() for setting in FAMILIES})
+    for measurement in sweep.measurements:
+        if (
+            measurement.case
+            and measurement.case.setting in FAMILIES
+            and (measurement.on_device or measurement.faults)
+        ):
+            subpackage = ".".join(measurement.op.split(".")[:-1][:2])
+            tried[subpackage][measurement.case.setting].add(measurement.op)
+    return {
+        subpackage: {
+            str(setting): (sum((op, setting) in failing for op in ops), len(ops))
+            for setting, ops in by_setting.items()
+        }
+        for subpackage, by_setting in sorted(tried.items())
+    }

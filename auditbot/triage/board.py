@@ -17,8 +17,7 @@ from typing import Literal, get_args
 
 from auditbot.config.schema import FilingConfig
 from auditbot.records.findings import Finding
-from auditbot.records.issues import Issue, Match
-from auditbot.records.plan import Change, Decision, TrackerName
+from auditbot.records.issues import Change, Decision, Issue, Match, TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Rank, Row, TrackerState
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers

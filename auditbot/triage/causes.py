@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from auditbot.records.findings import Cause, Finding
+from auditbot.records.findings import Bisected, Finding
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _TORCH = re.compile(r"\d[\w.+]{0,60}", re.ASCII)
@@ -13,13 +13,13 @@ _PERSON = re.compile(r"\S*@\S*|(?<=\d) from [\w-]+/\S+")
 _MAX_CHARACTERS = 120
 
 
-def cause_after(known: Cause | None, finding: Finding) -> Cause | None:
+def cause_after(known: Bisected | None, finding: Finding) -> Bisected | None:
     """Only the sweep that bisected has the cause, so it is kept. A range gives way to an exact answer."""
     found = cause_of(finding)
     return found if found and (known is None or (found.exact and not known.exact)) else known
 
 
-def cause_of(finding: Finding) -> Cause | None:
+def cause_of(finding: Finding) -> Bisected | None:
     """Return a finding's cause without anyone's name, or None if it names no commits or versions."""
     if (cause := finding.cause) is None:
         return None

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from auditbot.records.digests import error_gist
+from auditbot.records.base import error_gist
 from auditbot.records.findings import Finding, member_ids
-from auditbot.records.plan import Action, Change, Comment, Decision
+from auditbot.records.issues import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Row, Stamp
 from auditbot.runs.ordering import has_older_versions, is_superseded, library_age, moment, version
 from auditbot.runs.ranking import rank

@@ -71,7 +71,7 @@ def _is_free(claim: Claim, now: Situation) -> bool:
 
 
 def _group(group_id: str, findings: Sequence[Finding]) -> Group:
-    members = sorted(ranked(findings), key=lambda f: (f.tracker_only, not (f.evidence and f.evidence.fixes)))
+    members = sorted(ranked(findings), key=lambda f: (f.minor, not (f.evidence and f.evidence.fixes)))
     return replace(
         Group(**asdict(members[0]), members=tuple(members)),
         id=group_id,

@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
-from auditbot.records.digests import digest, error_gist
+from auditbot.records.base import digest, error_gist
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.kinds import Kind
 from auditbot.records.state import History, IssueState, LaneHistory, Shown
+from auditbot.records.verdicts import PASS
 from auditbot.runs.audit import Audit
 from auditbot.runs.ordering import days_between, is_older, is_superseded, library_age, moment
 from auditbot.runs.ranking import figures_of, rank
@@ -31,7 +32,9 @@ def after_sighting(history: History, finding: Finding, audit: Audit, lane_days: 
     if coverage := audit.coverage:
         # What this sweep did not run stays as it was.
         subjects = set(coverage.in_doubt(finding.kind, old))
-        sightings = {s for s in sightings if s.op in subjects and not coverage.ran_clean(finding.kind, s)}
+        sightings = {
+            s for s in sightings if s.op in subjects and coverage.verdict_at(finding.kind, s) != PASS
+        }
     # Where the finding shows again, its newest call takes the place of the earlier one.
     shown_again = {sighting.any_call for sighting in finding.sightings}
     sightings = {sighting for sighting in sightings if sighting.any_call not in shown_again}

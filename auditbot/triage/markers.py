@@ -19,8 +19,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from auditbot.records.base import Record
-from auditbot.records.digests import short_hash
+from auditbot.records.base import Record, short_hash
 
 VERSION = 1
 DAMAGED = "has a damaged marker. Restore its body from the edit history"

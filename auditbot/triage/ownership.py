@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from auditbot.records.digests import error_gist
+from auditbot.records.base import error_gist
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, Match
 from auditbot.records.state import FiledRow

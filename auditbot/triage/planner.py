@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from auditbot.records.findings import member_ids
-from auditbot.records.plan import Decision, Plan, TrackerChange
+from auditbot.records.issues import Decision, Plan, TrackerChange
 from auditbot.runs.audit import broken_runner
 from auditbot.runs.ordering import is_superseded
 from auditbot.runs.ranking import rank

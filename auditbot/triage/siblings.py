@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
-from auditbot.records.digests import error_gist
+from auditbot.records.base import error_gist
 from auditbot.records.findings import Finding
 
 _DIMENSIONS = re.compile(r"_?[23]d", re.IGNORECASE)

@@ -3,8 +3,7 @@
 from msgspec.structs import replace
 
 from auditbot.records.findings import Finding, member_ids
-from auditbot.records.issues import Issue, Match
-from auditbot.records.plan import Action, Change, Decision, TrackerName
+from auditbot.records.issues import Action, Change, Decision, Issue, Match, TrackerName
 from auditbot.records.state import History, Row, RowStatus, Stamp
 from auditbot.runs.ordering import moment, nightly_date
 from auditbot.runs.ranking import rank
@@ -92,7 +91,7 @@ def _standing(
     doubt = f"; {reason}" if match.issues else ""
     if finding.owner == "torch":
         return "listed", reason if status else "no report of it was found"
-    if finding.tracker_only:
+    if finding.minor:
         return "listed", f"too weak for an issue of its own{doubt}"
     if unwanted:
         return "listed", unwanted + doubt

@@ -30,7 +30,7 @@ import torch
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import refuse_network
-from auditbot.worker.core.bench import Refused
+from auditbot.worker.bench import Refused
 from auditbot.worker.session import Session, broken_import, can_start_before_forking, import_library
 
 _DECODER = msgspec.json.Decoder(messages.Request)

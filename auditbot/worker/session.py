@@ -3,13 +3,18 @@
 import importlib.util
 import os
 import pkgutil
+import platform
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from auditbot.config import Config
@@ -17,28 +22,28 @@ from auditbot.devices.base import Device
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.error_kinds import classify_error, describe
+from auditbot.protocol.isolation import memory_limit
 from auditbot.protocol.library_source import LibrarySource, root_of
-from auditbot.protocol.resources import memory_limit
 from auditbot.records.measurements import Fault, Measurement
-from auditbot.records.reasons import Reason
+from auditbot.records.runs import Environment
+from auditbot.records.verdicts import Reason
+from auditbot.worker.bench import CASE_ERRORS, Bench, Refused
 from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.search import find_calls
 from auditbot.worker.catalog.weights import Weights
-from auditbot.worker.core.bench import CASE_ERRORS, Bench, Refused
 from auditbot.worker.fixes.proposing import propose
 from auditbot.worker.fixes.regression import run_test, write_test
 from auditbot.worker.fixes.repairing import propose_repairs
 from auditbot.worker.fixes.snapshot import snapshot
 from auditbot.worker.fixes.trying_patches import verify_patch
 from auditbot.worker.fixes.verifying import verify
+from auditbot.worker.kernels.replay import replay_job
 from auditbot.worker.measure.attribution import attribute
 from auditbot.worker.measure.counts import count
-from auditbot.worker.measure.environment import describe_environment
 from auditbot.worker.measure.probe import probe
-from auditbot.worker.measure.replay import replay_job
-from auditbot.worker.measure.timing import launch_cost, time_case
+from auditbot.worker.measure.timing import cpu_threads, launch_cost, time_case
 from auditbot.worker.settings.trying import try_setting
 
 
@@ -190,3 +195,50 @@ def broken_import(config: Config, error: BaseException | None) -> messages.Broke
         fault = Fault(kind="crash", error=describe(error), frames=frames, culprit=frames[-1])
         return messages.BrokenImport(describe_environment(ModuleType(package), root, bench), fault)
     return None
+
+
+def describe_environment(library: ModuleType, root: Path, bench: Bench) -> Environment:
+    device = bench.device
+    commit, commit_date = _commit(root)
+    prefixes = ("PYTORCH_JIT", f"PYTORCH_{device.type.upper()}_", f"PYTORCH_ENABLE_{device.type.upper()}_")
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    return Environment(
+        library=bench.config.library,
+        library_version=_version(library),
+        commit=commit,
+        commit_date=commit_date,
+        torch_version=str(torch.__version__),
+        torch_git_version=getattr(torch.version, "git_version", None) or None,
+        python_version=platform.python_version(),
+        platform=platform.platform(),
+        device=bench.config.device,
+        device_type=device.type,
+        chip=device.chip(),
+        predicted=device.predicted,
+        virtual=device.is_virtual(),
+        timed=device.timed and not device.is_virtual(),
+        cpu_threads=cpu_threads(bench.config.timing),
+        flags=device.flags() | variables,
+        machine=device.machine_state(),
+    )
+
+
+def _version(library: ModuleType) -> str:
+    with suppress(AttributeError):
+        return str(library.__version__)
+    with suppress(KeyError, metadata.PackageNotFoundError):
+        return metadata.version(metadata.packages_distributions()[library.__name__][0])
+    return "unknown"
+
+
+def _commit(root: Path) -> tuple[str | None, datetime | None]:
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(root.parent), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
+
+    with suppress(OSError, subprocess.SubprocessError, ValueError):
+        # An installed copy can lie inside another project's checkout, which does not track it.
+        git("ls-files", "--error-unmatch", root.name)
+        commit, date = git("log", "-1", "--format=%H %cI").split()
+        return commit, datetime.fromisoformat(date)
+    return None, None

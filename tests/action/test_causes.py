@@ -5,12 +5,12 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records.findings import Cause
+from auditbot.records.findings import Bisected
 from auditbot.triage.markers import visible_text
 from tests.support.github.sweeps import bug, missing_kernel
 
 GOOD, BAD, OTHER = "a" * 40, "b" * 40, "c" * 40
-COMMIT = Cause(
+COMMIT = Bisected(
     op="kornia.Shear", over="commits", last_good=GOOD, first_bad=BAD, exact=True, subject="Speed up"
 )
 NIGHTLY = replace(COMMIT, over="torch", last_good="2.15.0.dev20260912", first_bad="2.15.0.dev20260913")

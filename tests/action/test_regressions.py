@@ -13,7 +13,7 @@ from auditbot.action.inputs import read_inputs
 from auditbot.action.runner import Workspace
 from auditbot.config import load_config
 from auditbot.errors import AuditError
-from auditbot.records.bisections import Bisection
+from auditbot.records.changes import Bisection
 from auditbot.runs import folder
 from tests.action.runner_stand_in import Job
 from tests.action.upstream import BROKEN, HEALTHY, Upstream

@@ -13,7 +13,7 @@ from auditbot.action import runner
 from auditbot.action.changes import moved_line, this_change
 from auditbot.action.reviewing import publish_review
 from auditbot.commands.checkouts import Repository
-from auditbot.records.reviews import Place, ReviewFile
+from auditbot.records.changes import Place, ReviewFile
 from auditbot.runs import folder
 from auditbot.runs.comparison import compare_sweeps
 from tests.action.runner_stand_in import ROOT, Job
@@ -151,7 +151,7 @@ def test_a_branch_is_compared_with_where_it_left_and_a_push_with_what_came_befor
 
 
 ERROR, LOOP, IN_TORCH = sweeps.bug("Shear"), sweeps.looping("Line"), sweeps.missing_kernel()
-WEAK = sweeps.bug("Blur", tracker_only=True)
+WEAK = sweeps.bug("Blur", minor=True)
 
 
 @pytest.fixture

@@ -10,16 +10,12 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from auditbot.commands.bisect.choosing import choose
-from auditbot.commands.bisect.command import bisect_finding
-from auditbot.commands.bisect.ends import CommitEnds
-from auditbot.commands.bisect.fixed_case import fixed_case_of
-from auditbot.commands.bisect.history import CommitLine
-from auditbot.commands.bisect.memory import Memory
-from auditbot.commands.bisect.stepping import Stepper
+from auditbot.commands.bisect.command import bisect_finding, choose
+from auditbot.commands.bisect.lines import CommitEnds, CommitLine
+from auditbot.commands.bisect.steps import Memory, Stepper, fixed_case_of
 from auditbot.commands.sweep import run_sweep
 from auditbot.config import load_config
-from auditbot.config.overrides import SweepRequest
+from auditbot.config.loading import SweepRequest
 from auditbot.errors import AuditError, InputError
 from auditbot.records.cases import Setting
 from tests.support.checkouts import files_in, git

@@ -5,12 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from auditbot.commands.bisect.ends import CommitEnds
-from auditbot.commands.bisect.fixed_case import FixedCase
-from auditbot.commands.bisect.history import CommitLine
-from auditbot.commands.bisect.narrowing import Narrowing
-from auditbot.commands.bisect.search import MANY_SKIPPED, OutOfTime, narrowed
-from auditbot.records.bisections import BisectStep
+from auditbot.commands.bisect.lines import CommitEnds, CommitLine
+from auditbot.commands.bisect.search import MANY_SKIPPED, Narrowing, OutOfTime, narrowed
+from auditbot.commands.bisect.steps import FixedCase
+from auditbot.records.changes import BisectStep
 from auditbot.records.findings import Finding
 from tests.support.checkouts import git
 

@@ -8,15 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from auditbot.commands.bisect.ends import TorchEnds
 from auditbot.commands.bisect.installs import KEPT
-from auditbot.commands.bisect.nightlies import APPLE_SILICON, list_nightlies
-from auditbot.commands.bisect.torches import TorchLine
+from auditbot.commands.bisect.lines import APPLE_SILICON, TorchEnds, TorchLine, list_nightlies
 from auditbot.config import load_config
 from auditbot.errors import AuditError
-from auditbot.github.torch_commits import commits_between
-from auditbot.github.torch_index import wheels_on
-from auditbot.records.bisections import Bisection
+from auditbot.github.torch_builds import commits_between, wheels_on
+from auditbot.records.changes import Bisection
 from tests.bisect.index import built, on_main
 
 DAYS = [f"9.0.0.dev202612{day:02}" for day in range(1, 9)]

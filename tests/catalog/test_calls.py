@@ -14,13 +14,13 @@ from auditbot.config import load_config
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.protocol.cases import make_case, with_sizes
 from auditbot.protocol.library_source import LibrarySource
+from auditbot.worker.bench import Bench
 from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.examples import statements_in
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.search import find_calls
-from auditbot.worker.core.bench import Bench
-from auditbot.worker.core.literals import source_of
+from auditbot.worker.literals import source_of
 
 HEADER = "from __future__ import annotations\nimport torch\nfrom torch import Tensor, nn\n"
 

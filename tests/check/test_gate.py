@@ -6,11 +6,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from auditbot.commands.check.against import other_checkout
-from auditbot.commands.check.command import check_ops, exit_status
-from auditbot.commands.check.text import describe
+from auditbot.commands.check import check_ops, describe, exit_status, other_checkout
 from auditbot.config import load_config
-from auditbot.config.overrides import SweepRequest
+from auditbot.config.loading import SweepRequest
 from auditbot.errors import AuditError, InputError
 from auditbot.records.cases import Setting
 from tests.support.checkouts import files_in, git

@@ -13,7 +13,7 @@ from auditbot.cli import main
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Counts, Timing
 from auditbot.records.runs import LaunchCost
-from auditbot.render.comparison import MAX_COMMENT_BYTES, render_comparison
+from auditbot.render.summaries import MAX_COMMENT_BYTES, render_comparison
 from auditbot.render.templates import Templates
 from auditbot.runs.comparison import compare_sweeps
 from tests.support.github.sweeps import bug, looping, measurement, op, save, slow, sweep
@@ -93,8 +93,8 @@ OUT_OF_MEMORY = [measurement(SHEAR.sightings[0], "unknown", reason="out of memor
     ("new", "reason"),
     [
         (sweep(unrun=[SHEAR]), "did not run in the new run"),
-        (sweep(measurements=OUT_OF_MEMORY), "did not run clean"),
-        (sweep(bug("RandomShear", kind="crash", error="Abort")), "did not run clean"),
+        (sweep(measurements=OUT_OF_MEMORY), "did not pass"),
+        (sweep(bug("RandomShear", kind="crash", error="Abort")), "did not pass"),
         (
             sweep(bug("RandomShear", culprit="other", error="Another error")),
             "still has a finding of this kind",

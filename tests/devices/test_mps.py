@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from auditbot.config import load_config
 from auditbot.devices import macos
 from auditbot.devices.mps import Mps
-from auditbot.protocol import resources
+from auditbot.protocol import isolation
 from auditbot.records.base import GB
 from tests.support.sweeping import auditbot, selecting, sweep
 
@@ -59,7 +59,9 @@ def test_auto_picks_the_mac_and_records_its_state(tmp_path, commands):
     for hazard in ("battery", "Low Power Mode", "thermal pressure"):
         assert any(hazard in note for note in audit.run["notes"])
     assert not audit.finding("unsupported-dtype", "exact_mean")["predicted"]
-    checked = {line["case"]["shape"] for line in audit.journal if line.get("values_checked")}
+    checked = {
+        line["case"]["shape"] for line in audit.journal if line["step"] == "probe" and "code" not in line
+    }
     assert checked == {"base", "256x256", "1024x1024", "batch 8"}
     assert sum(line["step"] == "time" and not line.get("confirms") for line in audit.journal) == 3
 
@@ -109,8 +111,8 @@ def test_a_mac_has_one_worker_and_a_limit_from_its_memory(monkeypatch, memory_gb
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=memory_gb * GB))
     config = load_config()
     config = replace(config, device="mps", workers=replace(config.workers, count=count))
-    assert resources.worker_count(config) == (count or 1)
-    assert resources.memory_limit(config) == pytest.approx(limit_gb * GB)
+    assert isolation.worker_count(config) == (count or 1)
+    assert isolation.memory_limit(config) == pytest.approx(limit_gb * GB)
 
 
 def test_on_macos_a_worker_is_measured_by_its_footprint_and_metals_folders_go(monkeypatch, tmp_path):
@@ -119,11 +121,11 @@ def test_on_macos_a_worker_is_measured_by_its_footprint_and_metals_folders_go(mo
         struct.pack_into("16s6QQQ", buffer, 0, b"", *[0] * 6, 2 * GB, 13 * GB)
         return 0
 
-    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(resources.ctypes, "CDLL", lambda _: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
-    monkeypatch.setattr(resources.os, "confstr", lambda _: str(tmp_path))
-    assert resources.footprint(1) == 13 * GB
+    monkeypatch.setattr(isolation, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(isolation.ctypes, "CDLL", lambda _: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    monkeypatch.setattr(isolation.os, "confstr", lambda _: str(tmp_path))
+    assert isolation.footprint(1) == 13 * GB
     for name in ("mpsgraph-12-a", "mpsgraph-123-a"):
         (tmp_path / name).mkdir()
-    resources.remove_metal_leftovers(12)
+    isolation.remove_metal_leftovers(12)
     assert [path.name for path in tmp_path.iterdir()] == ["mpsgraph-123-a"]

@@ -5,8 +5,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from auditbot.commands.doctor.command import check_access
-from auditbot.commands.doctor.machine import check_device, check_power, check_variables, check_versions
+from auditbot.commands.doctor import check_access, check_device, check_power, check_variables, check_versions
 from auditbot.config import load_config
 from tests.support.github.story import story
 from tests.support.github.sweeps import sweep

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from auditbot.errors import InputError
-from auditbot.github.issue_files import issue_from_json, read_issues
+from auditbot.github.issues import issue_from_json, read_issues
 from auditbot.records.issues import Issue
 
 WITHDRAWN = Issue(

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from auditbot.config import load_config
-from auditbot.github.issue_files import read_issues
+from auditbot.github.issues import read_issues
 from auditbot.reading import read_json
 from auditbot.records.findings import FindingsFile
 from auditbot.triage.matching import Matcher

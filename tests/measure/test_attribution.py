@@ -7,7 +7,7 @@ from auditbot.config import load_config
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.cases import Case
-from auditbot.worker.core.bench import Bench
+from auditbot.worker.bench import Bench
 from auditbot.worker.measure.attribution import attribute
 
 

@@ -5,11 +5,11 @@ import torch
 import torch._dynamo  # as in a long sweep
 
 from auditbot.config import load_config
-from auditbot.config.overrides import SweepRequest, with_request
+from auditbot.config.loading import SweepRequest, with_request
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.cases import Case
-from auditbot.worker.core.bench import Bench
+from auditbot.worker.bench import Bench
 from auditbot.worker.measure.counts import count
 
 CONFIG = with_request(load_config(), SweepRequest(device="emulated-mps"))

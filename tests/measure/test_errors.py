@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from auditbot.protocol import error_kinds
-from auditbot.records.reasons import Reason
+from auditbot.records.verdicts import Reason
 
 SAMPLES = json.loads((Path(__file__).parent.parent / "data" / "device-errors.json").read_text())
 OUR_KIND = {

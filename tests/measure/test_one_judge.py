@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from auditbot.config import load_config
-from auditbot.config.overrides import SweepRequest, with_request
+from auditbot.config.loading import SweepRequest, with_request
 from auditbot.devices.emulated import hooks
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.protocol.library_source import LibrarySource
@@ -17,14 +17,14 @@ from auditbot.protocol.recording import read_calls
 from auditbot.records.cases import Case
 from auditbot.records.replays import Replayed
 from auditbot.rewrites.sites import edit_of
-from auditbot.worker.core.bench import Bench, Prepared
+from auditbot.worker.bench import Bench, Prepared
 from auditbot.worker.fixes.patching import Patch, make_rewrite
 from auditbot.worker.fixes.snapshot import snapshot
 from auditbot.worker.fixes.verifying import Rejected, verify
 from auditbot.worker.judge.verdicts import judge
 from auditbot.worker.kernels.recorder import Recorder
+from auditbot.worker.kernels.replay import replay_job
 from auditbot.worker.measure.probe import probe
-from auditbot.worker.measure.replay import replay_job
 
 CONFIG = with_request(load_config(), SweepRequest(device="emulated-mps"))
 FLOATS = ["float64", "float32", "float16", "bfloat16", "complex64"]

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import Kind
-from auditbot.records.measurements import Difference
 from auditbot.records.state import TrackerState
+from auditbot.records.verdicts import Difference
 from auditbot.runs import folder
 from auditbot.triage import markers
 from tests.support.github.sweeps import MIXED_DEVICES, bug, looping, missing_kernel, op, slow
@@ -112,14 +112,14 @@ def test_the_tracker_has_the_sections_of_the_original_audit(story):
 
 def test_held_bugs_come_first_with_place_and_remedy_and_weak_lines_fold(story):
     story.configure(max_new=0)
-    story.sweep(bug("Faint", tracker_only=True), bug("RandomShear"))
+    story.sweep(bug("Faint", minor=True), bug("RandomShear"))
     shown, folded = story.section("A.").split("<details>")
     assert not missing(shown, "`RandomShear` fails", "ops.py:42", "where the input is", "**held:** over")
     assert "Faint" in folded
 
 
 def test_weak_lines_give_way_before_the_prose(story):
-    story.sweep(*(bug(f"Op{noise(n)}", error=noise(n), tracker_only=True) for n in range(200)))
+    story.sweep(*(bug(f"Op{noise(n)}", error=noise(n), minor=True) for n in range(200)))
     assert not missing(story.tracker.body, "## Tooling", "did not fit")
     assert story.triage(story.last_run).writes == 0
 

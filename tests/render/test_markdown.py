@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from auditbot.commands.triage.proposal import propose
+from auditbot.commands.triage import propose
 from auditbot.config import load_config
 from auditbot.records.issues import Issue, Match
 from auditbot.records.state import IssueState, TrackerState
 from auditbot.render import markdown
 from auditbot.render.issues import Renderer
-from auditbot.render.summary import print_findings
+from auditbot.render.summaries import print_findings
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers

@@ -5,9 +5,9 @@ import torch
 
 from auditbot.config import load_config
 from auditbot.protocol import aten_facts
-from auditbot.worker.core import aten
-from auditbot.worker.core.tensors import map_tensors
+from auditbot.worker import aten
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
+from auditbot.worker.tensors import map_tensors
 
 MATRIX = torch.rand(4, 4, generator=torch.Generator().manual_seed(0)) + torch.eye(4)
 SYMMETRIC, HALF, LONG = MATRIX @ MATRIX.T, MATRIX.bfloat16(), MATRIX.flatten().repeat(4096)

@@ -48,7 +48,7 @@ def run(text="plain", **how):
     shear = sweeps.bug("Shear", error=f"RuntimeError: {text}")
     shear = replace(shear, repro=f'device = "mps"\n# {text}\n')
     findings = (shear, sweeps.looping("Loop"), explained("Pool", text), sweeps.missing_kernel())
-    noted = sweeps.looping("Chatty", tracker_only=True)
+    noted = sweeps.looping("Chatty", minor=True)
     measurements = [
         measured("Loop", "256x256", 98, 1e-3, 5e-3),
         measured("Loop", "batch 8", 798, 1e-2, 9e-2),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from auditbot.render.report.page import write_report
+from auditbot.render.report import write_report
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from tests.report import samples

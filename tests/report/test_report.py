@@ -12,9 +12,7 @@ from auditbot.errors import AuditError, InputError
 from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.replays import ReplayTotals, Tally
 from auditbot.records.runs import OpTotals
-from auditbot.render.report.charts import growth_chart, time_chart
-from auditbot.render.report.ops import op_rows
-from auditbot.render.report.page import render_report
+from auditbot.render.report import growth_chart, op_rows, render_report, time_chart
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
 from tests.report import samples

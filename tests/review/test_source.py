@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.commands.review.index import Callers, Index
-from auditbot.commands.review.source import Package
+from auditbot.engine.changes import Package
+from auditbot.engine.reach import Callers, Index
 from auditbot.records.cases import Op
 
 SOURCES = {

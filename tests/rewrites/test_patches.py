@@ -10,8 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.config.loading import load_config
-from auditbot.engine.pool.process import Worker
-from auditbot.engine.pool.supervision import run_job
+from auditbot.engine.process import Source, Worker
+from auditbot.engine.supervision import run_job
 from auditbot.protocol.messages import Probe, Recheck, VerifyPatch
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.explanations import Edit, Rewrite
@@ -192,7 +192,7 @@ def test_stale_files_go_and_a_persons_stay(audit, tmp_path):
 
 @pytest.fixture(scope="module")
 def worker(home, config):
-    with closing(Worker(load_config(config), first_on_path=home)) as started:
+    with closing(Worker(load_config(config), Source(home))) as started:
         yield started
 
 

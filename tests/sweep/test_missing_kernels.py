@@ -5,9 +5,9 @@ import torch
 from msgspec.structs import replace
 
 from auditbot.devices.emulated.kernels import entries, support
-from auditbot.engine.sweep.explaining import may_have_a_fix
-from auditbot.engine.sweep.faults import fault_symptoms
-from auditbot.protocol.newest_kernels import GAINED_FOR_MPS, NEWEST_TORCH
+from auditbot.engine.faults import fault_symptoms
+from auditbot.engine.patches import may_have_a_fix
+from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
 from auditbot.records.cases import Call, Op
 from auditbot.records.measurements import Measurement
 from auditbot.runs.ordering import version
@@ -33,7 +33,7 @@ def test_it_is_listed_under_the_same_id(kernel, torch_version, docs, fallback, w
     op = Op(found.subjects[0], found.culprit, found.location, about_mps=(docs,))
     on = sweeps.sweep(torch=torch_version).run.environment
     [symptom] = fault_symptoms(op, measured, set(), on, confirmed=False)
-    assert (symptom.tracker_only, symptom.family) == (why is not None, "")
+    assert (symptom.minor, symptom.family) == (why is not None, "")
     assert why is None or why in symptom.evidence.fault.minor
 
 
@@ -55,7 +55,7 @@ def test_a_kernel_that_refuses_some_arguments_gets_no_detour_and_behind_an_optio
         )
         catalog = Measurement(op=op.name, step="catalog", outcome="pass", calls=(call,))
         [symptom] = fault_symptoms(op, [catalog, measured], set(), on, confirmed=False)
-        assert (symptom.tracker_only, may_have_a_fix(symptom)) == (is_listed, False)
+        assert (symptom.minor, may_have_a_fix(symptom)) == (is_listed, False)
 
 
 def test_the_table_agrees_with_the_installed_torch():

@@ -9,7 +9,7 @@ from auditbot.config import load_config
 from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.kinds import KINDS
-from auditbot.runs.accepting import accepted_reasons, idle_entries
+from auditbot.runs.audit import accepted_reasons, idle_entries
 from auditbot.runs.comparison import compare_sweeps
 from tests.support.github.sweeps import bug, looping, op, sweep
 

@@ -39,7 +39,7 @@ def drafts(story):
 
 
 def test_a_dry_run_writes_the_plan_and_the_drafts_and_ends_with_the_table(story):
-    run = story.measure(looping("Rain"), SHEAR, missing_kernel(), looping("Crop", tracker_only=True))
+    run = story.measure(looping("Rain"), SHEAR, missing_kernel(), looping("Crop", minor=True))
     result = story.cli("--dry-run", "--run", run, "--repo", HOME)
     plan = json.loads((story.out / "plan.json").read_text())
     assert (result.exit_code, story.github.writes, plan["format"]) == (0, [], 1)
@@ -201,7 +201,7 @@ def test_triage_files_where_neither_torch_nor_kornia_can_be_imported(story):
 
 def test_planning_and_rendering_import_no_network():
     absent = "import sys; sys.modules.update(torch=None, github=None, requests=None)"
-    modules = "auditbot.commands.triage.proposal, auditbot.render.summary, auditbot.runs.loading"
+    modules = "auditbot.commands.triage, auditbot.render.summaries, auditbot.runs.loading"
     subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)
 
 

@@ -104,7 +104,7 @@ ELSEWHERE = replace(NEW, sightings=(replace(NEW.sightings[0], placement="inputs"
     [
         ([OLD, NEW], [NEW], False),
         ([OLD], [ELSEWHERE], False),
-        ([replace(OLD, tracker_only=True)], [NEW], True),
+        ([replace(OLD, minor=True)], [NEW], True),
         ([replace(OLD, rests_on_timing=True)], [NEW], False),
         ([missing_kernel("linalg_eig")], [missing_kernel("linalg_qr")], False),
     ],

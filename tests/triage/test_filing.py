@@ -198,7 +198,7 @@ def test_a_closed_torch_tracker_is_left_closed_and_pauses_nothing(story):
 
 
 def test_a_weak_finding_is_only_a_line_and_leaves_after_three_passes(story):
-    weak = looping("Crop", tracker_only=True)
+    weak = looping("Crop", minor=True)
     assert story.sweep(weak) == ["list"]
     story.sweeps(2, passing=[weak])
     assert "passed in the last 2 of 3" in story.section("C.")

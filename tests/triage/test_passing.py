@@ -55,7 +55,7 @@ def test_a_finding_of_the_same_kind_under_another_culprit_is_no_pass():
 
 def test_wrong_values_pass_only_if_values_were_checked():
     assert passes(WRONG, measurement(WRONG.sightings[0]))
-    assert not passes(WRONG, measurement(WRONG.sightings[0], values_checked=False))
+    assert not passes(WRONG, measurement(WRONG.sightings[0], outcome="unknown", code="random-values"))
 
 
 def test_speed_does_not_pass_while_it_is_in_doubt():

@@ -12,7 +12,7 @@ SHEAR = bug("RandomShear")
 MANY = [
     *(bug(f"Op{n}") for n in range(5)),
     slow("Dilate"),
-    looping("Crop", tracker_only=True),
+    looping("Crop", minor=True),
     missing_kernel(),
 ]
 
@@ -30,7 +30,7 @@ def test_no_sweep_writes_when_it_is_applied_again(story):
 
 
 def test_title_labels_ticks_and_text_survive_the_whole_life_of_an_issue(story):
-    weak = looping("Crop", tracker_only=True)
+    weak = looping("Crop", minor=True)
     story.sweep(SHEAR, weak, missing_kernel())
     edited = [story.issue, story.tracker, story.torch_tracker]
     for issue in edited:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from auditbot.errors import AuditError, InputError
-from auditbot.github.torch_index import Wheel
+from auditbot.github.torch_builds import Wheel
 from auditbot.terminal import note
 
 KEPT = 3  # both ends, and the step in hand

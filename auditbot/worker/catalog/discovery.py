@@ -19,7 +19,7 @@ from typing import Any
 from auditbot.protocol.error_kinds import describe
 from auditbot.protocol.library_source import LibrarySource, forwarded_call
 from auditbot.records.cases import Op
-from auditbot.worker.core.bench import CASE_ERRORS
+from auditbot.worker.bench import CASE_ERRORS
 
 _NOT_API = {"conftest", "setup", "test", "testing", "tests"}
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from auditbot.protocol.library_source import watching_calls
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.drafts import (
     BASE_SIZES,
     Arguments,
@@ -25,11 +27,9 @@ from auditbot.worker.catalog.drafts import (
     written,
 )
 from auditbot.worker.catalog.signatures import documented_shape, public_methods
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
-from auditbot.worker.core.literals import Unwritable, dotted, random_like, source_of, tensor_source
-from auditbot.worker.core.tensors import flat_tensors, map_tensors
-from auditbot.worker.core.work import WorkLimit
+from auditbot.worker.literals import Unwritable, dotted, random_like, source_of, tensor_source
+from auditbot.worker.tensors import flat_tensors, map_tensors
+from auditbot.worker.work import WorkLimit
 
 _Values = dict[str, Any]
 _EXAMPLE = "<example>"

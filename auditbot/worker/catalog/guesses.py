@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from auditbot.worker.bench import CASE_ERRORS
 from auditbot.worker.catalog.drafts import BASE_SIZES, Arguments, CallDraft, called_parameters, parameters_of
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
@@ -25,9 +26,8 @@ from auditbot.worker.catalog.signatures import (
     fits,
     type_name,
 )
-from auditbot.worker.core.bench import CASE_ERRORS
-from auditbot.worker.core.literals import Unwritable, dotted
-from auditbot.worker.core.work import WorkLimit
+from auditbot.worker.literals import Unwritable, dotted
+from auditbot.worker.work import WorkLimit
 
 # Some networks need more than 32 pixels to get through their strides, or take one image at a time.
 _LARGER = BASE_SIZES | {"B": 1, "H": 96, "W": 96}

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from auditbot.config.schema import LibraryConfig
+from auditbot.records.base import digest
 from auditbot.records.cases import Call, Placement
-from auditbot.records.digests import digest
 from auditbot.worker.catalog.drafts import (
     BASE_SIZES,
     Arguments,
@@ -27,7 +27,7 @@ from auditbot.worker.catalog.drafts import (
     substituted,
     written,
 )
-from auditbot.worker.core.tensors import named_tensors
+from auditbot.worker.tensors import named_tensors
 
 _MOVE = "{}.to(device)"
 

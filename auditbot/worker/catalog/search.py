@@ -1,11 +1,14 @@
 """Finds the calls of one op that pass on the CPU, and which of their sizes can grow."""
 
+import functools
 import inspect
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
+from types import CodeType, FrameType
 from typing import Any
 
 import msgspec
@@ -14,11 +17,12 @@ from torch import nn
 
 from auditbot.protocol.cases import make_case, other_small_case, with_sizes
 from auditbot.protocol.error_kinds import classify, first_line
-from auditbot.records.base import GB, MB
+from auditbot.protocol.library_source import LibrarySource, name_in_source
+from auditbot.records.base import GB, MB, digest
 from auditbot.records.cases import Call, Op, Placement
-from auditbot.records.digests import digest
 from auditbot.records.measurements import Measurement
-from auditbot.records.reasons import Reason, Unknown
+from auditbot.records.verdicts import Reason, Unknown
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.drafts import (
     BASE_SIZES,
@@ -31,13 +35,11 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
-from auditbot.worker.catalog.reach import Reached
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
-from auditbot.worker.core.tensors import named_tensors
-from auditbot.worker.core.work import Reach, WorkLimit
+from auditbot.worker.tensors import named_tensors
+from auditbot.worker.work import Reach, WorkLimit
 
 _MAX_EXAMPLES = 3
 _MAX_FIRST_METHODS, _MAX_METHODS = 6, 24
@@ -364,3 +366,49 @@ def frozen(call: Call, sizes: dict[str, int]) -> Call:
         builds={placement: with_sizes(lines, sizes) for placement, lines in call.builds.items()},
         invocation=with_sizes(call.invocation, sizes),
     )
+
+
+class Reached:
+    """Tracing slows the Python code that watches aten calls, so a call runs once more to be traced.
+
+    A recipe may run a whole model. It is traced in the run that checks it.
+    """
+
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._depths: dict[tuple[CodeType, str], int] = {}  # The same code in two files is equal.
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        source, earlier = self._bench.source, sys.gettrace()
+
+        def on_call(frame: FrameType, *_: object) -> None:
+            path = frame.f_code.co_filename
+            if source.file_of(path) and (frame.f_code, path) not in self._depths:
+                self._depths[frame.f_code, path] = len(source.live_frames()) - 1
+
+        sys.settrace(on_call)  # Unlike a profiler, it does not hear of returns or of calls into C.
+        try:
+            yield
+        finally:
+            sys.settrace(earlier)
+
+    def functions(self, op: str, calls: Sequence[Call]) -> dict[str, int]:
+        """Return each function with its depth: the library's frames above it when it was first called."""
+        for index, call in enumerate(calls):
+            placements = list(call.builds)[: 1 if index else None]
+            for placement in placements[call.origin == "recipe" :]:
+                case = make_case(op, call, placement)
+                with suppress(*CASE_ERRORS), self.tracing():
+                    self._bench.run(case, CPU)
+        deepest_first = sorted(self._depths.items(), key=lambda pair: -pair[1])
+        found = {_name(code, path, self._bench.source): depth for (code, path), depth in deepest_first}
+        # A base class matters even if none of its code runs: it has attributes, and can gain a method.
+        bases = getattr(resolve(op), "__mro__", ())[1:]
+        own = (base for base in bases if base.__module__.partition(".")[0] == op.partition(".")[0])
+        return found | {f"{base.__module__}:{base.__qualname__}": 1 for base in own}
+
+
+@functools.cache
+def _name(code: CodeType, path: str, source: LibrarySource) -> str:
+    return source.frame(path, name_in_source(code), 0).function

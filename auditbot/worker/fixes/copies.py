@@ -12,8 +12,8 @@ from types import ModuleType
 
 from auditbot.protocol.library_source import LibrarySource, root_of
 from auditbot.records.explanations import Rewrite
+from auditbot.worker.bench import Bench, Refused
 from auditbot.worker.catalog.weights import Weights
-from auditbot.worker.core.bench import Bench, Refused
 from auditbot.worker.fixes.patching import edited_file
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Edit, Rewrite
 from auditbot.rewrites.sites import Pattern, Site, edit_of, running_call
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.fixes.patching import function_named, make_rewrite, source_of_file
 from auditbot.worker.fixes.verifying import through_cpu
 

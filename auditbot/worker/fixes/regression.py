@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from auditbot.protocol.error_kinds import describe
 from auditbot.protocol.messages import WriteTest
+from auditbot.records.base import error_gist
 from auditbot.records.cases import Case, Setting
-from auditbot.records.digests import error_gist
 from auditbot.records.explanations import RegressionTest
 from auditbot.records.measurements import Fault
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
-from auditbot.worker.core.shortening import with_short_literals, wrapped
-from auditbot.worker.core.tensors import named_tensors
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.literals import with_short_literals, wrapped
 from auditbot.worker.settings.variants import ways
+from auditbot.worker.tensors import named_tensors
 
 _FILE = """\
 import pytest

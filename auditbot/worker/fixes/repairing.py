@@ -14,10 +14,10 @@ from auditbot.records.measurements import Fault
 from auditbot.rewrites import repairs
 from auditbot.rewrites.repairs import Mismatch, Repairs
 from auditbot.rewrites.scopes import Scope, methods_of
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared
-from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.fixes.patching import make_rewrite
+from auditbot.worker.tensors import flat_tensors, named_tensors, storage_of
 
 _NEAREST = 3  # library frames above a factory or an error
 _MAX_REWRITES = 4

@@ -9,14 +9,14 @@ from torch import Tensor
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.messages import Compared, Snapshot, SnapshotTaken
 from auditbot.records.cases import Case
-from auditbot.records.reasons import Reason
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.core.tensors import named_tensors
+from auditbot.records.verdicts import Reason
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.fixes.verifying import Scenario, results_of
 from auditbot.worker.judge.outputs import judge_edit
 from auditbot.worker.judge.verdicts import SAME
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
+from auditbot.worker.tensors import named_tensors
 
 Tensors = dict[str, Tensor]
 Results = tuple[Tensors, Tensors | None]  # the values, and the gradients unless the backward pass failed

@@ -14,7 +14,7 @@ from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Rewrite
 from auditbot.rewrites.scopes import Scope, called_name, is_on_cpu_already
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.fixes.copies import patched_copy
 from auditbot.worker.fixes.patching import function_named
 from auditbot.worker.fixes.regression import failure_of

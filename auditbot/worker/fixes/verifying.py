@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Gain, Rewrite
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
-from auditbot.worker.core.tensors import flat_tensors, map_tensors, named_tensors
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.fixes.patching import Patch
 from auditbot.worker.judge.outputs import judge_edit
 from auditbot.worker.judge.verdicts import SAME
 from auditbot.worker.measure.timing import sampler, timing_conditions
+from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors
 
 TIED_VALUES = "tied values"
 

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from auditbot.config.schema import ValuesConfig
 from auditbot.protocol import aten_facts
-from auditbot.records.reasons import Reason, Unknown
-from auditbot.worker.core import aten
-from auditbot.worker.core.tensors import flat_tensors, map_tensors, widened
+from auditbot.records.verdicts import Reason, Unknown
+from auditbot.worker import aten
 from auditbot.worker.judge.verdicts import (
     NOISY_RUNS,
     SAME,
@@ -29,6 +28,7 @@ from auditbot.worker.judge.verdicts import (
     with_noise,
     worst,
 )
+from auditbot.worker.tensors import flat_tensors, map_tensors, widened
 
 _MAX_CONDITION = 1e4
 _FLUSHED = 1e-30  # GPUs may take a smaller number for zero.

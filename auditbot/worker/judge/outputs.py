@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from auditbot.config.schema import ValuesConfig
 from auditbot.records.cases import Case
-from auditbot.records.measurements import Difference
-from auditbot.records.reasons import Reason, Unknown
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.core.tensors import map_tensors, named_tensors, widened
+from auditbot.records.verdicts import Difference, Reason, Unknown
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.shadow import Freedom, Shadow, shadowed
 from auditbot.worker.judge.verdicts import (
     NOISY_RUNS,
@@ -29,6 +27,7 @@ from auditbot.worker.judge.verdicts import (
     with_noise,
     worst,
 )
+from auditbot.worker.tensors import map_tensors, named_tensors, widened
 
 _FEW = 64  # elements. So few integers are sizes, and so few parameters are no learnt weights.
 

@@ -15,17 +15,16 @@ from torch import Tensor
 from auditbot.protocol import aten_facts
 from auditbot.protocol.error_kinds import describe
 from auditbot.protocol.messages import Running
-from auditbot.records.base import Frame
+from auditbot.records.base import Frame, error_gist
 from auditbot.records.cases import Case
-from auditbot.records.digests import error_gist
 from auditbot.records.kinds import Kind
-from auditbot.records.measurements import Difference
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.core.tensors import flat_tensors, map_tensors, storage_of
+from auditbot.records.verdicts import Difference
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
 from auditbot.worker.judge.verdicts import SAME, is_close
 from auditbot.worker.kernels.script import kernel_case
+from auditbot.worker.tensors import flat_tensors, map_tensors, storage_of
 
 
 class Freedom(IntEnum):

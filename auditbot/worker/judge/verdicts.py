@@ -12,9 +12,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from auditbot.config.schema import ValuesConfig
-from auditbot.records.measurements import Difference
-from auditbot.records.reasons import Reason, Unknown
-from auditbot.worker.core.tensors import widened
+from auditbot.records.verdicts import Difference, Reason, Unknown
+from auditbot.worker.tensors import widened
 
 NOISY_RUNS = 3
 # The rounding that a dtype explains, as a share of a result's largest value. Integers have none.

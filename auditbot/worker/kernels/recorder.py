@@ -1,4 +1,4 @@
-"""Saves the first example of each distinct aten call, before the call runs.
+"""Saves the first example of each distinct aten call in a test suite. It needs torch's private API.
 
 Calls are distinct if they differ in the overload, a scalar, or a tensor's dtype, shape or strides; or
 in whether its offset is zero, its storage is past 2^15 or 2^16 elements, or another argument shares it.
@@ -6,24 +6,85 @@ Backward calls count. Views and allocations run no kernel, and do not.
 """
 
 import ctypes
+import functools
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 
 from auditbot.config.schema import ReplayConfig
+from auditbot.devices.emulated import facts, kernels
+from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.recording import CALLS, VALUES
-from auditbot.records.base import MB, to_json
-from auditbot.records.calls import Operand, RecordedCall
-from auditbot.records.digests import short_hash
-from auditbot.worker.core import aten
-from auditbot.worker.core.literals import Unwritable
-from auditbot.worker.kernels import interception
+from auditbot.records.base import MB, short_hash, to_json
+from auditbot.records.replays import Operand, RecordedCall
+from auditbot.worker import aten
 from auditbot.worker.kernels.script import captured, stored_operand
+from auditbot.worker.literals import Unwritable
+
+
+class Bystander(aten.Watcher):
+    """A watcher that torch.compile leaves alone, where it would trace it or refuse to compile."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    # Torch shields this method from the compiler only in a class that has it as its own.
+    __torch_dispatch__ = aten.Watcher.__torch_dispatch__
+
+
+def with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
+    return [
+        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+        else value
+        for value, argument in zip(args, op._schema.arguments, strict=False)
+    ]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+@functools.cache
+def why_not_replayed(op: Any) -> str | None:
+    if not aten.kernel_name(op).startswith("aten::"):
+        return "not an aten op"
+    return "a kernel that only the CPU uses" if aten.short_name(op) in aten_facts.CPU_ONLY else None
+
+
+def intercept_composites(
+    on_call: Callable[[Any, Callable[..., Any], Any, Any], Any],
+) -> torch.library.Library:
+    """Show `on_call` the ops that the CPU splits up and MPS does not, which no dispatch mode sees whole.
+
+    It gets the op, the op's own body, and the arguments. This lasts as long as the returned object.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    for op in _whole_on_the_device():
+        body = functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
+        library.impl(op, lambda *a, _op=op, _body=body, **k: on_call(_op, _body, a, k), "AutogradCPU")
+    return library
+
+
+def _whole_on_the_device() -> Iterator[Any]:
+    with_mps_kernel = [name for name, text in kernels.entries().items() if re.search(r"\bMPS\b.*:", text)]
+    for overload in {*with_mps_kernel, *facts.FALLBACKS, *aten_facts.PICK_THEIR_KERNEL}:
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{overload}")
+        if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
+            yield kernels.op_of(overload)
+
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout}
@@ -31,7 +92,7 @@ _SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memor
 _LARGE_BYTES, _SHARE_FOR_LARGE = 2**16, 0.75
 
 
-class Recorder(interception.Bystander):
+class Recorder(Bystander):
     def __init__(self, folder: Path, name: str, limits: ReplayConfig) -> None:
         super().__init__()
         self.test = ""
@@ -58,7 +119,7 @@ class Recorder(interception.Bystander):
             # While torch.jit traces, a size is a tensor, which every dispatch mode gets as a number.
             if "Expected a value of type 'Tensor'" not in str(error):
                 raise
-        return op(*interception.with_numbers_as_tensors(op, args), **kwargs)
+        return op(*with_numbers_as_tensors(op, args), **kwargs)
 
     def on_composite(self, op: Any, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an op whole, and not the parts that the CPU makes of it."""
@@ -91,7 +152,7 @@ class Recorder(interception.Bystander):
             self.left_out[f"could not be saved: {type(error).__name__}"] += 1
 
     def _save(self, key: str, op: Any, arguments: dict[str, Any]) -> None:
-        if reason := interception.why_not_replayed(op):
+        if reason := why_not_replayed(op):
             raise Unwritable(reason)
         start = self._values_file.tell()
         sizes: dict[int, int] = {}  # of the storages, by address
@@ -115,7 +176,7 @@ class Recorder(interception.Bystander):
             signature=short_hash(key),
             call=call,
             test=self.test,
-            backward=interception.is_in_backward(),
+            backward=is_in_backward(),
             frames=tuple(self.source.frame_of(f.f_code, f.f_lineno) for f in ends) if self.source else (),
         )
         self._calls_file.write(to_json(recorded) + b"\n")

@@ -16,11 +16,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from auditbot.records.calls import Argument, AtenCall, Constant, Layout, Number, Operand, Stored
 from auditbot.records.cases import Case, Placement, Shape
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import Refused
-from auditbot.worker.core.literals import Unwritable, bounds_of, random_within
+from auditbot.records.replays import Argument, AtenCall, Constant, Layout, Number, Operand, Stored
+from auditbot.worker import aten
+from auditbot.worker.bench import Refused
+from auditbot.worker.literals import Unwritable, bounds_of, random_within
 
 _MAX_LITERAL_VALUES = 128
 # Fills the gaps in a rebuilt view's storage, so that a kernel that reads them gives wrong values.

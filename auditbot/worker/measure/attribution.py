@@ -9,13 +9,13 @@ from typing import Any
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Attribution, KernelTime
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
-from auditbot.worker.core.tensors import flat_tensors
-from auditbot.worker.core.work import stored_bytes
+from auditbot.worker import aten
+from auditbot.worker.aten import waits
+from auditbot.worker.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.kernels.script import kernel_case
 from auditbot.worker.measure.timing import copy_cost, sync_floor, timing_conditions
-from auditbot.worker.measure.waits import waits
+from auditbot.worker.tensors import flat_tensors
+from auditbot.worker.work import stored_bytes
 
 _TOP_KERNELS = 6
 _ROUNDS = 2  # Each call counts with its faster time, so the first round can be a cold one.

@@ -20,13 +20,13 @@ from auditbot.records.base import MB, Frame
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Suspect, Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
-from auditbot.records.reasons import Reason
-from auditbot.worker.core import aten
-from auditbot.worker.core.bench import CASE_ERRORS, Bench, Prepared, Refused
-from auditbot.worker.core.shortening import with_short_literals, wrapped
-from auditbot.worker.core.tensors import flat_tensors, named_tensors, storage_of
-from auditbot.worker.core.work import Work, stored_bytes
-from auditbot.worker.measure.waits import is_transfer, waits
+from auditbot.records.verdicts import Reason
+from auditbot.worker import aten
+from auditbot.worker.aten import is_transfer, waits
+from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared, Refused
+from auditbot.worker.literals import with_short_literals, wrapped
+from auditbot.worker.tensors import flat_tensors, named_tensors, storage_of
+from auditbot.worker.work import Work, stored_bytes
 
 _TOP_KERNELS = 8
 _TOP_FUNCTIONS = 24

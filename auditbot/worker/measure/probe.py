@@ -15,16 +15,19 @@ from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Fault, Measurement
-from auditbot.records.reasons import Reason, Unknown
+from auditbot.records.verdicts import Reason, Unknown
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.judge.verdicts import explain
-from auditbot.worker.measure.blame import blame_placement, is_misplacement
-from auditbot.worker.measure.kernel_errors import kernel_that_falls_back, kind_by_arguments
-from auditbot.worker.measure.locating import located
-from auditbot.worker.measure.origins import origin_of
+from auditbot.worker.measure.blame import (
+    blame_placement,
+    is_misplacement,
+    kernel_that_falls_back,
+    kind_by_arguments,
+)
+from auditbot.worker.measure.origins import located, origin_of
 
 
 @dataclass
@@ -81,7 +84,6 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         outcome="pass",
         case=case,
         on_device=on_device,
-        values_checked=any(attempt.values_checked for attempt in attempts),
     ).with_faults([located(fault, case, bench) for fault in faults], next(iter(doubts), None))
 
 

@@ -14,7 +14,7 @@ from auditbot.config.schema import TimingConfig
 from auditbot.records.cases import Case
 from auditbot.records.measurements import Timing
 from auditbot.records.runs import LaunchCost
-from auditbot.worker.core.bench import CPU, Bench, Prepared, Refused
+from auditbot.worker.bench import CPU, Bench, Prepared, Refused
 
 _CHAIN = 100
 _FAR_APART = 5

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from auditbot.records.cases import Case
-from auditbot.worker.core.bench import CPU
+from auditbot.worker.bench import CPU
 
 MOVE = ".to(device)"
 

@@ -12,19 +12,18 @@ from torch import Tensor
 from auditbot.config.schema import ValuesConfig
 from auditbot.protocol import aten_facts, error_kinds
 from auditbot.protocol.messages import Trying, TrySetting, answer_to
-from auditbot.records.cases import FAMILIES, Case, Setting
+from auditbot.records.cases import FAMILIES, OWN_INPUT, Case, Setting
 from auditbot.records.kinds import KINDS
-from auditbot.records.measurements import NO_SIBLING, Difference, Fault, Measurement
-from auditbot.records.reasons import Reason, Unknown
+from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
+from auditbot.records.verdicts import Difference, Reason, Unknown
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
-from auditbot.worker.core.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.judge.verdicts import NOISY_RUNS, SAME, NotComparable, Verdict, explain, judge, worst
-from auditbot.worker.measure.kernel_errors import kind_by_arguments
-from auditbot.worker.measure.locating import first_wrong_line
-from auditbot.worker.measure.origins import calls_any, origin_in_backward, origin_of
+from auditbot.worker.measure.blame import kind_by_arguments
+from auditbot.worker.measure.origins import calls_any, first_wrong_line, origin_in_backward, origin_of
 from auditbot.worker.measure.probe import fault_of
 from auditbot.worker.settings.lines import Moved
 from auditbot.worker.settings.variants import Way, ways
@@ -59,7 +58,11 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
         if not index or (isinstance(found, Unknown) and found.code == Reason.MACHINE):
             doubt = found if isinstance(found, Unknown) else None
     ran = not doubt or doubt.code == Reason.NOT_JUDGED
-    measured = replace(answer_to(job), on_device=ran, values_checked=ran, accepted=tuple(accepted))
+    measured = replace(
+        answer_to(job),
+        on_device=ran,
+        by_input=dict.fromkeys(accepted) and {OWN_INPUT: doubt and doubt.code, **dict.fromkeys(accepted)},
+    )
     return measured.with_faults(list(faults.values()), doubt)
 
 

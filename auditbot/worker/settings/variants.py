@@ -12,9 +12,9 @@ from torch import nn
 
 from auditbot.protocol.messages import TrySetting
 from auditbot.records.cases import Case, Setting
-from auditbot.worker.core.bench import CPU, Bench, Prepared
-from auditbot.worker.core.tensors import named_tensors
+from auditbot.worker.bench import CPU, Bench, Prepared
 from auditbot.worker.settings.lines import MOVE, Change, Lines, Moved
+from auditbot.worker.tensors import named_tensors
 
 _MAX_OUTPUTS = 4
 _SMALL = 64  # elements of a side argument

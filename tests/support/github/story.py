@@ -9,8 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from auditbot.cli import main
-from auditbot.commands.triage.command import run_triage
-from auditbot.commands.triage.request import TriageRequest
+from auditbot.commands.triage import TriageRequest, run_triage
 from auditbot.config import load_config
 from auditbot.github import client
 from auditbot.render.templates import Templates

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
-from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures, Sighting, fingerprint
+from auditbot.records.causes import Cause
+from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures, Sighting
 from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run
 from auditbot.runs import folder
@@ -26,7 +27,7 @@ def _frame(function):
 
 def _finding(kind, names, frame, evidence, step, **more):
     return Finding(
-        id=fingerprint("kornia", kind, more.get("owner", "library"), frame.function),
+        id=Cause(kind, more.get("owner", "library"), frame.function).id("kornia"),
         kind=kind,
         device="mps",
         subjects=tuple(map(op, names)),
@@ -88,7 +89,7 @@ def looping(name, launches=800, ratio=None, **more):
 def measurement(sighting, outcome="pass", **more):
     where = {"placement": sighting.placement, "shape": sighting.shape}
     case = Case(op=sighting.op, imports="", setup="", invocation="f()", **where)
-    defaults = {"on_device": True, "values_checked": True}
+    defaults = {"on_device": True}
     return Measurement(op=sighting.op, step=sighting.step, outcome=outcome, case=case, **defaults | more)
 
 
@@ -114,6 +115,7 @@ def sweep(
     skipped = {name: "not selected" for f in unrun for name in f.subjects if name not in exercised}
     started = FIRST_DAY + timedelta(days=day)
     run = Run(
+        written_by="these tests",
         id=f"day{day}{device}{torch}{version}",
         started=started,
         finished=started,

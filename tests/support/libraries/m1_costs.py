@@ -4,9 +4,9 @@ The figures follow kornia's MPS audit of September 2026. They test our logic, an
 """
 
 from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.worker.core import aten
-from auditbot.worker.core.tensors import flat_tensors
-from auditbot.worker.measure.waits import waits
+from auditbot.worker import aten
+from auditbot.worker.aten import waits
+from auditbot.worker.tensors import flat_tensors
 
 LAUNCH_S, SYNC_S, CPU_CALL_S = 17e-6, 253e-6, 3e-6
 

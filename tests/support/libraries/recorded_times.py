@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.worker.core import aten
+from auditbot.worker import aten
 
 FLOOR_US = 270
 ROWS = json.loads((Path(__file__).parents[2] / "data" / "m1-pro-times.json").read_text())["rows"]

@@ -1,1 +1,0 @@
-"""`auditbot check`: a few ops, for the person who fixes them."""

@@ -1,1 +1,0 @@
-"""`auditbot review`: what the changes in a checkout break or fix on the device."""

@@ -1,0 +1,321 @@
+"""`auditbot triage`: findings and issues in; a plan, drafts and writes out."""
+
+import dataclasses
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from auditbot.config import Config
+from auditbot.config.loading import SweepRequest
+from auditbot.errors import AuditError, InputError
+from auditbot.github.applier import Applier
+from auditbot.github.client import NO_TOKEN, Client, check_login, check_repository, find_credentials
+from auditbot.github.issues import fetch_issues, read_issues, release_date, search_torch
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Action, Match, Plan, PlanFile, TrackerChange, TrackerName, Write
+from auditbot.records.state import IssueState
+from auditbot.render.issues import NoRoom, Renderer, is_unchanged, render_drafts, save_drafts
+from auditbot.render.report import Triaged, write_report
+from auditbot.render.selftest import rehearsed_templates
+from auditbot.render.summaries import describe_actions, print_decisions, print_diffs, print_findings
+from auditbot.render.templates import Templates
+from auditbot.render.wording import short_name
+from auditbot.runs import folder, loading
+from auditbot.runs.audit import Audit
+from auditbot.runs.loading import merge_sweeps
+from auditbot.terminal import note, say
+from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
+from auditbot.triage.matching import Matcher
+from auditbot.triage.planner import plan
+
+_NEVER_WRITTEN = "pytorch/pytorch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriageRequest:
+    dry_run: bool = False
+    sweep: SweepRequest = field(default_factory=SweepRequest)
+    runs: tuple[Path, ...] = ()
+    findings: Path | None = None
+    repository: str | None = None  # GITHUB_REPOSITORY by default
+    issues: Path | None = None
+
+
+def check_options(request: TriageRequest) -> None:
+    if request.runs and request.findings:
+        raise InputError("--run and --findings are two sources of findings. Give one of them.")
+    if (request.runs or request.findings) and request.sweep != SweepRequest():
+        raise InputError(
+            "With --run or --findings nothing is swept, so --device, --library, --select, --setting, "
+            "--timeout, --budget, --shard and --resume do not apply. Leave them out."
+        )
+    if request.issues and not request.dry_run:
+        raise InputError("--issues stands in for GitHub in a dry run. Add --dry-run, or leave it out.")
+
+
+def filing_repository(request: TriageRequest, config: Config) -> str | None:
+    given = request.repository is not None
+    name = (request.repository if given else os.environ.get("GITHUB_REPOSITORY")) or ""
+    if not name and not given:
+        if request.dry_run:
+            return None
+        raise InputError(
+            "There is nowhere to file. Give --repo OWNER/NAME, or add --dry-run for drafts only."
+        )
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]*/(?!\.\.?$)[\w.-]+", name, re.ASCII):
+        source = "--repo" if given else "GITHUB_REPOSITORY"
+        raise InputError(f"{source} is {name!r:.100}, which is no repository. Write it as OWNER/NAME.")
+    if name.lower() in (_NEVER_WRITTEN, config.github.torch_repository.lower()):
+        raise InputError(f"The bot never writes to {name}, which refuses that. Give --repo one of your own.")
+    return name
+
+
+def workflow_run_url() -> str | None:
+    """Return the address of the workflow run, if this is one. It is safe in a Markdown link."""
+    server, repository, run = (
+        os.environ.get(f"GITHUB_{n}", "") for n in ("SERVER_URL", "REPOSITORY", "RUN_ID")
+    )
+    url = f"{server}/{repository}/actions/runs/{run}"
+    return url if re.fullmatch(r"https?://[\w.:/-]+/\d+", url, re.ASCII) else None
+
+
+@dataclass
+class Proposal:
+    renderer: Renderer
+    plan: Plan
+    matches: dict[str, Match]
+    drafts: dict[str, str]
+    names: dict[str, str]  # finding id: a few words for the terminal
+    warnings: list[str]
+    writes: list[Write] = field(default_factory=list)
+    trackers: dict[TrackerName, TrackerChange] = field(default_factory=dict)  # those to send
+    tracker_writes: list[Write] = field(default_factory=list)  # their text, less the new issues' numbers
+
+
+def propose(
+    audit: Audit,
+    known: Known,
+    templates: Templates,
+    config: Config,
+    repository: str | None,
+    settled: Mapping[str, Match] | None = None,
+) -> Proposal:
+    """`settled` has the matches that are given, by finding id. The other findings are matched here."""
+    renderer = Renderer(templates, config.filing, audit, repository)
+    board = read_board(
+        known,
+        repository=repository,
+        logins=config.github.logins,
+        tracker_titles={renderer.tracker_title(name): name for name in TRACKER_NAMES},
+    )
+    matches = dict(settled or {})
+    unmatched = [finding for finding in audit.findings if finding.id not in matches]
+    matches |= match_findings(unmatched, Matcher(board.others, config, audit.library), known)
+    decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
+
+    names = {filed.state.id: _name(filed.state) for filed in board.filed}
+    names |= {finding.id: f"{finding.kind} {short_name(finding)}" for finding in audit.findings}
+    warnings = [*known.warnings, *decided.problems, *audit.notes]
+    if audit.run and audit.run.options.shard:
+        warnings += audit.run.notes
+    drafts = render_drafts(renderer, decided, matches)
+    proposal = Proposal(renderer, decided, matches, drafts, names, warnings)
+    for change in decided.changes:
+        try:
+            proposal.writes.append(renderer.write(change, matches))
+        except NoRoom as problem:
+            _give_up(proposal, change.state.id, str(problem))
+    for tracker in (tracker for tracker in decided.trackers if tracker.send):
+        try:
+            write = renderer.tracker(tracker.name, tracker.state, tracker.issue)
+        except NoRoom as problem:
+            warnings.append(str(problem))
+        else:
+            if not is_unchanged(write):
+                proposal.trackers[tracker.name] = tracker
+                proposal.tracker_writes.append(write)
+    return proposal
+
+
+def _give_up(proposal: Proposal, finding_id: str, reason: str) -> None:
+    decisions = tuple(
+        replace(decision, action="none", reason=reason) if decision.finding == finding_id else decision
+        for decision in proposal.plan.decisions
+    )
+    proposal.plan = replace(proposal.plan, decisions=decisions)
+    proposal.warnings.append(reason)
+
+
+def _name(state: IssueState) -> str:
+    op = min(sorted(state.subjects), key=len, default=state.id)
+    return f"{state.kind} {op.rpartition('.')[2]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TriageResult:
+    findings: tuple[Finding, ...]  # by rank
+    plan: Plan
+    counts: Counter[Action]  # what was done, or in a dry run what would be
+    writes: int  # requests that changed something on GitHub
+    tracker_url: str | None
+    drafts: Path
+    report: Path
+    warnings: tuple[str, ...]
+
+
+def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResult:
+    """Whatever can be refused is refused first, since a sweep takes minutes."""
+    check_options(request)
+    repository = filing_repository(request, config)
+    templates = rehearsed_templates(config.filing)
+    credentials = None if request.issues else find_credentials()
+    if not request.dry_run and credentials is None:
+        raise InputError(f"Cannot file: {NO_TOKEN}. Or add --dry-run for drafts only.")
+    audit = _given_audit(request, config)
+    library = audit.library if audit else request.sweep.library or config.library
+    upstream = config.for_library(library).repository
+    known = Known()
+    if request.issues:
+        known.add(read_issues(request.issues, repository or upstream))
+    folder.prepare(out)
+
+    with ExitStack() as stack:
+        client, applier, web_url = None, None, None
+        if credentials:
+            client = stack.enter_context(closing(Client(credentials, config.github)))
+            if repository and not request.dry_run:
+                check_login(client, config.github.logins)
+                applier = Applier(client, repository, config)
+            web_url = check_repository(client, repository) if repository else None
+        audit = dataclasses.replace(_with_findings_saved(audit, request, config, out), url=workflow_run_url())
+        audit = audit.accepting(config.accepted)
+        if client:
+            logins = config.github.logins
+            known = fetch_issues(client, audit.findings, home=repository, upstream=upstream, logins=logins)
+            audit = _dated(audit, upstream, client, known)
+        elif not request.issues:
+            known.give_up(audit.findings, "there is no token")
+
+        def decide(settled: Mapping[str, Match]) -> Proposal:
+            proposal = propose(audit, known, templates, config, repository, settled)
+            _record(proposal, out, web_url, dry_run=request.dry_run)
+            return proposal
+
+        proposal = _library_then_torch(decide, audit, known, client, applier, config)
+
+    print_decisions(proposal.plan, proposal.names)
+    if request.dry_run:
+        print_diffs([*proposal.writes, *proposal.tracker_writes])
+    result = _result(proposal, applier, web_url, out)
+    _print_ending(result, dry_run=request.dry_run)
+    if applier and applier.refusal:
+        raise applier.refusal
+    return result
+
+
+def _dated(audit: Audit, repository: str | None, client: Client, known: Known) -> Audit:
+    """Give the findings in a release the date of its tag. Those in a checkout have its commit's."""
+    if audit.run is None or repository is None or all(finding.audited for finding in audit.findings):
+        return audit
+    return audit.dated(release_date(client, repository, audit.run.environment.library_version, known))
+
+
+def _library_then_torch(
+    decide: Callable[[Mapping[str, Match]], Proposal],
+    audit: Audit,
+    known: Known,
+    client: Client | None,
+    applier: Applier | None,
+    config: Config,
+) -> Proposal:
+    """GitHub may hold a search up for minutes, so the library's issues are written before the first."""
+    to_search = [finding for finding in audit.findings if client and finding.owner == "torch"]
+    waiting = {finding.id: Match("unchecked", (), "not searched yet") for finding in to_search}
+    proposal = decide(waiting)
+    tracker, torch_tracker = proposal.plan.trackers
+    if applier:
+        applier.send_issues(proposal.writes, tracker.issue if tracker.send else None)
+        applier.send_tracker(proposal.trackers.get("tracker"), proposal.renderer)
+    if client and to_search:
+        search_torch(client, to_search, torch_tracker.state.rows, known, config.github)
+        proposal = decide({key: match for key, match in proposal.matches.items() if key not in waiting})
+    if applier:
+        applier.send_tracker(proposal.trackers.get("torch-tracker"), proposal.renderer)
+    return proposal
+
+
+def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
+    if request.findings:
+        return loading.read_findings_file(request.findings, config.library)
+    return loading.read_runs(request.runs) if request.runs else None
+
+
+def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
+    if audit:
+        sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
+        with folder.locked(out):
+            if loading.save_findings(audit, sources, out):
+                note(f"The run that was in {out} has moved to {out / folder.PREVIOUS}.")
+        return audit
+    from auditbot.commands.sweep import run_sweep  # Only a sweep needs the measuring half.
+
+    sweep = run_sweep(request.sweep, config, out)
+    note(f"To triage this sweep again without measuring, give --run {out} in place of the sweep options.")
+    return Audit.from_sweep(merge_sweeps({out: sweep}))  # Merging notes the shards that are missing.
+
+
+def _record(proposal: Proposal, out: Path, web_url: str | None, *, dry_run: bool) -> None:
+    plan, audit = proposal.plan, proposal.renderer.audit
+    if audit.sweep and any(finding.audited for finding in audit.findings):
+        folder.write_findings(out, audit.findings)  # again, with their dates
+    plan_file = PlanFile(decisions=plan.decisions, halted=plan.halted, problems=plan.problems)
+    folder.write_json(out / folder.PLAN, plan_file)
+    save_drafts(proposal.drafts, out)
+    triaged = Triaged(
+        plan=plan, dry_run=dry_run, names=proposal.names, warnings=proposal.warnings, repository_url=web_url
+    )
+    write_report(audit, proposal.renderer.templates, out, triaged)
+    if plan.broken:
+        raise AuditError(f"{plan.halted} Nothing was sent; the findings are in {out}.")
+
+
+def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, out: Path) -> TriageResult:
+    plan = proposal.plan
+    counts = Counter(decision.action for decision in plan.decisions)
+    for write in applier.skipped if applier else ():
+        counts.update({write.action: -1, "none": 1})
+    tracker = plan.trackers[0].issue
+    number = tracker.number if tracker else applier.numbers.get("tracker") if applier else None
+    return TriageResult(
+        findings=proposal.renderer.audit.findings,
+        plan=plan,
+        counts=+counts,
+        writes=applier.writes if applier else 0,
+        tracker_url=f"{web_url}/issues/{number}" if web_url and number else None,
+        drafts=out / folder.DRAFTS,
+        report=out / folder.REPORT,
+        warnings=(*proposal.warnings, *(applier.problems if applier else ())),
+    )
+
+
+def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
+    for warning in result.warnings:
+        note(warning)
+    say(f"\nThe full report is {result.report}")
+    print_findings(result.findings)
+    actions = describe_actions(result.counts)
+    if result.plan.halted and (actions or not dry_run):
+        say(result.plan.halted)
+    if dry_run:
+        say(f"Dry run, so nothing was sent.{f' The plan: {actions}.' if actions else ''}")
+    else:
+        say(f"Writes to GitHub: {result.writes} ({actions or 'nothing to do'}).")
+    if result.tracker_url:
+        say(f"The tracker is {result.tracker_url}")
+    say(f"The drafts are in {result.drafts}")

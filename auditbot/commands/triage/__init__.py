@@ -1,1 +1,0 @@
-"""`auditbot triage`: it joins the findings, the issues, the plan and GitHub."""

@@ -1,0 +1,162 @@
+"""The symptoms that errors and wrong values amount to, and which of them are minor."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from auditbot.engine.findings import Symptom
+from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
+from auditbot.records.cases import OWN_INPUT, Case, Op, Setting, family_of
+from auditbot.records.causes import Cause
+from auditbot.records.findings import Evidence, Sighting
+from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of
+from auditbot.records.runs import Environment
+from auditbot.records.verdicts import ABOUT_VALUES
+from auditbot.runs.ordering import version
+
+
+def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
+    """Return each side argument that a call takes without a fault, with the name of what was called."""
+    tried = ((m.case, *pair) for m in measurements if m.case for pair in m.by_input.items())
+    return {(_called(case), inputs) for case, inputs, doubt in tried if doubt in (None, *ABOUT_VALUES)}
+
+
+def _called(case: Case) -> str:
+    """Siblings are methods of the same name, in any class. A function or a module's call has none."""
+    return "".join(re.findall(r"^module\.(\w+)\(", case.invocation))
+
+
+def fault_symptoms(
+    op: Op,
+    measurements: Sequence[Measurement],
+    accepted: set[tuple[str, str]],
+    on: Environment,
+    *,
+    confirmed: bool,
+) -> Iterator[Symptom]:
+    """Yield what one op's first runs showed, or only what a fresh process showed again."""
+
+    options = {index for index, call in enumerate(calls_of(measurements)) if call.origin == "option"}
+
+    def weighed(case: Case, fault: Fault) -> Fault:
+        if case.call in options and case.setting == Setting.PLAIN and _refuses_the_device(fault):
+            return replace(fault, minor="the library says that this option is not for this device")
+        if case.setting != Setting.PLAIN and not op.exported:
+            return replace(fault, minor=fault.minor or "no package of the library exports the op")
+        has_sibling = _called(case) and (_called(case), fault.inputs) in accepted
+        return replace(fault, minor=None) if fault.minor == NO_SIBLING and has_sibling else fault
+
+    faults = [
+        (m.confirms, m.case, weighed(m.case, fault)) for m in measurements if m.case for fault in m.faults
+    ]
+    first_seen = [(case, _cause(case, fault)) for confirms, case, fault in faults if not confirms]
+    named_holders: dict[tuple[str, ...], str] = {}
+    for confirms, case, fault in sorted(faults, key=lambda entry: _cause(*entry[1:])):
+        cause = _cause(case, fault)
+        showed_it = {seen_in: earlier for seen_in, earlier in first_seen if earlier == cause}
+        if confirms != confirmed or case not in showed_it:
+            continue
+        if cause.family and any(earlier == Cause.of_fault(fault) for _, earlier in first_seen):
+            continue  # The plain call shows it too.
+        # A tensor that a module leaves behind fails each of its methods, and is still one cause.
+        holder = () if cause.family else _holder(fault)
+        if (
+            holder
+            and fault.culprit
+            and named_holders.setdefault(holder, fault.culprit.function) != fault.culprit.function
+        ):
+            continue
+        for symptom in _symptoms(op, case, fault, showed_it):
+            why = _why_minor(fault, op, on, is_option=case.call in options)
+            if symptom.owner == "library" and not fault.minor and why:
+                # Make it a tracker line but keep its id, so that an issue filed for it still matches.
+                evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
+                symptom = replace(symptom, evidence=evidence, minor=True)
+            yield symptom
+
+
+def _refuses_the_device(fault: Fault) -> bool:
+    is_librarys_own = bool(fault.frames) and fault.frames[-1].source.startswith("raise")
+    return (
+        fault.kind == "crash"
+        and is_librarys_own
+        and bool(re.search(r"(?i)\b(device|mps|cuda)\b", fault.error))
+    )
+
+
+def _holder(fault: Fault) -> tuple[str, ...]:
+    """Return the culprit's class and the CPU tensors that it holds, if it holds any."""
+    held = sorted(
+        name for name, device in fault.tensors.items() if name.startswith("self.") and device == "cpu"
+    )
+    return (fault.culprit.function.rpartition(".")[0], *held) if held and fault.culprit else ()
+
+
+def _cause(case: Case, fault: Fault) -> Cause:
+    return Cause.of_fault(fault, family_of(case.setting, is_minor=bool(fault.minor)))
+
+
+def _sighting(case: Case, cause: Cause) -> Sighting:
+    fault = cause.fault
+    names_its_input = fault and case.setting != Setting.PLAIN and not fault.fatal
+    return Sighting.of(
+        case, "probe", cause.family, (fault.inputs or OWN_INPUT) if fault and names_its_input else ""
+    )
+
+
+def _symptoms(op: Op, case: Case, fault: Fault, showed_it: dict[Case, Cause]) -> Iterator[Symptom]:
+    evidence = Evidence(op=op.name, placement=case.placement, shape=case.shape, fault=fault)
+    # Issues store the sightings, so each placement and shape keeps only its first call.
+    seen = (_sighting(case, showed_it[case]) for case in sorted(showed_it, key=lambda case: -case.call))
+    sightings = tuple({sighting.any_call: sighting for sighting in seen}.values())
+    in_library = Symptom(
+        kind=fault.kind,
+        culprit=fault.culprit.function if fault.culprit else op.definition,
+        location=fault.culprit.location if fault.culprit else op.location,
+        aten_op=fault.aten_op,
+        case=case,
+        evidence=evidence,
+        sightings=sightings,
+        minor=fault.minor is not None,
+    )
+    kernel = fault.kernel if fault.in_kernel else None
+    if kernel:
+        yield replace(in_library, owner="torch", culprit=kernel)
+    # A library can work around a missing kernel, but it is not to blame for a broken one.
+    if not kernel or fault.kind == "missing-op":
+        yield in_library
+
+
+_LACKS = re.compile(r"\b(no|not|none|needs?|lacks?|missing|unsupported|requires?)\b", re.IGNORECASE)
+
+
+def lacks_the_whole_kernel(fault: Fault) -> bool:
+    """Otherwise the kernel is there, and refuses only some arguments."""
+    return "is not currently implemented" in fault.error
+
+
+def _why_minor(fault: Fault, op: Op, on: Environment, *, is_option: bool) -> str | None:
+    if fault.kind != "missing-op":
+        return None
+    if fault.fallback:
+        return "the call works, through the CPU"
+    if on.device_type != "mps":
+        return None
+    kernel = fault.kernel.removeprefix("aten::")
+    is_absent = lacks_the_whole_kernel(fault)
+    if is_option and not is_absent:
+        return "torch refuses only this value of an option"
+    is_older = version(on.torch_version).release < version(NEWEST_TORCH).release
+    if is_absent and is_older and kernel in GAINED_FOR_MPS:
+        return f"torch {NEWEST_TORCH} has the kernel"
+    if any(_states_it(paragraph, kernel, is_absent=is_absent) for paragraph in op.about_mps):
+        return "the op's documentation says so"
+    return None
+
+
+def _states_it(paragraph: str, kernel: str, *, is_absent: bool) -> bool:
+    """It says that the kernel is lacking, or gives torch's switch for kernels that are."""
+    name = kernel.strip("_").removeprefix("linalg_")
+    names_it = bool(name) and re.search(rf"(?<![a-z]){re.escape(name)}\b", paragraph, re.IGNORECASE)
+    return bool(names_it and _LACKS.search(paragraph)) or (is_absent and "ENABLE_MPS_FALLBACK" in paragraph)

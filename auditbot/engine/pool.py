@@ -1,0 +1,209 @@
+"""Spreads work over workers. Each job goes through the journal, which is all that --resume needs."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from auditbot.engine.process import Worker
+from auditbot.engine.supervision import run_job
+from auditbot.protocol import messages
+from auditbot.protocol.isolation import worker_count
+from auditbot.protocol.messages import Job
+from auditbot.records.base import digest, to_json
+from auditbot.records.measurements import Measurement
+from auditbot.records.verdicts import TRANSIENT, Reason
+from auditbot.runs.folder import JOURNAL, read_journal, write_text, writing_to
+from auditbot.terminal import Progress
+
+
+def key_of(job: Job, *, confirms: bool) -> str:
+    return digest((job, confirms))
+
+
+class Journal:
+    def __init__(self, folder: Path | None) -> None:
+        """Open the folder's journal, with whatever an earlier attempt finished. None keeps it in memory."""
+        self._path = folder / JOURNAL if folder else None
+        self._lock = threading.Lock()
+        earlier = read_journal(folder) if folder and (folder / JOURNAL).exists() else []
+        self._by_key = {entry.key: entry for entry in earlier if entry.code not in TRANSIENT}
+        if self._path:  # Drop a last line that was cut off, and the jobs that will be tried again.
+            write_text(self._path, "".join(map(_line, self._by_key.values())))
+
+    def get(self, key: str) -> Measurement | None:
+        return self._by_key.get(key)
+
+    def add(self, measurement: Measurement) -> None:
+        with self._lock:
+            if self._path:
+                with writing_to(self._path.parent), self._path.open("a", encoding="utf-8") as file:
+                    file.write(_line(measurement))
+            self._by_key[measurement.key] = measurement
+
+    def measurements(self) -> list[Measurement]:
+        """Return them in an order that does not depend on which worker was faster."""
+        with self._lock:
+            return sorted(self._by_key.values(), key=lambda entry: (entry.op, entry.key))
+
+
+def _line(measurement: Measurement) -> str:
+    return to_json(measurement).decode() + "\n"
+
+
+T = TypeVar("T")
+Ask = Callable[[messages.Job], Measurement]
+
+_LONG_STAGE = 30  # items; it will need many workers, so preloading pays
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Pool:
+    def __init__(
+        self, first: Worker, journal: Journal, started: float = 0, budget_s: float | None = None
+    ) -> None:
+        self.workers = [first, *(first.sibling() for _ in range(worker_count(first.config) - 1))]
+        self.set_budget(started, budget_s)
+        self.shows_progress = True
+        self.at_once = len(self.workers)  # how many of them `run` uses
+        self._timeout_s = first.config.sweep.timeout_s
+        self.journal = journal
+        self._stopping = False
+        self._can_fork = first.launcher.has_forked
+        self.stage_seconds: dict[str, float] = {}
+
+    def set_budget(self, started: float, budget_s: float | None) -> None:
+        """`started` is when the budget began, on the monotonic clock."""
+        self._budget_ends = started + (budget_s or math.inf)
+        # Later jobs are unknown. It comes before the end of the budget, to leave time for confirming.
+        self.deadline = self._budget_ends - (budget_s or 0) * self.workers[0].config.sweep.confirm_share
+
+    def run(
+        self,
+        title: str,
+        items: Sequence[T],
+        task: Callable[[T, Ask], object],
+        *,
+        confirms: bool = False,
+        preloads: bool = False,
+    ) -> None:
+        """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        # Two processes on Apple's GPU can fail each other's work, which must not confirm a crash.
+        config = self.workers[0].config
+        at_once = config.devices[config.device].max_workers if confirms else 0
+        for worker in self.workers[: self.at_once][: at_once or None]:
+            if items:
+                worker.use_for_timing(False)
+            if (preloads or len(items) >= _LONG_STAGE) and not worker.preloads and self._can_fork:
+                worker.preloads = True
+                worker.stop()
+            idle.put(worker)
+
+        def run_one(item: T) -> None:
+            worker = idle.get()
+            try:
+                if confirms:
+                    worker.stop()
+                task(item, lambda job: self._ask(worker, job, confirms))
+                self._count_as_done(progress)
+            finally:
+                idle.put(worker)
+
+        with self._stage(title, len(items)) as progress:
+            self._in_threads(run_one, items)
+
+    def run_alone(
+        self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
+    ) -> None:
+        """Like `run`, but while a task runs no other process works or starts."""
+        if not items:
+            return
+        for worker in self.workers:
+            worker.use_for_timing()
+        ready = [] if confirms else self.workers[:1]
+        for worker in self.workers[len(ready) :]:
+            worker.stop()
+
+        def ask(job: messages.Job) -> Measurement:
+            is_due = time.monotonic() < self.deadline and not self.journal.get(key_of(job, confirms=confirms))
+            if is_due and not ready:  # Fresh workers start side by side, and then wait for their turn.
+                ready.extend(self.workers[: len(items) - done])
+                self._in_threads(Worker.start, ready)
+            return self._ask((ready or self.workers)[0], job, confirms)
+
+        with self._stage(title, len(items)) as progress:
+            for done, item in enumerate(items):  # noqa: B007 - `ask` reads it
+                task(item, ask)
+                if confirms and ready:
+                    ready.pop(0).stop()
+                self._count_as_done(progress)
+
+    @contextmanager
+    def using_the_reserve(self) -> Iterator[None]:
+        """Let confirmation use the part of the budget that measuring leaves."""
+        deadline, self.deadline = self.deadline, self._budget_ends
+        yield
+        self.deadline = deadline
+
+    def _count_as_done(self, progress: Progress) -> None:
+        if time.monotonic() < self.deadline:  # Later, its jobs were cut short or never ran.
+            progress.advance()
+
+    @contextmanager
+    def _stage(self, title: str, total: int) -> Iterator[Progress]:
+        started = time.monotonic()
+        with Progress(title, total, is_shown=self.shows_progress) as progress:
+            yield progress
+        self.stage_seconds[title] = round(time.monotonic() - started, 1)
+
+    def _in_threads(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            try:
+                futures = [threads.submit(work, item) for item in items]
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            except BaseException:
+                threads.shutdown(wait=False, cancel_futures=True)
+                self.abort()
+                raise
+
+    def abort(self) -> None:
+        """End the running jobs, and refuse all later ones. Any thread may call this."""
+        self._stopping = True
+        for worker in self.workers:
+            worker.kill()
+
+    def _ask(self, worker: Worker, job: messages.Job, confirms: bool) -> Measurement:
+        key = key_of(job, confirms=confirms)
+        if finished := self.journal.get(key):
+            return finished
+        if self._stopping:
+            raise _Stopped
+        started = time.monotonic()
+        measurement = run_job(worker, job, self._timeout_s, self.deadline)
+        if self._stopping:  # We killed its worker, which says nothing about the case.
+            raise _Stopped
+        seconds = round(time.monotonic() - started, 3)
+        measurement = replace(measurement, key=key, confirms=confirms, seconds=seconds)
+        self.journal.add(measurement)
+        return measurement
+
+    def leave_out(self, job: messages.Job, code: Reason, detail: str = "") -> None:
+        key = key_of(job, confirms=False)
+        if not self.journal.get(key):
+            self.journal.add(replace(messages.unknown(job, code, detail), key=key))
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()

@@ -1,1 +1,0 @@
-"""Starts and supervises the processes that run cases, and journals what they answer."""

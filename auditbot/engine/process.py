@@ -1,0 +1,331 @@
+"""The parent's end of a worker: it asks, watches the clock and the memory, and survives a death."""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+import psutil
+
+import auditbot
+from auditbot.config import Config
+from auditbot.errors import AuditError, InputError
+from auditbot.protocol import messages
+from auditbot.protocol.isolation import (
+    QUICK_ALLOCATION,
+    footprint,
+    memory_limit,
+    remove_metal_leftovers,
+    worker_environment,
+)
+
+# Garbage collection would take a fifth of the start-up time, so it is off until all is loaded.
+_BOOT = (
+    "import gc, sys; gc.disable(); sys.path[:] = [*sys.argv[5:], *sys.path, sys.argv[1]]; "
+    "from auditbot.worker.main import main; main(*map(int, sys.argv[2:5]))"
+)
+_LOG_TAIL_BYTES = 16_000
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a worker imports, and the interpreter that runs it. By default, what this Python has."""
+
+    library: Path | None = None  # the folder that holds the library's package
+    torch: Path | None = None  # the folder that holds another torch, with what it needs
+    python: Path = Path(sys.executable)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [folder.absolute() for folder in (self.torch, self.library) if folder]
+
+
+INSTALLED = Source()
+
+
+class Launcher:
+    """A process that loads torch once, and then forks workers. Where it cannot fork, it is the worker."""
+
+    def __init__(self, config: Config, source: Source, *, for_timing: bool) -> None:
+        self._home = tempfile.TemporaryDirectory(prefix="auditbot-", ignore_cleanup_errors=True)
+        self.home = Path(self._home.name)  # The launcher removes it if the parent is killed.
+        self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `close` closes it
+        self.channel, their_channel = socket.socketpair()  # to the current worker
+        self._control, their_control = socket.socketpair()
+        descriptors = [their_channel.fileno(), their_control.fileno()]
+        variables = worker_environment(config, self.home)
+        if source.library:
+            variables["PYTHONDONTWRITEBYTECODE"] = "1"  # It may be the user's checkout.
+        if sys.platform == "linux" and not for_timing:
+            variables |= QUICK_ALLOCATION | {"OPENBLAS_NUM_THREADS": "1"}  # A thread pool prevents forking.
+        # The folders are arguments, since PYTHONPATH cannot hold a name with a colon.
+        arguments = (Path(auditbot.__file__).parent.parent, *descriptors, os.getpid(), *source.folders)
+        with their_channel, their_control:
+            self._process = subprocess.Popen(
+                [source.python, "-P", "-c", _BOOT, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr,
+                cwd=self.home,
+                env=variables,
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for the parent, or it would read as a crash.
+            )
+        self.worker_pid = self._process.pid  # until a forked worker gives its own
+
+    @property
+    def has_forked(self) -> bool:
+        return self.worker_pid != self._process.pid
+
+    def fork_again(self) -> bool:
+        """Ask for another worker, once the last has ended. Return False if this launcher has none."""
+        if self._process.poll() is not None:
+            return False
+        self.channel.close()
+        self.channel, theirs = socket.socketpair()
+        self.worker_pid = self._process.pid
+        with theirs, suppress(OSError):
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            return True
+        return False
+
+    def wait(self, timeout_s: float | None) -> int | None:
+        """Return the worker's exit status, or None if it is still running after that time."""
+        with suppress(subprocess.TimeoutExpired, TimeoutError):
+            if self.has_forked:
+                self._control.settimeout(timeout_s)
+                with suppress(ConnectionError), self._control.makefile("rb") as lines:
+                    if line := lines.readline():
+                        return int(line)
+            return self._process.wait(timeout_s)  # A worker does not outlive its launcher.
+        return None
+
+    def clear_log(self) -> None:
+        self._stderr.truncate(0)
+
+    def log(self) -> str:
+        return tail_of(self._stderr, _LOG_TAIL_BYTES)
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            kill_group(self._process.pid)
+        self._process.wait()
+        for resource in (self.channel, self._control, self._stderr):
+            resource.close()
+        self._home.cleanup()
+
+
+def kill_group(pid: int) -> None:
+    """Kill a process that leads its own session, with all that it started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def tail_of(log: IO[bytes], size: int) -> str:
+    log.seek(max(log.seek(0, os.SEEK_END) - size, 0))
+    return log.read().decode(errors="replace")
+
+
+_POLL_S = 0.01  # A worker can grow by 100 MB in that time.
+_LEFTOVER_BYTES = 2**27
+_DYING_S = 2  # for a worker to print its stack and exit
+_DECODER = msgspec.json.Decoder(messages.Reply)
+
+DeathCause = Literal["exit", "timeout", "memory"]
+
+
+class ImportFailed(InputError):
+    """The library is there, and its own code raises when it is imported."""
+
+    def __init__(self, message: str, how: messages.BrokenImport) -> None:
+        super().__init__(message)
+        self.how = how
+
+
+@dataclass(frozen=True)
+class Death:
+    cause: DeathCause
+    status: int
+    running: messages.Running | None  # the last thing that it said it was doing
+    seconds_on_cpu: float
+    seconds_in_last: float  # on the device, or the CPU, that it was last using
+    had_leftovers: bool  # earlier requests had grown the process
+    trying: messages.Trying | None  # in a setting, the lines that it was running
+
+
+class Worker:
+    """Starts its process on demand, and again after a death."""
+
+    def __init__(self, config: Config, source: Source = INSTALLED) -> None:
+        self.config, self.source = config, source
+        self.ready: messages.Ready | None = None
+        self.peak_bytes = 0
+        self.preloads = False  # see messages.Start
+        self.log = ""  # the end of what it printed during the last request
+        self._launcher: Launcher | None = None
+        self._is_running = self._is_for_timing = False
+        self._requests = self._size_bytes = self._size_when_ready = 0
+
+    @property
+    def last_line(self) -> str:
+        return self.log.strip().rpartition("\n")[2] or "nothing"
+
+    @property
+    def launcher(self) -> Launcher:
+        assert self._launcher
+        return self._launcher
+
+    def sibling(self) -> "Worker":
+        """Return another worker for the same copy of the library."""
+        return Worker(self.config, self.source)
+
+    def use_for_timing(self, timing: bool = True) -> None:
+        if self._is_for_timing != timing:
+            self.close()
+        self._is_for_timing = timing
+
+    def start(self) -> messages.Ready:
+        if self._is_running and self.ready and self._requests < self.config.workers.recycle_after:
+            return self.ready
+        self.stop()
+        is_forked = self._launcher is not None and self._launcher.fork_again()
+        if not is_forked:
+            self.close()
+            self._launcher = Launcher(self.config, self.source, for_timing=self._is_for_timing)
+        self._is_running, self._requests, self._received = True, 0, b""
+        self.limit_memory()
+        start = messages.Start(self.config, self._is_for_timing, self.preloads)
+        reply = self._exchange(start, self.config.workers.start_timeout_s)
+        if isinstance(reply, messages.Ready):
+            self._check_source(Path(reply.library_root))
+            self.ready, self._size_when_ready = reply, self._size_bytes
+            return reply
+        self.close()
+        if is_forked:  # The launcher may have been killed while it waited.
+            return self.start()
+        if isinstance(reply, messages.Unusable):
+            if reply.broken_import:
+                raise ImportFailed(reply.reason, reply.broken_import)
+            raise (InputError if reply.is_input_error else AuditError)(reply.reason)
+        raise AuditError(
+            f"A worker could not start ({getattr(reply, 'cause', '')}); it printed: {self.last_line}. "
+            f"Check that `python -c 'import torch, {self.config.library}'` works."
+        )
+
+    def _check_source(self, imported: Path) -> None:
+        """An import hook, as of an editable install, can win over the search path."""
+        if (wanted := self.source.library) and imported.parent.resolve() != wanted.resolve():
+            self.close()
+            raise AuditError(
+                f"Python imports {imported}, and not the copy in {wanted}. "
+                f"Uninstall {self.config.library} from this environment, and try again."
+            )
+
+    def limit_memory(self) -> None:
+        self._limit_bytes = math.inf if self.config.device == "auto" else memory_limit(self.config)
+
+    def ask(self, request: messages.Request, timeout_s: float) -> messages.Reply | Death:
+        self.start()
+        self._requests += 1
+        return self._exchange(request, timeout_s)
+
+    def kill(self) -> None:
+        """Kill the process and its children. Any thread may call this."""
+        if (launcher := self._launcher) and self._is_running:
+            kill_group(launcher.worker_pid)
+
+    def stop(self, grace_s: float = 0) -> int:
+        """End the process, so that the next request gets a fresh one, and return its exit status."""
+        if not self._is_running:
+            return 0
+        status = self.launcher.wait(grace_s) if grace_s else None
+        self.kill()
+        self._is_running = False
+        status = (self.launcher.wait(None) or 0) if status is None else status
+        remove_metal_leftovers(self.launcher.worker_pid)
+        return status
+
+    def close(self) -> None:
+        self.stop()
+        if self._launcher:
+            self._launcher.close()
+            self._launcher = None
+
+    def _exchange(self, request: messages.Request, timeout_s: float) -> messages.Reply | Death:
+        had_leftovers = self._requests > 1 and self._size_bytes > self._size_when_ready + _LEFTOVER_BYTES
+        self.launcher.clear_log()
+        self._send(request)
+        started = switched = time.monotonic()
+        running, trying, seconds_on_cpu = None, None, 0.0
+        while True:
+            cause: DeathCause | None = None
+            try:
+                reply = self._receive()
+            except (OSError, EOFError):
+                reply, cause = None, "exit"
+            now = time.monotonic()
+            if isinstance(reply, messages.Running):
+                if not running or reply.device_type != running.device_type:
+                    seconds_on_cpu += now - switched if running and running.device_type == "cpu" else 0
+                    switched = now
+                running = reply
+            elif isinstance(reply, messages.Trying):
+                trying = reply
+            elif isinstance(reply, messages.Forked):
+                self.launcher.worker_pid = reply.pid
+            elif reply and not (isinstance(reply, messages.Measured) and reply.request != self._requests):
+                self.log = self.launcher.log()
+                self._look_at_memory()
+                return reply
+            if cause := cause or self._limit_passed(now - started, timeout_s):
+                status = self._end(cause)
+                return Death(cause, status, running, seconds_on_cpu, now - switched, had_leftovers, trying)
+
+    def _send(self, request: messages.Request) -> None:
+        channel = self.launcher.channel
+        channel.settimeout(self.config.workers.start_timeout_s)
+        with suppress(OSError):  # If it has died, the next read says so.
+            channel.sendall(messages.as_line(request))
+        channel.settimeout(_POLL_S)
+
+    def _receive(self) -> messages.Reply | None:
+        """Return the next reply, or None if there is none yet. Raise EOFError if the worker has gone."""
+        while b"\n" not in self._received:
+            try:
+                data = self.launcher.channel.recv(2**16)
+            except TimeoutError:
+                return None
+            if not data:
+                raise EOFError
+            self._received += data
+        line, _, self._received = self._received.partition(b"\n")
+        reply: messages.Reply = _DECODER.decode(line)
+        return reply
+
+    def _look_at_memory(self) -> None:
+        with suppress(psutil.Error):  # macOS refuses a useful RLIMIT_AS, so the parent looks instead.
+            self._size_bytes = footprint(self.launcher.worker_pid)
+        self.peak_bytes = max(self.peak_bytes, self._size_bytes)
+
+    def _limit_passed(self, seconds: float, timeout_s: float) -> DeathCause | None:
+        self._look_at_memory()
+        if self._size_bytes > self._limit_bytes:
+            return "memory"
+        return "timeout" if seconds > timeout_s else None
+
+    def _end(self, cause: DeathCause) -> int:
+        if cause == "timeout":
+            with suppress(ProcessLookupError):  # It prints where it hangs, even from native code.
+                os.kill(self.launcher.worker_pid, signal.SIGABRT)
+        status = self.stop(0 if cause == "memory" else _DYING_S)
+        self.log = self.launcher.log()
+        return status

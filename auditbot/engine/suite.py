@@ -1,0 +1,118 @@
+"""Runs the user's test suite under the recording plugin, in a process of its own."""
+
+import importlib.util
+import math
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+
+from auditbot.config import Config
+from auditbot.engine.process import kill_group, tail_of
+from auditbot.errors import AuditError, InputError
+from auditbot.protocol.isolation import suite_environment
+from auditbot.protocol.recording import SETTINGS_VARIABLE, Settings, read_tally
+from auditbot.runs.folder import writing_to
+from auditbot.terminal import Progress
+
+LOG = "pytest.log"
+_RUNNING = "running"  # holds pytest's arguments for as long as it runs
+_RAN_TO_ITS_END = (0, 1)  # pytest's statuses with and without failed tests
+_USAGE_ERROR = 4
+_POLL_S = 0.5
+_LOG_TAIL_BYTES, _LOG_TAIL_LINES = 4000, 8
+
+
+def require_pytest() -> None:
+    if not importlib.util.find_spec("pytest"):
+        raise InputError(
+            f"replay runs the suite with pytest, which {sys.executable} lacks. "
+            "Install it there, with whatever else the tests import: pip install pytest"
+        )
+
+
+def recording_command(
+    arguments: Sequence[str], config: Config, folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    """Return the command line and the environment of a recording."""
+    settings = Settings(str(folder.absolute()), config.library, config.replay)
+    options = ["-p", "auditbot.pytest_plugin.record", "--continue-on-collection-errors", "--color=no"]
+    variables = suite_environment() | {SETTINGS_VARIABLE: msgspec.json.encode(settings).decode()}
+    return [sys.executable, "-m", "pytest", *options, *arguments], variables
+
+
+def record_suite(
+    arguments: Sequence[str], config: Config, folder: Path, deadline: float = math.inf
+) -> str | None:
+    """Fill the folder, and return why the suite did not run to its end, if it did not."""
+    command, variables = recording_command(arguments, config, folder)
+    with writing_to(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        (folder / _RUNNING).write_bytes(_spelled(arguments))
+    with (folder / LOG).open("wb") as log:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, start_new_session=True
+        )
+    try:
+        status = _follow(process, folder, config.replay.stall_s, deadline)
+    finally:
+        kill_group(process.pid)
+        process.wait()
+    (folder / _RUNNING).unlink()
+    tally = read_tally(folder)
+    if status is None and time.monotonic() >= deadline:
+        return "half of the budget was spent"
+    if status is None:
+        return f"no test ended in {config.replay.stall_s:g} s (replay.stall_s)"
+    if not tally.collected:
+        if status < 0:
+            raise AuditError(f"pytest died before it ran a test. {log_ending(folder)}")
+        problem = "could not start" if status == _USAGE_ERROR else "collected no test"
+        raise InputError(f"pytest {problem}. Check the arguments after `--`. {log_ending(folder)}")
+    if status < 0:
+        return f"pytest died of {signal.strsignal(-status)}"
+    if status not in _RAN_TO_ITS_END or tally.tests < tally.collected:
+        return f"pytest stopped with status {status}"
+    return None
+
+
+def was_cut_off(arguments: Sequence[str], folder: Path) -> bool:
+    """Tell whether auditbot was stopped while it recorded this suite into the folder."""
+    return (folder / _RUNNING).is_file() and (folder / _RUNNING).read_bytes() == _spelled(arguments)
+
+
+def _spelled(arguments: Sequence[str]) -> bytes:
+    return os.fsencode(shlex.join(arguments))
+
+
+def _follow(process: subprocess.Popen[bytes], folder: Path, stall_s: float, deadline: float) -> int | None:
+    """Show the progress, and return the exit status, or None if the suite hangs or runs out of time."""
+    progress, done, last_change = None, 0, time.monotonic()
+    with ExitStack() as stack:
+        while time.monotonic() < min(last_change + stall_s, deadline):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_POLL_S)
+            tally = read_tally(folder)
+            if tally.collected:
+                progress = progress or stack.enter_context(Progress("Recording tests", tally.collected))
+                for _ in range(done, tally.tests):
+                    progress.advance()
+                    done, last_change = done + 1, time.monotonic()
+            if process.returncode is not None:
+                return process.returncode
+    return None
+
+
+def log_ending(folder: Path) -> str:
+    with (folder / LOG).open("rb") as log:
+        lines = tail_of(log, _LOG_TAIL_BYTES).strip().splitlines()
+    return "\n".join([f"{folder / LOG} ends with:", *lines[-_LOG_TAIL_LINES:]])

@@ -1,0 +1,295 @@
+"""The stages of a sweep, most useful first: errors, counts, times, settings, then rewrites."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from auditbot.config import Config
+from auditbot.engine.faults import accepted_arguments, fault_symptoms
+from auditbot.engine.findings import Symptom, as_findings, by_cause
+from auditbot.engine.known_calls import KnownCall, missing_from
+from auditbot.engine.patches import Mending, find_fixes, may_have_a_fix, with_fixes, worth_attributing
+from auditbot.engine.pool import Ask, Pool
+from auditbot.engine.speed import kernel_alone, speed_symptoms
+from auditbot.protocol.cases import at_sizes, make_case, volume
+from auditbot.protocol.isolation import memory_limit
+from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time, TrySetting
+from auditbot.records.base import GB, digest
+from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
+from auditbot.records.findings import Finding
+from auditbot.records.kinds import KINDS, Kind
+from auditbot.records.measurements import Measurement, calls_of
+from auditbot.records.runs import Environment
+from auditbot.records.verdicts import TRANSIENT, Reason
+
+# Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
+_USABLE_MEMORY = 0.4
+WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
+_LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
+_MINOR_TOGETHER = 20
+
+
+class SweepStages:
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        environment: Environment,
+        pool: Pool,
+        config: Config,
+        settings: Sequence[Setting] = (),
+        known_calls: Sequence[KnownCall] = (),
+    ) -> None:
+        self._ops = {op.name: op for op in ops}
+        self._environment, self._known_calls = environment, known_calls
+        self._settings = settings or SETTINGS
+        self._pool, self._journal, self._config = pool, pool.journal, config
+        self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
+        self._is_of_interest: Callable[[Symptom], bool] = lambda _: True
+
+    def run(self) -> list[Finding]:
+        """Return the confirmed findings."""
+        self._call_all()  # Every setting is judged against these calls.
+        if Setting.PLAIN in self._settings:
+            self._count_all()
+            self._confirm_plain()
+            if self._environment.timed:
+                self._time()
+        self._try_all_settings()
+        return self._finish(fixes=True)
+
+    def measure(self) -> None:
+        """Run each case once, with no timing. `findings` goes on from there."""
+        self._call_all()
+        self._count_all()
+        self._try_all_settings()
+
+    def findings(self, is_of_interest: Callable[[Symptom], bool], *, fixes: bool) -> list[Finding]:
+        """Confirm only some of the symptoms that `measure` showed, and return them as findings."""
+        self._is_of_interest = is_of_interest
+        self._confirm_plain()
+        return self._finish(fixes=fixes)
+
+    def symptoms(self, *, confirmed: bool = False) -> list[Symptom]:
+        self._reread()
+        symptoms: list[Symptom] = []
+        accepted = accepted_arguments(self._journal.measurements())
+        for name, measured in self._measured.items():
+            op = self._ops[name]
+            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
+            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
+        return symptoms
+
+    def _call_all(self) -> None:
+        self._pool.run("Calling", list(self._ops.values()), self._probe)
+        self._reread()
+
+    def _count_all(self) -> None:
+        self._pool.run("Counting", [op for op in self._ops.values() if any(self._scalable(op))], self._count)
+
+    def _try_all_settings(self) -> None:
+        ops = [op for op in self._ops.values() if any(self._for_settings(op))]
+        self._pool.run("Trying settings", ops, self._try_settings)
+
+    def _confirm_plain(self) -> None:
+        self._confirm(
+            "Confirming", lambda s: s.case.setting == Setting.PLAIN and KINDS[s.kind].step != "time"
+        )
+        self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
+
+    def _finish(self, *, fixes: bool) -> list[Finding]:
+        self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
+        causes = self._causes(confirmed=True)
+        if fixes:
+            self._fix(causes)
+        return as_findings(causes, self._ops.values(), self._environment)
+
+    def _probe(self, op: Op, ask: Ask) -> None:
+        found = ask(FindCalls(op))
+        calls = found.calls
+        if found.code not in TRANSIENT and (earlier := missing_from(calls, op.name, self._known_calls)):
+            calls += tuple(earlier)
+            if not self._journal.get(key := digest(calls)):
+                self._journal.add(
+                    Measurement(op=op.name, step="catalog", outcome="pass", key=key, calls=calls)
+                )
+        for index, call in enumerate(calls):
+            for placement in call.builds:
+                case = make_case(op.name, call, placement, index=index)
+                needs_seeds = case.random and call.origin not in ("option", "method")
+                measurement = ask(Probe(case, self._config.sweep.seeds if needs_seeds else 1))
+                if any(fault.fatal for fault in measurement.faults):
+                    return  # Each further death would cost a start, or a whole timeout.
+
+    def _working(self, op: Op, *, but_for: Kind | None = None) -> Iterator[tuple[int, Call, Placement]]:
+        """Yield each call with the first placement under which its plain case ran to its end."""
+        measured = self._measured.get(op.name, [])
+        working = {
+            (m.case.call, m.case.placement)
+            for m in measured
+            if m.case and m.case.shape == Shape.BASE and m.case.setting == Setting.PLAIN
+            if (m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults))
+            or {fault.kind for fault in m.faults} == {but_for}
+        }
+        # A default device would stay set for the CPU's side of a timing too.
+        unfit = (Placement.DEFAULT_DEVICE, Placement.AFTER_USE)
+        for index, call in enumerate(calls_of(measured)):
+            placements = [name for name in call.builds if (index, name) in working and name not in unfit]
+            yield from ((index, call, placement) for placement in placements[:1])
+
+    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
+        return (entry for entry in self._working(op) if entry[1].sizes)
+
+    def _for_settings(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
+        """A setting can break an op before it reaches a missing kernel, and then does so on any device."""
+        return self._working(op, but_for="missing-op")
+
+    def _try_settings(self, op: Op, ask: Ask) -> None:
+        # A call that once showed a finding is always tried, so that the finding can pass.
+        known = {entry.call.identity(op.name) for entry in self._known_calls if entry.op == op.name}
+        for index, call, placement in self._for_settings(op):
+            is_wanted = not call.plain_only or call.identity(op.name) in known
+            settings = [setting for setting in self._settings if setting in FAMILIES and is_wanted]
+            if Setting.PLAIN in self._settings and call.inputs and not call.random_weights:
+                settings.append(Setting.SIDE_ARGUMENTS)
+            for setting in settings:
+                if any(f.fatal for f in ask(self._setting_job(op.name, index, placement, setting)).faults):
+                    return
+
+    def _setting_job(self, op: str, index: int, placement: Placement, setting: Setting) -> TrySetting:
+        call = calls_of(self._measured[op])[index]
+        sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
+        case = at_sizes(op, call, placement, index, sizes)
+        is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
+        is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
+        can_widen = is_main and "W" in call.sizes and not call.costly
+        wide = at_sizes(op, call, placement, index, WIDE) if can_widen else None
+        return TrySetting(replace(case, setting=setting), is_main, wide)
+
+    def _count(self, op: Op, ask: Ask) -> None:
+        for index, call, placement in self._scalable(op):
+            (first, first_sizes), *larger = call.shapes.items()
+            case = make_case(op.name, call, placement, first, index=index)
+            smallest = self._count_one(case, ask, warm=not self._environment.predicted)
+            for shape, sizes in larger:
+                case = make_case(op.name, call, placement, shape, index=index)
+                if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):
+                    # One cold call is enough here. If a cache adds calls to it, confirmation finds out.
+                    self._count_one(case, ask, warm=False)
+                else:
+                    self._pool.leave_out(
+                        Count(case), Reason.OVER_BUDGET, "too much work or memory for one call"
+                    )
+
+    def _count_one(self, case: Case, ask: Ask, *, warm: bool) -> Measurement:
+        counted = ask(Count(case, warm))
+        # Some kernels go wrong only past a size. The emulator's are the CPU's, so its values need no check.
+        is_sound = counted.counts and self._environment.predicted
+        if not is_sound and not _was_too_big(counted) and counted.code not in TRANSIENT:
+            ask(Probe(case, seeds=1))
+        return counted
+
+    def _would_fit(self, smallest: Measurement, factor: float) -> bool:
+        if not smallest.counts:
+            return not _was_too_big(smallest)
+        limits = self._config.devices[self._config.device]
+        return (
+            smallest.counts.written_bytes * factor <= limits.work_gb * GB
+            and smallest.counts.peak_bytes * factor <= memory_limit(self._config) * _USABLE_MEMORY
+        )
+
+    def _to_time(self) -> list[Case]:
+        """Return the cases that were counted, those of the busiest ops first."""
+        counted = [
+            [(m.case, m.counts) for m in measured if m.case and m.counts and not m.confirms]
+            for measured in self._measured.values()
+        ]
+        counted.sort(key=lambda pairs: -max((counts.events for _, counts in pairs), default=0))
+        return [case for pairs in counted for case, _ in pairs]
+
+    def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
+        def again(symptom: Symptom) -> list[Job]:
+            if (case := symptom.case).setting != Setting.PLAIN:
+                job = self._setting_job(case.op, case.call, case.placement, case.setting)
+                return [
+                    replace(job, watch_kernels=bool(symptom.evidence.fault and symptom.evidence.fault.fatal))
+                ]
+            if fault := symptom.evidence.fault:
+                return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
+            shown_at = {sighting.shape for sighting in symptom.sightings}
+            is_warm = not symptom.evidence.suspect  # No cache changes the sizes that a kernel gets.
+            return [Count(case, is_warm) for case in self._cases_like(symptom) if case.shape in shown_at]
+
+        causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
+        causes.sort(key=lambda cause: (cause[0].minor, cause[0].evidence.fault is None))
+        # Minor faults are many and never filed, so several share a fresh process.
+        minor = [s for cause in causes for s in cause if s.evidence.fault and s.evidence.fault.minor]
+        causes = [
+            cause for cause in causes if not (cause[0].evidence.fault and cause[0].evidence.fault.minor)
+        ]
+        causes += [minor[start : start + _MINOR_TOGETHER] for start in range(0, len(minor), _MINOR_TOGETHER)]
+        with self._pool.using_the_reserve():
+            self._pool.run(title, causes, _asking_for(again), confirms=True)
+
+    def _time(self) -> None:
+        self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
+        suspects, others = worth_attributing(self._journal.measurements(), self._config)
+        self._pool.run_alone("Attributing others", others, lambda case, ask: ask(Attribute(case)))
+        with self._pool.using_the_reserve():
+            self._pool.run_alone("Attributing", suspects, lambda case, ask: ask(Attribute(case)))
+            slow = [cause for cause in self._causes(confirmed=False) if cause[0].evidence.kernel]
+            alone = _asking_for(lambda symptom: [*map(Time, self._kernel_cases(symptom))])
+            self._pool.run_alone("Timing kernels", slow, alone)
+
+            timed = ([s for s in cause if s.rests_on_timing] for cause in self._causes(confirmed=False))
+            causes = sorted(filter(None, timed), key=lambda cause: cause[0].minor)
+            again = _asking_for(lambda symptom: [*map(Time, self._cases_like(symptom))])
+            self._pool.run_alone("Confirming times", causes, again, confirms=True)
+
+    def _fix(self, causes: list[list[Symptom]]) -> None:
+        """Add a failing test and verified rewrites to the symptom that each cause shows."""
+
+        def fix(cause: list[Symptom], ask: Ask) -> None:
+            calls = calls_of(self._measured[cause[0].case.op])
+            cause[0] = with_fixes(cause[0], find_fixes(cause[0], calls, ask), self._config)
+
+        mending = Mending(self._measured, self._pool, self._setting_job)
+        faults = [cause for cause in causes if cause[0].evidence.fault]
+        losses = [cause for cause in causes if not cause[0].evidence.fault]
+        with self._pool.using_the_reserve():  # Faults first: they are not timed, so the workers can stay.
+            self._pool.run("Trying workarounds", [cause for cause in faults if may_have_a_fix(cause[0])], fix)
+            mending.run(faults)
+            self._pool.run_alone("Trying rewrites", [c for c in losses if may_have_a_fix(c[0])], fix)
+            mending.run(losses)
+
+    def _kernel_cases(self, symptom: Symptom) -> list[Case]:
+        """Return the slow kernel's call alone, at each shape of the op's call."""
+        kernel, call = symptom.evidence.kernel, symptom.case.call
+        attributions = (
+            m.attribution for m in self._measured[symptom.case.op] if m.case and m.case.call == call
+        )
+        return [case for found in attributions if kernel and (case := kernel_alone(found, kernel))]
+
+    def _cases_like(self, symptom: Symptom) -> list[Case]:
+        """Return the symptom's case at each shape that was measured."""
+        if symptom.owner == "torch":
+            return self._kernel_cases(symptom)
+        counted = (m.case for m in self._measured[symptom.case.op] if m.case and m.counts and not m.confirms)
+        return [case for case in counted if case.call == symptom.case.call]
+
+    def _causes(self, *, confirmed: bool) -> list[list[Symptom]]:
+        return by_cause(filter(self._is_of_interest, self.symptoms(confirmed=confirmed)))
+
+    def _reread(self) -> None:
+        self._measured = defaultdict(list)
+        for measurement in self._journal.measurements():
+            if measurement.op in self._ops:
+                self._measured[measurement.op].append(measurement)
+
+
+def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom], Ask], object]:
+    return lambda cause, ask: [ask(job) for symptom in cause for job in jobs(symptom)]
+
+
+def _was_too_big(measurement: Measurement) -> bool:
+    return measurement.code in (Reason.OVER_BUDGET, Reason.OUT_OF_MEMORY)

@@ -1,1 +1,0 @@
-"""The stages of a sweep, and what its measurements amount to."""

@@ -1,0 +1,405 @@
+"""Gets issues: from a file, by listing a repository, or by searching torch's, which is too large to list."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from auditbot.config.schema import GitHubConfig
+from auditbot.errors import InputError
+from auditbot.github.client import GONE, Client, GitHubError, RateLimited, check_authors
+from auditbot.reading import MAX_JSON_BYTES, json_cause, read_text, within_memory
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Issue, is_app
+from auditbot.records.state import Row
+from auditbot.runs.ordering import moment
+from auditbot.triage import markers
+from auditbot.triage.board import TRACKER_NAMES, Known, is_listed
+from auditbot.triage.matching import search_terms
+
+_REMEDY = (
+    "Write the file with `gh issue list --state all --limit 10000 --json "
+    "number,title,body,url,state,stateReason,author,labels,closedAt`."
+)
+_REPOSITORY_URL = re.compile(r"/([\w.-]{1,100}/[\w.-]{1,100})(?:/(?:issues|pulls?)/\d+)?/?$")
+_SPACE = re.compile(r"\s*")
+
+
+class _Account(msgspec.Struct):
+    login: str | None = None
+
+
+class _Label(msgspec.Struct):
+    name: str | None = None
+
+
+class _Repository(msgspec.Struct):
+    full_name: str | None = None
+    name_with_owner: str | None = msgspec.field(default=None, name="nameWithOwner")
+
+
+class _PullRequest(msgspec.Struct):
+    merged_at: str | None = None
+
+
+class _Entry(msgspec.Struct):
+    """The REST API's keys and gh's, with each snake_case key beside gh's spelling of it."""
+
+    number: int
+    title: str
+    body: str | None = None
+    state: str | None = None
+    locked: bool | None = None
+    labels: list[str | _Label] | None = None
+    user: _Account | str | None = None
+    author: _Account | str | None = None
+    closed_by: _Account | str | None = None
+    state_reason: str | None = None
+    gh_state_reason: str | None = msgspec.field(default=None, name="stateReason")
+    closed_at: datetime | None = None
+    gh_closed_at: datetime | None = msgspec.field(default=None, name="closedAt")
+    merged_at: str | None = None
+    gh_merged_at: str | None = msgspec.field(default=None, name="mergedAt")
+    pull_request: _PullRequest | None = None
+    gh_is_pull_request: bool | None = msgspec.field(default=None, name="isPullRequest")
+    gh_is_draft: bool | None = msgspec.field(default=None, name="isDraft")  # only `gh pr` has it
+    repository: _Repository | str | None = None
+    repository_url: str | None = None
+    html_url: str | None = None
+    url: str | None = None
+
+
+def issue_from_json(data: Mapping[str, Any], default_repository: str | None = None) -> Issue:
+    """Return one issue or pull request. The default is for an entry that names no repository."""
+    try:
+        entry = msgspec.convert(data, _Entry)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Not an issue: {error}. {_REMEDY}") from None
+    state = (entry.state or "open").lower()
+    if state not in ("open", "closed", "merged"):
+        raise InputError(f"#{entry.number} has the state {entry.state!r}. Use open, closed or merged.")
+    repository = _repository(entry) or default_repository
+    if not repository:
+        raise InputError(f"#{entry.number} names no repository. Give it a `url`, or pass --repo OWNER/NAME.")
+    merged_at = entry.pull_request.merged_at if entry.pull_request else entry.merged_at or entry.gh_merged_at
+    names = (label if isinstance(label, str) else label.name for label in entry.labels or ())
+    labels = tuple(filter(None, names))
+    # PyTorch's bot pushes the commit itself, closes the pull request, and labels it.
+    landed = state == "closed" and _is_pull_request(entry) and "merged" in map(str.lower, labels)
+    merged = state == "merged" or _is_set(merged_at) or landed
+    return Issue(
+        repository=repository,
+        number=entry.number,
+        title=entry.title,
+        body=entry.body or "",
+        author=_login(entry.user or entry.author),
+        labels=labels,
+        state="open" if state == "open" else "closed",
+        state_reason=(entry.state_reason or entry.gh_state_reason or "").lower().replace(" ", "_") or None,
+        closed_by=_login(entry.closed_by) or None,
+        closed_at=_moment(entry.closed_at or entry.gh_closed_at or _parsed(merged_at)),
+        locked=bool(entry.locked),
+        is_pull_request=merged or _is_pull_request(entry),
+        merged=merged,
+    )
+
+
+def read_issues(path: Path, default_repository: str | None) -> list[Issue]:
+    """Return the issues in a file. Of one that is there twice, the later entry counts."""
+    by_reference: dict[str, Issue] = {}
+    for position, data in enumerate(_read_entries(path), start=1):
+        try:
+            issue = issue_from_json(data, default_repository)
+        except InputError as error:
+            raise InputError(f"{path}, entry {position}: {error}") from None
+        by_reference[issue.reference.lower()] = issue
+    return list(by_reference.values())
+
+
+def _read_entries(path: Path) -> list[Any]:
+    text = read_text(path, MAX_JSON_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty; a file with no issues holds []. {_REMEDY}")
+    try:
+        with within_memory(path):
+            return [entry for document in _documents(text) for entry in _entries(path, document)]
+    except ValueError as error:
+        cause = json_cause(text, error.pos) if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(f"{path} is not valid JSON: {error}.{cause} {_REMEDY}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a list of issues. {_REMEDY}") from None
+
+
+def _documents(text: str) -> Iterator[Any]:
+    """Yield each JSON value of a text: `gh api --paginate` writes one page after another."""
+    decoder = json.JSONDecoder()
+    position = len(text) - len(text.lstrip())
+    while position < len(text):
+        document, end = decoder.raw_decode(text, position)
+        yield document
+        space = _SPACE.match(text, end)
+        position = space.end() if space else end
+
+
+def _entries(path: Path, value: Any) -> Iterator[Any]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _entries(path, item)
+    elif not isinstance(value, dict) or "number" in value:
+        yield value
+    elif value.get("incomplete_results"):
+        raise InputError(
+            f"{path} holds a search that GitHub cut short, so a duplicate could be missed. Search again."
+        )
+    elif "items" in value:
+        yield from _entries(path, value["items"])
+    elif "message" in value:
+        raise InputError(f"{path} holds an error from GitHub: {str(value['message'])[:200]!r}. {_REMEDY}")
+    else:
+        yield value
+
+
+def _repository(entry: _Entry) -> str | None:
+    for url in (entry.repository_url, entry.html_url, entry.url):
+        if url and (found := _REPOSITORY_URL.search(url)):
+            return found[1]
+    if isinstance(entry.repository, _Repository):
+        return entry.repository.full_name or entry.repository.name_with_owner
+    return entry.repository
+
+
+def _is_pull_request(entry: _Entry) -> bool:
+    web_url = entry.html_url or entry.url or ""
+    has_pull_url = web_url.rstrip("/").split("/")[-2:-1] in (["pull"], ["pulls"])
+    has_pull_key = entry.pull_request is not None or entry.gh_is_draft is not None
+    return has_pull_key or has_pull_url or bool(entry.gh_is_pull_request)
+
+
+def _login(account: _Account | str | None) -> str:
+    login = (account.login if isinstance(account, _Account) else account) or ""
+    return f"{login.removeprefix('app/')}[bot]" if login.startswith("app/") else login
+
+
+def _is_set(moment: str | None) -> bool:
+    return bool(moment and not moment.startswith("0001-"))
+
+
+def _parsed(moment: str | None) -> datetime | None:
+    """Any text marks a pull request as merged, also one that is no time."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(moment or "")
+    return None
+
+
+def _moment(moment: datetime | None) -> datetime | None:
+    # gh writes the year 1 for a time that is not set.
+    if moment is None or moment.year == 1:
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+_NUMBERS_TO_PROBE = 4  # A first run creates three issues, and then the tracker.
+
+
+def fetch_issues(
+    client: Client,
+    findings: Sequence[Finding],
+    *,
+    home: str | None,
+    upstream: str | None,
+    logins: Sequence[str],
+) -> Known:
+    known = Known()
+    if home:  # A failure here ends the run: a bot that cannot see its own issues would file them again.
+        known.add(listing(client, home, direction="asc"))
+        check_authors(known.issues.values(), logins)
+        _learn_who_acted(client, findings, known, logins)
+        known.vanished = _count_vanished(client, home, list(known.issues.values()), logins)
+    if upstream and findings and upstream.lower() != (home or "").lower():
+        try:
+            known.add(listing(client, upstream, direction="asc"))
+        except GitHubError as error:
+            if isinstance(error, RateLimited) or error.status == 401:
+                raise
+            known.give_up(findings, f"{upstream} could not be listed", error)
+    if not home and not upstream:
+        known.give_up([f for f in findings if f.owner == "library"], "no repository is known; give --repo")
+    return known
+
+
+def release_date(client: Client, repository: str, version: str, known: Known) -> datetime | None:
+    """Return the date of the commit that a release's tag names."""
+    is_release = re.fullmatch(r"\d+(\.\d+)*(rc\d+|\.post\d+)?", version, re.ASCII)
+    for tag in (f"v{version}", version) if is_release else ():
+        try:
+            commit = client.get(f"/repos/{repository}/commits/{tag}")
+            return datetime.fromisoformat(commit["commit"]["committer"]["date"])
+        except GitHubError as error:
+            if error.status in (404, 422):  # There is no such tag.
+                continue
+            cause = str(error)
+        except (LookupError, TypeError, ValueError):
+            cause = "The reply gives none."
+        known.warnings.append(f"The date of {repository} {tag} is unknown. {cause}")
+        break
+    return None
+
+
+def to_issue(data: Mapping[str, Any], repository: str | None = None) -> Issue:
+    try:
+        return issue_from_json(data, repository)
+    except InputError:
+        raise GitHubError(
+            "A reply holds something that is no issue. Check GITHUB_API_URL and any proxy."
+        ) from None
+
+
+def is_by(account: Mapping[str, Any] | None, logins: Sequence[str]) -> bool:
+    return is_listed((account or {}).get("login"), logins)
+
+
+def listing(client: Client, repository: str, max_pages: int | None = None, **query: str) -> Iterator[Issue]:
+    for page in islice(client.pages(f"/repos/{repository}/issues", state="all", **query), max_pages):
+        yield from (to_issue(data, repository) for data in page)
+
+
+def _own_key(issue: Issue, logins: Sequence[str]) -> str | None:
+    return markers.key_of(issue.body) if is_listed(issue.author, logins) else None
+
+
+def _count_vanished(client: Client, home: str, listed: Sequence[Issue], logins: Sequence[str]) -> int:
+    """Count the numbers that the listing skips. Only those at its end count if the bot has no issue."""
+    keys = set(filter(None, (_own_key(issue, logins) for issue in listed)))
+    last = max((issue.number for issue in listed), default=0)
+    beyond = () if "tracker" in keys else range(_NUMBERS_TO_PROBE, 0, -1)
+    at_the_end = next((n for n in beyond if _has_left(client, home, last + n)), 0)
+    return at_the_end + (last - len(listed) if keys else 0)
+
+
+def _has_left(client: Client, home: str, number: int) -> bool:
+    try:
+        issue = to_issue(client.get(f"/repos/{home}/issues/{number}"), home)
+    except GitHubError as error:
+        if error.status not in GONE:
+            raise
+        return error.status != 404
+    return issue.repository.lower() != home.lower()
+
+
+def _learn_who_acted(
+    client: Client, findings: Sequence[Finding], known: Known, logins: Sequence[str]
+) -> None:
+    """Ask who closed or reopened the bot's issues, where the listing does not say."""
+    shown = {markers.finding_key(finding.id) for finding in findings}
+    for name, issue in known.issues.items():
+        key = _own_key(issue, logins)
+        path = f"/repos/{issue.repository}/issues/{issue.number}"
+        may_close = key and key not in shown and key not in TRACKER_NAMES
+        closer_matters = key and (key in shown or issue.state_reason == "not_planned")
+        try:
+            if closer_matters and issue.state == "closed" and issue.closed_by is None:
+                known.issues[name] = replace(
+                    issue, closed_by=to_issue(client.get(path), issue.repository).closed_by
+                )
+            elif may_close and issue.state_reason == "reopened" and _a_person_reopened(client, path, logins):
+                known.reopened_by_people.add(issue.reference)
+        except GitHubError as error:
+            if error.status not in GONE:
+                raise
+
+
+def _a_person_reopened(client: Client, path: str, logins: Sequence[str]) -> bool:
+    events = (event for page in client.pages(f"{path}/events") for event in page)
+    actors = [event.get("actor") or {} for event in events if event.get("event") == "reopened"]
+    if not all(is_by(actor, logins) for actor in actors):
+        return True
+    if all(is_app(actor["login"]) for actor in actors):
+        return False
+    # With a personal token the bot shares a person's name, but only the bot leaves its comment.
+    comments = (comment for page in client.pages(f"{path}/comments") for comment in page)
+    ours = (comment.get("body") or "" for comment in comments if is_by(comment.get("user"), logins))
+    return len(actors) > sum(markers.has_comment_marker(text, "reopened") for text in ours)
+
+
+# The newest of a label's issues, which a search may not have indexed yet. Searches find the older.
+_LABEL_PAGES = 15
+
+
+def search_torch(
+    client: Client, findings: Sequence[Finding], rows: Sequence[Row], known: Known, config: GitHubConfig
+) -> None:
+    """Add what is found to `known`. The findings whose rows have waited longest for a search go first."""
+    for device, label in config.torch_labels.items():
+        if of_device := [finding for finding in findings if finding.device == device]:
+            try:
+                known.add(listing(client, config.torch_repository, _LABEL_PAGES, labels=label))
+            except GitHubError as error:
+                known.give_up(of_device, f"{config.torch_repository} could not be listed", error)
+    queue = sorted(rows, key=lambda row: (row.searched is not None, moment(row.searched)))
+    places = {row.id: place for place, row in enumerate(queue)}
+    in_turn = sorted(findings, key=lambda finding: places.get(finding.id, len(places)))
+    queries = {finding.id: _queries(finding, config.torch_repository) for finding in in_turn}
+    openers = [query for row in queue if not row.searched for query in queries.get(row.id, [])[:1]]
+    complete, failure = _search(client, [q for own in queries.values() for q in own], openers, known, config)
+
+    for finding in in_turn:
+        sent = [complete[query] for query in queries[finding.id] if query in complete]
+        is_finished = len(sent) == len(queries[finding.id])
+        if sent or is_finished:
+            known.searched[finding.id] = is_finished
+        if not queries[finding.id]:
+            known.give_up([finding], "it has no name to search for")
+        elif failure and not (is_finished and all(sent)):
+            known.give_up([finding], "the search failed", failure)
+        elif not is_finished:
+            known.give_up([finding], "github.max_searches was reached")
+        elif not all(sent):
+            known.give_up([finding], "the search was incomplete")
+
+
+def _search(
+    client: Client, queries: list[str], openers: list[str], known: Known, config: GitHubConfig
+) -> tuple[dict[str, bool], GitHubError | None]:
+    """Return whether each query that was answered gave all its hits, and the last failure."""
+    complete: dict[str, bool] = {}
+    failure = None
+    while len(complete) < config.max_searches:
+        # Under a rate limit few searches get through, so each new finding gets its best one first.
+        order = openers + queries if client.was_limited else queries
+        if (query := next((query for query in order if query not in complete), None)) is None:
+            break
+        try:
+            complete[query] = _run_search(client, query, known, config.torch_repository)
+        except GitHubError as error:
+            failure = error
+            if error.status != 422:
+                break
+            complete[query] = False  # This query is at fault, and must not block the others in every run.
+    return complete, failure
+
+
+def _queries(finding: Finding, repository: str) -> list[str]:
+    """One quoted term each: a bare OR escapes `repo:`, and `word:word` is read as a qualifier."""
+    return [
+        f'repo:{repository} is:{what} in:title,body "{term}" {finding.device}'
+        for term in search_terms(finding)
+        for what in ("issue", "pull-request")
+    ]
+
+
+def _run_search(client: Client, query: str, known: Known, repository: str) -> bool:
+    """Add the hits, and return whether they are all that there are."""
+    found = client.search(query)
+    items = found.get("items")
+    if not isinstance(items, list):
+        return False
+    hits = (to_issue(item, repository) for item in items)
+    known.add(hit for hit in hits if hit.repository.lower() == repository.lower())
+    return found.get("incomplete_results") is False and found.get("total_count") == len(items)

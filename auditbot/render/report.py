@@ -1,0 +1,298 @@
+"""`report.html`: the findings, a row for each op, and two plots with the bad news above the diagonal."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+from typing import Literal, get_args
+
+from auditbot.records.cases import FAMILIES, SMALLEST_SHAPES, Placement, Setting
+from auditbot.records.findings import Finding
+from auditbot.records.issues import Action, Decision, Plan
+from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import Counts, Measurement, Timing
+from auditbot.records.runs import Sweep
+from auditbot.records.verdicts import Reason
+from auditbot.render import wording
+from auditbot.render.templates import Templates
+from auditbot.runs import folder
+from auditbot.runs.audit import Audit
+from auditbot.runs.ranking import busiest, settings_table
+
+# Worst first. An op is `noted` when its findings are too weak for an issue.
+Status = Literal["broken", "slow", "noted", "unknown", "passed", "skipped"]
+_MAX_TICKS = 6
+_LEADERS = 10
+
+
+@dataclass
+class Figures:
+    """One call of an op at one shape."""
+
+    call: int
+    shape: str
+    counts: Counts | None = None
+    timing: Timing | None = None
+
+    @property
+    def events(self) -> int:
+        return self.counts.events if self.counts else 0
+
+
+@dataclass(frozen=True)
+class OpRow:
+    name: str
+    status: Status
+    reason: str | None  # why it is skipped or unknown
+    findings: Sequence[Finding]
+    figures: Sequence[Figures]
+    gaps: Sequence[str]  # what could not be measured, and why
+
+    @property
+    def worst(self) -> Figures | None:
+        """Return the shape where the device does worst against the CPU, or else the busiest."""
+        return max(
+            self.figures, key=lambda at: (at.timing.ratio if at.timing else 0, at.events), default=None
+        )
+
+
+@dataclass(frozen=True)
+class Point:
+    op: str
+    shape: str
+    x: float
+    y: float
+    flagged: bool
+
+    @property
+    def ratio(self) -> float:
+        return self.y / self.x
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Both axes are logarithmic, from 10**low to 10**high, so the diagonal is x = y."""
+
+    points: Sequence[Point]
+    low: int
+    high: int
+    floor: float | None  # No device could match a CPU time below it.
+
+    @classmethod
+    def of(cls, points: Iterable[Point], floor: float | None = None) -> "Scatter | None":
+        # The flagged points are drawn last, on top.
+        in_order = sorted(points, key=lambda point: point.flagged)
+        if not in_order:
+            return None
+        values = [value for point in in_order for value in (point.x, point.y)]
+        powers = [math.log10(value) for value in filter(None, (floor, *values))]
+        return cls(in_order, math.floor(min(powers)), math.floor(max(powers)) + 1, floor)
+
+    def percent(self, value: float) -> float:
+        return round(100 * (math.log10(value) - self.low) / (self.high - self.low), 1)
+
+    @property
+    def ticks(self) -> list[float]:
+        step = math.ceil((self.high - self.low) / _MAX_TICKS)
+        return [10.0**power for power in range(self.low, self.high + 1, step)]
+
+    @property
+    def leaders(self) -> list[Point]:
+        """Return the flagged points that lie furthest above the diagonal, one for each op."""
+        by_op: dict[str, Point] = {}
+        telling = (point for point in self.points if point.flagged and point.x >= (self.floor or 0))
+        for point in sorted(telling, key=lambda p: -p.ratio):
+            by_op.setdefault(point.op, point)
+        return list(by_op.values())[:_LEADERS]
+
+
+def time_chart(rows: Sequence[OpRow], launch_floor_s: float | None) -> Scatter | None:
+    """The CPU's time against the device's. A point is flagged when the device lost beyond the noise."""
+    points = (
+        Point(row.name, at.shape, median(t.cpu), median(t.device), flagged=t.verdict == "slower")
+        for row in rows
+        for at in row.figures
+        if (t := at.timing)
+    )
+    return Scatter.of(points, launch_floor_s)
+
+
+def growth_chart(rows: Sequence[OpRow]) -> Scatter | None:
+    """A call's launches and syncs at its smallest shape against those at each larger one."""
+    return Scatter.of(point for row in rows for point in _growth(row))
+
+
+def _growth(row: OpRow) -> Iterable[Point]:
+    has_growth = any(finding.evidence and finding.evidence.growth for finding in row.findings)
+    for _, of_call in groupby(row.figures, key=lambda at: at.call):
+        counted = [at for at in of_call if at.events > 0]
+        if small := next((at for at in counted if at.shape in SMALLEST_SHAPES), None):
+            for at in (at for at in counted if at is not small):
+                flagged = has_growth and at.events > small.events
+                yield Point(row.name, at.shape, small.events, at.events, flagged)
+
+
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+_UNCONFIRMED = "it failed once, but no fresh process confirmed that"
+
+
+def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
+    """Return the rows, worst first. `findings` are by rank."""
+    measured: dict[str, list[Measurement]] = defaultdict(list)
+    for measurement in sweep.measurements:
+        if not (measurement.case and measurement.case.placement == Placement.KERNEL):
+            measured[measurement.op].append(measurement)
+    found: dict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        for op in finding.subjects:
+            found[op].append(finding)
+    names = sweep.run.public_ops | found.keys() | measured.keys()
+    rows = [_row(name, measured[name], found[name], sweep.run.skipped.get(name)) for name in names]
+    return sorted(rows, key=lambda row: (STATUSES.index(row.status), row.name))
+
+
+def _row(name: str, measured: list[Measurement], findings: list[Finding], skipped: str | None) -> OpRow:
+    status, reason = _status(measured, findings, skipped)
+    gaps = dict.fromkeys(
+        f"{_shape(m)}: {m.reason}"
+        for m in measured
+        if m.step in ("probe", "count", "time", "replay")
+        and m.reason not in (None, reason)
+        and m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
+    )
+    return OpRow(name, status, reason, findings, _figures(measured), list(gaps))
+
+
+def _status(
+    measured: list[Measurement], findings: list[Finding], skipped: str | None
+) -> tuple[Status, str | None]:
+    strong = [finding for finding in findings if not finding.minor]
+    if strong:
+        return "slow" if all(KINDS[finding.kind].is_speed for finding in strong) else "broken", None
+    if findings:
+        return "noted", None
+    if skipped is not None:
+        return "skipped", skipped
+    if any(m.faults for m in measured):
+        return "unknown", _UNCONFIRMED
+    if unjudged := next(
+        (m for m in measured if m.code == Reason.NOT_JUDGED and _shape(m) not in FAMILIES), None
+    ):
+        return "unknown", unjudged.reason
+    on_device = [m for m in measured if m.step != "catalog"]
+    if any(m.outcome == "pass" for m in on_device):
+        return "passed", None
+    return "unknown", next((m.reason for m in on_device if m.reason), "nothing of it is in the journal")
+
+
+def _figures(measured: list[Measurement]) -> list[Figures]:
+    by_place: dict[tuple[int, str], Figures] = {}
+    for m in sorted(measured, key=lambda m: m.confirms):  # The fresh process has the last word.
+        timing = m.timing if m.timing and m.timing.has_samples else None
+        if m.counts or timing:
+            # Replayed calls have no case that would tell which of them are the same.
+            place = (m.case.call if m.case else len(by_place), _shape(m))
+            at = by_place.setdefault(place, Figures(*place))
+            at.counts, at.timing = m.counts or at.counts, timing or at.timing
+    return sorted(by_place.values(), key=lambda at: at.call)
+
+
+def _shape(measurement: Measurement) -> str:
+    case = measurement.case
+    return measurement.step if not case else case.shape if case.setting == Setting.PLAIN else case.setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Triaged:
+    """What triage adds to the report of a sweep."""
+
+    plan: Plan
+    dry_run: bool
+    names: Mapping[str, str]  # of findings, by id; also of those that only an issue still holds
+    warnings: Sequence[str] = ()
+    repository_url: str | None = None  # of the one that is filed in
+
+    @property
+    def server(self) -> str:
+        return self.repository_url.rsplit("/", 2)[0] if self.repository_url else "https://github.com"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    place: int  # in the ranking, from 1
+    finding: Finding
+    name: str
+    function: str | None
+    headline: str
+    needs_default_device: bool
+    busiest: tuple[str, int] | None
+    check_command: str | None
+    decision: Decision | None
+
+
+def write_report(audit: Audit, templates: Templates, out: Path, triaged: Triaged | None = None) -> Path:
+    folder.write_text(out / folder.REPORT, render_report(audit, templates, triaged))
+    return out / folder.REPORT
+
+
+def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = None) -> str:
+    run = audit.run
+    decisions = triaged.plan.decisions if triaged else ()
+    groups = _groups(audit, decisions)
+    counts = Counter(decision.action for decision in decisions)
+    places = {finding.id: place for place, finding in enumerate(audit.findings, 1)}
+    rows = op_rows(audit.sweep, audit.findings) if audit.sweep else []
+    floor_s = run.launch_cost.with_sync if run and run.launch_cost and run.launch_cost.with_sync > 0 else None
+    return templates.render_page(
+        "report",
+        library=audit.library,
+        predicted=audit.predicted,
+        run=run,
+        triaged=triaged,
+        notes=list(dict.fromkeys([*(run.notes if run else ()), *(triaged.warnings if triaged else ())])),
+        groups=groups,
+        affected={name: {op for e in group for op in e.finding.subjects} for name, group in groups.items()},
+        places=places,
+        actions=[(action, counts[action]) for action in get_args(Action) if counts[action]],
+        absent=[decision for decision in decisions if decision.finding not in places],
+        rows=rows,
+        settings=settings_table(audit.sweep) if audit.sweep else {},
+        row_numbers={row.name: number for number, row in enumerate(rows, 1)},
+        statuses=STATUSES,
+        floor_s=floor_s,
+        times=time_chart(rows, floor_s),
+        growth=growth_chart(rows),
+    )
+
+
+def _groups(audit: Audit, decisions: Sequence[Decision]) -> dict[str, list[Entry]]:
+    by_finding = {decision.finding: decision for decision in decisions}
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for place, finding in enumerate(audit.findings, 1):
+        entry = Entry(
+            place=place,
+            finding=finding,
+            name=wording.short_name(finding),
+            function=wording.function_name(finding),
+            headline=wording.headline(finding),
+            needs_default_device=wording.needs_default_device(finding),
+            busiest=busiest(finding),
+            check_command=wording.check_command(finding, audit.run.environment if audit.run else None),
+            decision=by_finding.get(finding.id),
+        )
+        groups[_group(finding)].append(entry)
+    return groups
+
+
+def _group(finding: Finding) -> str:
+    if finding.minor:
+        return "noted"
+    if finding.owner == "torch":
+        return "torch"
+    if finding.settings:
+        return "settings"
+    return "slow" if KINDS[finding.kind].is_speed else "broken"
