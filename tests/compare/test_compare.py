@@ -86,6 +86,15 @@ def test_new_and_fixed_findings_are_listed_and_only_a_new_one_is_exit_1(compare)
     assert compare(sweep(SHEAR), sweep(passing=[SHEAR])).status == 0
 
 
+def at_another_line(finding):
+    """Made-up bugs share one line and one misplaced tensor, by which each is another's new name."""
+    fault = finding.evidence.fault
+    frame = replace(fault.culprit, source="y = c * d")
+    fault = replace(fault, frames=(frame,), culprit=frame, tensors={"c": "mps", "d": "cpu"})
+    return replace(finding, evidence=replace(finding.evidence, fault=fault))
+
+
+REWORDED = bug("RandomShear", culprit="other", error="Another error")
 OUT_OF_MEMORY = [measurement(SHEAR.sightings[0], "unknown", reason="out of memory")]
 
 
@@ -95,10 +104,8 @@ OUT_OF_MEMORY = [measurement(SHEAR.sightings[0], "unknown", reason="out of memor
         (sweep(unrun=[SHEAR]), "did not run in the new run"),
         (sweep(measurements=OUT_OF_MEMORY), "did not pass"),
         (sweep(bug("RandomShear", kind="crash", error="Abort")), "did not pass"),
-        (
-            sweep(bug("RandomShear", culprit="other", error="Another error")),
-            "still has a finding of this kind",
-        ),
+        (sweep(at_another_line(REWORDED)), "still has a finding of this kind"),
+        (sweep(REWORDED), "its culprit moved"),
         (sweep(bug("RandomShear", culprit="renamed")), "its culprit moved"),
         (sweep(), "no longer public"),
         (sweep(passing=[SHEAR], device="emulated-mps"), "different devices"),
