@@ -21,7 +21,7 @@ from auditbot.worker.bench import Bench, Prepared
 from auditbot.worker.fixes.patching import Patch, make_rewrite
 from auditbot.worker.fixes.snapshot import snapshot
 from auditbot.worker.fixes.verifying import Rejected, verify
-from auditbot.worker.judge.verdicts import judge
+from auditbot.worker.judge.numbers import judge
 from auditbot.worker.kernels.recorder import Recorder
 from auditbot.worker.kernels.replay import replay_job
 from auditbot.worker.measure.probe import probe

@@ -13,7 +13,7 @@ from auditbot.records.verdicts import Reason
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.fixes.verifying import Scenario, results_of
 from auditbot.worker.judge.outputs import judge_edit
-from auditbot.worker.judge.verdicts import SAME
+from auditbot.worker.judge.numbers import SAME
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
 from auditbot.worker.tensors import named_tensors

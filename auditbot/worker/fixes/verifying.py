@@ -14,7 +14,7 @@ from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.fixes.patching import Patch
 from auditbot.worker.judge.outputs import judge_edit
-from auditbot.worker.judge.verdicts import SAME
+from auditbot.worker.judge.numbers import SAME
 from auditbot.worker.measure.timing import sampler, timing_conditions
 from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors
 

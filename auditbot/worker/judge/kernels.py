@@ -15,7 +15,7 @@ from auditbot.config.schema import ValuesConfig
 from auditbot.protocol import aten_facts
 from auditbot.records.verdicts import Reason, Unknown
 from auditbot.worker import aten
-from auditbot.worker.judge.verdicts import (
+from auditbot.worker.judge.numbers import (
     NOISY_RUNS,
     SAME,
     NotComparable,

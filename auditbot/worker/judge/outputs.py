@@ -13,7 +13,7 @@ from auditbot.records.cases import Case
 from auditbot.records.verdicts import Difference, Reason, Unknown
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.shadow import Freedom, Shadow, shadowed
-from auditbot.worker.judge.verdicts import (
+from auditbot.worker.judge.numbers import (
     NOISY_RUNS,
     ON_ONE_DEVICE,
     SAME,

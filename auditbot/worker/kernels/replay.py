@@ -18,7 +18,7 @@ from auditbot.records.verdicts import Reason
 from auditbot.worker import aten
 from auditbot.worker.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel
-from auditbot.worker.judge.verdicts import explain
+from auditbot.worker.judge.numbers import explain
 from auditbot.worker.kernels.script import argument_sources, constant, script_of
 from auditbot.worker.measure.timing import time_case
 from auditbot.worker.tensors import map_tensors

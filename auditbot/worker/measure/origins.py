@@ -22,7 +22,7 @@ from auditbot.records.measurements import Fault
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.shadow import BadKernel, shadowed
-from auditbot.worker.judge.verdicts import is_close
+from auditbot.worker.judge.numbers import is_close
 from auditbot.worker.literals import with_short_literals
 from auditbot.worker.tensors import flat_tensors, named_tensors, storage_of, widened
 

@@ -20,7 +20,7 @@ from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
-from auditbot.worker.judge.verdicts import explain
+from auditbot.worker.judge.numbers import explain
 from auditbot.worker.measure.blame import (
     blame_placement,
     is_misplacement,

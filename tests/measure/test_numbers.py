@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from auditbot.config import load_config
-from auditbot.worker.judge.verdicts import SAME, judge
+from auditbot.worker.judge.numbers import SAME, judge
 from auditbot.worker.measure.timing import verdict
 
 CONFIG = load_config()
