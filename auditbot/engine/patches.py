@@ -10,7 +10,7 @@ from auditbot.config import Config
 from auditbot.engine.faults import lacks_the_whole_kernel
 from auditbot.engine.findings import Symptom
 from auditbot.engine.pool import Ask, Pool
-from auditbot.protocol.cases import make_case, other_small_case
+from auditbot.protocol.cases import make_case, other_small_case, setting_job
 from auditbot.protocol.messages import (
     Probe,
     Propose,
@@ -27,18 +27,14 @@ from auditbot.records.explanations import Fix, Rewrite
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement, calls_of
 
-SettingJob = Callable[[str, int, Placement, Setting], TrySetting]
-
 _DIED = "The process died"
 
 
 class Mending:
     """It changes the first symptom of each cause, which is the one that an issue shows."""
 
-    def __init__(
-        self, measured: Mapping[str, list[Measurement]], pool: Pool, setting_job: SettingJob
-    ) -> None:
-        self._measured, self._pool, self._setting_job = measured, pool, setting_job
+    def __init__(self, measured: Mapping[str, list[Measurement]], pool: Pool) -> None:
+        self._measured, self._pool = measured, pool
         self._rounds = 0
         faults = (fault for each in measured.values() for m in each for fault in m.faults)
         self._known = sorted(set(map(_cause, faults)))
@@ -85,7 +81,8 @@ class Mending:
         return proposed.rewrites
 
     def _job_of(self, case: Case) -> TrySetting:
-        return self._setting_job(case.op, case.call, case.placement, case.setting)
+        call = calls_of(self._measured[case.op])[case.call]
+        return setting_job(case.op, call, case.placement, case.call, case.setting)
 
     def _verify(self, cause: list[Symptom], candidates: list[Rewrite], ask: Ask) -> None:
         rewrite, shown = candidates.pop(0), cause[0]

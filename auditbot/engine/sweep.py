@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from msgspec.structs import replace
-
 from auditbot.config import Config
 from auditbot.engine.faults import accepted_arguments, fault_symptoms
 from auditbot.engine.findings import Symptom, as_findings, by_cause
@@ -12,9 +10,9 @@ from auditbot.engine.known_calls import KnownCall, missing_from
 from auditbot.engine.patches import Mending, find_fixes, may_have_a_fix, with_fixes, worth_attributing
 from auditbot.engine.pool import Ask, Pool
 from auditbot.engine.speed import kernel_alone, speed_symptoms
-from auditbot.protocol.cases import at_sizes, make_case, volume
+from auditbot.protocol.cases import job_for, make_case, setting_job, volume
 from auditbot.protocol.isolation import memory_limit
-from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time, TrySetting
+from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
 from auditbot.records.base import GB, digest
 from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.findings import Finding
@@ -25,8 +23,6 @@ from auditbot.records.verdicts import TRANSIENT, Reason
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
 _USABLE_MEMORY = 0.4
-WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
-_LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
 _MINOR_TOGETHER = 20
 
 
@@ -153,18 +149,8 @@ class SweepStages:
             if Setting.PLAIN in self._settings and call.inputs and not call.random_weights:
                 settings.append(Setting.SIDE_ARGUMENTS)
             for setting in settings:
-                if any(f.fatal for f in ask(self._setting_job(op.name, index, placement, setting)).faults):
+                if any(f.fatal for f in ask(setting_job(op.name, call, placement, index, setting)).faults):
                     return
-
-    def _setting_job(self, op: str, index: int, placement: Placement, setting: Setting) -> TrySetting:
-        call = calls_of(self._measured[op])[index]
-        sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
-        case = at_sizes(op, call, placement, index, sizes)
-        is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
-        is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
-        can_widen = is_main and "W" in call.sizes and not call.costly
-        wide = at_sizes(op, call, placement, index, WIDE) if can_widen else None
-        return TrySetting(replace(case, setting=setting), is_main, wide)
 
     def _count(self, op: Op, ask: Ask) -> None:
         for index, call, placement in self._scalable(op):
@@ -209,13 +195,9 @@ class SweepStages:
 
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
         def again(symptom: Symptom) -> list[Job]:
-            if (case := symptom.case).setting != Setting.PLAIN:
-                job = self._setting_job(case.op, case.call, case.placement, case.setting)
-                return [
-                    replace(job, watch_kernels=bool(symptom.evidence.fault and symptom.evidence.fault.fatal))
-                ]
             if fault := symptom.evidence.fault:
-                return [Probe(symptom.case, self._config.sweep.seeds, watch_kernels=fault.fatal)]
+                call = calls_of(self._measured[symptom.case.op])[symptom.case.call]
+                return [job_for(symptom.case, call, self._config.sweep.seeds, fault)]
             shown_at = {sighting.shape for sighting in symptom.sightings}
             is_warm = not symptom.evidence.suspect  # No cache changes the sizes that a kernel gets.
             return [Count(case, is_warm) for case in self._cases_like(symptom) if case.shape in shown_at]
@@ -253,7 +235,7 @@ class SweepStages:
             calls = calls_of(self._measured[cause[0].case.op])
             cause[0] = with_fixes(cause[0], find_fixes(cause[0], calls, ask), self._config)
 
-        mending = Mending(self._measured, self._pool, self._setting_job)
+        mending = Mending(self._measured, self._pool)
         faults = [cause for cause in causes if cause[0].evidence.fault]
         losses = [cause for cause in causes if not cause[0].evidence.fault]
         with self._pool.using_the_reserve():  # Faults first: they are not timed, so the workers can stay.

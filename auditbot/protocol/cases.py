@@ -1,10 +1,15 @@
-"""Makes cases from a call: one for each placement and shape."""
+"""Makes cases from a call, one for each placement and shape, and the jobs that run them."""
 
 import ast
 
 from msgspec.structs import replace
 
-from auditbot.records.cases import Call, Case, Placement, Shape
+from auditbot.protocol.messages import Probe, TrySetting
+from auditbot.records.cases import Call, Case, Placement, Setting, Shape
+from auditbot.records.measurements import Fault
+
+_WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
+_LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
 
 
 def volume(sizes: dict[str, int]) -> int:
@@ -44,6 +49,29 @@ def at_sizes(op: str, call: Call, placement: Placement, index: int, sizes: dict[
     """Return a call's base case with other values for those of these sizes that it has."""
     own = {symbol: sizes.get(symbol, size) for symbol, size in call.sizes.items()}
     return make_case(op, replace(call, sizes=own), placement, index=index)
+
+
+def job_for(case: Case, call: Call, seeds: int = 1, fault: Fault | None = None) -> Probe | TrySetting:
+    """Return the job that runs a case of `call` again, as a sweep ran it. Every command asks here.
+
+    `fault` is the one to look for. If it killed the process, the job also names the kernel that ran.
+    """
+    watch_kernels = bool(fault and fault.fatal)
+    if case.setting == Setting.PLAIN:
+        return Probe(case, seeds, watch_kernels)
+    job = setting_job(case.op, call, case.placement, case.call, case.setting)
+    return replace(job, watch_kernels=watch_kernels)
+
+
+def setting_job(op: str, call: Call, placement: Placement, index: int, setting: Setting) -> TrySetting:
+    """Return the job that tries a call in a setting. Only an op's main calls also get special inputs."""
+    sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
+    case = at_sizes(op, call, placement, index, sizes)
+    is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
+    is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
+    can_widen = is_main and "W" in call.sizes and not call.costly
+    wide = at_sizes(op, call, placement, index, _WIDE) if can_widen else None
+    return TrySetting(replace(case, setting=setting), is_main, wide)
 
 
 def with_sizes(source: str, sizes: dict[str, int]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Literal
 
-from auditbot.commands.bisect.steps import FixedCase, Stepper
+from auditbot.commands.bisect.steps import FixedCase, OutOfTime, Stepper
 from auditbot.errors import InputError
 from auditbot.records.changes import Bisection, BisectStep
 from auditbot.records.findings import Finding
@@ -15,10 +15,6 @@ Side = Literal["old", "new"]
 
 # With this many skipped steps in the range, those between them are not tried. Only its edges are found.
 MANY_SKIPPED = 8
-
-
-class OutOfTime(Exception):
-    """The deadline came before a step had an outcome."""
 
 
 def narrowed(steps: Sequence[str], side_of: Callable[[str, int], Side | None]) -> list[str]:

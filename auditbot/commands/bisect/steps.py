@@ -12,15 +12,13 @@ import msgspec
 from msgspec.structs import replace
 
 from auditbot.commands.bisect.lines import Line
-from auditbot.commands.bisect.search import OutOfTime
 from auditbot.config import Config
 from auditbot.engine.process import ImportFailed, Source, Worker
 from auditbot.engine.sides import Side
 from auditbot.engine.speed import speed_symptoms
 from auditbot.engine.supervision import run_job
-from auditbot.engine.sweep import WIDE
 from auditbot.errors import AuditError, InputError
-from auditbot.protocol.cases import at_sizes
+from auditbot.protocol.cases import job_for
 from auditbot.protocol.messages import Attribute, BrokenImport, Count, Probe, Surveyed, Time, TrySetting
 from auditbot.reading import read_json
 from auditbot.records.base import FORMAT, Record, digest, error_gist
@@ -35,6 +33,10 @@ from auditbot.runs.folder import write_json
 from auditbot.runs.ordering import version
 
 FixedJob = Probe | TrySetting | Count | Time | Attribute
+
+
+class OutOfTime(Exception):
+    """The deadline came before a step had an outcome."""
 
 
 class FixedCase(Record, kw_only=True):
@@ -67,7 +69,7 @@ def fixed_case_of(finding: Finding, measurements: Sequence[Measurement], config:
     fixed = FixedCase(finding=finding, op=evidence.op, call=call)
     if evidence.fault and (fault := _like(evidence.fault, measured.faults)):
         others = tuple(other for other in measured.faults if other != fault)
-        probes = _jobs_for(fault, replace(case, call=0), call, config)
+        probes = _jobs_for(fault, case, call, config)
         return replace(fixed, jobs=probes, fault=fault, other_faults=others)
     counted = {m.case.shape: m.case for m in own if m.case and m.counts and m.case.call == case.call}
     cases = [replace(each, call=0) for each in counted.values() if each.placement != Placement.KERNEL]
@@ -91,12 +93,7 @@ def _like(shown: Fault, faults: Sequence[Fault]) -> Fault | None:
 
 
 def _jobs_for(fault: Fault, case: Case, call: Call, config: Config) -> tuple[FixedJob, ...]:
-    if case.setting == Setting.PLAIN:
-        return (Probe(case, config.sweep.seeds if case.random else 1, watch_kernels=fault.fatal),)
-    is_special = bool(fault.inputs) or (fault.fatal and not call.heavy)  # A death does not name its input.
-    can_widen = is_special and "W" in call.sizes and not call.costly
-    wide = at_sizes(case.op, call, case.placement, 0, WIDE) if can_widen else None
-    job = TrySetting(case, is_special, wide, watch_kernels=fault.fatal)
+    job = job_for(case, call, config.sweep.seeds if case.random else 1, fault)
     if not (fault.inputs and fault.case):
         return (job,)
     # That job passes over a special input that the plain call refuses, so those very lines run too.
