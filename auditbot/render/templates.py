@@ -21,7 +21,6 @@ SUFFIX = ".md.j2"
 _PAGE_SUFFIX = ".html.j2"
 MAX_TEMPLATE_BYTES = 1 * MB
 _MAX_TITLE = 256
-_MACRO = re.compile(r"\{%-? macro (\w+)\(.*?endmacro -?%\}", re.DOTALL)
 # Blank lines between fences are captured text; all others are a template's layout.
 _FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
 
@@ -31,15 +30,15 @@ class Templates:
 
     def __init__(self, folder: str | None = None) -> None:
         self._paths = {path.name: path for path in shipped("templates").glob("*.j2")}
-        overrides = {} if folder is None else _overrides(Path(folder), set(self._paths))
-        self._paths |= overrides
+        self._overrides = {} if folder is None else _overrides(Path(folder), set(self._paths))
+        self._paths |= self._overrides
         self._markdown = self._environment(code=markdown.code, fence=markdown.fence, link=markdown.link)
         self._markdown.tests["weak"] = lambda row: is_minor(row.rank)
         self._markdown.finalize = lambda value: value if isinstance(value, Markup) else markdown.prose(value)
         self._html = self._environment(
             prose=html.prose, dotted=html.dotted, link=html.link, script_hash=html.script_hash
         )
-        for name in overrides:
+        for name in self._overrides:
             with self._explained(name):
                 is_for_page = name.endswith((_PAGE_SUFFIX, ".css.j2", ".js.j2"))
                 (self._html if is_for_page else self._markdown).get_template(name)
@@ -79,14 +78,7 @@ class Templates:
 
     def _load(self, name: str) -> tuple[str, str, None] | None:
         path = self._paths.get(name)
-        if not path:
-            return None
-        source, original = read_text(path, MAX_TEMPLATE_BYTES), shipped("templates") / name
-        if path != original and original.exists():
-            # A copy from an earlier release lacks the macros that have been added since.
-            own = set(re.findall(r"\bmacro\s+(\w+)", source))
-            source += "".join(m[0] for m in _MACRO.finditer(original.read_text("utf-8")) if m[1] not in own)
-        return source, str(path), None
+        return (read_text(path, MAX_TEMPLATE_BYTES), str(path), None) if path else None
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:
@@ -97,13 +89,17 @@ class Templates:
         except Exception as error:  # A template can raise anything.
             files = set(map(str, self._paths.values()))
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
-            where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else self._paths[name]
+            path = Path(frames[-1].filename) if frames else self._paths[name]
+            where = f"{path}, line {frames[-1].lineno}" if frames else path
             problem = error.message if isinstance(error, jinja2.TemplateError) else error
             if isinstance(error, RecursionError):
                 problem = "it is nested too deeply, or extends or includes its own name"
+            remedy = "Correct it, or remove it to get the shipped one."
+            if self._overrides and path.name not in self._overrides:
+                yours = ", ".join(map(str, sorted(self._overrides.values())))
+                remedy = f"It may need a macro that one of yours lacks ({yours}). Copy that file anew."
             raise InputError(
-                f"{where}: the template is broken ({type(error).__name__}: {problem}). "
-                "Correct it, or remove it to get the shipped one."
+                f"{where}: the template is broken ({type(error).__name__}: {problem}). {remedy}"
             ) from None
 
 

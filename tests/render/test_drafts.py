@@ -7,6 +7,7 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
+from auditbot.errors import InputError
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import Kind
 from auditbot.records.state import TrackerState
@@ -172,12 +173,14 @@ def test_a_finding_that_needs_a_default_device_says_so_wherever_it_is_named(stor
     assert "with a default device" in (story.out / "report.html").read_text()
 
 
-def test_a_copy_of_a_template_that_lacks_newer_macros_still_works(story, tmp_path):
+def test_a_copy_that_lacks_a_macro_is_named_before_a_sweep(story, tmp_path):
     folder = tmp_path / "templates"
     folder.mkdir()
     (folder / "parts.md.j2").write_text("{% macro where() %}our own words{% endmacro %}")
     story.configure(templates=str(folder))
-    assert not missing(draft(story, bug("Blur")), "our own words", "## Reproduce")
+    with pytest.raises(InputError, match=r"'bisected'.*one of yours lacks \(.*templates/parts.md.j2\)"):
+        story.sweep(bug("Blur"))
+    assert not story.github.log
 
 
 def test_a_kernel_that_refuses_some_arguments_is_not_called_unsupported(story):

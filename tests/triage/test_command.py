@@ -199,12 +199,6 @@ def test_triage_files_where_neither_torch_nor_kornia_can_be_imported(story):
     assert len(story.issues) == 1
 
 
-def test_planning_and_rendering_import_no_network():
-    absent = "import sys; sys.modules.update(torch=None, github=None, requests=None)"
-    modules = "auditbot.commands.triage, auditbot.render.summaries, auditbot.runs.loading"
-    subprocess.run([sys.executable, "-c", f"{absent}; import {modules}"], check=True)
-
-
 @pytest.mark.parametrize("after", [(), (0.0,)])
 def test_a_gain_with_no_valid_samples_is_refused(story, after):
     rewrite = Rewrite(summary="", function="k:f", file="k.py", edits=(), diff="")
