@@ -24,7 +24,7 @@ from auditbot.records.runs import Sweep
 from auditbot.render.report import render_report
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
-from auditbot.runs.loading import read_runs
+from auditbot.runs.audit import read_runs
 
 ISSUES = Path(__file__).parents[1] / "tests/data/dedupe/issues.json"
 COPIES = 10

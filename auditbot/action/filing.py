@@ -11,8 +11,8 @@ from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
 from auditbot.records.runs import Run
 from auditbot.render.templates import Templates
+from auditbot.runs.audit import read_merged
 from auditbot.runs.folder import BASELINE
-from auditbot.runs.loading import read_merged
 
 
 def file(work: Workspace) -> None:

@@ -12,7 +12,7 @@ from auditbot.action.inputs import VERSION, is_nightly
 from auditbot.action.programs import ACTION_ROOT, run
 from auditbot.errors import AuditError
 from auditbot.github.torch_builds import nightly_index
-from auditbot.runs.ordering import nightly_date
+from auditbot.runs.order import nightly_date
 
 _MAX_NIGHTLY_DAYS = 3
 _PINS = Path(__file__).with_name("requirements.txt")

@@ -10,7 +10,7 @@ from auditbot.errors import AuditError, InputError
 from auditbot.github.client import NO_TOKEN, Client, check_authors, check_repository, find_credentials
 from auditbot.github.issues import listing
 from auditbot.render.markdown import code
-from auditbot.runs.ordering import lane_name, version
+from auditbot.runs.order import lane_name, version
 from auditbot.triage.board import Known, Tracker, read_board
 
 

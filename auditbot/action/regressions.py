@@ -15,6 +15,7 @@ from auditbot.action.programs import environment_of_programs
 from auditbot.action.runner import Workspace
 from auditbot.commands.bisect.command import bisect_finding
 from auditbot.commands.bisect.lines import CommitEnds, Ends, TorchEnds
+from auditbot.commands.compare import compare_sweeps
 from auditbot.config import Config
 from auditbot.errors import AuditError
 from auditbot.records.changes import Bisection
@@ -23,8 +24,7 @@ from auditbot.records.kinds import KINDS
 from auditbot.records.runs import Sweep
 from auditbot.render.wording import short_name
 from auditbot.runs import folder
-from auditbot.runs.comparison import compare_sweeps
-from auditbot.runs.ordering import version
+from auditbot.runs.order import version
 
 
 def add_causes(work: Workspace, python: Path, config: Config) -> None:

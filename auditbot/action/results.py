@@ -9,13 +9,12 @@ from markupsafe import Markup
 
 from auditbot.action import runner
 from auditbot.action.runner import REPLAY
+from auditbot.commands.compare import Comparison
 from auditbot.commands.triage import TriageResult
 from auditbot.errors import InputError
 from auditbot.records.runs import Sweep
-from auditbot.render.summaries import render_within
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
-from auditbot.runs.comparison import Comparison
 
 _PLAIN_URL = re.compile(r"https?://[\w.:/%-]+", re.ASCII)
 
@@ -56,10 +55,9 @@ def _outputs(results: JobResults) -> dict[str, object]:
 def render_summary(results: JobResults, templates: Templates) -> str:
     triage = results.triage
     url = triage.tracker_url if triage else None
-    return render_within(
-        runner.MAX_SUMMARY_BYTES,
-        templates,
+    return templates.render_within(
         "job-summary",
+        runner.MAX_SUMMARY_BYTES,
         results=results,
         comparison=results.comparison,
         decisions={decision.finding: decision for decision in triage.plan.decisions} if triage else {},

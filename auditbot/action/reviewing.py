@@ -12,6 +12,7 @@ from auditbot.action.installing import make_environment
 from auditbot.action.programs import options, run_auditbot
 from auditbot.action.runner import Workspace
 from auditbot.commands.checkouts import Repository
+from auditbot.commands.compare import ComparisonFile
 from auditbot.config import load_config
 from auditbot.errors import AuditError
 from auditbot.reading import read_json, read_text
@@ -20,7 +21,6 @@ from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS
 from auditbot.render.wording import headline, short_name
 from auditbot.runs import folder
-from auditbot.runs.comparison import ComparisonFile
 
 _NEW_FINDING = 1  # the status of `auditbot review`, and of this step
 _REMEDY = "Check the log of the review."

@@ -14,8 +14,8 @@ from auditbot.commands.compare import compare_folders
 from auditbot.config import load_config
 from auditbot.errors import AuditError
 from auditbot.render.selftest import rehearsed_templates
+from auditbot.runs.audit import read_merged
 from auditbot.runs.folder import BASELINE, PARTIAL_RECORDING, RECORDING
-from auditbot.runs.loading import read_merged
 
 
 def sweep(work: Workspace) -> None:

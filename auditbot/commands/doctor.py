@@ -27,7 +27,7 @@ from auditbot.records.cases import Setting
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import duration
 from auditbot.render.selftest import rehearsed_templates
-from auditbot.runs.ordering import version
+from auditbot.runs.order import version
 from auditbot.terminal import say
 from auditbot.triage.board import is_listed
 

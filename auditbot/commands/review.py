@@ -14,6 +14,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from auditbot.commands.checkouts import Repository, for_workers
+from auditbot.commands.compare import ComparisonFile
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.engine import sides as engine_sides
@@ -32,12 +33,10 @@ from auditbot.records.findings import Finding
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import TRANSIENT, Reason
-from auditbot.render.summaries import render_review
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import accepted_reasons
-from auditbot.runs.comparison import ComparisonFile
-from auditbot.runs.ranking import ranked
+from auditbot.runs.order import ranked
 from auditbot.terminal import Progress, note, say
 
 # A fork's own main branch is often behind, so the original's comes first.
@@ -73,7 +72,7 @@ def run_review(
         note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
         with folder.locked(out):
             review = _review(repository, commit, old_folder, index, config, request.budget_s)
-            text = render_review(review, templates)
+            text = templates.render_within("review", review=review)
             _write(review, text, out)
     say(text)
     if review.new:

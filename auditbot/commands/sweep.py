@@ -24,7 +24,7 @@ from auditbot.records.findings import Evidence, Finding, Sighting
 from auditbot.records.runs import Environment, Options, OpTotals, Run, Sweep
 from auditbot.render.report import write_report
 from auditbot.render.selftest import rehearsed_templates
-from auditbot.render.summaries import print_findings
+from auditbot.render.wording import print_findings
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
 from auditbot.terminal import note, say

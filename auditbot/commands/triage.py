@@ -1,10 +1,11 @@
 """`auditbot triage`: findings and issues in; a plan, drafts and writes out."""
 
 import dataclasses
+import difflib
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,18 +24,28 @@ from auditbot.records.state import IssueState
 from auditbot.render.issues import NoRoom, Renderer, is_unchanged, render_drafts, save_drafts
 from auditbot.render.report import Triaged, write_report
 from auditbot.render.selftest import rehearsed_templates
-from auditbot.render.summaries import describe_actions, print_decisions, print_diffs, print_findings
 from auditbot.render.templates import Templates
-from auditbot.render.wording import short_name
-from auditbot.runs import folder, loading
-from auditbot.runs.audit import Audit
-from auditbot.runs.loading import merge_sweeps
+from auditbot.render.wording import one_line, print_findings, short_name
+from auditbot.runs import folder
+from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_runs, save_findings
 from auditbot.terminal import note, say
+from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
 from auditbot.triage.matching import Matcher
 from auditbot.triage.planner import plan
 
 _NEVER_WRITTEN = "pytorch/pytorch"
+_NAMED = 3  # of the findings that share a line
+_DONE: dict[Action, str] = {
+    "create": "filed",
+    "update": "updated",
+    "reopen": "reopened",
+    "close": "closed",
+    "link": "linked",
+    "hold": "held",
+    "list": "listed in a tracker",
+    "none": "left alone",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,15 +263,15 @@ def _library_then_torch(
 
 def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
     if request.findings:
-        return loading.read_findings_file(request.findings, config.library)
-    return loading.read_runs(request.runs) if request.runs else None
+        return read_findings_file(request.findings, config.library)
+    return read_runs(request.runs) if request.runs else None
 
 
 def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
     if audit:
         sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
         with folder.locked(out):
-            if loading.save_findings(audit, sources, out):
+            if save_findings(audit, sources, out):
                 note(f"The run that was in {out} has moved to {out / folder.PREVIOUS}.")
         return audit
     from auditbot.commands.sweep import run_sweep  # Only a sweep needs the measuring half.
@@ -319,3 +330,36 @@ def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
     if result.tracker_url:
         say(f"The tracker is {result.tracker_url}")
     say(f"The drafts are in {result.drafts}")
+
+
+def print_decisions(plan: Plan, titles: Mapping[str, str]) -> None:
+    """Findings that are only listed, for the same reason, share a line."""
+    listed: dict[str, list[str]] = defaultdict(list)
+    for decision in plan.decisions:
+        issues = f" [{', '.join(decision.issues)}]" if decision.issues else ""
+        name = titles.get(decision.finding, decision.finding)
+        if decision.action == "list" and not issues:
+            listed[decision.reason].append(name)
+        else:
+            say(one_line(f"{decision.action:<6} {name}{issues}: {decision.reason}"))
+    for reason, names in listed.items():
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        say(one_line(f"list   {', '.join(names[:_NAMED])}{more}: {reason}"))
+
+
+def describe_actions(counts: Counter[Action]) -> str:
+    return ", ".join(f"{count} {_DONE[action]}" for action, count in counts.most_common())
+
+
+def print_diffs(writes: Sequence[Write]) -> None:
+    for write in writes:
+        if write.issue is None:
+            continue
+        name = write.issue.reference
+        old, new = markers.visible_text(write.issue.body), markers.visible_text(write.block)
+        lines = difflib.unified_diff(
+            old.splitlines(), new.splitlines(), name, f"{name} (planned)", lineterm=""
+        )
+        say("\n".join(lines) or f"{name}: only its hidden state changes.")
+        if write.comment:
+            say(f"A comment on {name}:\n{write.comment.rpartition('<!--')[0].strip()}")

@@ -13,7 +13,7 @@ from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import ABOUT_VALUES
-from auditbot.runs.ordering import version
+from auditbot.runs.order import version
 
 
 def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:

@@ -18,7 +18,7 @@ from auditbot.records.measurements import Measurement
 from auditbot.records.runs import Environment, Sweep
 from auditbot.records.verdicts import TRANSIENT
 from auditbot.runs import folder
-from auditbot.runs.ordering import moment
+from auditbot.runs.order import moment
 
 _KEPT_FOR = timedelta(days=120)  # after it last showed a finding; a flaky one needs twelve weekly passes
 _MANY_OPS = 10

@@ -19,7 +19,7 @@ from auditbot.reading import MAX_JSON_BYTES, json_cause, read_text, within_memor
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, is_app
 from auditbot.records.state import Row
-from auditbot.runs.ordering import moment
+from auditbot.runs.order import moment
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Known, is_listed
 from auditbot.triage.matching import search_terms

@@ -20,7 +20,7 @@ from auditbot.render.templates import Templates
 from auditbot.render.wording import short_name
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import busiest, is_minor, slowest, time_estimated, time_lost
+from auditbot.runs.order import busiest, is_minor, slowest, time_estimated, time_lost
 from auditbot.triage import markers
 from auditbot.triage.causes import cause_of
 from auditbot.triage.gist import place_of

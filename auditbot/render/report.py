@@ -20,7 +20,7 @@ from auditbot.render import wording
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
-from auditbot.runs.ranking import busiest, settings_table
+from auditbot.runs.order import busiest, settings_table
 
 # Worst first. An op is `noted` when its findings are too weak for an issue.
 Status = Literal["broken", "slow", "noted", "unknown", "passed", "skipped"]

@@ -1,5 +1,7 @@
 """Loads the templates, and turns a mistake in one into a message with its file and line."""
 
+import base64
+import hashlib
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -8,19 +10,22 @@ from pathlib import Path
 from statistics import median
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from auditbot.config.loading import shipped
 from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_text
 from auditbot.records.base import MB
-from auditbot.render import html, markdown
-from auditbot.runs.ranking import is_minor
+from auditbot.records.issues import REFERENCE
+from auditbot.render import markdown, wording
+from auditbot.runs.order import is_minor
 
 SUFFIX = ".md.j2"
 _PAGE_SUFFIX = ".html.j2"
 MAX_TEMPLATE_BYTES = 1 * MB
+MAX_COMMENT_BYTES = 65_000  # GitHub refuses a longer body or comment.
 _MAX_TITLE = 256
+_MAX_ROWS = 128  # of each table
 # Blank lines between fences are captured text; all others are a template's layout.
 _FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
 
@@ -36,7 +41,7 @@ class Templates:
         self._markdown.tests["weak"] = lambda row: is_minor(row.rank)
         self._markdown.finalize = lambda value: value if isinstance(value, Markup) else markdown.prose(value)
         self._html = self._environment(
-            prose=html.prose, dotted=html.dotted, link=html.link, script_hash=html.script_hash
+            prose=_html_prose, dotted=_html_dotted, link=_html_link, script_hash=_script_hash
         )
         for name in self._overrides:
             with self._explained(name):
@@ -57,6 +62,18 @@ class Templates:
         if not title:
             raise InputError(f"{self._paths[name + SUFFIX]} gives no title. Its first line is the title.")
         return markdown.shorten(title, _MAX_TITLE), text.strip()
+
+    def render_within(self, name: str, /, max_bytes: int = MAX_COMMENT_BYTES, **context: object) -> str:
+        """Render a summary with as many `rows` in each table as fit."""
+        rows = _MAX_ROWS
+        while rows:
+            text = self.render(
+                name, rows=rows, name_of=wording.short_name, headline=wording.headline, **context
+            )
+            if len(text.encode()) <= max_bytes:
+                return text
+            rows //= 2
+        return "The result is too long to show here. It is in the run folder."
 
     def render_page(self, name: str, /, **context: object) -> str:
         with self._explained(name + _PAGE_SUFFIX):
@@ -119,3 +136,27 @@ def _overrides(folder: Path, known: set[str]) -> dict[str, Path]:
                 "The name of a file that is only included starts with an underscore."
             )
     return paths
+
+
+def _html_prose(value: object) -> Markup:
+    """Return a reason or a note, whose names stand in backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(value))))
+
+
+def _html_dotted(name: str) -> Markup:
+    """Return a long name that may break after its dots."""
+    return Markup(".<wbr>").join(name.split("."))
+
+
+def _html_link(reference: str, server: str) -> Markup:
+    found = REFERENCE.fullmatch(reference)
+    if found is None:
+        return escape(reference)
+    return Markup('<a href="{}/{}/issues/{}" rel="noreferrer">{}</a>').format(
+        server, *found.groups(), reference
+    )
+
+
+def _script_hash(script: str) -> str:
+    """Return the source that lets a Content-Security-Policy run this one script."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}"

@@ -1,13 +1,20 @@
-"""The few words about a finding that issues, file names and the terminal share."""
+"""A finding in a few words, for issues, file names and the terminal's table."""
 
 import shlex
+from collections.abc import Iterable
+
+from rich.table import Table
+from rich.text import Text
 
 from auditbot.records.cases import Case, Placement, Setting
 from auditbot.records.findings import Finding, Group
 from auditbot.records.runs import Environment
 from auditbot.render.markdown import duration, figure
-from auditbot.runs.ranking import busiest, figures_of, slowest, time_estimated, time_lost
+from auditbot.runs.order import busiest, figures_of, ranked, slowest, time_estimated, time_lost
+from auditbot.terminal import console, plain, say
 
+_TABLE_ROWS = 15
+_LOG_WIDTH = 130  # A log has no width of its own.
 _IN_SETTING = {
     Setting.AUTOCAST: "under autocast",
     Setting.BACKWARD: "in backward",
@@ -118,3 +125,38 @@ def _error_in_short(finding: Finding) -> str:
     if "view size is not compatible" in (finding.error or ""):
         return "view() refuses that memory layout"
     return (finding.error or finding.aten_op or "").strip().partition("\n")[0]
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    in_order = ranked(findings)
+    if not in_order:
+        say("No findings.")
+        return
+    rows = [(str(place), *_cells(finding)) for place, finding in enumerate(in_order[:_TABLE_ROWS], 1)]
+    screen = console()
+    if not screen.is_terminal:
+        screen.width = _LOG_WIDTH
+    table = Table("#", "Kind", "Op", "Device", "Evidence", box=None, pad_edge=False)
+    # The evidence gets the width that the other columns leave.
+    used = sum(max(len(row[column]) for row in rows) + 2 for column in range(4))
+    for column in table.columns:
+        column.no_wrap = True
+    table.columns[-1].max_width = max(screen.width - used - 2, 8)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    screen.print(table, soft_wrap=False)
+    merit = sum(finding.merits_issue for finding in in_order)
+    shown = f"; the top {_TABLE_ROWS} are shown" if len(in_order) > _TABLE_ROWS else ""
+    say(f"Findings: {len(in_order)}, of which {merit} merit{'s' * (merit == 1)} an issue{shown}.")
+
+
+def _cells(finding: Finding) -> tuple[str, str, str, str]:
+    others = len(finding.subjects) - 1
+    name = short_name(finding)[:40] + (f" +{others}" if others > 0 and finding.owner == "library" else "")
+    kind = finding.kind + (" (torch)" if finding.owner == "torch" else "")
+    device = finding.device + (", predicted" if finding.predicted else "")
+    return kind, one_line(name), device, one_line(headline(finding))
+
+
+def one_line(text: str) -> str:
+    return plain(text).replace("\n", " ").replace("\t", " ")

@@ -6,8 +6,7 @@ from auditbot.records.base import error_gist
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import Action, Change, Comment, Decision
 from auditbot.records.state import History, IssueState, Row, Stamp
-from auditbot.runs.ordering import has_older_versions, is_superseded, library_age, moment, version
-from auditbot.runs.ranking import rank
+from auditbot.runs.order import has_older_versions, is_superseded, library_age, moment, rank, version
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
 from auditbot.triage.causes import cause_after, cause_of

@@ -3,7 +3,7 @@
 from auditbot.records.base import Frame
 from auditbot.records.findings import Finding
 from auditbot.records.state import Gist
-from auditbot.runs.ranking import figures_of
+from auditbot.runs.order import figures_of
 
 _MAX_CHARACTERS = 160
 

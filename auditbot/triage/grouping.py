@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from auditbot.records.findings import Finding, Group, member_ids
-from auditbot.runs.ranking import ranked
+from auditbot.runs.order import ranked
 from auditbot.triage import markers
 from auditbot.triage.board import Filed, Situation
 from auditbot.triage.ownership import Claim, claim_issues

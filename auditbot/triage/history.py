@@ -9,8 +9,7 @@ from auditbot.records.kinds import Kind
 from auditbot.records.state import History, IssueState, LaneHistory, Shown
 from auditbot.records.verdicts import PASS
 from auditbot.runs.audit import Audit
-from auditbot.runs.ordering import days_between, is_older, is_superseded, library_age, moment
-from auditbot.runs.ranking import figures_of, rank
+from auditbot.runs.order import days_between, figures_of, is_older, is_superseded, library_age, moment, rank
 from auditbot.triage.board import Situation
 from auditbot.triage.causes import cause_of
 from auditbot.triage.gist import gist_of

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 from auditbot.records.findings import member_ids
 from auditbot.records.issues import Decision, Plan, TrackerChange
 from auditbot.runs.audit import broken_runner
-from auditbot.runs.ordering import is_superseded
-from auditbot.runs.ranking import rank
+from auditbot.runs.order import is_superseded, rank
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, PlanStep, Situation
 from auditbot.triage.filed import when_absent, when_seen

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
-from auditbot.runs.ordering import days_between, is_superseded, moment
-from auditbot.runs.ranking import settings_table
+from auditbot.runs.order import days_between, is_superseded, moment, settings_table
 from auditbot.triage import history, markers
 from auditbot.triage.board import Filed, PlanStep, Situation
 from auditbot.triage.ownership import short_names

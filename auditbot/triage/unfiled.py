@@ -5,8 +5,7 @@ from msgspec.structs import replace
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import Action, Change, Decision, Issue, Match, TrackerName
 from auditbot.records.state import History, Row, RowStatus, Stamp
-from auditbot.runs.ordering import moment, nightly_date
-from auditbot.runs.ranking import rank
+from auditbot.runs.order import moment, nightly_date, rank
 from auditbot.triage import markers
 from auditbot.triage.board import PlanStep, Situation
 from auditbot.triage.causes import cause_after

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.action.results import JobResults, render_summary
+from auditbot.commands.compare import compare_sweeps
 from auditbot.render.templates import Templates
-from auditbot.runs.comparison import compare_sweeps
 from tests.support.github.routes import error
 from tests.support.github.sweeps import bug, save, sweep
 from tests.support.github.world import HOME

@@ -13,9 +13,9 @@ from auditbot.action import runner
 from auditbot.action.changes import moved_line, this_change
 from auditbot.action.reviewing import publish_review
 from auditbot.commands.checkouts import Repository
+from auditbot.commands.compare import compare_sweeps
 from auditbot.records.changes import Place, ReviewFile
 from auditbot.runs import folder
-from auditbot.runs.comparison import compare_sweeps
 from tests.action.runner_stand_in import ROOT, Job
 from tests.action.upstream import BROKEN, HEALTHY, Upstream
 from tests.support.github import sweeps

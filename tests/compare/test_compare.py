@@ -10,12 +10,11 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from auditbot.cli import main
+from auditbot.commands.compare import compare_sweeps
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Counts, Timing
 from auditbot.records.runs import LaunchCost
-from auditbot.render.summaries import MAX_COMMENT_BYTES, render_comparison
-from auditbot.render.templates import Templates
-from auditbot.runs.comparison import compare_sweeps
+from auditbot.render.templates import MAX_COMMENT_BYTES, Templates
 from tests.support.github.sweeps import bug, looping, measurement, op, save, slow, sweep
 
 SHEAR, BLUR = bug("RandomShear"), bug("RandomBlur")
@@ -247,7 +246,7 @@ def test_a_long_comparison_fits_a_comment_and_the_file_holds_all():
     comparison = compare_sweeps(
         sweep(*many[:200], passing=many[200:]), sweep(*many[200:], passing=many[:200])
     )
-    text = render_comparison(comparison, compiled_once(None))
+    text = compiled_once(None).render_within("compare", comparison=comparison)
     assert len(text.encode()) <= MAX_COMMENT_BYTES
     assert "136 more are in `compare.json`" in text
     assert len(comparison.as_file().new) == 200

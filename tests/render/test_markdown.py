@@ -13,8 +13,8 @@ from auditbot.records.issues import Issue, Match
 from auditbot.records.state import IssueState, TrackerState
 from auditbot.render import markdown
 from auditbot.render.issues import Renderer
-from auditbot.render.summaries import print_findings
 from auditbot.render.templates import Templates
+from auditbot.render.wording import print_findings
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
 from auditbot.triage.board import Known

@@ -3,15 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
+from auditbot.commands.compare import compare_sweeps
 from auditbot.errors import InputError
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.replays import Replayed, ReplayTotals, Tally
 from auditbot.records.runs import OpTotals, Sweep
 from auditbot.records.state import LaneHistory, Stamp, TrackerState
-from auditbot.runs.comparison import compare_sweeps
+from auditbot.runs.audit import merge_sweeps
 from auditbot.runs.coverage import Coverage
-from auditbot.runs.loading import merge_sweeps
 from auditbot.triage import markers
 from tests.support.github.story import story
 from tests.support.github.sweeps import bug, missing_kernel, save, sweep

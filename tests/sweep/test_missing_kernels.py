@@ -10,7 +10,7 @@ from auditbot.engine.patches import may_have_a_fix
 from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
 from auditbot.records.cases import Call, Op
 from auditbot.records.measurements import Measurement
-from auditbot.runs.ordering import version
+from auditbot.runs.order import version
 from tests.support.github import sweeps
 
 

@@ -5,12 +5,12 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from auditbot.commands.compare import compare_sweeps
 from auditbot.config import load_config
 from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.kinds import KINDS
 from auditbot.runs.audit import accepted_reasons, idle_entries
-from auditbot.runs.comparison import compare_sweeps
 from tests.support.github.sweeps import bug, looping, op, sweep
 
 SHEAR, PAIR = bug("RandomShear"), bug("Tilt", "Pan")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.runs.loading import merge_sweeps
+from auditbot.runs.audit import merge_sweeps
 from tests.support.github.sweeps import bug, op, sweep
 
 LEFT, RIGHT, BOTH = (bug(*names, culprit="shared") for names in (["Left"], ["Right"], ["Left", "Right"]))

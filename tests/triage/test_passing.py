@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from auditbot.records.cases import CallId
 from auditbot.records.measurements import Fault, Timing
 from auditbot.records.state import LaneHistory, Stamp
+from auditbot.runs.audit import merge_sweeps
 from auditbot.runs.coverage import Coverage
-from auditbot.runs.loading import merge_sweeps
-from auditbot.runs.ordering import is_older, lane_name
+from auditbot.runs.order import is_older, lane_name
 from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sweep
 
 SHEAR, RAIN, WRONG = bug("RandomShear"), looping("Rain"), bug("Warp", kind="wrong-result")

@@ -21,7 +21,7 @@ from auditbot.config import Config
 from auditbot.errors import InputError
 from auditbot.github.torch_builds import Wheel, commits_between, nightly_wheels, release_wheels
 from auditbot.records.changes import Bisection
-from auditbot.runs.ordering import version
+from auditbot.runs.order import version
 
 
 class Line(Protocol):

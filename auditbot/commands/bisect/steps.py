@@ -30,7 +30,7 @@ from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import Reason
 from auditbot.runs.folder import write_json
-from auditbot.runs.ordering import version
+from auditbot.runs.order import version
 
 FixedJob = Probe | TrySetting | Count | Time | Attribute
 
