@@ -15,10 +15,6 @@ from auditbot.records.base import DeviceType
 _SLACK_BYTES = 2**28
 
 
-class NeedsValues(BaseException):
-    """A run that skips its arithmetic cannot go on. It is no Exception, so no library swallows it."""
-
-
 class Device:
     type: ClassVar[DeviceType]
     predicted: ClassVar[bool] = False
@@ -84,10 +80,6 @@ class Device:
     @contextmanager
     def watching_syncs(self, on_sync: Callable[[], None]) -> Iterator[None]:
         yield
-
-    def making_shapes_only(self) -> AbstractContextManager[object]:
-        """Return a context in which large random inputs get no values, if this device can do without."""
-        return nullcontext()
 
     def preflight(self) -> None:
         """Raise unless the device really works: some only claim to be available."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from auditbot.config import Config
-from auditbot.devices.base import Device, NeedsValues
+from auditbot.devices.base import Device
 from auditbot.protocol.error_kinds import is_fallback, without_origin
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.messages import Message, Running
@@ -36,7 +36,7 @@ class Refused(BaseException):
 
 
 # What a case can raise without the worker being at fault.
-CASE_ERRORS = (Exception, SystemExit, Refused, NeedsValues)
+CASE_ERRORS = (Exception, SystemExit, Refused)
 
 
 class Prepared:

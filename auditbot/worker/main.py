@@ -72,7 +72,7 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
             if session is None and can_start_before_forking(start.config):
                 session = Session(start.config, channel.send)
             if start.preloads:
-                importlib.import_module("torch._dynamo")  # Optimizers and meta tensors take seconds over it.
+                importlib.import_module("torch._dynamo")  # An optimizer would take seconds over it.
             gc.freeze()
             if not _can_fork(threads) or _in_forked_worker(channel, control, home):
                 break

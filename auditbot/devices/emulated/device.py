@@ -9,7 +9,6 @@ import torch
 
 from auditbot.devices.base import Device
 from auditbot.devices.emulated import hooks
-from auditbot.devices.emulated.shapes_only import ShapesOnly
 
 
 class EmulatedMps(Device):
@@ -40,9 +39,6 @@ class EmulatedMps(Device):
         dispatcher.kernel = self.kernel
         with hooks.emulating(dispatcher):
             yield
-
-    def making_shapes_only(self) -> ShapesOnly:
-        return ShapesOnly()
 
     def kernel(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Compute one aten call from CPU values. A subclass may plant a fault here."""

@@ -13,7 +13,6 @@ from torch._C import DispatchKey
 
 from auditbot.devices.emulated import facts, kernels, limits
 from auditbot.devices.emulated.precision import in_half, is_half
-from auditbot.devices.emulated.shapes_only import on_shapes
 from auditbot.devices.emulated.tensor import CARRIER, DeviceGenerator, DeviceTensor
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
@@ -84,14 +83,13 @@ class _Operands:
     def __init__(self, args: Any, kwargs: dict[str, Any]) -> None:
         self.wrapper_by_values: dict[int, DeviceTensor] = {}
         self.on_host: list[Tensor] = []
-        self.lack_values = self.has_half = False
+        self.has_half = False
         self.args = self._unwrap(args)
         self.kwargs = {name: self._unwrap(value) for name, value in kwargs.items()}
 
     def _unwrap(self, value: Any) -> Any:
         if isinstance(value, DeviceTensor):
             self.wrapper_by_values[id(value.values_on_cpu)] = value
-            self.lack_values |= value.values_on_cpu.is_meta
             self.has_half |= is_half(value.values_on_cpu)
             return value.values_on_cpu
         if isinstance(value, Tensor):
@@ -131,8 +129,7 @@ class Dispatcher:
             if destination.type not in ("mps", CARRIER.type):
                 return self._for_the_host(op(*operands.args, **operands.kwargs), traits.name)
             operands.kwargs["device"] = _CPU
-        kernel = functools.partial(on_shapes, self.kernel) if operands.lack_values else self.kernel
-        kernel = functools.partial(in_half, kernel, traits.name) if operands.has_half else kernel
+        kernel = functools.partial(in_half, self.kernel, traits.name) if operands.has_half else self.kernel
         result = kernel(op, operands.args, operands.kwargs)
         for target in targets:
             if isinstance(target, DeviceTensor):

@@ -1,8 +1,7 @@
 """Counts the aten calls, launches and syncs of one invocation, and who issues them."""
 
-import sys
 from collections import Counter, defaultdict
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from auditbot.devices import apple_costs
-from auditbot.devices.base import NeedsValues
 from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource, has_exact_type_test, name_in_source
 from auditbot.records.base import MB, Frame
@@ -37,12 +35,8 @@ _REPEATS = 8
 
 
 def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
-    """Count one invocation on the device. A cold count is only a first look, and may skip the arithmetic."""
-    # Shapes alone need torch._dynamo. Importing it takes seconds, which only a long sweep wins back.
-    if bench.device.predicted and not warm and "torch._dynamo" in sys.modules:
-        with suppress(NeedsValues, Exception):  # The real run says whether an error is the op's.
-            return _count(case, bench, warm, skips_arithmetic=True)
-    counts = _count(case, bench, warm, skips_arithmetic=False)
+    """Count one invocation on the device. A warm count leaves out the calls that only fill caches."""
+    counts = _count(case, bench, warm)
     if warm and (upload := counts.upload):
         return replace(counts, upload=replace(upload, case=_readable(case, upload, bench)))
     return counts
@@ -52,15 +46,14 @@ def _readable(case: Case, upload: Upload, bench: Bench) -> Case:
     """Return the case without its long literals, if it then uploads the same."""
     shorter = with_short_literals(case)
     with suppress(*CASE_ERRORS):
-        if shorter != case and _count(shorter, bench, True, skips_arithmetic=False).upload == upload:
+        if shorter != case and _count(shorter, bench, True).upload == upload:
             case = shorter
     return replace(case, setup=wrapped(case.setup))
 
 
-def _count(case: Case, bench: Bench, warm: bool, *, skips_arithmetic: bool) -> Counts:
+def _count(case: Case, bench: Bench, warm: bool) -> Counts:
     with bench.on(bench.device.type):
-        with bench.device.making_shapes_only() if skips_arithmetic else nullcontext():
-            prepared = Prepared(case, bench.device.type, 0)
+        prepared = Prepared(case, bench.device.type, 0)
         counts = _count_once(prepared, bench)
         limits = bench.config.launch_bound
         # A first call may fill caches. That matters only where the counts could make a finding.
