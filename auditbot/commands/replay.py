@@ -12,12 +12,19 @@ from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
 from auditbot.engine.findings import as_findings
 from auditbot.engine.pool import Pool
+from auditbot.engine.recording import (
+    LOG,
+    log_ending,
+    read_calls,
+    read_tally,
+    record_suite,
+    require_pytest,
+    was_cut_off,
+)
 from auditbot.engine.replay import ReplayStages, as_symptoms
 from auditbot.engine.runner import Runner, opened
-from auditbot.engine.suite import LOG, log_ending, record_suite, require_pytest, was_cut_off
 from auditbot.engine.variants import narrowed
 from auditbot.errors import AuditError, InputError
-from auditbot.protocol.recording import read_calls, read_tally
 from auditbot.records.base import unordered_digest
 from auditbot.records.findings import Finding
 from auditbot.records.replays import RecordedCall, ReplayTotals

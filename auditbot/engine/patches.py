@@ -26,8 +26,7 @@ from auditbot.records.cases import FAMILIES, SMALLEST_SHAPES, Call, Case, Placem
 from auditbot.records.explanations import Fix, Rewrite
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement, calls_of
-
-_DIED = "The process died"
+from auditbot.records.verdicts import Reason
 
 
 class Mending:
@@ -143,7 +142,7 @@ def _cause(fault: Fault) -> str:
 def _has_a_test(symptom: Symptom) -> bool:
     """A fallback is no error, and a test that hangs would stop a suite."""
     fault = symptom.evidence.fault
-    return fault is not None and not fault.fallback and not (fault.fatal and _DIED not in fault.error)
+    return fault is not None and not fault.fallback and not fault.hung
 
 
 def _may_have_a_repair(case: Case, fault: Fault) -> bool:
@@ -160,8 +159,9 @@ def _run_test(cause: list[Symptom], ask: Ask) -> None:
     ran = ask(RunTest(cause[0].case, test))
     failure = ran.test.failure if ran.test else ran.reason or ""
     is_of_values = fault.assertion or fault.difference
-    expected = _DIED if fault.fatal else "AssertionError" if is_of_values else fault.error.partition(":")[0]
-    _add(cause, test=replace(test, failure=failure) if expected in failure else None)
+    expected = "AssertionError" if is_of_values else fault.exception
+    fails_alike = ran.code == Reason.DIED if fault.fatal else expected in failure
+    _add(cause, test=replace(test, failure=failure) if fails_alike else None)
 
 
 def _joined(compared: Fix, on_a_copy: Fix | None) -> Fix | None:

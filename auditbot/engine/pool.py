@@ -12,8 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from auditbot.engine.process import Worker
-from auditbot.engine.supervision import run_job
+from auditbot.engine.process import Worker, run_job
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import worker_count
 from auditbot.protocol.messages import Job

@@ -32,7 +32,6 @@ from auditbot.records.verdicts import Reason
 from auditbot.runs import folder
 from auditbot.terminal import note
 
-_RESUME = "--resume goes on with them."
 _VERSIONS = ("library", "library_version", "commit", "torch_version")
 _MUST_MATCH = (*_VERSIONS, "device", "chip")  # for a run to be resumed
 _MEASURING = ("catalog", "values", "launch_bound", "timing", "explain")  # sections of the config
@@ -76,7 +75,8 @@ class Runner:
             return None
         earlier = folder.read_run(out)
         check_resumable(earlier, self.environment, options, out)
-        notes = tuple(text for text in earlier.notes if not text.endswith(_RESUME))
+        outdated = set(_unfinished(folder.read_journal(out))) if (out / folder.JOURNAL).exists() else set()
+        notes = tuple(text for text in earlier.notes if text not in outdated)
         return replace(earlier, finished=None, notes=notes)
 
     def measure(self, run: Run, out: Path, stages: Callable[[Run, Pool], tuple[Run, list[Finding]]]) -> Sweep:
@@ -138,7 +138,7 @@ def _unfinished(measurements: Sequence[Measurement]) -> Iterator[str]:
     }
     for code, text in causes.items():
         if ops := {m.op for m in measurements if m.code == code}:
-            yield f"{text.format(len(ops))} {_RESUME}"
+            yield f"{text.format(len(ops))} --resume goes on with them."
 
 
 def config_digest(config: Config, library_root: Path | None = None) -> str:

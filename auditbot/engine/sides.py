@@ -13,8 +13,7 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.engine.pool import Journal, Pool
-from auditbot.engine.process import INSTALLED, Source, Worker
-from auditbot.engine.supervision import run_job
+from auditbot.engine.process import INSTALLED, Source, Worker, run_job
 from auditbot.errors import AuditError
 from auditbot.protocol import messages
 from auditbot.records.cases import Op
@@ -91,11 +90,11 @@ class Side:
     def _settle_device(self) -> None:
         """Put the device that `auto` chose into the config, so that every later worker takes it."""
         worker = self.worker
-        chosen = worker.start().device
+        ready = worker.start()
+        chosen = ready.device
         if worker.config.device != chosen:
-            for line in worker.log.splitlines():
-                if line.startswith(messages.PASSED_OVER):
-                    note(line)
+            for name, problem in ready.passed_over.items():
+                note(f"Passed over {name}: {problem}")
             worker.config = replace(worker.config, device=chosen)
             if worker.config.devices[chosen].variables:
                 worker.close()  # The next worker starts with the device's variables.

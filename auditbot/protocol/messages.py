@@ -12,9 +12,6 @@ from auditbot.records.replays import AtenCall, Replayed
 from auditbot.records.runs import Environment, LaunchCost
 from auditbot.records.verdicts import Reason, Unknown
 
-# Starts the line that a worker prints of a device that is present but does not work.
-PASSED_OVER = "Passed over "
-
 
 class Message(Record, tag=True):
     """A line on the socket. Its class name says what it is."""
@@ -156,6 +153,7 @@ class Ready(Message):
     device: str  # the one that `auto` chose
     device_type: str
     library_root: str
+    passed_over: dict[str, str]  # the devices that `auto` found unfit, each with its problem
 
 
 class BrokenImport(Record):

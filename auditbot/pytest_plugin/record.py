@@ -9,10 +9,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from auditbot.engine.recording import SETTINGS_VARIABLE, Settings
 from auditbot.protocol.isolation import refuse_other_hosts
 from auditbot.protocol.library_source import LibrarySource, root_of
-from auditbot.protocol.recording import SETTINGS_VARIABLE, TALLY, Settings
-from auditbot.records.replays import Tally
+from auditbot.records.replays import TALLY, Tally
 from auditbot.runs.folder import write_json
 
 
@@ -30,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
 class _Recording:
     def __init__(self, settings: Settings) -> None:
         # torch is imported this late because a conftest.py may set variables that it reads as it loads.
-        from auditbot.worker.kernels.recorder import Recorder, intercept_composites
+        from auditbot.worker.recorder import Recorder, intercept_composites
 
         limits, processes = settings.limits, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
         share = replace(

@@ -38,6 +38,7 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     alone_difference: Difference | None = None  # how the script's values are wrong
     fallback: bool = False  # the call went on, through the CPU
     fatal: bool = False  # the process died or hung
+    hung: bool = False  # False in what earlier releases stored
     frames: tuple[Frame, ...] = ()  # the library's, outermost first
     culprit: Frame | None = None  # one of the frames
     tensors: dict[str, str] = {}  # in the culprit, name: device type, as {"self.angle": "cpu"}

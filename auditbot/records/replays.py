@@ -12,6 +12,9 @@ from auditbot.records.base import Code, Frame, Record
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z_]\w*\Z")]
 Size = Annotated[int, Meta(ge=0)]
 
+# The endings of the three files that each pytest process records into.
+CALLS, VALUES, TALLY = ".calls.jsonl", ".values", ".tally.json"
+
 _NAMED_OPERANDS = 6  # A list of tensors can be hundreds long.
 
 

@@ -24,6 +24,7 @@ class Reason(Code):
     OUT_OF_TIME = "out-of-time"
     OVER_BUDGET = "over-budget"
     TIMED_OUT = "timed-out"  # on the device; a probe tells whether it hangs
+    DIED = "died"  # on the device, in a job that did not run the case on the CPU first
     MACHINE = "machine"
     KILLED = "killed"
     NOT_EMULATED = "not-emulated"

@@ -91,7 +91,7 @@ def _serve(session: Session, channel: _Channel) -> None:
     # A helper that an op forks must not be able to answer, or to keep a dead worker's socket open.
     os.register_at_fork(after_in_child=channel.close)
     gc.enable()
-    channel.send(messages.Ready(session.bench.config.device, session.bench.device.type, str(session.root)))
+    channel.send(session.ready())
     for number, request in enumerate(channel.requests(), 1):
         channel.send(session.answer(request, number))
 

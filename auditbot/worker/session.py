@@ -27,7 +27,7 @@ from auditbot.protocol.library_source import LibrarySource, root_of
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import Reason
-from auditbot.worker.bench import CASE_ERRORS, Bench, Refused
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
@@ -39,17 +39,16 @@ from auditbot.worker.fixes.repairing import propose_repairs
 from auditbot.worker.fixes.snapshot import snapshot
 from auditbot.worker.fixes.trying_patches import verify_patch
 from auditbot.worker.fixes.verifying import verify
-from auditbot.worker.kernels.replay import replay_job
-from auditbot.worker.measure.attribution import attribute
+from auditbot.worker.kernel_cases import recorded_case, replay_job
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.probe import probe
-from auditbot.worker.measure.timing import cpu_threads, launch_cost, time_case
+from auditbot.worker.measure.timing import attribute, cpu_threads, launch_cost, time_case
 from auditbot.worker.settings.trying import try_setting
 
 
 class Session:
     def __init__(self, config: Config, announce: Callable[[messages.Message], None]) -> None:
-        name, device = open_device(config)
+        name, device, self.passed_over = open_device(config)
         config = replace(config, device=name)
         self.library = import_library(config.library)
         self.root = Path(root_of(sys.modules[config.library.partition(".")[0]]))
@@ -60,6 +59,10 @@ class Session:
         self.knowledge = Knowledge(config.library, settings)
         for pattern in config.explain.patterns:
             _load(pattern, "explain.patterns")
+
+    def ready(self) -> messages.Ready:
+        bench = self.bench
+        return messages.Ready(bench.config.device, bench.device.type, str(self.root), self.passed_over)
 
     def answer(self, request: messages.Request, number: int) -> messages.Message:
         bench = self.bench
@@ -91,7 +94,7 @@ class Session:
         if isinstance(job, messages.FindCalls):
             return find_calls(job.op, self.knowledge, self.scripts, bench)
         if isinstance(job, messages.CallJob):
-            return replay_job(job, bench)
+            return _about_a_call(job, bench)
         case, taken = job.case, messages.answer_to(job)
         with suppress(ImportError):  # An import can change torch's defaults, and no case may undo that.
             exec(case.imports, {})
@@ -107,6 +110,15 @@ class Session:
             case messages.Attribute():
                 return replace(taken, attribution=attribute(case, bench))
         return _about_a_fix(job, bench)
+
+
+def _about_a_call(job: messages.Replay | messages.TimeCall | messages.WriteCall, bench: Bench) -> Measurement:
+    bench.announce(messages.Running(CPU, None))
+    if isinstance(job, messages.Replay):
+        return replay_job(job, bench)
+    if isinstance(job, messages.TimeCall):
+        return replace(messages.answer_to(job), timing=time_case(recorded_case(job), bench))
+    return replace(messages.answer_to(job), case=recorded_case(job))
 
 
 def _about_a_fix(job: messages.FixJob, bench: Bench) -> Measurement:
@@ -135,15 +147,18 @@ def can_start_before_forking(config: Config) -> bool:
     )
 
 
-def open_device(config: Config) -> tuple[str, Device]:
-    """Return the device that was asked for, or under `auto` the first that works."""
-    problem = "the config names none"
+def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
+    """Return the device that was asked for, or under `auto` the first that works.
+
+    The last part has the problem of each earlier device that should have worked on this machine.
+    """
+    problem, passed_over = "the config names none", {}
     for name in config.devices if config.device == "auto" else [config.device]:
         device: Device = _load(config.devices[name].backend, f"devices.{name}.backend")()
         if absence := device.absence():
             problem = absence
             if device.is_expected():
-                print(f"{messages.PASSED_OVER}{name}: {problem}", file=sys.stderr, flush=True)
+                passed_over[name] = problem
             continue
         os.environ.update(config.devices[name].variables)  # Under `auto` the parent could not know them.
         try:
@@ -152,9 +167,9 @@ def open_device(config: Config) -> tuple[str, Device]:
             device.limit_memory(memory_limit(replace(config, device=name)))
         except Exception as error:
             problem = f"it failed a test calculation with {describe(error)}"
-            print(f"{messages.PASSED_OVER}{name}: {problem}", file=sys.stderr, flush=True)
+            passed_over[name] = problem
         else:
-            return name, device
+            return name, device, passed_over
     raise AuditError(
         f"The device {config.device} cannot be used: {problem}. Without a GPU, use --device emulated-mps."
     )
@@ -190,7 +205,7 @@ def broken_import(config: Config, error: BaseException | None) -> messages.Broke
     if not (frames := tuple(frame for _, frame in source.raised_through(error))):
         return None
     with suppress(AuditError):
-        name, device = open_device(config)
+        name, device, _ = open_device(config)
         bench = Bench(device, source, replace(config, device=name), lambda _: None)
         fault = Fault(kind="crash", error=describe(error), frames=frames, culprit=frames[-1])
         return messages.BrokenImport(describe_environment(ModuleType(package), root, bench), fault)

@@ -8,7 +8,7 @@ from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.cases import Case
 from auditbot.worker.bench import Bench
-from auditbot.worker.measure.attribution import attribute
+from auditbot.worker.measure.timing import attribute
 
 
 class CompilesOnce(EmulatedMps):

@@ -11,9 +11,9 @@ from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.devices.emulated import hooks
 from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.engine.recording import read_calls
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.messages import Replay, Snapshot
-from auditbot.protocol.recording import read_calls
 from auditbot.records.cases import Case
 from auditbot.records.replays import Replayed
 from auditbot.rewrites.sites import edit_of
@@ -22,9 +22,9 @@ from auditbot.worker.fixes.patching import Patch, make_rewrite
 from auditbot.worker.fixes.snapshot import snapshot
 from auditbot.worker.fixes.verifying import Rejected, verify
 from auditbot.worker.judge.numbers import judge
-from auditbot.worker.kernels.recorder import Recorder
-from auditbot.worker.kernels.replay import replay_job
+from auditbot.worker.kernel_cases import replay_job
 from auditbot.worker.measure.probe import probe
+from auditbot.worker.recorder import Recorder
 
 CONFIG = with_request(load_config(), SweepRequest(device="emulated-mps"))
 FLOATS = ["float64", "float32", "float16", "bfloat16", "complex64"]

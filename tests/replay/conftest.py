@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.protocol.recording import read_calls
-from auditbot.worker.kernels.recorder import Recorder
+from auditbot.engine.recording import read_calls
+from auditbot.worker.recorder import Recorder
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from auditbot.engine.recording import read_calls
 from auditbot.engine.variants import narrowed, variants
 from auditbot.errors import InputError
-from auditbot.protocol.recording import CALLS, read_calls
+from auditbot.records.replays import CALLS
 from auditbot.worker.bench import Prepared
-from auditbot.worker.kernels.replay import read_storage
-from auditbot.worker.kernels.script import script_of
+from auditbot.worker.kernel_cases import read_storage, script_of
 
 BASE = torch.arange(48.0).reshape(2, 3, 2, 4)
 SQUARE, OTHER, LARGE = torch.rand(4, 4), torch.rand(4, 4), torch.rand(2**14, 4)

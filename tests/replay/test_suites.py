@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.engine.suite import record_suite, require_pytest, was_cut_off
+from auditbot.engine.recording import record_suite, require_pytest, was_cut_off
 from auditbot.errors import InputError
 from tests.support.github.sweeps import bug, save, sweep
 from tests.support.sweeping import Folder, auditbot

@@ -10,8 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.config.loading import load_config
-from auditbot.engine.process import Source, Worker
-from auditbot.engine.supervision import run_job
+from auditbot.engine.process import Source, Worker, run_job
 from auditbot.protocol.messages import Probe, Recheck, VerifyPatch
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.explanations import Edit, Rewrite

@@ -13,10 +13,9 @@ from msgspec.structs import replace
 
 from auditbot.commands.bisect.lines import Line
 from auditbot.config import Config
-from auditbot.engine.process import ImportFailed, Source, Worker
+from auditbot.engine.process import ImportFailed, Source, Worker, run_job
 from auditbot.engine.sides import Side
 from auditbot.engine.speed import speed_symptoms
-from auditbot.engine.supervision import run_job
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol.cases import job_for
 from auditbot.protocol.messages import Attribute, BrokenImport, Count, Probe, Surveyed, Time, TrySetting

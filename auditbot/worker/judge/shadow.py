@@ -23,7 +23,7 @@ from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
 from auditbot.worker.judge.numbers import SAME, is_close
-from auditbot.worker.kernels.script import kernel_case
+from auditbot.worker.kernel_cases import kernel_case
 from auditbot.worker.tensors import flat_tensors, map_tensors, storage_of
 
 

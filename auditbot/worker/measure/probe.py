@@ -18,16 +18,17 @@ from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.verdicts import Reason, Unknown
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
+from auditbot.worker.judge.numbers import explain
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
-from auditbot.worker.judge.numbers import explain
-from auditbot.worker.measure.blame import (
+from auditbot.worker.measure.origins import (
     blame_placement,
     is_misplacement,
     kernel_that_falls_back,
     kind_by_arguments,
+    located,
+    origin_of,
 )
-from auditbot.worker.measure.origins import located, origin_of
 
 
 @dataclass

@@ -19,11 +19,16 @@ from auditbot.records.verdicts import Difference, Reason, Unknown
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
+from auditbot.worker.judge.numbers import NOISY_RUNS, SAME, NotComparable, Verdict, explain, judge, worst
 from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
 from auditbot.worker.judge.shadow import shadowed
-from auditbot.worker.judge.numbers import NOISY_RUNS, SAME, NotComparable, Verdict, explain, judge, worst
-from auditbot.worker.measure.blame import kind_by_arguments
-from auditbot.worker.measure.origins import calls_any, first_wrong_line, origin_in_backward, origin_of
+from auditbot.worker.measure.origins import (
+    calls_any,
+    first_wrong_line,
+    kind_by_arguments,
+    origin_in_backward,
+    origin_of,
+)
 from auditbot.worker.measure.probe import fault_of
 from auditbot.worker.settings.lines import Moved
 from auditbot.worker.settings.variants import Way, ways

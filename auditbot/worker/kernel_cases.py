@@ -1,26 +1,36 @@
-"""Captures a live aten call as data, and writes such data as source that needs only torch.
+"""One aten call by itself: captured as data, written as a case that needs only torch, and replayed.
 
-The source has the layout and values of each operand. A replay runs these same lines, so a
+The case has the layout and values of each operand. A replay runs these same lines, so a
 reproducer cannot differ from what was judged.
 """
 
 import base64
+import functools
 import itertools
 import keyword
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from auditbot.protocol import error_kinds
+from auditbot.protocol.messages import CallJob, Replay, Running, WriteCall, answer_to, unknown
 from auditbot.records.cases import Case, Placement, Shape
-from auditbot.records.replays import Argument, AtenCall, Constant, Layout, Number, Operand, Stored
+from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.replays import VALUES, Argument, AtenCall, Constant, Layout, Number, Operand, Stored
+from auditbot.records.verdicts import Reason
 from auditbot.worker import aten
-from auditbot.worker.bench import Refused
+from auditbot.worker.bench import CPU, Bench, Prepared, Refused
+from auditbot.worker.judge.kernels import KernelRun, judge_kernel
+from auditbot.worker.judge.numbers import explain
 from auditbot.worker.literals import Unwritable, bounds_of, random_within
+from auditbot.worker.tensors import map_tensors
 
 _MAX_LITERAL_VALUES = 128
 # Fills the gaps in a rebuilt view's storage, so that a kernel that reads them gives wrong values.
@@ -223,3 +233,75 @@ def _is_dense(tensor: Tensor) -> bool:
     """Tell whether a tensor's values are just the bytes of its storage."""
     is_lazy = tensor.is_conj() or tensor.is_neg()
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or is_lazy)
+
+
+def recorded_case(job: CallJob) -> Case:
+    """Return a recorded call as a script that holds its values."""
+    before = job.before if isinstance(job, WriteCall) else ()
+    return script_of([*before, job.call], functools.partial(read_storage, Path(job.folder)))
+
+
+def replay_job(job: Replay, bench: Bench) -> Measurement:
+    """Run a recorded call on the CPU and then on the device, and compare them."""
+    read = functools.partial(read_storage, Path(job.folder))
+    values: list[Tensor] = []
+
+    def by_reference(tensor: Tensor) -> str:
+        """Writing megabytes out as text, only to parse them again, would be most of a replay's time."""
+        values.append(tensor)
+        return f"values[{len(values) - 1}].clone(memory_format=torch.contiguous_format)"
+
+    return _replay(job, job.script or script_of([job.call], read, by_reference), values, bench)
+
+
+def read_storage(folder: Path, stored: Stored) -> Tensor:
+    dtype = constant(stored.dtype)
+    size = stored.layout.storage_size * dtype.itemsize
+    with (folder / f"{stored.file}{VALUES}").open("rb") as file:
+        file.seek(stored.position)
+        data = bytearray(file.read(size))
+    if len(data) < size:
+        raise Refused("its recorded values are cut short")
+    return torch.frombuffer(data, dtype=dtype) if size else torch.empty(0, dtype=dtype)
+
+
+def _replay(job: Replay, case: Case, values: list[Tensor], bench: Bench) -> Measurement:
+    def run(device_type: str) -> KernelRun:
+        with bench.on(device_type):
+            prepared = Prepared(case, device_type, 0, values=values)
+            operands = [prepared.variables[f"x{index}"] for index in range(len(job.call.operands))]
+            return KernelRun(*map_tensors((prepared.invoke(), operands), Tensor.cpu))
+
+    try:
+        cpu = run(CPU)
+    except Exception as error:
+        return unknown(job, Reason.FAILS_ON_CPU, error_kinds.first_line(error))
+    ran = replace(answer_to(job), on_device=True)
+    with bench.catching_fallbacks() as fallbacks:
+        try:
+            device = run(bench.device.type)
+        except Exception as error:
+            return _after_error(job, ran, error)
+    faults = [
+        Fault(kind="missing-op", error=warning, aten_op=error_kinds.named_kernel(warning), fallback=True)
+        for warning in fallbacks.values()
+    ]
+    bench.announce(Running(CPU, None))
+    untouched = Prepared(case, CPU, 0, values=values).variables
+    arguments = {name: eval(source, untouched) for name, source in argument_sources(job.call).items()}
+    verdict = judge_kernel(aten.resolve(job.call), arguments, cpu, device, bench.config.values)
+    if verdict.wrong:
+        faults.append(Fault(kind="wrong-result", error=explain(verdict.wrong), difference=verdict.wrong))
+    return ran.with_faults(faults, verdict.unknown)
+
+
+def _after_error(job: Replay, ran: Measurement, error: Exception) -> Measurement:
+    text = error_kinds.describe(error)
+    kind = error_kinds.classify(text)
+    if isinstance(kind, Reason):
+        return unknown(job, kind, error_kinds.first_line(error))
+    # The suite ran on the CPU, so the library may place or cast this call otherwise on a device.
+    if not KINDS[kind].may_be_a_kernels:
+        return unknown(job, Reason.OTHER, f"{kind}: {error_kinds.first_line(error)}")
+    named = error_kinds.named_kernel(text) if kind == "missing-op" else None
+    return ran.with_faults([Fault(kind=kind, error=text, aten_op=named)])

@@ -21,11 +21,10 @@ from auditbot.config.schema import ReplayConfig
 from auditbot.devices.emulated import facts, kernels
 from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource
-from auditbot.protocol.recording import CALLS, VALUES
 from auditbot.records.base import MB, short_hash, to_json
-from auditbot.records.replays import Operand, RecordedCall
+from auditbot.records.replays import CALLS, VALUES, Operand, RecordedCall
 from auditbot.worker import aten
-from auditbot.worker.kernels.script import captured, stored_operand
+from auditbot.worker.kernel_cases import captured, stored_operand
 from auditbot.worker.literals import Unwritable
 
 

@@ -1,1 +1,0 @@
-"""One aten call by itself: captured as data, and written as a script."""
