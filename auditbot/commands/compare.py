@@ -6,25 +6,24 @@ clear a fixed bar instead.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median, quantiles
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from auditbot.config import Config
 from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.base import FORMAT, Record
 from auditbot.records.cases import NO_CALL, Case
-from auditbot.records.causes import Cause, Likeness
-from auditbot.records.findings import Finding
-from auditbot.records.kinds import KINDS
+from auditbot.records.causes import Cause, Likeness, name_now
+from auditbot.records.findings import Finding, Sighting
+from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Counts
 from auditbot.records.runs import Environment, Run, Sweep
-from auditbot.records.state import LaneHistory, Stamp
-from auditbot.records.verdicts import PASS
+from auditbot.records.verdicts import PASS, Reason
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import accepted_reasons, read_merged
@@ -39,9 +38,6 @@ _BAR_ALONE = 5.0  # the factor for one case alone, since a stall can last for al
 # Counts do not drift, so a time that moves with them needs less of a margin.
 _BAR_WITH_MORE_WORK = 1.3
 _HARDWARE = ("model", "processor", "memory_bytes")
-
-_MOVED = "its culprit moved, and the other run shows the same problem in these ops"
-_WITHIN_NOISE = "it rests on times, and they show no change beyond noise"
 
 
 class TimeChange(Record, kw_only=True):
@@ -60,23 +56,147 @@ class TimeChange(Record, kw_only=True):
         return max(self.old_s, self.new_s) / min(self.old_s, self.new_s)
 
 
-class ComparisonFile(Record, kw_only=True):
+class TimeChanges(Record, kw_only=True):
+    slower: tuple[TimeChange, ...] = ()  # the largest change first
+    faster: tuple[TimeChange, ...] = ()
+    timed_ops: int = 0  # how many ops have a case that both runs timed
+    times_not_compared: str | None = None  # the reason, if no times were compared
+
+
+class ComparisonFile(TimeChanges, kw_only=True):
     format: int = FORMAT
     new: tuple[str, ...]  # finding ids, by rank
     fixed: tuple[str, ...]
     unknown: dict[str, str]  # by id, why a finding that only one run has is neither new nor fixed
-    slower: tuple[TimeChange, ...]
-    faster: tuple[TimeChange, ...]
-    timed_ops: int  # how many ops have a case that both runs timed
-    times_not_compared: str | None  # the reason, if no times were compared
 
 
-@dataclass(frozen=True)
-class Times:
-    slower: tuple[TimeChange, ...] = ()  # the largest change first
-    faster: tuple[TimeChange, ...] = ()
-    ops: int = 0  # how many ops were compared
-    not_compared: str | None = None  # the reason, if no times were compared
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    old_run: Run
+    new_run: Run
+    new: tuple[Finding, ...]  # by rank
+    fixed: tuple[Finding, ...]
+    # The other findings that only one run has, each with that run ("old" or "new") and the reason.
+    unknown: tuple[tuple[Finding, str, str], ...]
+    unchanged: int  # findings in both runs
+    times: TimeChanges
+    is_worse: bool  # a finding is new, or an op is slower, and the config does not accept it
+
+    def as_file(self) -> ComparisonFile:
+        return ComparisonFile(
+            new=tuple(finding.id for finding in self.new),
+            fixed=tuple(finding.id for finding in self.fixed),
+            unknown={finding.id: reason for finding, _, reason in self.unknown},
+            **asdict(self.times),
+        )
+
+
+def run_compare(old: Path, new: Path, config: Config, out: Path) -> Comparison:
+    templates = Templates(config.filing.templates)
+    comparison = compare_folders([old], [new], out, config.accepted)
+    say(templates.render_within("compare", comparison=comparison))
+    return comparison
+
+
+def compare_folders(
+    old: Sequence[Path], new: Sequence[Path], out: Path, accepted: Sequence[Accepted] = ()
+) -> Comparison:
+    """Each side is a run, or the shards of one. Write compare.json."""
+    comparison = compare_sweeps(read_merged(old), read_merged(new), accepted)
+    folder.prepare(out)
+    folder.write_json(out / folder.COMPARISON, comparison.as_file())
+    return comparison
+
+
+def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) -> Comparison:
+    then, now = old.run.environment, new.run.environment
+    if then.library != now.library:
+        raise InputError(
+            f"The old run audits {then.library} and the new one {now.library}. Give two runs of one library."
+        )
+    times = _compare_times(old, new)
+    gone, appeared = _Absences(old, new, times.faster), _Absences(new, old, times.slower)
+    reasons = accepted_reasons(new.findings, accepted, now.torch_version)
+    unknown = [(f, "new", why) for f in appeared.findings if (why := appeared.why_not_new(f, reasons))]
+    unknown += [(f, "old", why) for f in gone.findings if (why := gone.why_not_fixed(f))]
+    doubted = {finding.id for finding, _, _ in unknown}
+    added = tuple(finding for finding in appeared.findings if finding.id not in doubted)
+    may_be_slow = {
+        op for f in new.findings if f.id in reasons and KINDS[f.kind].is_speed for op in f.subjects
+    }
+    return Comparison(
+        old_run=old.run,
+        new_run=new.run,
+        new=added,
+        fixed=tuple(finding for finding in gone.findings if finding.id not in doubted),
+        unknown=tuple(unknown),
+        unchanged=len(new.findings) - len(appeared.findings),
+        times=times,
+        is_worse=bool(added) or any(change.op not in may_be_slow for change in times.slower),
+    )
+
+
+class _Absences:
+    """The findings of one run that the other run lacks, and what the other run says about their cases."""
+
+    def __init__(self, one: Sweep, other: Sweep, changes: Sequence[TimeChange]) -> None:
+        ours, theirs = ({finding.id for finding in sweep.findings} for sweep in (one, other))
+        self.findings = ranked(finding for finding in one.findings if finding.id not in theirs)
+        self._one, self._other, self._coverage = one, other, Coverage(other)
+        self._other_causes = [Cause.of_finding(f) for f in other.findings if f.id not in ours]
+        self._changed_ops = {change.op for change in changes}
+
+    def why_not_fixed(self, finding: Finding) -> str | None:
+        """Return why a finding of the old run cannot be called fixed, or None if it can."""
+        if reason := self._why_not_comparable(finding):
+            return reason
+        present = [op for op in finding.subjects if not self._coverage.is_removed(op)]
+        for op in present:
+            if (verdict := self._coverage.verdict_for(finding.kind, op, finding.sightings)) != PASS:
+                return f"`{op}` did not pass in the new run ({verdict.unknown or 'it still fails'})"
+        return self._why_times_prove_nothing(finding) if present else "its ops are no longer public"
+
+    def why_not_new(self, finding: Finding, accepted: Mapping[str, str]) -> str | None:
+        """Return why a finding of the new run does not count as new, or None if it does."""
+        if finding.id in accepted:
+            return f"accepted: {accepted[finding.id]}"
+        if reason := self._why_not_comparable(finding):
+            return reason
+        if finding.subjects and all(map(self._coverage.is_removed, finding.subjects)):
+            return None  # The old version did not have these ops.
+        cases = [(seen.op, (seen,)) for seen in finding.sightings] or [(op, ()) for op in finding.subjects]
+        if not any(self._was_absent(finding.kind, op, sightings) for op, sightings in cases):
+            return "the old run could not tell whether it was there"
+        return self._why_times_prove_nothing(finding)
+
+    def _was_absent(self, kind: Kind, op: str, sightings: Sequence[Sighting]) -> bool:
+        """A case that failed in another way counts too, unless that failure was never confirmed."""
+        verdict = self._coverage.verdict_for(kind, op, sightings)
+        if verdict.unknown and verdict.unknown.code == Reason.HIDDEN:
+            return not any(
+                m.op == op and m.confirms and m.outcome == "unknown" for m in self._other.measurements
+            )
+        return verdict == PASS
+
+    def _why_not_comparable(self, finding: Finding) -> str | None:
+        devices = sorted({sweep.run.environment.device for sweep in (self._one, self._other)})
+        if len(devices) > 1:
+            return f"the runs are on different devices, {' and '.join(devices)}"
+        public = dict.fromkeys(self._other.run.public_ops, ())
+        names_there = tuple(name_now(op, public) or op for op in finding.subjects)
+        cause = Cause.of_finding(replace(finding, subjects=names_there))
+        if any(cause.likeness(other) >= Likeness.ALIKE for other in self._other_causes):
+            return "its culprit moved, and the other run shows the same problem in these ops"
+        return None
+
+    def _why_times_prove_nothing(self, finding: Finding) -> str | None:
+        if finding.rests_on_timing and not self._other.run.environment.timed:
+            return "it rests on times, and the other run has none"
+        # Near the threshold a slow path comes and goes by noise. Other slowness rests on counts.
+        is_timed = finding.kind == "slow-path" and not (finding.evidence and finding.evidence.suspect)
+        if is_timed and self._changed_ops.isdisjoint(finding.subjects):
+            return "it rests on times, and they show no change beyond noise"
+        return None
 
 
 @dataclass
@@ -89,22 +209,29 @@ class _Timed:
     device: list[float] = field(default_factory=list)
 
 
-def compare_times(old: Sweep, new: Sweep) -> Times:
-    if obstacle := _obstacle(old.run.environment, new.run.environment):
-        return Times(not_compared=obstacle)
+def _compare_times(old: Sweep, new: Sweep) -> TimeChanges:
+    if reason := _why_times_cannot_be_compared(old.run.environment, new.run.environment):
+        return TimeChanges(times_not_compared=reason)
     before, after = _timed_cases(old), _timed_cases(new)
     shared = [case for case in before if case in after]
     if not shared:
-        return Times(not_compared="no case was timed in both runs")
-    slower, faster = _slower_cases(shared, after, than=before), _slower_cases(shared, before, than=after)
-    return Times(
-        slower=_largest_of_each_op([_change(case, before[case], after[case]) for case in slower]),
-        faster=_largest_of_each_op([_change(case, before[case], after[case]) for case in faster]),
-        ops=len({case.op for case in shared}),
+        return TimeChanges(times_not_compared="no case was timed in both runs")
+
+    def largest_of_each_op(cases: list[Case]) -> tuple[TimeChange, ...]:
+        changes = (_change(case, before[case], after[case]) for case in cases)
+        by_op: dict[str, TimeChange] = {}
+        for change in sorted(changes, key=lambda change: (-change.factor, change.op)):
+            by_op.setdefault(change.op, change)
+        return tuple(by_op.values())
+
+    return TimeChanges(
+        slower=largest_of_each_op(_slower_cases(shared, after, than=before)),
+        faster=largest_of_each_op(_slower_cases(shared, before, than=after)),
+        timed_ops=len({case.op for case in shared}),
     )
 
 
-def _obstacle(old: Environment, new: Environment) -> str | None:
+def _why_times_cannot_be_compared(old: Environment, new: Environment) -> str | None:
     if old.predicted or new.predicted:
         return "nothing is timed on an emulated device"
     if old.virtual or new.virtual:
@@ -177,165 +304,3 @@ def _change(case: Case, old: _Timed, new: _Timed) -> TimeChange:
         old_launches=old.counts.events,
         new_launches=new.counts.events,
     )
-
-
-def _largest_of_each_op(changes: list[TimeChange]) -> tuple[TimeChange, ...]:
-    by_op: dict[str, TimeChange] = {}
-    for change in sorted(changes, key=lambda change: (-change.factor, change.op)):
-        by_op.setdefault(change.op, change)
-    return tuple(by_op.values())
-
-
-@dataclass(frozen=True)
-class Undecided:
-    finding: Finding
-    seen_in: str  # "old" or "new"
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Comparison:
-    old_run: Run
-    new_run: Run
-    new: tuple[Finding, ...]  # by rank
-    fixed: tuple[Finding, ...]
-    unknown: tuple[Undecided, ...]
-    unchanged: int  # findings in both runs
-    times: Times
-    accepted_as_slow: frozenset[str] = frozenset()  # ops
-
-    @property
-    def is_worse(self) -> bool:
-        return bool(self.new) or any(change.op not in self.accepted_as_slow for change in self.times.slower)
-
-    def as_file(self) -> ComparisonFile:
-        return ComparisonFile(
-            new=tuple(finding.id for finding in self.new),
-            fixed=tuple(finding.id for finding in self.fixed),
-            unknown={row.finding.id: row.reason for row in self.unknown},
-            slower=self.times.slower,
-            faster=self.times.faster,
-            timed_ops=self.times.ops,
-            times_not_compared=self.times.not_compared,
-        )
-
-
-def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) -> Comparison:
-    then, now = old.run.environment, new.run.environment
-    if then.library != now.library:
-        raise InputError(
-            f"The old run audits {then.library} and the new one {now.library}. Give two runs of one library."
-        )
-    times = compare_times(old, new)
-    gone, appeared = _only_in(old, but_not=new), _only_in(new, but_not=old)
-    if then.device == now.device:
-        doubts = doubts_about_fixed(gone, appeared, new, times.faster)
-        doubts |= doubts_about_new(appeared, gone, old, times.slower)
-    else:
-        reason = f"the runs are on different devices, {then.device} and {now.device}"
-        doubts = {finding.id: reason for finding in (*gone, *appeared)}
-    reasons = accepted_reasons(new.findings, accepted, now.torch_version)
-    doubts |= {f.id: f"accepted: {reasons[f.id]}" for f in appeared if f.id in reasons}
-    slow = (f for f in new.findings if f.id in reasons and KINDS[f.kind].is_speed)
-    sides = (("new", appeared), ("old", gone))
-    return Comparison(
-        old_run=old.run,
-        new_run=new.run,
-        new=tuple(finding for finding in appeared if finding.id not in doubts),
-        fixed=tuple(finding for finding in gone if finding.id not in doubts),
-        unknown=tuple(
-            Undecided(f, side, doubts[f.id]) for side, only in sides for f in only if f.id in doubts
-        ),
-        unchanged=len(new.findings) - len(appeared),
-        times=times,
-        accepted_as_slow=frozenset(op for finding in slow for op in finding.subjects),
-    )
-
-
-def _only_in(sweep: Sweep, *, but_not: Sweep) -> list[Finding]:
-    others = {finding.id for finding in but_not.findings}
-    return ranked(finding for finding in sweep.findings if finding.id not in others)
-
-
-def doubts_about_fixed(
-    gone: Sequence[Finding], appeared: Sequence[Finding], new: Sweep, faster: Sequence[TimeChange]
-) -> dict[str, str]:
-    """Return, by id, why a finding that the new run lacks cannot be called fixed."""
-    coverage = Coverage(new)
-    still_found = {(finding.kind, op) for finding in new.findings for op in finding.subjects}
-
-    def doubt(finding: Finding) -> str | None:
-        lane = LaneHistory(seen=Stamp(""), subjects=finding.subjects, sightings=finding.sightings)
-        if _was_renamed(finding, appeared):
-            return _MOVED
-        if coverage.passes(finding.kind, lane):
-            return _WITHIN_NOISE if _may_be_noise(finding, faster) else None
-        ops = coverage.in_doubt(finding.kind, lane)
-        if not ops:
-            return "its ops are no longer public"
-        if left_out := next(filter(coverage.left_out, ops), None):
-            return f"`{left_out}` did not run in the new run"
-        if (finding.kind, ops[0]) in still_found:
-            return f"`{ops[0]}` still has a finding of this kind"
-        why = coverage.verdict_for(finding.kind, ops[0], finding.sightings).unknown
-        return f"`{ops[0]}` did not pass in the case that showed it{f' ({why})' if why else ''}"
-
-    return {finding.id: reason for finding in gone if (reason := doubt(finding))}
-
-
-def doubts_about_new(
-    appeared: Sequence[Finding], gone: Sequence[Finding], old: Sweep, slower: Sequence[TimeChange]
-) -> dict[str, str]:
-    """Return, by id, why a finding that the old run lacks may have been there all along."""
-    coverage = Coverage(old)
-    # A symptom whose confirmation was cut short never became a finding.
-    unconfirmed = {(m.op, m.step) for m in old.measurements if m.confirms and m.outcome == "unknown"}
-
-    def ran_before(finding: Finding) -> bool:
-        if finding.evidence and finding.evidence.imported:
-            return bool(old.run.ops.public)
-        lines = [m for sighting in finding.sightings for m in coverage.repeats_of(sighting)]
-        if not finding.sightings:
-            lines = [m for m in old.measurements if m.case and m.op in (*finding.subjects, *finding.aliases)]
-        return any(m.outcome != "unknown" and (m.op, m.step) not in unconfirmed for m in lines)
-
-    def doubt(finding: Finding) -> str | None:
-        if _was_renamed(finding, gone):
-            return _MOVED
-        if finding.subjects and all(map(coverage.is_removed, finding.subjects)):
-            return None  # The old version did not have these ops.
-        replayed = (coverage.verdict_at(finding.kind, s) for s in finding.sightings if s.step == "replay")
-        if not ran_before(finding) and PASS not in replayed:
-            return "the old run did not run the cases that show it"
-        return _WITHIN_NOISE if _may_be_noise(finding, slower) else None
-
-    return {finding.id: reason for finding in appeared if (reason := doubt(finding))}
-
-
-def _was_renamed(finding: Finding, others: Sequence[Finding]) -> bool:
-    cause = Cause.of_finding(finding)
-    return any(cause.likeness(Cause.of_finding(other)) >= Likeness.ALIKE for other in others)
-
-
-def _may_be_noise(finding: Finding, changes: Sequence[TimeChange]) -> bool:
-    """Tell whether a slow path came or went with no change in its times, as near the threshold it can."""
-    # The other kinds of slowness rest on counts, which have no noise.
-    is_timed = finding.kind == "slow-path" and not (finding.evidence and finding.evidence.suspect)
-    return is_timed and not any(change.op in finding.subjects for change in changes)
-
-
-def run_compare(old: Path, new: Path, config: Config, out: Path) -> Comparison:
-    templates = Templates(config.filing.templates)
-    comparison = compare_folders([old], [new], out, config.accepted)
-    say(templates.render_within("compare", comparison=comparison))
-    return comparison
-
-
-def compare_folders(
-    old: Sequence[Path], new: Sequence[Path], out: Path, accepted: Sequence[Accepted] = ()
-) -> Comparison:
-    """Each side is a run, or the shards of one. Write compare.json."""
-    comparison = compare_sweeps(read_merged(old), read_merged(new), accepted)
-    folder.prepare(out)
-    folder.write_json(out / folder.COMPARISON, comparison.as_file())
-    return comparison

@@ -14,6 +14,7 @@ from auditbot.commands.compare import compare_sweeps
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Counts, Timing
 from auditbot.records.runs import LaunchCost
+from auditbot.records.verdicts import Reason
 from auditbot.render.templates import MAX_COMMENT_BYTES, Templates
 from tests.support.github.sweeps import bug, looping, measurement, op, save, slow, sweep
 
@@ -70,7 +71,15 @@ def on(made, **environment):
 
 def verdict(old, new):
     times = compare_sweeps(sweep(measurements=old), sweep(measurements=new)).times
-    return "slower" if times.slower else "faster" if times.faster else "same" if times.ops else "not compared"
+    return (
+        "slower"
+        if times.slower
+        else "faster"
+        if times.faster
+        else "same"
+        if times.timed_ops
+        else "not compared"
+    )
 
 
 def test_new_and_fixed_findings_are_listed_and_only_a_new_one_is_exit_1(compare):
@@ -100,10 +109,10 @@ OUT_OF_MEMORY = [measurement(SHEAR.sightings[0], "unknown", reason="out of memor
 @pytest.mark.parametrize(
     ("new", "reason"),
     [
-        (sweep(unrun=[SHEAR]), "did not run in the new run"),
-        (sweep(measurements=OUT_OF_MEMORY), "did not pass"),
+        (sweep(unrun=[SHEAR]), "its case did not run"),
+        (sweep(measurements=OUT_OF_MEMORY), "out of memory"),
         (sweep(bug("RandomShear", kind="crash", error="Abort")), "did not pass"),
-        (sweep(at_another_line(REWORDED)), "still has a finding of this kind"),
+        (sweep(at_another_line(REWORDED)), "it fails in another way"),
         (sweep(REWORDED), "its culprit moved"),
         (sweep(bug("RandomShear", culprit="renamed")), "its culprit moved"),
         (sweep(), "no longer public"),
@@ -127,7 +136,7 @@ def test_a_finding_that_is_merely_absent_is_not_fixed(new, reason):
         (
             sweep(
                 measurements=[
-                    measurement(SHEAR.sightings[0], "fail"),
+                    measurement(SHEAR.sightings[0], "fail", faults=(SHEAR.evidence.fault,)),
                     replace(OUT_OF_MEMORY[0], confirms=True),
                 ]
             ),
@@ -138,6 +147,41 @@ def test_a_finding_that_is_merely_absent_is_not_fixed(new, reason):
 )
 def test_a_finding_is_new_only_if_the_old_run_could_have_shown_it(old, is_new):
     assert compare_sweeps(old, sweep(SHEAR)).new == ((SHEAR,) if is_new else ())
+
+
+@pytest.mark.parametrize("code", Reason)
+def test_a_wrong_result_is_neither_fixed_nor_new_beside_values_that_were_not_compared(code):
+    wrong = bug("Warp", kind="wrong-result", error="values differ")
+    unjudged = sweep(measurements=[measurement(wrong.sightings[0], "unknown", code=code)])
+    assert compare_sweeps(sweep(wrong), unjudged).fixed == ()
+    assert compare_sweeps(unjudged, sweep(wrong)).new == ()
+
+
+def test_an_error_comes_and_goes_in_a_call_whose_values_cannot_be_compared():
+    ran = sweep(measurements=[measurement(SHEAR.sightings[0], "unknown", code=Reason.RANDOM_VALUES)])
+    assert compare_sweeps(ran, sweep(SHEAR)).new == (SHEAR,)
+    assert compare_sweeps(sweep(SHEAR), ran).fixed == (SHEAR,)
+
+
+def test_a_bug_whose_op_moved_to_another_module_is_neither_new_nor_fixed():
+    name = "kornia.geometry.RandomShear"
+    moved = replace(
+        SHEAR,
+        id="moved",
+        subjects=(name,),
+        culprit="kornia.geometry.shear:RandomShear.forward",
+        sightings=(replace(SHEAR.sightings[0], op=name),),
+    )
+    compared = compare_sweeps(sweep(SHEAR), sweep(moved)).as_file()
+    assert (compared.new, compared.fixed) == ((), ())
+    assert all("its culprit moved" in compared.unknown[finding.id] for finding in (SHEAR, moved))
+
+
+def test_what_rests_on_times_is_neither_fixed_nor_new_beside_a_run_with_none():
+    finding = looping("Line", rests_on_timing=True)
+    untimed = on(sweep(passing=[finding]), virtual=True, timed=False)
+    assert compare_sweeps(sweep(finding), untimed).fixed == ()
+    assert compare_sweeps(untimed, sweep(finding)).new == ()
 
 
 def test_a_slow_path_comes_and_goes_only_with_a_change_beyond_noise():
@@ -213,7 +257,11 @@ def test_drift_stalls_and_outliers_in_600_ops_hide_no_real_change_and_invent_non
         return sweep(measurements=[made for name, ms in by_name.items() for made in cases(name, ms)])
 
     times = compare_sweeps(run(true_ms | {"Planted": 5}), run(true_ms | {"Planted": 60})).times
-    assert (times.ops, [change.op for change in times.slower], times.faster) == (601, [op("Planted")], ())
+    assert (times.timed_ops, [change.op for change in times.slower], times.faster) == (
+        601,
+        [op("Planted")],
+        (),
+    )
 
 
 @pytest.mark.parametrize(
