@@ -121,9 +121,8 @@ def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) ->
     unknown += [(f, "old", why) for f in gone.findings if (why := gone.why_not_fixed(f))]
     doubted = {finding.id for finding, _, _ in unknown}
     added = tuple(finding for finding in appeared.findings if finding.id not in doubted)
-    may_be_slow = {
-        op for f in new.findings if f.id in reasons and KINDS[f.kind].is_speed for op in f.subjects
-    }
+    slow = (f for f in new.findings if f.id in reasons and KINDS[f.kind].is_speed)
+    accepted_as_slow = {op for finding in slow for op in finding.subjects}
     return Comparison(
         old_run=old.run,
         new_run=new.run,
@@ -132,7 +131,7 @@ def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) ->
         unknown=tuple(unknown),
         unchanged=len(new.findings) - len(appeared.findings),
         times=times,
-        is_worse=bool(added) or any(change.op not in may_be_slow for change in times.slower),
+        is_worse=bool(added) or any(change.op not in accepted_as_slow for change in times.slower),
     )
 
 
@@ -173,9 +172,8 @@ class _Absences:
         """A case that failed in another way counts too, unless that failure was never confirmed."""
         verdict = self._coverage.verdict_for(kind, op, sightings)
         if verdict.unknown and verdict.unknown.code == Reason.HIDDEN:
-            return not any(
-                m.op == op and m.confirms and m.outcome == "unknown" for m in self._other.measurements
-            )
+            confirmations = (m for m in self._other.measurements if m.op == op and m.confirms)
+            return all(m.outcome != "unknown" for m in confirmations)
         return verdict == PASS
 
     def _why_not_comparable(self, finding: Finding) -> str | None:

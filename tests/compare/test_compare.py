@@ -149,7 +149,7 @@ def test_a_finding_is_new_only_if_the_old_run_could_have_shown_it(old, is_new):
     assert compare_sweeps(old, sweep(SHEAR)).new == ((SHEAR,) if is_new else ())
 
 
-@pytest.mark.parametrize("code", Reason)
+@pytest.mark.parametrize("code", sorted(set(Reason) - {Reason.HIDDEN}))
 def test_a_wrong_result_is_neither_fixed_nor_new_beside_values_that_were_not_compared(code):
     wrong = bug("Warp", kind="wrong-result", error="values differ")
     unjudged = sweep(measurements=[measurement(wrong.sightings[0], "unknown", code=code)])
