@@ -17,14 +17,17 @@ from auditbot.runs.order import version
 
 
 def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
-    """Return each side argument that a call takes without a fault, with the name of what was called."""
-    tried = ((m.case, *pair) for m in measurements if m.case for pair in m.by_input.items())
-    return {(_called(case), inputs) for case, inputs, doubt in tried if doubt in (None, *ABOUT_VALUES)}
+    """Return each side argument that a method takes without a fault, with the method's name.
 
-
-def _called(case: Case) -> str:
-    """Siblings are methods of the same name, in any class. A function or a module's call has none."""
-    return "".join(re.findall(r"^module\.(\w+)\(", case.invocation))
+    Methods of one name are siblings, in any class. A function or a module's call has none.
+    """
+    return {
+        (m.case.form.module_method, inputs)
+        for m in measurements
+        if m.case and m.case.form.module_method
+        for inputs, doubt in m.by_input.items()
+        if doubt in (None, *ABOUT_VALUES) and all(fault.inputs != inputs for fault in m.faults)
+    }
 
 
 def fault_symptoms(
@@ -44,7 +47,7 @@ def fault_symptoms(
             return replace(fault, minor="the library says that this option is not for this device")
         if case.setting != Setting.PLAIN and not op.exported:
             return replace(fault, minor=fault.minor or "no package of the library exports the op")
-        has_sibling = _called(case) and (_called(case), fault.inputs) in accepted
+        has_sibling = (case.form.module_method, fault.inputs) in accepted
         return replace(fault, minor=None) if fault.minor == NO_SIBLING and has_sibling else fault
 
     faults = [

@@ -42,10 +42,10 @@ device = "{device}"
 def run(device):
 {setup}
     result = {invocation}
-    return ({output}).detach().cpu()
+    return {output}
 
 
-torch.testing.assert_close(run(device), run("cpu"), rtol=0, atol={tolerance:.3g}, equal_nan=True)
+{assertion}
 """
 
 
@@ -135,16 +135,16 @@ def _reproducer(symptom: Symptom, device: str) -> str:
     seed, wrong = (fault.seed, fault.difference) if fault else (0, None)
     if shown_by := symptom.evidence.test or symptom.evidence.upload or fault:
         case = shown_by.case or case
-    if fault and (fault.case or fault.assertion):
+    if fault and (fault.assertion or (fault.case and not wrong)):
         return _script_of(case, fault, device)
     if fault and fault.alone and symptom.owner == "torch":
         case, wrong = fault.alone, fault.alone_difference
     setup = textwrap.indent(f"torch.manual_seed({seed})\n{case.setup}".strip(), "    ")
     parts = {"imports": case.imports, "device": device, "setup": setup, "invocation": case.invocation}
     if wrong:
-        # Half the error that was seen. An error that has no size shows at any tolerance.
-        tolerance = wrong.device_error / 2 if wrong.device_error else max(wrong.scale, 1)
-        return _COMPARING_SCRIPT.format(**parts, output=wrong.output, tolerance=tolerance)
+        output = f"({wrong.output}).detach().cpu()" if wrong.is_tensor else wrong.output
+        assertion = wrong.assertion("run(device)", 'run("cpu")')
+        return _COMPARING_SCRIPT.format(**parts, output=output, assertion=assertion)
     if any(figures.timing for figures in symptom.evidence.figures):
         return _TIMING_SCRIPT.format(**parts)
     # A kernel may raise only when the device is next waited for.
@@ -157,5 +157,8 @@ def _script_of(case: Case, fault: Fault, device: str) -> str:
     lines = [case.prelude(device, fault.seed), case.statement()]
     if plain := fault.reference:
         again = ["", f"torch.manual_seed({fault.seed})", case.setup, case.statement()]
-        lines = [plain.prelude(device, fault.seed), plain.statement("expected"), *again]
+        lines = [plain.prelude(device, fault.seed), plain.statement("expected")]
+        if fault.difference and not fault.difference.in_the_reference:
+            lines.append(f"expected = {fault.difference.output}")
+        lines += again
     return "\n".join([*lines, fault.assertion or ""]).rstrip() + "\n"

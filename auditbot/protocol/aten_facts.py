@@ -48,7 +48,10 @@ RETURN_PLACES = {
 }
 # They put values in order, and rounding can swap two that are nearly equal.
 ORDERING = {"sort", "topk", "_unique", "_unique2", "unique_dim"}
-LEAVE_A_CHOICE = {*DECOMPOSITIONS, *ORDERING, "argmax", "argmin"}
+PICK_THE_FIRST = {"argmax", "argmin"}  # of several equal values
+LEAVE_A_CHOICE = {*DECOMPOSITIONS, *ORDERING, *PICK_THE_FIRST}
+# They turn values into a yes or a no, on which the size of a result may then depend.
+SELECT_BY_VALUE = {"gt", "ge", "lt", "le", "eq", "ne", "nonzero", "_local_scalar_dense"}
 
 # Their result means nothing for a matrix that is singular, or nearly.
 SOLVERS = {

@@ -5,7 +5,7 @@ import ast
 from msgspec.structs import replace
 
 from auditbot.protocol.messages import Probe, TrySetting
-from auditbot.records.cases import Call, Case, Placement, Setting, Shape
+from auditbot.records.cases import NO_FORM, Call, Case, Placement, Setting, Shape
 from auditbot.records.measurements import Fault
 
 _WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
@@ -33,6 +33,7 @@ def make_case(
         imports=call.imports,
         setup=with_sizes("\n".join([*lines, call.builds[placement]]).strip(), sizes),
         invocation=with_sizes(call.invocation, sizes),
+        form=call.form or NO_FORM,
         trusted=call.trusted,
         random=call.random,
         random_weights=call.random_weights,

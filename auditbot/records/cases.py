@@ -1,7 +1,10 @@
 """What to call: public ops, calls of them, and cases that are ready to run."""
 
+import ast
 from fnmatch import fnmatchcase
 from typing import Literal
+
+from msgspec.structs import force_setattr
 
 from auditbot.records.base import Code, Record, digest
 
@@ -97,6 +100,23 @@ class CallId(Record, array_like=True, order=True):
 NO_CALL = CallId()
 
 
+class CallForm(Record, kw_only=True, omit_defaults=True):
+    """What a call's invocation is made of, so that no one has to read it from the text."""
+
+    method: str | None = None  # None where a function, or an instance, is called itself
+    on_module: bool = False  # it is called on the variable `module`
+    arguments: tuple[str, ...] = ()  # the parameters that are passed
+    inputs: tuple[str, ...] = ()  # the variables that hold its tensors
+    main_input: str | None = None  # the first argument, on which the op works
+
+    @property
+    def module_method(self) -> str | None:
+        return self.method if self.on_module else None
+
+
+NO_FORM = CallForm()
+
+
 class Call(Record, kw_only=True, omit_defaults=True):
     """A call that passed on the CPU, as source in which B, H, W and N stand for sizes."""
 
@@ -110,11 +130,16 @@ class Call(Record, kw_only=True, omit_defaults=True):
     inputs: dict[str, str]  # variable: expression
     builds: dict[Placement, str]  # the lines that make `module`; one empty entry for a function
     invocation: str
+    form: CallForm | None = None  # None only in what releases up to d0642df stored
     outline: str = ""  # see CallId
     plain_only: bool = False  # it runs only what the op's earlier calls run, or is too costly for settings
     costly: bool = False  # it gets special inputs only in float16
     heavy: bool = False  # so costly that it gets none, and no options
     random_weights: bool = False  # it is a whole model, not trained, so its values mean nothing
+
+    def __post_init__(self) -> None:
+        if self.form is None:
+            force_setattr(self, "form", _form_of_released(self))
 
     def identity(self, op: str) -> CallId:
         lines = [*self.inputs.values(), next(iter(self.builds.values()), ""), self.invocation]
@@ -134,6 +159,23 @@ class Call(Record, kw_only=True, omit_defaults=True):
         return found | ({Shape.BATCH: small | {"B": _BATCH}} if "B" in self.sizes else {})
 
 
+def _form_of_released(call: Call) -> CallForm:
+    """Work out the form of a call that was stored without one."""
+    node = ast.parse(call.invocation, mode="eval").body
+    if not isinstance(node, ast.Call):
+        return NO_FORM
+    owner, _, method = ast.unparse(node.func).partition(".")
+    passed = [*map(ast.unparse, node.args), *(keyword.arg or "" for keyword in node.keywords)]
+    is_method = owner == "module" and method != ""
+    return CallForm(
+        method=method if is_method else None,
+        on_module=owner == "module",
+        arguments=tuple(passed),
+        inputs=tuple(call.inputs),
+        main_input=None if is_method else next(iter(passed), None),
+    )
+
+
 class Case(Record, kw_only=True, omit_defaults=True):
     """The lines that a worker executes and that an issue shows."""
 
@@ -146,10 +188,16 @@ class Case(Record, kw_only=True, omit_defaults=True):
     imports: str
     setup: str
     invocation: str  # the expression that is counted and timed
+    form: CallForm = NO_FORM
     context: str = ""  # a context manager around the invocation
     trusted: bool = True
     random: bool = False
     random_weights: bool = False
+
+    @property
+    def called(self) -> str:
+        """Return the name of the method that it calls, or else the op's."""
+        return self.form.method or self.op.rpartition(".")[2]
 
     def prelude(self, device: str, seed: int = 0) -> str:
         """Return the script up to the invocation."""

@@ -12,8 +12,17 @@ from auditbot.records.base import Owner, error_gist, short_hash
 from auditbot.records.cases import MINOR_FAMILIES
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS, Kind
-from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
-from auditbot.records.verdicts import ABOUT_VALUES, FAIL, PASS, Reason, Verdict, undecided, worst
+from auditbot.records.measurements import NO_SIBLING, NOT_FINITE, Fault, Measurement
+from auditbot.records.verdicts import (
+    ABOUT_VALUES,
+    FAIL,
+    KNOWN_FINITE,
+    PASS,
+    Reason,
+    Verdict,
+    undecided,
+    worst,
+)
 
 
 class Likeness(IntEnum):
@@ -137,14 +146,15 @@ def verdict_on(
     """Say whether a bug is there, from measurements that ran its case again.
 
     It fails if it shows. It passes only if the case got as far as the bug needs: an error is gone
-    when the call runs to its end, and a wrong value when the whole result was compared.
+    when the call runs to its end, a NaN when all is finite, and a wrong value when the whole
+    result was compared.
 
     `inputs` names the input that showed it in a setting, as its sighting does. `shown` holds the
     causes that the measurements amount to beyond their faults, as those about speed do. `beside`
     holds causes that were seen together with this one, and so are not this one under a new name.
     """
     verdicts = [_against(cause, other, beside) for other in (*_causes_in(measurements, cause), *shown)]
-    verdicts += [_reach_of(measurement, cause.kind, inputs) for measurement in measurements]
+    verdicts += [_reach_of(measurement, cause, inputs) for measurement in measurements]
     return worst(verdicts if measurements else [*verdicts, undecided(Reason.OTHER, "its case did not run")])
 
 
@@ -164,8 +174,9 @@ def _against(cause: Cause, other: Cause, beside: Collection[Cause]) -> Verdict:
     return undecided(Reason.HIDDEN, _in_words(other.fault) if other.fault else f"in {other.culprit}")
 
 
-def _reach_of(measurement: Measurement, kind: Kind, inputs: str) -> Verdict:
-    """Pass a measurement that got far enough to show a bug of this kind."""
+def _reach_of(measurement: Measurement, cause: Cause, inputs: str) -> Verdict:
+    """Pass a measurement that got far enough to show this bug."""
+    kind = cause.kind
     if KINDS[kind].is_speed and measurement.timing and measurement.timing.verdict == "unclear":
         return undecided(Reason.OTHER, "its times are not clearly on either side of the limit")
     if ended_by := next((fault for fault in measurement.faults if fault.ended_the_call), None):
@@ -177,7 +188,8 @@ def _reach_of(measurement: Measurement, kind: Kind, inputs: str) -> Verdict:
         if inputs not in measurement.by_input:
             return undecided(Reason.OTHER, f"it was not tried with {inputs}")
         code = measurement.by_input[inputs]
-    if code is None or (code in ABOUT_VALUES and kind != "wrong-result"):
+    is_finite_now = cause.error.endswith(NOT_FINITE) and code in KNOWN_FINITE
+    if code is None or is_finite_now or (code in ABOUT_VALUES and kind != "wrong-result"):
         return PASS
     return undecided(code, measurement.detail if code == measurement.code else f"with {inputs}")
 

@@ -25,6 +25,9 @@ from auditbot.records.verdicts import ABOUT_VALUES, Difference, Reason, Unknown,
 
 # Why a fault is minor. The parent lifts this one when another op does take that argument.
 NO_SIBLING = "neither its documentation nor a sibling accepts such an argument"
+WIDER_DTYPE = "the result only comes back in a wider dtype"
+# How the error of a fault with NaN or inf ends. Filed issues store it, so it must stay as it is.
+NOT_FINITE = "is not finite"
 
 
 class Fault(Record, kw_only=True, omit_defaults=True):
@@ -64,6 +67,10 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     def exception(self) -> str:
         """Return the class of the error, with which Python begins its text."""
         return self.error.partition(":")[0]
+
+    @property
+    def is_only_wider(self) -> bool:
+        return self.minor == WIDER_DTYPE
 
     @property
     def ended_the_call(self) -> bool:

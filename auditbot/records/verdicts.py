@@ -1,5 +1,6 @@
 """Pass, fail or unknown: the one answer to "is this value right?" and to "is this bug gone?"."""
 
+import re
 from collections.abc import Iterable
 
 from auditbot.records.base import Code, Outcome, Record
@@ -39,6 +40,8 @@ ABOUT_VALUES = (
     *(Reason.NOT_JUDGED, Reason.ROUNDING, Reason.OPEN_CHOICE),
     *(Reason.RANDOM_VALUES, Reason.UNSTEADY, Reason.UNREADABLE),
 )
+# In a setting, these still prove that no value is NaN or inf.
+KNOWN_FINITE = (Reason.ROUNDING, Reason.OPEN_CHOICE, Reason.RANDOM_VALUES, Reason.UNSTEADY)
 
 _WORDS = {
     Reason.NEVER_ON_DEVICE: "no tensor reached the device",
@@ -83,6 +86,22 @@ class Difference(Record):
     found: str = ""
     expected: str = ""
     is_tensor: bool = True
+    is_text: bool = False  # or a length, a type or keys: it has no tolerance
+
+    @property
+    def in_the_reference(self) -> str | None:
+        """Return `output` for a result called `expected`, or None if it is an input or a module's state."""
+        renamed, times = re.subn(r"(?<![\w.'])result\b", "expected", self.output, count=1)
+        return renamed if times else None
+
+    def assertion(self, found: str, expected: str, *options: str) -> str:
+        """Return a line that fails while these two expressions differ in this way."""
+        if self.is_text:
+            return f"assert {found} == {expected}"
+        # Half the error that was seen. An error that has no size shows at any tolerance.
+        tolerance = self.device_error / 2 if self.device_error else max(self.scale, 1)
+        arguments = (found, expected, "rtol=0", f"atol={tolerance:.3g}", "equal_nan=True", *options)
+        return f"torch.testing.assert_close({', '.join(arguments)})"
 
 
 class Verdict(Record):

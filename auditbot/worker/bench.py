@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from auditbot.config import Config
 from auditbot.devices.base import Device
@@ -21,7 +20,6 @@ from auditbot.protocol.messages import Message, Running
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.verdicts import Reason, Unknown
-from auditbot.worker.tensors import named_tensors
 
 CPU = "cpu"
 _compiled = functools.lru_cache(maxsize=64)(compile)
@@ -52,11 +50,6 @@ class Prepared:
     def invoke(self) -> Any:
         with eval(self._context, self.variables) if self._context else nullcontext():
             return eval(self._invocation, self.variables)
-
-    def outputs(self, result: Any) -> dict[str, Tensor]:
-        """Return the result's tensors, and the inputs as the call left them, each under its expression."""
-        inputs = {name: value for name, value in self.variables.items() if isinstance(value, Tensor)}
-        return dict(named_tensors(result, "result")) | inputs
 
     def rewind(self) -> None:
         """Make each invocation draw the same numbers, and so do the same work, at any shape."""

@@ -43,7 +43,7 @@ from auditbot.worker.kernel_cases import recorded_case, replay_job
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.probe import probe
 from auditbot.worker.measure.timing import attribute, cpu_threads, launch_cost, time_case
-from auditbot.worker.settings.trying import try_setting
+from auditbot.worker.settings.trial import try_setting
 
 
 class Session:

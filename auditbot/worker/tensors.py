@@ -1,5 +1,6 @@
 """Finds the tensors inside Python values."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import FunctionType, ModuleType
@@ -8,31 +9,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# What Python and torch keep on an object for themselves, such as the tables of hooks.
+_BOOKKEEPING = {"__dict__", "__weakref__", *vars(nn.Module())} - {"training"}
+
 
 def named_tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor in containers and attributes, with an expression such as `result[0].data`."""
     if isinstance(value, Tensor):
         yield name, value
     elif depth:
-        for step, part in _parts(value):
+        for step, part in members(value):
             yield from named_tensors(part, name + step, depth - 1)
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def members(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what a container or an object holds, each with the step that leads to it, such as `[0]`."""
     if isinstance(value, Mapping):
         yield from ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif not isinstance(value, type | ModuleType | FunctionType):
-        attributes = dict(getattr(value, "__dict__", {}))
-        for slot in (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())):
-            with suppress(AttributeError):
-                attributes[slot] = object.__getattribute__(value, slot)
-        attributes.pop("__dict__", None)
-        if isinstance(value, nn.Module):
-            for registry in ("_parameters", "_buffers", "_modules"):
-                attributes |= attributes.pop(registry, {})
-        yield from ((f".{attribute}", item) for attribute, item in attributes.items())
+        for name, item in _attributes(value).items():
+            # The layers of a Sequential are called "0", "1" and so on.
+            yield (f".{name}" if str(name).isidentifier() else f".__getattr__({name!r})"), item
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    attributes = dict(getattr(value, "__dict__", {}))
+    for slot in (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())):
+        with suppress(AttributeError):
+            attributes[slot] = object.__getattribute__(value, slot)
+    if isinstance(value, nn.Module):
+        for registry in ("_parameters", "_buffers", "_modules"):
+            attributes |= attributes.get(registry, {}).items()
+    return {name: item for name, item in attributes.items() if name not in _BOOKKEEPING}
 
 
 def map_tensors(value: Any, change: Any) -> Any:

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from auditbot.config import load_config
-from auditbot.worker.judge.numbers import SAME, judge
+from auditbot.records.verdicts import PASS
+from auditbot.worker.judge.numbers import judge
 from auditbot.worker.measure.timing import verdict
 
 CONFIG = load_config()
@@ -18,11 +19,11 @@ def judged(device, *noisy):
 
 def test_a_gross_error_is_wrong_and_rounding_is_not():
     assert judged(CPU + 0.01).wrong.device_error == pytest.approx(0.01, rel=1e-3)
-    assert judged(CPU + 1e-5) == SAME
+    assert judged(CPU + 1e-5) == PASS
 
 
 def test_an_error_that_input_noise_also_makes_is_not_wrong():
-    assert judged(CPU + 0.01, CPU + 0.001) == SAME
+    assert judged(CPU + 0.01, CPU + 0.001) == PASS
 
 
 def test_one_value_on_a_threshold_is_unknown():

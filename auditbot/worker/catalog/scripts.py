@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from auditbot.config.schema import LibraryConfig
 from auditbot.records.base import digest
-from auditbot.records.cases import Call, Placement
+from auditbot.records.cases import Call, CallForm, Placement
 from auditbot.worker.catalog.drafts import (
     BASE_SIZES,
     Arguments,
@@ -53,6 +53,16 @@ class Scripts:
         invocation = f"{callee}{method}({written(arguments, called_parameters(target, draft.method))})"
         builds = {Placement.FUNCTION: ""} if draft.constructor is None else self._builds(name, target, draft)
         text = "\n".join([*inputs.values(), *builds.values(), invocation])
+        is_method = draft.constructor is not None and draft.method is not None
+        form = CallForm(
+            method=draft.method,
+            on_module=draft.constructor is not None,
+            arguments=tuple(arguments),
+            inputs=tuple(inputs),
+            main_input=None
+            if is_method
+            else next(iter(arguments.values()), None),  # A method works on `self`.
+        )
         return Call(
             origin=draft.origin,
             trusted=draft.trusted,
@@ -62,6 +72,7 @@ class Scripts:
             inputs=inputs,
             builds=builds,
             invocation=invocation,
+            form=form,
         )
 
     def outline(self, target: Any, draft: CallDraft) -> str:

@@ -19,7 +19,7 @@ from auditbot.protocol.cases import make_case, other_small_case, with_sizes
 from auditbot.protocol.error_kinds import classify, first_line
 from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.base import GB, MB, digest
-from auditbot.records.cases import Call, Op, Placement
+from auditbot.records.cases import NO_FORM, Call, CallForm, Op, Placement
 from auditbot.records.measurements import Measurement
 from auditbot.records.verdicts import Reason, Unknown
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
@@ -129,7 +129,11 @@ class _Search:
         for index, call in calls.items():
             work = self._reaches[index].work
             # A setting changes tensors and dtypes, so a new argument of either kind counts too.
-            steps = {*self._reaches[index].steps, *call.inputs, *re.findall("dtype=", call.invocation)}
+            steps = {
+                *self._reaches[index].steps,
+                *call.inputs,
+                *({"dtype"} & {*(call.form or NO_FORM).arguments}),
+            }
             is_repeat = bool(reached) and steps <= reached and call.origin != "recipe"
             is_huge = work.total_bytes > self._limits.work_gb * GB * _ROOM_FOR_SETTINGS
             reached |= steps
@@ -215,6 +219,9 @@ class _Search:
     def _add_changed(self, draft: CallDraft, main: Call, method: str, **changes: Any) -> bool:
         """Add the first call with changed lines, if it passes."""
         call = msgspec.structs.replace(main, origin="method", **changes)
+        if "invocation" in changes:  # The method now takes what the first call returns.
+            form = CallForm(method=method, on_module=True, arguments=("*0",), inputs=tuple(main.inputs))
+            call = msgspec.structs.replace(call, form=form)
         outline, builds = digest((method, main.outline, *changes)), dict(islice(call.builds.items(), 1))
         call = msgspec.structs.replace(call, outline=outline, builds=builds)
         with suppress(*CASE_ERRORS), Reach(self._limits.work_gb, self._bench.source) as reach:

@@ -18,7 +18,8 @@ from auditbot.records.explanations import RegressionTest
 from auditbot.records.measurements import Fault
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.literals import with_short_literals, wrapped
-from auditbot.worker.settings.variants import ways
+from auditbot.worker.settings.lines import Lines
+from auditbot.worker.settings.trial import RULES
 from auditbot.worker.tensors import named_tensors
 
 _FILE = """\
@@ -77,7 +78,7 @@ def _reference_of(job: WriteTest, bench: Bench) -> Case:
     """Return the lines that give the right result on the CPU."""
     if not job.setting or not job.fault.case:
         return job.case
-    for way in ways(job.setting, bench):
+    for way in RULES[job.setting.case.setting].variants(Lines.of(job.setting.case), job.setting, bench):
         if way.write(way.plain) == job.fault.case:
             return way.write_reference(way.plain)
     raise Refused("the setting no longer gives those lines")

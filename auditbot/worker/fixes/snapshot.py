@@ -9,11 +9,9 @@ from torch import Tensor
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.messages import Compared, Snapshot, SnapshotTaken
 from auditbot.records.cases import Case
-from auditbot.records.verdicts import Reason
+from auditbot.records.verdicts import PASS, Reason
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.fixes.verifying import Scenario, results_of
-from auditbot.worker.judge.outputs import judge_edit
-from auditbot.worker.judge.numbers import SAME
+from auditbot.worker.fixes.verifying import Scenario, judge_tensors, results_of
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.timing import sampler, time_case, timing_conditions
 from auditbot.worker.tensors import named_tensors
@@ -63,9 +61,9 @@ def _compared(ours: dict[str, Tensors | None], theirs: dict[str, Tensors | None]
     found = []
     for side, new in ours.items():
         old = theirs.get(side)
-        if old is not None and (side == CPU or judge_edit(reference, old)[0] == SAME):
-            verdict, largest = judge_edit(_with_nan_mended(old, new or {}), new)
-            found.append(Compared(verdict == SAME, None if largest == torch.inf else largest))
+        if old is not None and (side == CPU or judge_tensors(reference, old)[0] == PASS):
+            verdict, largest = judge_tensors(_with_nan_mended(old, new or {}), new)
+            found.append(Compared(verdict == PASS, None if largest == torch.inf else largest))
     return max(found, key=lambda compared: (not compared.is_same, compared.largest or 0))
 
 

@@ -28,7 +28,7 @@ from auditbot.worker.fixes.verifying import (
     trials,
 )
 from auditbot.worker.measure.probe import probe
-from auditbot.worker.settings.trying import try_setting
+from auditbot.worker.settings.trial import try_setting
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Fix, Gain, Rewrite
+from auditbot.records.verdicts import PASS, Verdict
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.fixes.patching import Patch
 from auditbot.worker.judge.outputs import judge_edit
-from auditbot.worker.judge.numbers import SAME
+from auditbot.worker.judge.results import Part, Result
 from auditbot.worker.measure.timing import sampler, timing_conditions
 from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors
 
@@ -214,10 +215,18 @@ class _Check:
             self.gradient_differences += gradients
 
 
+def judge_tensors(old: dict[str, Tensor], new: dict[str, Tensor] | None) -> tuple[Verdict, float | None]:
+    def result(tensors: dict[str, Tensor]) -> Result:
+        parts = {name: Part("Tensor", tensor) for name, tensor in tensors.items()}
+        return Result(parts, {}, {}, (), torch.empty(0), False, False, False, ())
+
+    return judge_edit(result(old), result(new or {})) if old or new else (PASS, None)
+
+
 def difference(old: dict[str, Tensor], new: dict[str, Tensor] | None, complaint: str) -> list[float]:
     """Return the largest absolute difference, if there are tensors. Raise Rejected unless they agree."""
-    verdict, largest = judge_edit(old, new)
-    if verdict != SAME:
+    verdict, largest = judge_tensors(old, new)
+    if verdict != PASS:
         where = f", by {largest:.3g} in {verdict.wrong.output}" if verdict.wrong and largest else ""
         raise Rejected(complaint + where)
     return [] if largest is None else [largest]

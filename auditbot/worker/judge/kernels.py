@@ -13,20 +13,16 @@ from torch import Tensor
 
 from auditbot.config.schema import ValuesConfig
 from auditbot.protocol import aten_facts
-from auditbot.records.verdicts import Reason, Unknown
+from auditbot.records.verdicts import PASS, Reason, Verdict, undecided, worst
 from auditbot.worker import aten
 from auditbot.worker.judge.numbers import (
     NOISY_RUNS,
-    SAME,
     NotComparable,
-    Verdict,
     is_close,
     judge,
     judge_exactly,
-    not_judged,
     tolerance,
     with_noise,
-    worst,
 )
 from auditbot.worker.tensors import flat_tensors, map_tensors, widened
 
@@ -66,7 +62,7 @@ def judge_kernel(
         try:
             expected = value_of(expression, cpu)
         except (RuntimeError, IndexError):
-            return SAME  # The call did not ask for this factor, so it is empty.
+            return PASS  # The call did not ask for this factor, so it is empty.
         try:
             found = value_of(expression, device)
         except (RuntimeError, IndexError, TypeError, AttributeError):
@@ -83,8 +79,8 @@ def judge_kernel(
                 lambda: [value_of(expression, run) for run in other_runs()],
                 _beyond_rounding(op, arguments, given, found, expected, limits),
             )
-        why = _why_unspecified(op, arguments, expected) if verdict != SAME else None
-        return not_judged(why) if why else verdict
+        why = _why_unspecified(op, arguments, expected) if verdict != PASS else None
+        return undecided(Reason.OPEN_CHOICE, why) if why else verdict
 
     expressions = _unique_parts(op, arguments, cpu.result, device.result)
     expressions |= {f"x{index}": False for index in range(len(device.operands))}
@@ -95,10 +91,10 @@ def _judge_draw(expected: Any, found: Any, limits: ValuesConfig) -> Verdict:
     """Random values can be wrong only in their shape and dtype."""
     pairs = list(zip(flat_tensors(found), flat_tensors(expected), strict=False))[:1]
     if all(is_close(*pair, limits) for pair in pairs):
-        return SAME
+        return PASS
     name = "result" if isinstance(expected, Tensor) else "result[0]"
     form = judge_exactly(name, *map(torch.zeros_like, pairs[0]))
-    return form if form.wrong else Verdict(unknown=Unknown(Reason.RANDOM_VALUES))
+    return form if form.wrong else undecided(Reason.RANDOM_VALUES)
 
 
 def _unique_parts(op: Any, arguments: dict[str, Any], cpu: Any, device: Any) -> dict[str, bool]:

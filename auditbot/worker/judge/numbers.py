@@ -1,18 +1,17 @@
-"""Is this value wrong? The answer is same, wrong, or unknown with a reason.
+"""Are these numbers wrong, or does rounding explain them?
 
 This is the only place that compares numbers. `kernels.py` and `outputs.py` choose what to
 compare, for one aten call and for a whole case.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from auditbot.config.schema import ValuesConfig
-from auditbot.records.verdicts import Difference, Reason, Unknown
+from auditbot.records.verdicts import PASS, Difference, Reason, Verdict, differs, undecided
 from auditbot.worker.tensors import widened
 
 NOISY_RUNS = 3
@@ -27,33 +26,14 @@ _CEILING = 0.05
 ON_ONE_DEVICE = ValuesConfig(error_factor=1, min_error=0, min_wrong_share=0, input_noise=0)
 
 
+def half_limits(dtype: torch.dtype) -> ValuesConfig:
+    """Return the limits for a whole call in half precision, which rounds at every step, against float32."""
+    noise = torch.finfo(dtype).eps / 2
+    return ValuesConfig(error_factor=10, min_error=0.25, min_wrong_share=0.05, input_noise=noise)
+
+
 class NotComparable(Exception):
     """The runs that a verdict needs cannot be had. Its text says why."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """It has a difference if the values are wrong, a reason if that is unknown, and else neither."""
-
-    wrong: Difference | None = None
-    unknown: Unknown | None = None
-
-
-SAME = Verdict()
-
-
-def not_judged(why: str) -> Verdict:
-    return Verdict(unknown=Unknown(Reason.NOT_JUDGED, why))
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """Return the first that is wrong, else the first that is unknown."""
-    found = SAME
-    for verdict in verdicts:
-        if verdict.wrong:
-            return verdict
-        found = verdict if found == SAME else found
-    return found
 
 
 def judge(
@@ -72,11 +52,11 @@ def judge(
     """
     must_hold = must_hold if must_hold is not None and must_hold.any() else None
     if must_hold is None and is_close(found, expected, limits):
-        return SAME
+        return PASS
     try:
         reference, *noisy = other_runs() if other_runs else [expected]
     except NotComparable as why:
-        return not_judged(str(why))
+        return undecided(Reason.NOT_JUDGED, str(why))
     limits = limits if other_runs else replace(limits, min_wrong_share=0)
     return _weigh(name, found, [expected, *noisy], reference, limits, must_hold)
 
@@ -92,13 +72,13 @@ def _weigh(
     """Weigh the device's distance from the reference against that of the CPU's `runs`."""
     expected = runs[0]
     if any(run.shape != reference.shape for run in runs):
-        return not_judged("rounding decides even their shape")
+        return undecided(Reason.ROUNDING, "it decides even their shape")
     cpu_errors = [_errors(run, reference) for run in runs]
     cpu_error, scale = max(map(_largest, cpu_errors)), scale_of(reference)
     if cpu_error == torch.inf:
-        return not_judged("rounding decides which of them are finite")
+        return undecided(Reason.ROUNDING, "it decides which of them are finite")
     if not _has_form_of(found, expected):
-        return Verdict(Difference(name, None, cpu_error, scale, 1.0))
+        return differs(Difference(name, None, cpu_error, scale, 1.0))
 
     errors = _errors(found, reference)
     least_share = limits.min_wrong_share
@@ -125,16 +105,18 @@ def _weigh(
         if steady.any():
             return _wrong(name, _largest(errors[steady]), _largest(cpu_errors[0][steady]), scale, steady)
     if _largest(errors) <= max(close, min(allowed, _CEILING * scale)):
-        return SAME
-    return not_judged("a few may sit on a threshold" if wrong.any() else "rounding moves them as much")
+        return PASS
+    return undecided(
+        Reason.ROUNDING, "a few may sit on a threshold" if wrong.any() else "it moves them as much"
+    )
 
 
 def judge_exactly(name: str, found: Tensor, expected: Tensor) -> Verdict:
     """Judge an output in which no arithmetic had a part, such as the values that indices pick."""
     if not _has_form_of(found, expected):
-        return Verdict(Difference(name, None, 0, scale_of(expected), 1.0))
+        return differs(Difference(name, None, 0, scale_of(expected), 1.0))
     errors = _errors(found, expected)
-    return _wrong(name, _largest(errors), 0, scale_of(expected), errors > 0) if errors.any() else SAME
+    return _wrong(name, _largest(errors), 0, scale_of(expected), errors > 0) if errors.any() else PASS
 
 
 def is_close(found: Tensor, expected: Tensor, limits: ValuesConfig) -> bool:
@@ -171,18 +153,20 @@ def scale_of(tensor: Tensor) -> float:
     )
 
 
-def explain(found: Difference) -> str:
+def explain(found: Difference, beside: str = "the CPU is off by") -> str:
+    if found.expected:
+        return f"{found.output} is {found.found}, and should be {found.expected}"
     if found.device_error is None:
-        return f"{found.output} differs from the CPU's in its shape, its dtype, or where it is not finite"
+        return f"{found.output} has another shape or dtype than it should, or NaN or inf in other places"
     return (
         f"{found.output} is off by up to {found.device_error:.3g} in {found.wrong_share:.0%} of its values; "
-        f"the CPU is off by {found.cpu_error:.3g}, and the largest value is {found.scale:.3g}"
+        f"{beside} {found.cpu_error:.3g}, and the largest value is {found.scale:.3g}"
     )
 
 
 def _wrong(name: str, error: float, cpu_error: float, scale: float, elements: Tensor) -> Verdict:
     size = None if error == torch.inf else error
-    return Verdict(Difference(name, size, cpu_error, scale, _share(elements)))
+    return differs(Difference(name, size, cpu_error, scale, _share(elements)))
 
 
 def _has_form_of(found: Tensor, expected: Tensor) -> bool:

@@ -1,170 +1,273 @@
-"""Judges the outputs of a whole case on the device, against the CPU's."""
+"""Judges a whole result against another: the device's, a setting's, or that of edited code."""
 
 import functools
-import itertools
-from collections.abc import Callable
+import re
+import reprlib
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from auditbot.config.schema import ValuesConfig
 from auditbot.records.cases import Case
-from auditbot.records.verdicts import Difference, Reason, Unknown
-from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
-from auditbot.worker.judge.shadow import Freedom, Shadow, shadowed
-from auditbot.worker.judge.numbers import (
-    NOISY_RUNS,
-    ON_ONE_DEVICE,
-    SAME,
-    NotComparable,
+from auditbot.records.verdicts import (
+    KNOWN_FINITE,
+    PASS,
+    Difference,
+    Reason,
+    Unknown,
     Verdict,
-    is_close,
-    judge,
-    judge_exactly,
-    largest_difference,
-    not_judged,
-    with_noise,
+    differs,
+    undecided,
     worst,
 )
-from auditbot.worker.tensors import map_tensors, named_tensors, widened
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
+from auditbot.worker.judge import numbers
+from auditbot.worker.judge.numbers import NOISY_RUNS, ON_ONE_DEVICE, TOLERANCE, NotComparable
+from auditbot.worker.judge.results import Adjust, Part, Result, is_private, result_of
+from auditbot.worker.judge.shadow import Freedom, shadowed
+from auditbot.worker.tensors import flat_tensors, map_tensors, widened
 
-_FEW = 64  # elements. So few integers are sizes, and so few parameters are no learnt weights.
+# An op with such a word in its name may tell where or how it runs, so its answer is meant to differ.
+_TELLS_WHERE_IT_RUNS = re.compile(r"(\b|_)(devices?|mps|cuda|gpu|cpu|autocast|dtype|contiguous)(\b|_)")
+_MISSING = Part("missing", "")
+_UNINITIALISED = 77  # fits every dtype, and is no value that fresh memory tends to hold
 
 
 @dataclass(frozen=True)
-class Outputs:
-    tensors: dict[str, Tensor]  # copied to the CPU, as `Prepared.outputs` names them
-    random_state: Tensor
-    used_device: bool
-    has_weights: bool
-    keeps_cpu_tensors: bool  # the module does
-    on_cpu: tuple[str, ...]  # the floating results, and the large others, that were there already
+class Comparison:
+    """Compares two results part by part. Its functions are asked only about a part that differs."""
 
-    @property
-    def results(self) -> dict[str, Tensor]:
-        return {name: t for name, t in self.tensors.items() if name.startswith("result") and t.numel()}
+    found: Result
+    expected: Result
+    limits: ValuesConfig
+    # Why no difference can prove anything here, as when the two drew other random numbers.
+    doubt: Unknown | None = None
+    # The parts that differ between two runs on the CPU, and so prove nothing.
+    unsteady: Callable[[], Collection[str]] = tuple
+    # The expected result at its most exact, then with noise on the inputs. See `numbers.judge`.
+    other_runs: Callable[[], Sequence[Result]] | None = None
+    # What else may explain that a part is not as expected.
+    excuse: Callable[[str, Part, Part], Unknown | None] = lambda *_: None
+    may_be_reordered: Callable[[str], bool] = lambda _: False
 
     @functools.cached_property
-    def is_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in self.results.values())
+    def differing(self) -> dict[str, tuple[Part, Part]]:
+        """Return what was found and expected, for each part that is not close or cannot be read."""
+        pairs = pairs_of(self.found, self.expected)
+        return {name: pair for name, pair in pairs.items() if not self._are_close(*pair)}
 
-    def drew_the_same_as(self, other: "Outputs") -> bool:
-        return torch.equal(self.random_state, other.random_state)
+    def verdict(self) -> Verdict:
+        # What a container holds cannot be paired once the container itself differs.
+        reshaped: list[str] = []
+        verdicts = []
+        for name, (found, expected) in self.differing.items():
+            if not name.startswith(tuple(reshaped)):
+                verdicts.append(self._judge(name, found, expected))
+                reshaped += [f"{name}[", f"{name}."]
+        # Of several doubts, the one that leaves the most open is reported.
+        return worst(sorted(verdicts, key=lambda v: v.unknown is not None and v.unknown.code in KNOWN_FINITE))
 
-    def differing_from(self, other: "Outputs", limits: ValuesConfig) -> list[str] | None:
-        """Return the names of the outputs that are not close, or None if the two have other parts."""
-        if self.tensors.keys() != other.tensors.keys():
-            return None
-        return [
-            name for name, tensor in other.tensors.items() if not is_close(self.tensors[name], tensor, limits)
-        ]
+    def _limits_for(self, part: Part) -> ValuesConfig:
+        """Python and NumPy hold numbers in float64 that were computed in float32."""
+        least = max(self.limits.min_error, TOLERANCE[torch.float32])
+        return self.limits if part.is_tensor else replace(self.limits, min_error=least)
 
+    def _are_close(self, found: Part, expected: Part) -> bool:
+        if tensors := _tensors_of(found, expected):
+            return numbers.is_close(tensors[0], tensors[1], self._limits_for(expected))
+        return found.value is not None and found.holds_the_same_as(expected)
 
-def outputs_of(
-    case: Case, device_type: str, seed: int, bench: Bench, adjust: Callable[[Prepared], None] | None = None
-) -> Outputs:
-    with bench.on(device_type):
-        prepared = Prepared(case, device_type, seed)
-        if adjust:
-            adjust(prepared)
-        result = prepared.invoke()
-        found = prepared.outputs(result)
-        held = {name: value for name, value in prepared.variables.items() if not name.startswith("__")}
-        reachable = itertools.chain(found.items(), named_tensors(held, "", depth=6))
-        # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
-        tensors = {name: tensor.detach().cpu() for name, tensor in found.items() if not tensor.is_sparse}
-        module = prepared.variables.get("module")
-        return Outputs(
-            tensors,
-            torch.get_rng_state(),
-            used_device=any(not tensor.is_cpu for _, tensor in reachable),
-            keeps_cpu_tensors=any(t.is_cpu and t.dim() for _, t in named_tensors(module, "", depth=3)),
-            has_weights=isinstance(module, nn.Module) and any(p.numel() > _FEW for p in module.parameters()),
-            on_cpu=tuple(
-                name
-                for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
-                if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
-            ),
-        )
-
-
-def judge_outputs(case: Case, seed: int, cpu: Outputs, device: Outputs, bench: Bench) -> Verdict:
-    limits = bench.config.values
-    differing = device.differing_from(cpu, limits)
-    if differing is None:
-        return not_judged("the device returns other parts than the CPU")
-    if not differing:
-        return SAME
-    if not device.drew_the_same_as(cpu):
-        return Verdict(unknown=Unknown(Reason.RANDOM_VALUES))
-    if case.random_weights:
-        return Verdict(unknown=Unknown(Reason.RANDOM_VALUES, "its weights are random"))
-    if not case.trusted:
-        return not_judged("the call is a guess that may be invalid")
-    other_runs = functools.cache(lambda: _other_runs(case, seed, cpu, bench))
-    shadow = functools.cache(lambda: shadowed(case, seed, bench))
-    return worst(
-        _judge_output(name, device.tensors[name], cpu.tensors[name], limits, other_runs, shadow)
-        for name in differing
-    )
-
-
-def _judge_output(
-    name: str,
-    found: Tensor,
-    expected: Tensor,
-    limits: ValuesConfig,
-    other_runs: Callable[[], list[dict[str, Tensor]]],
-    shadow: Callable[[], Shadow],
-) -> Verdict:
-    def judge_as(arrange: Callable[[Tensor], Tensor]) -> Verdict:
-        return judge(
-            name,
-            arrange(found),
-            arrange(expected),
-            limits,
-            lambda: [arrange(run[name]) for run in other_runs()],
-        )
-
-    verdict = judge_as(lambda tensor: tensor)
-    if verdict == SAME:
+    def _judge(self, name: str, found: Part, expected: Part) -> Verdict:
+        if found.type == expected.type and (found.value is None or expected.value is None):
+            return undecided(Reason.UNREADABLE, f"{name} is a {expected.type}")
+        if found is _MISSING and is_private(name):
+            return undecided(Reason.UNREADABLE, f"only one side has {name}")
+        if self.doubt:
+            return undecided(self.doubt.code, self.doubt.detail)
+        if name in self.unsteady():
+            return undecided(Reason.UNSTEADY, name)
+        verdict = self._weigh(name, found, expected, lambda tensor: tensor)
+        if verdict != PASS and (why := self.excuse(name, found, expected)):
+            return undecided(why.code, why.detail)
+        if verdict != PASS and self.may_be_reordered(name):
+            as_sets = self._weigh(name, found, expected, _in_order)
+            return verdict if as_sets.wrong else as_sets
         return verdict
-    if shadow().wrong:  # Nothing excuses a kernel that is wrong on its own inputs.
-        return verdict if verdict.wrong else judge_exactly(name, found, expected)
-    freedom = shadow().outputs.get(name, Freedom.ANY)
-    if freedom == Freedom.ANY:
-        return not_judged(f"{name} depends on a choice that torch leaves open, such as a sign or a tie")
-    if freedom == Freedom.ORDER and not (as_sets := judge_as(_in_order)).wrong:
-        return as_sets
-    return verdict
+
+    def _weigh(self, name: str, found: Part, expected: Part, arrange: Callable[[Tensor], Tensor]) -> Verdict:
+        def other_tensors() -> list[Tensor]:
+            tensors = _tensors_of(*self._in_other_runs(name))
+            if not tensors:
+                raise NotComparable(f"{name} has another type with noise on the inputs")
+            return list(map(arrange, tensors))
+
+        if not (pair := _tensors_of(found, expected)):
+            try:
+                is_steady = all(
+                    part.in_float32().holds_the_same_as(expected.in_float32())
+                    for part in self._in_other_runs(name)
+                    if part.type != expected.type or not isinstance(part.value, Tensor)
+                )
+            except NotComparable as why:
+                return undecided(Reason.NOT_JUDGED, str(why))
+            return (
+                differs(_in_words(name, found, expected)) if is_steady else undecided(Reason.ROUNDING, name)
+            )
+        ours, theirs = map(arrange, pair)
+        others = other_tensors if self.other_runs else None
+        verdict = numbers.judge(name, ours, theirs, self._limits_for(expected), others)
+        if not verdict.wrong:
+            return verdict
+        wrong = replace(verdict.wrong, output=expected.reading.format(name), is_tensor=expected.is_tensor)
+        if pair[0].shape != pair[1].shape or (expected.type in ("number", "bool") and not pair[0].dim()):
+            wrong = replace(wrong, found=_shown(found), expected=_shown(expected))
+        return differs(wrong)
+
+    def _in_other_runs(self, name: str) -> list[Part]:
+        runs = self.other_runs() if self.other_runs else []
+        before = self.found.overwritten | self.expected.overwritten
+        return [run.returned.get(name) or run.written.get(name) or before.get(name, _MISSING) for run in runs]
+
+
+def pairs_of(found: Result, expected: Result) -> dict[str, tuple[Part, Part]]:
+    """Pair the parts of two results by name.
+
+    An input that only one side wrote to stands beside its value before the call. State that only one
+    side has at all is left out, as is a private attribute that `found` adds: either may be a cache.
+    """
+    added = (name for name in found.returned if not is_private(name))
+    pairs = {
+        name: (found.returned.get(name, _MISSING), expected.returned.get(name, _MISSING))
+        for name in dict.fromkeys([*expected.returned, *added])
+    }
+    for name in expected.written | found.written:
+        ours, theirs = (
+            side.written.get(name) or (other.overwritten.get(name) if name in side.untouched else None)
+            for side, other in ((found, expected), (expected, found))
+        )
+        if ours and theirs:
+            pairs[name] = ours, theirs
+    return pairs
+
+
+def _tensors_of(*parts: Part) -> list[Tensor]:
+    """Return the numbers of parts that are of one type, or nothing. Python's 0 and 0.0 are one number."""
+    tensors = [part.value for part in parts if isinstance(part.value, Tensor) and part.type == parts[0].type]
+    if len(tensors) < len(parts):
+        return []
+    are_mixed = parts[0].type == "number" and len({tensor.dtype for tensor in tensors}) > 1
+    return [tensor.double() for tensor in tensors] if are_mixed else tensors
+
+
+def _in_words(name: str, found: Part, expected: Part) -> Difference:
+    if found.type == expected.type:
+        output, ours, theirs = expected.reading.format(name), _shown(found), _shown(expected)
+    else:
+        output, ours, theirs = f"type({name}).__name__", found.type, expected.type
+    return Difference(output, None, 0, 0, 1.0, found=ours, expected=theirs, is_tensor=False, is_text=True)
+
+
+def _shown(part: Part) -> str:
+    if not isinstance(part.value, Tensor):
+        return f"{part.value:.80}" or part.type
+    is_scalar = not part.is_tensor and not part.value.dim()
+    return reprlib.repr(part.value.item()) if is_scalar else f"of shape {tuple(part.value.shape)}"
 
 
 def _in_order(tensor: Tensor) -> Tensor:
-    return (
-        (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten().sort().values
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.flatten().sort().values
+
+
+class _DirtyMemory(aten.Watcher):
+    """Fills what `torch.empty` returns, so that a result which reads it comes out different."""
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        if aten.short_name(op).removeprefix("new_").startswith("empty"):
+            for tensor in flat_tensors(result):
+                tensor.fill_(_UNINITIALISED)
+        return result
+
+
+def unsteady_parts(
+    first: Result, case: Case, seed: int, bench: Bench, adjust: Adjust | None = None
+) -> set[str]:
+    """Run a case on the CPU again, and name the parts that differ: times, ids, uninitialised memory."""
+    try:
+        with _DirtyMemory():
+            second = result_of(case, CPU, seed, bench, adjust)
+    except CASE_ERRORS:
+        return {*first.returned, *first.written}
+    # Threads may sum a tensor in another order. Any other value has to be the same to the last bit.
+    moved = Comparison(second, first, ON_ONE_DEVICE).differing
+    pairs = pairs_of(second, first).items()
+    return {*moved, *(name for name, (a, b) in pairs if not b.is_tensor and not a.holds_the_same_as(b))}
+
+
+def excused(verdict: Verdict, case: Case) -> Verdict:
+    """Make a difference unknown if the case is one that cannot prove a wrong result."""
+    if not verdict.wrong:
+        return verdict
+    if not case.trusted:
+        return undecided(Reason.NOT_JUDGED, "the call is a guess that may be invalid")
+    if not verdict.wrong.is_tensor and _TELLS_WHERE_IT_RUNS.search(case.called.lower()):
+        return undecided(Reason.NOT_JUDGED, "by its name, the op tells where or how it runs")
+    return verdict
+
+
+def judge_on_device(case: Case, seed: int, cpu: Result, device: Result, bench: Bench) -> Verdict:
+    shadow = functools.cache(lambda: shadowed(case, seed, bench))
+    limits, doubt = bench.config.values, None
+    if case.random_weights or not device.drew_the_same_as(cpu):
+        doubt = Unknown(Reason.RANDOM_VALUES, "its weights are random" if case.random_weights else "")
+
+    def freedom_of(name: str) -> Freedom:
+        return Freedom.NONE if shadow().wrong else shadow().freedom_of_part(name)
+
+    comparison = Comparison(
+        device,
+        cpu,
+        limits,
+        doubt=doubt,
+        unsteady=functools.cache(lambda: unsteady_parts(cpu, case, seed, bench)),
+        other_runs=functools.cache(lambda: _other_runs(case, seed, cpu, bench)),
+        excuse=lambda name, *_: (
+            Unknown(Reason.OPEN_CHOICE, name) if freedom_of(name) == Freedom.ANY else None
+        ),
+        may_be_reordered=lambda name: freedom_of(name) == Freedom.ORDER,
     )
+    verdict = comparison.verdict()
+    if verdict.unknown and verdict.unknown.code in (Reason.ROUNDING, Reason.NOT_JUDGED) and shadow().wrong:
+        # Rounding is no excuse where a kernel is wrong on its own inputs.
+        verdict = worst([Comparison(device, cpu, limits, unsteady=comparison.unsteady).verdict(), verdict])
+    return excused(verdict, case)
 
 
-def _other_runs(case: Case, seed: int, cpu: Outputs, bench: Bench) -> list[dict[str, Tensor]]:
-    """Return the outputs of a run in float64, then of runs with noise on the inputs."""
+def _other_runs(case: Case, seed: int, cpu: Result, bench: Bench) -> list[Result]:
+    """Return a run in float64, then runs with noise on the inputs."""
     generator = torch.Generator().manual_seed(seed)
-    noisy = functools.partial(with_noise, limits=bench.config.values, generator=generator)
+    noisy = functools.partial(numbers.with_noise, limits=bench.config.values, generator=generator)
 
     def add_noise(prepared: Prepared) -> None:
         prepared.variables.update(map_tensors(prepared.variables, noisy))
 
     try:
         runs = [_in_float64(case, seed, bench)]
-        runs += [outputs_of(case, CPU, seed, bench, add_noise) for _ in range(NOISY_RUNS)]
+        runs += [result_of(case, CPU, seed, bench, add_noise) for _ in range(NOISY_RUNS)]
     except CASE_ERRORS:
         raise NotComparable("the call fails in float64, or with noise on its inputs") from None
-    if not all(run.drew_the_same_as(cpu) and run.tensors.keys() == cpu.tensors.keys() for run in runs):
+    if not all(run.drew_the_same_as(cpu) for run in runs):
         raise NotComparable("the call takes another path in float64, or with noise on its inputs")
-    return [run.tensors for run in runs]
+    return runs
 
 
-def _in_float64(case: Case, seed: int, bench: Bench) -> Outputs:
+def _in_float64(case: Case, seed: int, bench: Bench) -> Result:
     def widen(prepared: Prepared) -> None:
         prepared.variables.update(map_tensors(prepared.variables, widened))
         if isinstance(module := prepared.variables.get("module"), nn.Module):
@@ -175,14 +278,21 @@ def _in_float64(case: Case, seed: int, bench: Bench) -> Outputs:
         torch.set_default_dtype(torch.float64)
 
     try:
-        return outputs_of(case, CPU, seed, bench, widen)
+        return result_of(case, CPU, seed, bench, widen)
     except CASE_ERRORS:  # Only as a second choice, since it changes what random functions draw.
-        return outputs_of(case, CPU, seed, bench, widen_constants_too)
+        return result_of(case, CPU, seed, bench, widen_constants_too)
 
 
-def judge_edit(old: dict[str, Tensor], new: dict[str, Tensor] | None) -> tuple[Verdict, float | None]:
-    """Judge what edited code gives against what it gave before, and return the largest difference too."""
-    if new is None or new.keys() != old.keys():
-        return Verdict(Difference("result", None, 0, 0, 1.0)), None
-    verdict = worst(judge(name, new[name], old[name], ON_ONE_DEVICE) for name in old)
-    return verdict, max((largest_difference(new[name], old[name]) for name in old), default=None)
+def judge_edit(
+    old: Result, new: Result, unsteady: Callable[[], Collection[str]] = tuple
+) -> tuple[Verdict, float | None]:
+    """Judge what edited code gives against what it gave before, and return the largest difference too.
+
+    `unsteady` names the parts that prove nothing. See `unsteady_parts`.
+    """
+    pairs = pairs_of(new, old)
+    if all(part.type == "NoneType" for pair in pairs.values() for part in pair):
+        return undecided(Reason.UNREADABLE, "the call returns nothing, and writes to nothing"), None
+    tensors = filter(None, (_tensors_of(*pair) for pair in pairs.values()))
+    largest = max((numbers.largest_difference(*pair) for pair in tensors), default=None)
+    return Comparison(new, old, ON_ONE_DEVICE, unsteady=functools.cache(unsteady)).verdict(), largest

@@ -18,11 +18,12 @@ from auditbot.protocol.messages import Running
 from auditbot.records.base import Frame, error_gist
 from auditbot.records.cases import Case
 from auditbot.records.kinds import Kind
-from auditbot.records.verdicts import Difference
+from auditbot.records.verdicts import PASS, Difference
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
-from auditbot.worker.judge.numbers import SAME, is_close
+from auditbot.worker.judge.numbers import is_close
+from auditbot.worker.judge.results import reachable_tensors
 from auditbot.worker.kernel_cases import kernel_case
 from auditbot.worker.tensors import flat_tensors, map_tensors, storage_of
 
@@ -50,7 +51,7 @@ class Shadow(aten.Watcher):
         self._case, self._bench = case, bench
         self.raised: BadKernel | None = None  # the last that raised where the CPU did not
         self.wrong: BadKernel | None = None  # the first
-        self.outputs: dict[str, Freedom] = {}  # of the case, if it ran to its end
+        self.outputs: dict[str, Tensor] | None = None  # of the case, if it ran to its end
         self._by_storage: dict[int, Freedom] = {}
         # Once Python has read a value, all that is computed afterwards may depend on it.
         self._read_by_python = Freedom.NONE
@@ -60,6 +61,12 @@ class Shadow(aten.Watcher):
 
     def freedom_of(self, tensor: Tensor) -> Freedom:
         return self._by_storage.get(storage_of(tensor), Freedom.NONE)
+
+    def freedom_of_part(self, name: str) -> Freedom:
+        """A part of the result that is no tensor may depend on all that Python has read."""
+        if self.outputs is None:
+            return Freedom.ANY
+        return self.freedom_of(self.outputs[name]) if name in self.outputs else self._read_by_python
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         arguments = aten.named_arguments(op, args, kwargs)
@@ -118,7 +125,7 @@ class Shadow(aten.Watcher):
             return result, False
         if aten.short_name(op) in aten_facts.RETURN_PLACES:
             return result, not is_close(flat_tensors(found.result)[-1], flat_tensors(cpu.result)[-1], limits)
-        return result, verdict != SAME
+        return result, verdict != PASS
 
     def _bad(self, op: Any, arguments: dict[str, Any], **evidence: Any) -> BadKernel:
         alone = None
@@ -129,11 +136,7 @@ class Shadow(aten.Watcher):
 
 def shadowed(case: Case, seed: int, bench: Bench) -> Shadow:
     shadow = Shadow(case, bench)
-    with suppress(*CASE_ERRORS), bench.on(bench.device.type):
-        with shadow:
-            prepared = Prepared(case, bench.device.type, seed)
-            result = prepared.invoke()
-        shadow.outputs = {
-            name: shadow.freedom_of(tensor) for name, tensor in prepared.outputs(result).items()
-        }
+    with suppress(*CASE_ERRORS), bench.on(bench.device.type), shadow:
+        prepared = Prepared(case, bench.device.type, seed)
+        shadow.outputs = reachable_tensors(prepared, prepared.invoke())
     return shadow

@@ -15,11 +15,12 @@ from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Fault, Measurement
-from auditbot.records.verdicts import Reason, Unknown
+from auditbot.records.verdicts import ABOUT_VALUES, Reason, Unknown
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.judge.numbers import explain
-from auditbot.worker.judge.outputs import Outputs, judge_outputs, outputs_of
+from auditbot.worker.judge.outputs import Comparison, judge_on_device
+from auditbot.worker.judge.results import Result, result_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.measure.origins import (
     blame_placement,
@@ -38,13 +39,12 @@ class _Attempt:
     faults: list[Fault] = field(default_factory=list)
     doubt: Unknown | None = None
     used_device: bool = True
-    values_checked: bool = False
 
 
 _FOR_THE_HOST = re.compile(r"\b(to|on|returns?|as) (a |the )?(cpu|numpy|host)\b|^cpu\b", re.IGNORECASE)
-_CLEAN = _Attempt(values_checked=True)
-# The CPU's outputs for the call that was probed last. Its other placements should give the same.
-_on_cpu: dict[tuple[object, ...], Outputs] = {}
+_COMPARES = re.compile(r"\b(than|unlike|same as)\b", re.IGNORECASE)  # "faster than on the CPU"
+# The CPU's result for the call that was probed last. Its other placements should give the same.
+_on_cpu: dict[tuple[object, ...], Result] = {}
 
 
 def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) -> Measurement:
@@ -60,14 +60,14 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
             attempts.append(attempt)
             continue
         try:
-            cpu = outputs_of(case, CPU, seed, bench)
+            cpu = result_of(case, CPU, seed, bench)
         except CASE_ERRORS as error:
             never_ran = _cpu_failure(error)
             continue
         if watch_kernels:
             shadowed(case, seed, bench)
         attempts.append(_attempt(case, seed, cpu, bench))
-        if case.call_id.source and case.shape == Shape.BASE and attempts[-1] == _CLEAN:
+        if case.call_id.source and case.shape == Shape.BASE and attempts[-1] == _Attempt():
             _remember(key, cpu)
         if not bench.device.is_healthy():
             seeds = seed + 1
@@ -78,7 +78,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
     if not on_device:
         doubts = [Unknown(Reason.NEVER_ON_DEVICE) if attempts else never_ran]
     # An error that was left unexplained says more than values that could not be compared.
-    doubts.sort(key=lambda doubt: (doubt.code == Reason.RANDOM_VALUES, doubt.code == Reason.NOT_JUDGED))
+    doubts.sort(key=lambda doubt: (doubt.code == Reason.RANDOM_VALUES, doubt.code in ABOUT_VALUES))
     return Measurement(
         op=case.op,
         step="probe",
@@ -88,23 +88,23 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
     ).with_faults([located(fault, case, bench) for fault in faults], next(iter(doubts), None))
 
 
-def _remember(key: tuple[object, ...], cpu: Outputs) -> None:
+def _remember(key: tuple[object, ...], cpu: Result) -> None:
     if any(other[:-1] != key[:-1] for other in _on_cpu):
         _on_cpu.clear()
     _on_cpu[key] = cpu
 
 
-def _agreeing(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt | None:
+def _agreeing(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt | None:
     """Spare a run on the CPU. Anything but a clean result is left to the full comparison."""
     with suppress(*CASE_ERRORS), bench.catching_fallbacks() as fallbacks:
-        device = outputs_of(case, bench.device.type, seed, bench)
+        device = result_of(case, bench.device.type, seed, bench)
         if (
             device.used_device
             and not fallbacks
             and not device.on_cpu
-            and device.differing_from(cpu, bench.config.values) == []
+            and not Comparison(device, cpu, bench.config.values).differing
         ):
-            return _Attempt(values_checked=True)
+            return _Attempt()
     return None
 
 
@@ -113,19 +113,18 @@ def _cpu_failure(error: BaseException) -> Unknown:
     return Unknown(Reason.MACHINE if is_machines else Reason.FAILS_ON_CPU, error_kinds.describe(error))
 
 
-def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
+def _attempt(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt:
     attempt, device = _Attempt(), None
     with bench.catching_fallbacks() as fallbacks:
         try:
-            device = outputs_of(case, bench.device.type, seed, bench)
+            device = result_of(case, bench.device.type, seed, bench)
         except CASE_ERRORS as error:
             found = _fault_of(error, case, seed, bench)
             attempt = _Attempt(doubt=found) if isinstance(found, Unknown) else _Attempt([found])
     attempt.faults += [_fallback(case, frames, warning, seed, bench) for frames, warning in fallbacks.items()]
     if device:
-        verdict = judge_outputs(case, seed, cpu, device, bench)
+        verdict = judge_on_device(case, seed, cpu, device, bench)
         attempt.used_device, attempt.doubt = device.used_device, verdict.unknown
-        attempt.values_checked = not verdict.unknown
         if device.on_cpu and not _converts(case):
             attempt.faults.append(_left_on_cpu(device, case, seed, bench))
         if wrong := verdict.wrong:
@@ -137,26 +136,25 @@ def _attempt(case: Case, seed: int, cpu: Outputs, bench: Bench) -> _Attempt:
 
 def _converts(case: Case) -> bool:
     """Tell whether the documentation of what a case calls says that it gives something for the host."""
-    target, method = resolve(case.op), re.match(r"(?:module|[\w.]+)\.(\w+)\(", case.invocation)
-    called = getattr(target, method[1], target) if method else target
+    target = resolve(case.op)
+    called = getattr(target, case.form.method or "", target)
     summary, *paragraphs = (inspect.getdoc(called) or "").split("\n\n")
     of_the_result = (
         text for text in paragraphs if re.match(r"\s*:?(returns?|outputs?)\b", text, re.IGNORECASE)
     )
-    return bool(_FOR_THE_HOST.search(" ".join((called.__name__, summary, *of_the_result)).replace("_", " ")))
+    sentences = " ".join((called.__name__, summary, *of_the_result)).replace("_", " ").split(". ")
+    return any(_FOR_THE_HOST.search(said) and not _COMPARES.search(said) for said in sentences)
 
 
-def _left_on_cpu(device: Outputs, case: Case, seed: int, bench: Bench) -> Fault:
+def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
     name = device.on_cpu[0]
     # If nothing at all was moved, the class is to blame, and not each of its methods.
     was_left = device.keeps_cpu_tensors and not device.used_device
     frames = () if was_left else origin_of(case, seed, lambda tensor: tensor.is_cpu, bench)
     # With no tensor to follow, an op may be meant to draw or build on the CPU.
-    moves_an_input = re.search(r"^(?!module ).*\.to\(device\)", case.setup, re.MULTILINE)
-    reads_its_state = (
-        case.placement == Placement.ARGUMENTS and device.used_device and case.invocation.endswith("()")
-    )
-    has_a_lead = was_left or moves_an_input or reads_its_state or "device=" in case.invocation
+    form = case.form
+    reads_its_state = case.placement == Placement.ARGUMENTS and device.used_device and not form.arguments
+    has_a_lead = was_left or form.inputs or reads_its_state or "device" in form.arguments
     return Fault(
         kind="device-placement",
         error=f"{name} comes back on the CPU",

@@ -54,6 +54,15 @@ class Lines:
         """The first floating tensor of the greatest rank: the image, if there is one."""
         return max((each for each in self.moved if each.is_float), key=lambda m: len(m.shape), default=None)
 
+    @property
+    def side_arguments(self) -> list[Moved]:
+        """The call's tensors, without the one on which the op works."""
+        return [
+            m
+            for m in self.moved
+            if m.tensor is not None and m.name not in ("module", self.case.form.main_input)
+        ]
+
     def is_like_main(self, moved: Moved) -> bool:
         return self.main is not None and moved.is_float and moved.shape == self.main.shape
 

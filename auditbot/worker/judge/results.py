@@ -1,0 +1,278 @@
+"""Reads all that a call gives: what it returns, and what it writes to its inputs and its module."""
+
+import functools
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, replace
+from enum import Enum
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from auditbot.records.cases import Case
+from auditbot.worker.bench import CPU, Bench, Prepared
+from auditbot.worker.tensors import members, named_tensors
+
+_FEW = 64  # elements. So few integers are sizes, and so few parameters are no learnt weights.
+_MAX_PARTS, _MAX_DEPTH, _MAX_YIELDED = 50_000, 100, 1000
+_LONG_LIST = 16  # A shorter one may hold unrelated figures, each of which has its own scale.
+# What text may rightly say otherwise on another device: the device's name, and addresses.
+_WHERE_IT_IS = re.compile(r", device='[^']*'|\b(cpu|mps|cuda)(:\d+)?\b|\b0x[0-9a-f]{6,}", re.IGNORECASE)
+_FLOAT_DTYPE = re.compile(r", dtype=torch\.b?float\d+|b?float\d+")
+
+Adjust = Callable[[Prepared], None]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One value in a result. A container is a part too, and its value is its length or its keys."""
+
+    type: str  # "Tensor", "number", "tuple", or the name of another class
+    value: Tensor | str | None  # numbers as a tensor on the CPU, else text. None if it cannot be read.
+    reading: str = "{}"  # how Python gets that value from the part, such as "len({})"
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type == "Tensor" and isinstance(self.value, Tensor)
+
+    def in_float32(self) -> "Part":
+        """Return it as the plain call would give it, to compare one that was computed in another dtype."""
+        if isinstance(self.value, str):
+            return replace(self, value=_FLOAT_DTYPE.sub("", self.value))
+        if self.value is None or self.type == "number":
+            return self
+        wide = torch.complex64 if self.value.is_complex() else torch.float32
+        is_inexact = self.value.is_floating_point() or self.value.is_complex()
+        return replace(self, value=self.value.to(wide)) if is_inexact else self
+
+    def holds_the_same_as(self, other: "Part") -> bool:
+        """Tell whether the values are equal to the last bit, once the other has this one's dtype."""
+        ours, theirs = self.value, other.value
+        if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
+            return self.type == other.type and isinstance(ours, type(theirs)) and ours == theirs
+        theirs = theirs.to(ours.dtype) if ours.is_floating_point() and not theirs.is_complex() else theirs
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return False
+        return torch.equal(ours, theirs) or bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+
+
+@dataclass(frozen=True)
+class Result:
+    """Each part stands under the expression that gives it, such as `result[0].data` or `module.mean`."""
+
+    returned: dict[str, Part]
+    written: dict[str, Part]  # the inputs and the state that the call changed or added, as it left them
+    overwritten: dict[str, Part]  # what those were before
+    untouched: tuple[str, ...]  # the names of the rest
+    random_state: Tensor
+    used_device: bool
+    has_weights: bool
+    keeps_cpu_tensors: bool  # the module does
+    on_cpu: tuple[str, ...]  # the floating results, and the large others, that were there already
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the tensors that the call returned, without the empty ones."""
+        values = {name: part.value for name, part in self.returned.items() if part.is_tensor}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor) and value.numel()}
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        return all(tensor.isfinite().all() for tensor in self.tensors.values())
+
+    def drew_the_same_as(self, other: "Result") -> bool:
+        return torch.equal(self.random_state, other.random_state)
+
+    def with_parts(self, change: Callable[[Part], Part]) -> "Result":
+        returned, written, overwritten = (
+            {name: change(part) for name, part in parts.items()}
+            for parts in (self.returned, self.written, self.overwritten)
+        )
+        return replace(self, returned=returned, written=written, overwritten=overwritten)
+
+    def save(self, path: str) -> None:
+        torch.save(self, path)
+
+    @staticmethod
+    def load(path: str) -> "Result":
+        with torch.serialization.safe_globals([Result, Part]):
+            loaded: Result = torch.load(path, weights_only=True)
+        return loaded
+
+
+def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adjust | None = None) -> Result:
+    """Run a case. `adjust` may change its variables between the setup and the call."""
+    with bench.on(device_type):
+        prepared = Prepared(case, device_type, seed)
+        if adjust:
+            adjust(prepared)
+        before = _state(dict(_held_by(prepared)))
+        result = prepared.invoke()
+        values, held = dict(_Walk(consumes=True).of(result, "result")), dict(_held_by(prepared))
+        after = _state(held)
+        written = {
+            name: part
+            for name, part in after.items()
+            if (not part.holds_the_same_as(before[name]) if name in before else not is_private(name))
+        }
+        module = prepared.variables.get("module")
+        reachable = (value for value in (*values.values(), *held.values()) if isinstance(value, Tensor))
+        return Result(
+            returned={name: _part(name, value) for name, value in values.items()},
+            written=written,
+            overwritten={name: before[name] for name in written if name in before},
+            untouched=tuple(name for name in before if name in after and name not in written),
+            random_state=torch.get_rng_state(),
+            used_device=any(not tensor.is_cpu for tensor in reachable),
+            keeps_cpu_tensors=any(t.is_cpu and t.dim() for _, t in named_tensors(module, "", depth=3)),
+            has_weights=isinstance(module, nn.Module) and any(p.numel() > _FEW for p in module.parameters()),
+            on_cpu=tuple(
+                name
+                for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
+                if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
+            ),
+        )
+
+
+def reachable_tensors(prepared: Prepared, result: Any) -> dict[str, Tensor]:
+    """Return the tensors themselves, under the names that their copies have in a Result."""
+    values = itertools.chain(_Walk(consumes=True).of(result, "result"), _held_by(prepared))
+    return {name: value for name, value in values if isinstance(value, Tensor)}
+
+
+def is_private(name: str) -> bool:
+    return re.search(r"\._(?!_getattr__)", name) is not None
+
+
+def _held_by(prepared: Prepared) -> Iterator[tuple[str, Any]]:
+    walk = _Walk(consumes=False)
+    for name, value in prepared.variables.items():
+        if not name.startswith("__") and name != "device":
+            yield from walk.of(value, name)
+
+
+def _state(held: dict[str, Any]) -> dict[str, Part]:
+    """Read inputs and a module. Private attributes count only if they are tensors: the rest are caches."""
+    counted = (pair for pair in held.items() if isinstance(pair[1], Tensor) or not is_private(pair[0]))
+    parts = ((name, _part(name, value)) for name, value in counted)
+    return {name: part for name, part in parts if part.value is not None}
+
+
+class _TooMuch:
+    """Stands for what lies past the limits of a walk."""
+
+
+@dataclass(frozen=True)
+class _Raised:
+    """Stands for the items of a generator that raised."""
+
+    error: str
+
+
+class _Walk:
+    """Visits a value and all that it holds, at any depth."""
+
+    def __init__(self, *, consumes: bool) -> None:
+        self._consumes = consumes  # generators, which only a result's owner may do
+        self._entered: set[int] = set()
+        self._parts_left = _MAX_PARTS
+
+    def of(self, value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+        self._parts_left -= 1
+        if self._consumes and isinstance(value, Iterator):
+            value, name = _items_of(value), f"list({name})"
+        is_container = isinstance(value, Mapping | list | tuple | deque) and not _is_long_list(value)
+        yield name, value
+        if id(value) in self._entered or not (is_container or _is_plain_object(value)):
+            return
+        self._entered.add(id(value))
+        for step, member in members(value):
+            if depth == _MAX_DEPTH or self._parts_left <= 0:
+                yield name + step, _TooMuch()
+                break
+            yield from self.of(member, name + step, depth + 1)
+        if is_container:  # It is read wherever it stands. An object is read once, as objects form cycles.
+            self._entered.remove(id(value))
+
+
+def _items_of(iterator: Iterator[Any]) -> list[Any] | _Raised:
+    try:
+        items = list(itertools.islice(iterator, _MAX_YIELDED))
+    except Exception as error:
+        return _Raised(type(error).__name__)
+    return items if len(items) < _MAX_YIELDED else [*items, _TooMuch()]
+
+
+def _is_long_list(value: Any) -> bool:
+    is_long = isinstance(value, list | tuple) and len(value) > _LONG_LIST
+    return is_long and {type(item) for item in value} in ({float}, {int}, {bool})
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array_interface__")  # NumPy's arrays and scalars, and PIL's images
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Tell whether its attributes are all that it holds. A class that is written in C may hide more."""
+    if isinstance(value, Enum | os.PathLike | _TooMuch | _Raised) or _is_array(value):
+        return False
+    makers = [vars(cls)["__new__"] for cls in type(value).__mro__[:-1] if "__new__" in vars(cls)]
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    is_in_python = has_attributes and all(isinstance(maker, staticmethod) for maker in makers)
+    return is_in_python or isinstance(value, SimpleNamespace)
+
+
+def _part(name: str, value: Any) -> Part:
+    kind = type(value).__name__
+    if isinstance(value, Tensor):
+        return Part("Tensor", _copied(value))
+    if _is_array(value) or _is_long_list(value) or type(value) in (bool, int, float, complex):
+        is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+        reading = "bytearray({}.tobytes())" if hasattr(value, "getpixel") else "{}"
+        return Part("number" if is_number else kind, _numbers(np.array(value)), reading)
+    if isinstance(value, Mapping):
+        return Part(kind, _sorted_text(value.keys()), "set({})")
+    if isinstance(value, list | tuple | deque):
+        return Part(kind, str(len(value)), "len({})")
+    if _is_plain_object(value):
+        return Part(kind, "", "type({}).__name__")
+    return Part(kind, _text(value, is_attribute=re.search(r"\.\w+", name) is not None))
+
+
+def _copied(tensor: Tensor) -> Tensor | None:
+    if tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor):
+        return None
+    # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
+    copy = tensor.detach().to(CPU, copy=True)
+    return (copy.dequantize() if copy.is_quantized else copy.to_dense()).as_subclass(Tensor)
+
+
+def _numbers(array: np.ndarray[Any, Any]) -> Tensor | str:
+    if array.dtype.kind not in "biufc":  # Text, objects, or an integer past 64 bits.
+        return _WHERE_IT_IS.sub("", repr(array.tolist()))
+    is_unsigned = array.dtype.kind == "u" and array.dtype.itemsize > 1  # torch has few kernels for those.
+    return torch.from_numpy(array.astype(np.int64) if is_unsigned else array)
+
+
+def _sorted_text(items: Set[Any]) -> str:
+    return _WHERE_IT_IS.sub("", "{" + ", ".join(sorted(map(repr, items))) + "}")
+
+
+def _text(value: Any, *, is_attribute: bool) -> str | None:
+    if isinstance(value, torch.device | torch.Generator):
+        return ""
+    if isinstance(value, Set):
+        return _sorted_text(value)
+    # What a function does is not read. As an attribute it is only a choice, which its name tells.
+    if isinstance(value, type | ModuleType) or (callable(value) and is_attribute):
+        return str(getattr(value, "__name__", ""))
+    is_a_value = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]) and not callable(value)
+    if is_a_value or isinstance(value, Enum | torch.dtype | torch.layout | torch.memory_format | None):
+        return _WHERE_IT_IS.sub("", repr(value))
+    return None

@@ -1,0 +1,113 @@
+"""The setting backward: a case whose result is the gradients of a call."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from auditbot.protocol.messages import TrySetting
+from auditbot.records.base import Frame
+from auditbot.records.cases import Case
+from auditbot.records.measurements import NOT_FINITE, Fault
+from auditbot.records.verdicts import Reason, Unknown
+from auditbot.worker.bench import CPU, Bench, Prepared
+from auditbot.worker.judge.results import Result
+from auditbot.worker.measure.origins import origin_in_backward
+from auditbot.worker.settings.lines import Lines
+from auditbot.worker.settings.precision import cast
+from auditbot.worker.settings.rules import Observed, SettingRules, Variant, with_special_inputs
+from auditbot.worker.tensors import named_tensors
+
+# The weights are unequal, since a plain sum hides a gradient that goes to the wrong element.
+_LOSS = "def loss(t):\n    return (t.flatten() * torch.linspace(0.5, 1.5, t.numel(), device=t.device)).sum()"
+
+
+class Backward(SettingRules):
+    named_by = re.compile(r"gradient|differentiable", re.IGNORECASE)
+
+    def variants(self, lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Variant]:
+        gradients = gradients_of(lines, bench)
+        if not gradients:
+            return
+        wide = functools.partial(gradient_case, gradients=gradients)
+        for name, plain in with_special_inputs(lines, job, ["zeros", "a flat input", "an identity matrix"]):
+            yield Variant(plain=plain, write=wide, inputs=name, write_reference=wide)
+            yield Variant(
+                plain=plain,
+                write=functools.partial(wide, suffix=".half()"),
+                inputs=f"{name or 'its input'} in float16",
+                dtype=torch.float16,
+                write_reference=wide,
+                write_before=functools.partial(cast, dtype=torch.float16),
+            )
+
+    def judge(self, variant: Variant, found: Result, compare: Callable[[], Observed]) -> Observed:
+        is_half = variant.dtype != torch.float32
+        # In float32 the reference may have the NaN too. An infinite gradient may be the true one.
+        if not is_half and (name := next((n for n, t in found.tensors.items() if t.isnan().any()), None)):
+            assertion = f"assert not {name}.isnan().any()"
+            return Observed(Fault(kind="wrong-result", error=f"a gradient {NOT_FINITE}", assertion=assertion))
+        observed = compare()
+        if not observed.fault:
+            return observed
+        if not observed.fault.difference:
+            return Observed(replace(observed.fault, error=f"a gradient {NOT_FINITE}"))
+        if is_half:  # A rounded input may lie on the other side of a kink.
+            return Observed(doubt=Unknown(Reason.ROUNDING, observed.fault.error))
+        if variant.inputs:  # Special inputs lie on kinks and ties, where several gradients are right.
+            return Observed(doubt=Unknown(Reason.OPEN_CHOICE, observed.fault.error))
+        return observed
+
+    def judge_error(self, variant: Variant, text: str, *, reference_runs: bool) -> Observed | None:
+        if "does not require grad" not in text:
+            return None
+        if reference_runs and not variant.inputs:
+            return Observed(
+                Fault(kind="wrong-result", error="the result has no gradient, though it has on the CPU")
+            )
+        return Observed(doubt=Unknown(Reason.NOT_APPLICABLE, "on this input the result is a constant"))
+
+    def origin(self, case: Case, fault: Fault, bench: Bench) -> tuple[tuple[Frame, ...], str | None] | None:
+        if fault.difference:
+            return None
+        frames, is_decomposition = origin_in_backward(case, bench)
+        why = "a decomposition has no gradient where two of its values are equal"
+        return frames, why if is_decomposition and fault.assertion else None
+
+
+def gradient_case(lines: Lines, gradients: str, suffix: str = "") -> Case:
+    """Return a case that makes the call in its setup, and whose invocation is `gradients`."""
+    case = _needing_gradients(lines, suffix)
+    return replace(case, setup=f"{case.setup}\n{case.statement('output')}\n{_LOSS}", invocation=gradients)
+
+
+def _needing_gradients(lines: Lines, suffix: str) -> Case:
+    return lines.written(
+        lambda m: f"{suffix}.requires_grad_()" if m.is_float else suffix * (m.tensor is None)
+    )
+
+
+def gradients_of(lines: Lines, bench: Bench) -> str | None:
+    """Return the expression for the gradients of a call's outputs, or None if it has none."""
+    with bench.on(CPU):
+        try:
+            prepared = Prepared(_needing_gradients(lines, ""), CPU, 0)
+            given = {name: value for name, value in prepared.variables.items() if name[0] != "_"}
+            module = given.pop("module", None)
+            inputs = (pair for name, value in given.items() for pair in named_tensors(value, name, 2))
+            leaves = [name for name, tensor in inputs if tensor.requires_grad and tensor.is_leaf]
+            outputs = named_tensors(prepared.invoke(), "output", depth=8)
+        except RuntimeError as error:
+            # An op may write to its input. Any other error is the setting's to show.
+            return None if "leaf Variable" in str(error) else "output"
+        losses = [
+            f"loss({name})" for name, tensor in outputs if tensor.grad_fn and tensor.is_floating_point()
+        ]
+    if not leaves and isinstance(module, nn.Module) and any(p.requires_grad for p in module.parameters()):
+        leaves = ["*(p for p in module.parameters() if p.requires_grad)"]
+    if not losses or not leaves:
+        return None
+    return f"torch.autograd.grad({' + '.join(losses)}, [{', '.join(leaves)}], allow_unused=True)"

@@ -1,0 +1,311 @@
+"""Runs a call in one setting, and judges it against the plain call. A fault on the CPU too still counts."""
+
+import functools
+import inspect
+import re
+import traceback
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from auditbot.protocol import aten_facts, error_kinds
+from auditbot.protocol.messages import Trying, TrySetting, answer_to
+from auditbot.records.cases import OWN_INPUT, Case, Setting
+from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import NO_SIBLING, NOT_FINITE, Fault, Measurement
+from auditbot.records.verdicts import ABOUT_VALUES, PASS, Difference, Reason, Unknown
+from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
+from auditbot.worker.catalog.discovery import resolve
+from auditbot.worker.judge.numbers import (
+    NOISY_RUNS,
+    NotComparable,
+    explain,
+    half_limits,
+    scale_of,
+    with_noise,
+)
+from auditbot.worker.judge.outputs import Comparison, excused, judge_on_device, pairs_of, unsteady_parts
+from auditbot.worker.judge.results import Part, Result, result_of
+from auditbot.worker.judge.shadow import shadowed
+from auditbot.worker.measure.origins import calls_any, first_wrong_line, kind_by_arguments, origin_of
+from auditbot.worker.measure.probe import fault_of
+from auditbot.worker.settings.backward import Backward
+from auditbot.worker.settings.layout import ChannelsLast, Strided
+from auditbot.worker.settings.lines import Lines, Moved
+from auditbot.worker.settings.precision import Autocast, HalfPrecision
+from auditbot.worker.settings.rules import Observed, SettingRules, Variant
+from auditbot.worker.settings.side_arguments import SideArguments, is_promised
+
+RULES: dict[Setting, SettingRules] = {
+    Setting.FLOAT16: HalfPrecision(torch.float16),
+    Setting.BFLOAT16: HalfPrecision(torch.bfloat16),
+    Setting.AUTOCAST: Autocast(),
+    Setting.BACKWARD: Backward(),
+    Setting.STRIDED: Strided(),
+    Setting.CHANNELS_LAST: ChannelsLast(),
+    Setting.SIDE_ARGUMENTS: SideArguments(),
+}
+_ABOUT_DTYPES = re.compile(r"\b(half|b?float16|dtypes?)\b|scalar ?type|input type|HalfTensor", re.IGNORECASE)
+_LIMIT = re.compile(
+    r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|raises?|limited)\b"
+)
+
+
+def try_setting(job: TrySetting, bench: Bench) -> Measurement:
+    rules = RULES[job.case.setting]
+    faults: dict[object, Fault] = {}
+    by_input: dict[str, Reason | None] = {}
+    doubt: Unknown | None = Unknown(Reason.NOT_APPLICABLE)
+    for variant in rules.variants(Lines.of(job.case), job, bench):
+        observed = _VariantTrial(rules, variant, bench).run(watch_kernels=job.watch_kernels)
+        # A special input that cannot be judged takes nothing from the call's own. `by_input` keeps it.
+        if not by_input or (observed.doubt and observed.doubt.code == Reason.MACHINE):
+            doubt = observed.doubt
+        by_input[variant.inputs or OWN_INPUT] = _why_not_passed(observed)
+        if fault := observed.fault:
+            faults.setdefault((fault.kind, fault.culprit and fault.culprit.function, fault.minor), fault)
+            if fault.ended_the_call or not bench.device.is_healthy():
+                break  # Other inputs would meet the same error.
+    measured = replace(answer_to(job), on_device=not doubt or doubt.code in ABOUT_VALUES, by_input=by_input)
+    return measured.with_faults(list(faults.values()), doubt)
+
+
+def _why_not_passed(observed: Observed) -> Reason | None:
+    fault = observed.fault
+    if fault and fault.minor in (None, NO_SIBLING):
+        return Reason.NOT_JUDGED if fault.assertion or fault.difference else Reason.HIDDEN
+    return observed.doubt.code if observed.doubt else None
+
+
+@functools.lru_cache(maxsize=32)
+def _result_on_cpu(case: Case, seed: int, bench: Bench) -> Result | str:
+    """Return the result, or the error. All settings of a call share those of its plain cases."""
+    try:
+        return result_of(case, CPU, seed, bench)
+    except CASE_ERRORS as error:
+        return error_kinds.describe(error)
+
+
+def _unknown(code: Reason, detail: str = "") -> Observed:
+    return Observed(doubt=Unknown(code, detail))
+
+
+class _VariantTrial:
+    def __init__(self, rules: SettingRules, variant: Variant, bench: Bench) -> None:
+        self._rules, self._variant, self._bench = rules, variant, bench
+        self._case, self._reference = variant.write(variant.plain), variant.write_reference(variant.plain)
+        self._is_half = variant.dtype != torch.float32
+        self._changes_dtypes = self._is_half or variant.side_argument is not None
+        self._limits = half_limits(variant.dtype) if self._is_half else bench.config.values
+
+    def run(self, *, watch_kernels: bool) -> Observed:
+        plain_case = self._variant.plain.written()
+        if self._case == plain_case:
+            return _unknown(Reason.NOT_APPLICABLE)
+        plain = self._on_cpu(plain_case)  # First, since an invalid input can upset a GPU.
+        if isinstance(plain, str):
+            return _unknown(Reason.FAILS_ON_CPU, plain)
+        if not plain.is_finite:
+            return _unknown(Reason.FAILS_ON_CPU, "the plain call is not finite")
+        self._bench.announce(Trying(self._case, self._unpromised()))
+        if watch_kernels:
+            shadowed(self._case, 0, self._bench)
+        device_type = self._bench.device.type
+        observed = self._observe(device_type)
+        if not (found := observed.fault):
+            return observed
+        if self._case.random and KINDS[found.kind].may_be_chance and not self._shows_with_every_seed(found):
+            return _unknown(Reason.NOT_JUDGED, f"only some seeds show it: {found.error}")
+        on_cpu = self._observe(CPU).fault
+        is_shared = on_cpu is not None and (on_cpu.kind, on_cpu.culprit) == (found.kind, found.culprit)
+        if not self._works_before(CPU if is_shared else device_type, exactly=bool(found.difference)):
+            return _unknown(Reason.OTHER, "it goes wrong without this setting too")
+        fault = replace(found, on_cpu_too=is_shared, case=self._case, inputs=self._variant.inputs)
+        fault = self._located(fault)
+        return Observed(replace(fault, minor=fault.minor or self._why_minor(fault)), observed.doubt)
+
+    def _on_cpu(self, case: Case, seed: int = 0) -> Result | str:
+        return _result_on_cpu(replace(case, setting=Setting.PLAIN), seed, self._bench)
+
+    def _shows_with_every_seed(self, fault: Fault) -> bool:
+        seeds = range(1, self._bench.config.sweep.seeds)
+        others = (self._observe(self._bench.device.type, seed).fault for seed in seeds)
+        return all(other and other.kind == fault.kind for other in others)
+
+    def _works_before(self, device_type: str, *, exactly: bool) -> bool:
+        """Tell whether the device is right without this setting. If not, that is the cause to report."""
+        before = self._variant.write_before(self._variant.plain)
+        try:
+            found = result_of(before, device_type, 0, self._bench)
+        except CASE_ERRORS:
+            return False
+        if before == self._variant.plain.written() and isinstance(plain := self._on_cpu(before), Result):
+            verdict = judge_on_device(before, 0, plain, found, self._bench)
+            return (verdict == PASS if exactly else not verdict.wrong) and found.is_finite
+        if exactly and self._variant.side_argument:
+            return self._compare(found, 0) == Observed()
+        return found.is_finite
+
+    def _observe(self, device_type: str, seed: int = 0) -> Observed:
+        try:
+            found = result_of(self._case, device_type, seed, self._bench)
+        except CASE_ERRORS as error:
+            return self._after_error(error, device_type, seed)
+        observed = self._rules.judge(self._variant, found, lambda: self._compare(found, seed))
+        if observed.fault and self._case.random_weights:  # Untrained layers may overflow.
+            return _unknown(Reason.NOT_JUDGED, f"its weights are random, and {observed.fault.error}")
+        return observed
+
+    def _compare(self, found: Result, seed: int) -> Observed:
+        expected = self._on_cpu(self._reference, seed)
+        if isinstance(expected, str) or (self._is_half and not expected.is_finite):
+            return _unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
+        if fault := self._not_finite(found, expected):
+            return Observed(fault)
+        # Half precision draws other numbers from the same state.
+        is_random = not found.drew_the_same_as(expected) or (self._is_half and self._case.random)
+        comparison = Comparison(
+            self._comparable(found),
+            self._comparable(expected),
+            self._limits,
+            doubt=Unknown(Reason.RANDOM_VALUES) if is_random or self._case.random_weights else None,
+            unsteady=functools.cache(lambda: unsteady_parts(expected, self._reference, seed, self._bench)),
+            other_runs=functools.cache(lambda: self._with_noise(expected, seed)),
+            excuse=self._excuse,
+        )
+        verdict = excused(comparison.verdict(), self._case)
+        return Observed(self._far_off(verdict.wrong)) if verdict.wrong else Observed(doubt=verdict.unknown)
+
+    def _comparable(self, result: Result) -> Result:
+        return result.with_parts(Part.in_float32) if self._changes_dtypes else result
+
+    def _not_finite(self, found: Result, expected: Result) -> Fault | None:
+        """Find a part with NaN or inf whose right values would fit its dtype."""
+        for name, (ours, theirs) in pairs_of(found, expected).items():
+            value, right = ours.value, theirs.value
+            if not isinstance(value, Tensor) or not isinstance(right, Tensor) or value.isfinite().all():
+                continue
+            dtype = value.dtype if ours.is_tensor else self._variant.dtype
+            if right.isfinite().all() and scale_of(right) < torch.finfo(dtype).max / 2:
+                tensor = name if ours.is_tensor else f"torch.tensor({name})"
+                assertion = f"assert {tensor}.isfinite().all()"
+                return Fault(kind="wrong-result", error=f"{name} {NOT_FINITE}", assertion=assertion)
+        return None
+
+    def _with_noise(self, expected: Result, seed: int) -> list[Result]:
+        """Return the reference, and runs of it whose inputs and weights moved as rounding moves them."""
+        generator, size = torch.Generator().manual_seed(0), self._limits.input_noise
+
+        def noisy_input(moved: Moved, run: int) -> str | None:
+            draw = f"torch.randn({moved.shape}, generator=torch.Generator().manual_seed({run}))"
+            return f"({moved.source}) * (1 + {size} * {draw})" if moved.is_float else None
+
+        def noisy_weights(prepared: Prepared) -> None:
+            module = prepared.variables.get("module")
+            for weight in module.parameters() if isinstance(module, nn.Module) and self._is_half else ():
+                weight.data = with_noise(weight.data, self._limits, generator)
+
+        lines = (
+            self._variant.plain.with_values(functools.partial(noisy_input, run=n)) for n in range(NOISY_RUNS)
+        )
+        try:
+            cases = map(self._variant.write_reference, lines)
+            runs = [expected, *(result_of(case, CPU, seed, self._bench, noisy_weights) for case in cases)]
+        except CASE_ERRORS:
+            raise NotComparable("the call fails with noise on its inputs") from None
+        return list(map(self._comparable, runs))
+
+    def _excuse(self, name: str, found: Part, expected: Part) -> Unknown | None:
+        """Return what may explain a part that differs, beyond what noise on the inputs shows."""
+        value, right, dtype = found.value, expected.value, torch.finfo(self._variant.dtype)
+        are_numbers = isinstance(value, Tensor) and isinstance(right, Tensor)
+        if self._is_half and isinstance(right, Tensor) and right.is_floating_point():
+            if scale_of(right) >= dtype.max / 2:
+                return Unknown(Reason.NOT_JUDGED, f"{name} is too large for {dtype.dtype}")
+            if scale_of(right) < dtype.eps:  # Beside inputs of about 1, so small a result is all rounding.
+                return Unknown(Reason.ROUNDING, f"{name} is too small for {dtype.dtype}")
+        is_reshaped = not are_numbers or getattr(value, "shape", None) != getattr(right, "shape", None)
+        if (
+            self._is_half
+            and is_reshaped
+            and calls_any(self._reference, aten_facts.SELECT_BY_VALUE, self._bench)
+        ):
+            return Unknown(Reason.ROUNDING, f"a threshold may decide what {name} holds")
+        # Half precision makes new ties. Given the same values, torch picks the first of several extremes.
+        choices = aten_facts.LEAVE_A_CHOICE - (set() if self._is_half else aten_facts.PICK_THE_FIRST)
+        return Unknown(Reason.OPEN_CHOICE, name) if calls_any(self._reference, choices, self._bench) else None
+
+    def _far_off(self, wrong: Difference) -> Fault:
+        error = explain(wrong, beside="rounding the inputs moves it by")
+        if self._reference == self._case:  # Its reproducer compares the device with the CPU.
+            return Fault(kind="wrong-result", error=error, difference=wrong)
+        options = ["check_dtype=False"] if self._changes_dtypes else []
+        assertion = wrong.assertion(wrong.output, wrong.in_the_reference or "expected", *options)
+        return Fault(
+            kind="wrong-result", error=error, difference=wrong, reference=self._reference, assertion=assertion
+        )
+
+    def _after_error(self, error: BaseException, device_type: str, seed: int) -> Observed:
+        if isinstance(error, Refused):
+            return Observed(doubt=error.why)
+        text, reference_runs = error_kinds.describe(error), isinstance(self._on_cpu(self._reference), Result)
+        if observed := self._rules.judge_error(self._variant, text, reference_runs=reference_runs):
+            return observed
+        kind = error_kinds.classify_error(error)
+        is_about_dtypes = self._is_half and _ABOUT_DTYPES.search(text) and not error_kinds.named_kernel(text)
+        if is_about_dtypes and kind in ("crash", "missing-op"):
+            kind = "unsupported-dtype"
+        if kind == "crash" and device_type != CPU and self._bench.device.is_healthy():
+            kind = kind_by_arguments(self._case, seed, self._bench) or kind
+        fault = fault_of(error, kind, self._case, self._bench)
+        if isinstance(fault, Unknown):
+            return Observed(doubt=fault)
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        is_own_check = self._bench.source.file_of(last.filename) and re.match("raise|assert", last.line or "")
+        if is_own_check and not self._variant.side_argument:
+            return Observed(replace(fault, minor="the library refuses it with a check of its own"))
+        if re.search(r"derivative for .* is not implemented", text):
+            return Observed(replace(fault, minor="torch has no derivative for that step"))
+        return Observed(fault)
+
+    def _located(self, fault: Fault) -> Fault:
+        """Blame the line that first goes wrong."""
+        case, bench, frames = self._case, self._bench, fault.frames
+        if self._variant.side_argument:  # The op that takes the argument answers for it.
+            return replace(fault, culprit=next(filter(bench.source.can_be_blamed, frames), fault.culprit))
+        may_be_torchs = KINDS[fault.kind].may_be_a_kernels and not (fault.on_cpu_too or fault.minor)
+        can_shadow = may_be_torchs and bench.device.is_healthy()
+        if can_shadow and (kernel := shadowed(case, 0, bench).kernel_showing(fault.kind)):
+            fault = replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True)
+        if frames or fault.minor:
+            return fault
+        if origin := self._rules.origin(case, fault, bench):
+            frames, fault = origin[0], replace(fault, minor=origin[1])
+        elif fault.difference:
+            on = CPU if self._reference == case else bench.device.type
+            frames = first_wrong_line(case, self._reference, on, 0, 0.05 if self._is_half else 0.01, bench)
+        elif fault.assertion:
+            frames = origin_of(case, 0, lambda t: t.is_floating_point() and not t.isfinite().all(), bench)
+        return replace(fault, frames=frames, culprit=bench.source.innermost_culprit(frames))
+
+    def _unpromised(self) -> str | None:
+        """Return why a side argument is no fault of the op's, unless its documentation accepts it."""
+        argument = self._variant.side_argument
+        return NO_SIBLING if argument and not is_promised(self._case, argument) else None
+
+    def _why_minor(self, fault: Fault) -> str | None:
+        if self._variant.side_argument:
+            return self._unpromised()
+        texts = [
+            inspect.getdoc(resolve(self._case.op)) or "",
+            *map(self._bench.source.docstring_at, fault.frames),
+        ]
+        sentences = (sentence for text in texts for sentence in re.split(r"(?<=\.)\s", text))
+        named_by = self._rules.named_by
+        on_the_setting = [said for said in sentences if named_by and named_by.search(said)]
+        # A value that differs on every device may be meant to, so for that any word about the setting counts.
+        may_be_meant = fault.difference and (self._is_half or fault.on_cpu_too)
+        if any(may_be_meant or _LIMIT.search(said) for said in on_the_setting):
+            return "its documentation states such a limit"
+        return None
