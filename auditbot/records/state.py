@@ -1,6 +1,7 @@
 """What the bot remembers. It is stored in issues, so every later release must read it.
 
-Add fields with defaults. Never rename or remove one, or change what it means.
+Add fields with defaults, and never rename one or change what it means. Earlier releases also stored
+`gone` in issues and `forgot` in trackers, which are ignored; do not use those keys again.
 """
 
 from datetime import datetime
@@ -15,6 +16,7 @@ from auditbot.records.runs import LaunchCost, OpTotals, SettingsTable
 
 # Smaller comes first: a tier, then minus the size of the problem.
 Rank = tuple[int, float]
+# "listed" is a finding that a tick cannot file: it is minor, is torch's, or is ruled out by the config.
 RowStatus = Literal["held", "linked", "listed", "withdrawn"]
 FiledStatus = Literal["open", "fixed", "closed", "withdrawn", "unreadable", "gone"]
 
@@ -66,7 +68,7 @@ class Gist(Record, kw_only=True, omit_defaults=True):
     remedy: str = ""  # the summary of a verified fix
     gain: float = 0  # how many times as fast that fix is...
     gain_on: str = ""  # ...on this device type
-    minor: str = ""  # why an error gets no issue
+    minor: str = ""  # why an error is minor
 
 
 class IssueState(Record, kw_only=True, omit_defaults=True):
@@ -74,6 +76,7 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
     members: tuple[str, ...] = ()  # for an issue of several findings, the ids of all that it has had
     kind: Kind
+    culprit: str = ""  # empty in what the first two releases stored
     family: str = ""  # that of its finding; no finding of another family adopts the issue
     error: str  # without its numbers
     title: str  # the bot's own; the issue's title belongs to people
@@ -89,8 +92,6 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
     returns: int = 0  # how often it came back after the bot had closed it
     keep_open: bool = False  # a person reopened it
     told: bool = False  # the bot has commented that it still fails, after a person closed it as fixed
-    # A copy of the tracker's rows for deleted and transferred issues, in case the tracker is lost too.
-    gone: tuple["FiledRow", ...] = ()
 
     @property
     def subjects(self) -> set[str]:
@@ -184,4 +185,3 @@ class TrackerState(Record, kw_only=True, omit_defaults=True):
     problems: tuple[str, ...] = ()  # issues that the bot had to leave alone
     scores: dict[Kind, Score] = {}
     since: datetime | None = None  # its first sweep; it knows nothing of the lanes before that
-    forgot: datetime | None = None  # when it replaced a lost tracker, while an issue had vanished too

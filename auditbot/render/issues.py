@@ -22,9 +22,7 @@ from auditbot.runs import folder
 from auditbot.runs.audit import Audit
 from auditbot.runs.order import busiest, is_minor, slowest, time_estimated, time_lost
 from auditbot.triage import markers
-from auditbot.triage.causes import cause_of
-from auditbot.triage.gist import place_of
-from auditbot.triage.history import after_sighting, first_state, passes_needed
+from auditbot.triage.history import after_sighting, bisection_of, first_state, passes_needed, place_of
 
 MAX_BODY = 65_536
 # What is left is for people's own text, and for the CRLF that an edit in a browser adds.
@@ -56,7 +54,7 @@ class Renderer:
             **self._shared(brief),
             finding=finding,
             evidence=finding.evidence,
-            cause=cause_of(finding),
+            cause=bisection_of(finding),
             fault=finding.evidence.fault if finding.evidence else None,
             environment=run.environment if run else None,
             launch_cost=run.launch_cost if run else None,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from auditbot.records.cases import CallId, Placement, Setting, Shape
-from auditbot.records.causes import Cause, name_now, verdict_on
+from auditbot.records.causes import Cause, name_now, namesakes, verdict_on
 from auditbot.records.findings import Sighting
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
@@ -34,10 +34,10 @@ class Coverage:
                 self._by_op[measurement.op].append(measurement)
 
     def is_removed(self, op: str) -> bool:
-        can_tell = (
-            bool(self._public) and op != self._library and not op.startswith((KERNEL_SUBJECT, *self._unseen))
-        )
-        return can_tell and self._name_now(op) not in self._public
+        if not self._public or op == self._library or op.startswith((KERNEL_SUBJECT, *self._unseen)):
+            return False
+        # With several namesakes it is not known where an op went, which is no proof that it is gone.
+        return op not in self._public and not namesakes(op, self._public)
 
     def left_out(self, op: str) -> bool:
         return op != self._library and not self.is_removed(op) and not self._by_op[self._name_now(op)]

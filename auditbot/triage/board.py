@@ -1,11 +1,7 @@
 """What the planner reads: the issues that exist, sorted into the bot's own and everyone else's.
 
-The tracker remembers a deleted or transferred issue, and each later write to another issue keeps a
-copy. Such an issue can still be filed again in three cases:
-
-- It vanished before any run had written it into the tracker.
-- The tracker was deleted before another issue had a copy, and no lane's next sweep showed the finding.
-- All of the bot's issues were deleted, and people have opened others since.
+The tracker remembers a deleted or transferred issue, so that it is not filed again. If the tracker is
+lost too, the run that notices holds every finding that has no issue, and tells a person.
 
 While the tracker is unreadable, ticks have no effect, no lane stops counting, and findings that rest on
 timing keep waiting.
@@ -13,15 +9,23 @@ timing keep waiting.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, get_args
 
 from auditbot.config.schema import FilingConfig
+from auditbot.records.causes import name_now, namesakes
 from auditbot.records.findings import Finding
-from auditbot.records.issues import Change, Decision, Issue, Match, TrackerName
-from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Rank, Row, TrackerState
+from auditbot.records.issues import Issue, Match, TrackerName
+from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
 from auditbot.triage.matching import Matcher
+
+TRACKER_NAMES: tuple[TrackerName, ...] = get_args(TrackerName)
+_LOST_AN_ISSUE = (
+    "An issue was deleted or moved, and no tracker says what it was about, so this run's new findings "
+    "are held. Tick those that you want, and close issues rather than deleting them."
+)
 
 
 @dataclass
@@ -57,9 +61,6 @@ def match_findings(findings: Sequence[Finding], matcher: Matcher, known: Known) 
     return matches
 
 
-TRACKER_NAMES: tuple[TrackerName, ...] = get_args(TrackerName)
-
-
 def is_listed(login: str | None, logins: Iterable[str]) -> bool:
     return (login or "").lower() in map(str.lower, logins)
 
@@ -85,6 +86,13 @@ class Tracker:
     def is_closed(self) -> bool:
         return self.issue is not None and self.issue.state == "closed"
 
+    def row(self, finding_id: str) -> Row | None:
+        return next((row for row in self.state.rows if row.id == finding_id), None)
+
+    def asks_to_file(self, finding_id: str) -> bool:
+        """Tell whether a person has ticked the box of a held finding."""
+        return markers.box_marker(finding_id, files=True) in self.ticks
+
 
 @dataclass
 class Board:
@@ -102,36 +110,27 @@ class Board:
         rows = self.tracker("tracker").state.filed
         return next((row for row in rows if row.number == filed.issue.number), None)
 
-    @property
-    def remembered(self) -> Sequence[FiledRow]:
-        """Return the tracker's rows for issues, or without a tracker the copies that the issues keep."""
-        tracker = self.tracker("tracker")
-        if tracker.issue and tracker.readable:
-            return tracker.state.filed
-        return list({row.id: row for filed in self.filed for row in filed.state.gone}.values())
+    def was_seen_fixed(self, filed: Filed) -> bool:
+        """Tell whether a sweep has passed since the issue was closed."""
+        row = self.row_of(filed)
+        return row is not None and row.is_fixed and bool(row.last_good)
+
+    def unreadable_issue(self, finding_id: str) -> Issue | None:
+        return self.unreadable.get(markers.finding_key(finding_id))
+
+    @cached_property
+    def deleted(self) -> list[FiledRow]:
+        """The tracker's rows for the issues that were deleted or transferred."""
+        numbers = {issue.number for issue in (*(f.issue for f in self.filed), *self.unreadable.values())}
+        return [row for row in self.tracker("tracker").state.filed if row.number not in numbers]
 
     @property
-    def gone(self) -> list[FiledRow]:
-        """Return the rows of the issues that were deleted or transferred."""
-        issues = [*(filed.issue for filed in self.filed), *self.unreadable.values()]
-        numbers = {issue.number for issue in issues}
-        return [row for row in self.remembered if row.number not in numbers]
-
-    @property
-    def has_forgotten(self) -> bool:
+    def has_lost_an_issue(self) -> bool:
         """Tell whether an issue has vanished while there is no tracker to say what it was about."""
         tracker = self.tracker("tracker")
         if tracker.issue is None:
             return self.known.vanished >= 2  # The tracker itself is one of them.
         return not tracker.readable and self.known.vanished >= 1
-
-    def has_forgotten_for(self, audit: Audit) -> bool:
-        """Tell whether this sweep may show the finding of an issue whose record is lost.
-
-        It may show only on one torch, such as a nightly, so this holds for each lane's next sweep.
-        """
-        state = self.tracker("tracker").state
-        return self.has_forgotten or bool(state.forgot and audit.lane and audit.lane not in state.lanes)
 
 
 def read_board(
@@ -163,6 +162,8 @@ def read_board(
         board.others.append(issue)
         if markers.has_marker(issue.body):
             board.problems.append(f"Left alone: issue {issue.number} {markers.DAMAGED}.")
+    if board.has_lost_an_issue:
+        board.problems.append(_LOST_AN_ISSUE)
     board.problems.sort()
     return board
 
@@ -199,6 +200,8 @@ def _status(issue: Issue, state: IssueState, logins: Sequence[str]) -> FiledStat
 
 @dataclass(frozen=True)
 class Situation:
+    """All that a plan follows from."""
+
     audit: Audit
     board: Board
     matches: Mapping[str, Match]  # by finding id, against people's issues
@@ -207,12 +210,24 @@ class Situation:
 
     @property
     def swept(self) -> Mapping[str, LaneSummary]:
+        """The newest sweep of each lane that was applied before this one."""
         return self.board.tracker("tracker").state.lanes
 
+    @cached_property
+    def findings(self) -> dict[str, Finding]:
+        return {finding.id: finding for finding in self.audit.findings}
 
-@dataclass(frozen=True)
-class PlanStep:
-    decision: Decision
-    rank: Rank
-    change: Change | None = None
-    row: Row | None = None  # its line in a tracker, for as long as it has no issue or waits for a tick
+    def wants_issue(self, finding: Finding) -> bool:
+        return finding.merits_issue and not self.audit.why_unwanted(finding, self.filing)
+
+    def names_now(self, ops: Iterable[str]) -> set[str]:
+        """Return ops that an issue stored, together with their present names."""
+        return {name for op in ops for name in (op, name_now(op, self._public_ops)) if name}
+
+    @cached_property
+    def _public_ops(self) -> dict[str, list[str]]:
+        """Each op's aliases. A findings file lists no other ops, so there only an alias shows a move."""
+        found = {op: namesakes(op, f.aliases) for f in self.audit.findings for op in f.subjects}
+        stored = {op for filed in self.board.filed for op in filed.state.subjects}
+        others = self.audit.run.public_ops if self.audit.run else stored.difference(*found.values())
+        return {op: found.get(op, []) for op in (*others, *found)}

@@ -1,21 +1,27 @@
-"""How a sweep changes what is remembered about a finding: its sightings, passes and evidence."""
+"""What an issue or a tracker's row remembers of a finding: its sightings, passes and evidence."""
+
+import re
 
 from msgspec.structs import replace
 
 from auditbot.config.schema import FilingConfig
-from auditbot.records.base import digest, error_gist
-from auditbot.records.findings import Finding, member_ids
+from auditbot.records.base import Frame, digest, error_gist
+from auditbot.records.findings import Bisected, Finding, member_ids
 from auditbot.records.kinds import Kind
-from auditbot.records.state import History, IssueState, LaneHistory, Shown
+from auditbot.records.state import Gist, History, IssueState, LaneHistory, Shown
 from auditbot.records.verdicts import PASS
 from auditbot.runs.audit import Audit
 from auditbot.runs.order import days_between, figures_of, is_older, is_superseded, library_age, moment, rank
 from auditbot.triage.board import Situation
-from auditbot.triage.causes import cause_of
-from auditbot.triage.gist import gist_of
 
 # A finding that shows in one sweep of four passes three in a row 42% of the time, and twelve 3%.
 _FLAKY_FACTOR = 4
+_MAX_GIST, _MAX_SUBJECT = 160, 120  # characters
+
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_TORCH = re.compile(r"\d[\w.+]{0,60}", re.ASCII)
+# Handles, addresses, and the author's name that GitHub puts in the subject of a merge.
+_PERSON = re.compile(r"\S*@\S*|(?<=\d) from [\w-]+/\S+")
 
 
 def passes_needed(state: IssueState, filing: FilingConfig) -> int:
@@ -83,12 +89,13 @@ def counting_lanes(history: History, now: Situation) -> History:
     return {name: lane for name, lane in history.items() if counts(name)}
 
 
-def has_passed(history: History, now: Situation, needed: int) -> bool:
-    stamp, days, lane = now.audit.stamp, now.filing.lane_days, history.get(now.audit.lane or "")
-    if lane is None or is_superseded(stamp, lane.latest, days):
+def has_passed(history: History, kind: Kind, now: Situation, needed: int) -> bool:
+    """Tell whether it passes in this sweep, and has passed often enough in every lane that counts."""
+    if not is_pass(history, kind, now):
         return False
-    # Only the newer torch may have the fault, so its word stands for as long as a lane's does.
-    if is_older(stamp, lane.seen) and days_between(lane.seen, stamp) < days:
+    # It may fail only with the newer torch that showed it, so passes with an older one must wait.
+    stamp, seen = now.audit.stamp, history[now.audit.lane or ""].seen
+    if is_older(stamp, seen) and days_between(seen, stamp) < now.filing.lane_days:
         return False
     return all(len(lane.passes) >= needed for lane in counting_lanes(history, now).values())
 
@@ -157,6 +164,7 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
         id=finding.id,
         members=member_ids(finding),
         kind=finding.kind,
+        culprit=finding.culprit or "",
         family=finding.family,
         error=error_gist(finding.error),
         title=title,
@@ -164,6 +172,61 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
         rank=rank(finding),
         history=history,
         shown=shown(finding, audit),
-        cause=cause_of(finding),
+        cause=bisection_of(finding),
         filed_by=audit.stamp.id,
+    )
+
+
+def gist_of(finding: Finding) -> Gist:
+    evidence = finding.evidence
+    fix = next(iter(evidence.fixes), None) if evidence else None
+    gain = next(iter(fix.gains), None) if fix else None
+    minor = evidence.fault.minor if evidence and evidence.fault else None
+    return Gist(
+        place=place_of(finding)[:_MAX_GIST],
+        family=finding.family,
+        in_torch=finding.owner == "torch",
+        remedy=fix.rewrite.summary[:_MAX_GIST] if fix else "",
+        gain=round(gain.factor, 1) if gain else 0,
+        gain_on=gain.device_type if gain else "",
+        minor=(minor or "")[:_MAX_GIST],
+    )
+
+
+def place_of(finding: Finding) -> str:
+    """Return the file, with the line where one is known."""
+    frame = _frame(finding)
+    return f"{frame.file}:{frame.line}" if frame else (finding.location or "").partition(":")[0]
+
+
+def _frame(finding: Finding) -> Frame | None:
+    if not (evidence := finding.evidence):
+        return None
+    if evidence.fault:
+        return evidence.fault.culprit
+    if cause := evidence.kernel or evidence.waste or evidence.upload or evidence.suspect:
+        return cause.frame
+    lines = (line.frame for at in figures_of(finding)[::-1] if at.counts for line in at.counts.lines)
+    return next((frame for frame in lines if frame.function == finding.culprit), None)
+
+
+def best_bisection(known: Bisected | None, finding: Finding) -> Bisected | None:
+    """Keep a bisection's result, which later sweeps lack. An exact answer replaces a range."""
+    found = bisection_of(finding)
+    return found if found and (known is None or (found.exact and not known.exact)) else known
+
+
+def bisection_of(finding: Finding) -> Bisected | None:
+    """Return a finding's bisection without anyone's name. It comes from an artifact, so it is checked."""
+    if (cause := finding.cause) is None:
+        return None
+    name = _COMMIT if cause.over == "commits" else _TORCH
+    if not (name.fullmatch(cause.last_good) and name.fullmatch(cause.first_bad)):
+        return None
+    in_torch = cause.torch_commits
+    return replace(
+        cause,
+        op=cause.op[:_MAX_SUBJECT],
+        subject=" ".join(_PERSON.sub("", cause.subject[: 4 * _MAX_SUBJECT]).split())[:_MAX_SUBJECT],
+        torch_commits=in_torch if in_torch and all(map(_COMMIT.fullmatch, in_torch)) else None,
     )

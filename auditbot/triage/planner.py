@@ -8,16 +8,13 @@ from auditbot.records.findings import member_ids
 from auditbot.records.issues import Decision, Plan, TrackerChange
 from auditbot.runs.audit import broken_runner
 from auditbot.runs.order import is_superseded, rank
-from auditbot.triage import markers
-from auditbot.triage.board import TRACKER_NAMES, PlanStep, Situation
-from auditbot.triage.filed import when_absent, when_seen
-from auditbot.triage.grouping import with_groups
+from auditbot.triage.board import TRACKER_NAMES, Situation
 from auditbot.triage.history import is_abandoned
-from auditbot.triage.ownership import claim_issues
-from auditbot.triage.tracking import tracker_state
-from auditbot.triage.unfiled import when_unfiled
+from auditbot.triage.identity import claim_issues, with_groups
+from auditbot.triage.lifecycle import PlanStep, when_absent, when_seen, when_unfiled
+from auditbot.triage.trackers import tracker_state
 
-_MAX_COPIED_ROWS = 100
+_TOO_MANY_WRITES = "over the limit of writes a run, so it waits"
 
 
 def plan(now: Situation) -> Plan:
@@ -30,18 +27,10 @@ def plan(now: Situation) -> Plan:
     sent = [] if halted else _trackers_to_send(steps, now)
     steps = _within_write_cap(_within_issue_caps(steps, now), now.filing.max_writes - len(sent))
     to_file = tuple(step.row for step in steps if step.row and step.change and not step.change.issue)
-    # The copy goes along with writes that are sent anyway.
-    gone = tuple(row.trace for row in now.board.gone[:_MAX_COPIED_ROWS])
-    changes = (step.change for step in steps if step.change)
     return Plan(
         decisions=tuple(_decisions(steps, now)),
-        findings=tuple(
-            finding
-            for finding in now.audit.findings
-            if finding.owner == "torch"
-            or (finding.merits_issue and not now.audit.why_unwanted(finding, now.filing))
-        ),
-        changes=tuple(replace(change, state=replace(change.state, gone=gone)) for change in changes),
+        findings=tuple(f for f in now.audit.findings if f.owner == "torch" or now.wants_issue(f)),
+        changes=tuple(step.change for step in steps if step.change),
         trackers=tuple(
             TrackerChange(
                 name,
@@ -88,10 +77,10 @@ def _halt(now: Situation) -> str | None:
 
 
 def _steps(now: Situation) -> Iterator[PlanStep]:
-    claims = claim_issues(now.audit, now.board)
+    claims = claim_issues(now)
     for claim in claims:
         finding = claim.finding
-        if issue := now.board.unreadable.get(markers.finding_key(finding.id)):
+        if issue := now.board.unreadable_issue(finding.id):
             reason = "the marker of its issue cannot be read, so it is left alone"
             yield PlanStep(Decision(finding.id, "own", (issue.reference,), "none", reason), rank(finding))
         elif claim.filed:
@@ -109,7 +98,7 @@ def _trackers_to_send(steps: list[PlanStep], now: Situation) -> list[str]:
     torch = now.board.tracker("torch-tracker")
     if torch.readable and not torch.is_closed:
         state = tracker_state("torch-tracker", steps, now)
-        # With rows it always has its write, so that what the searches find changes no other write.
+        # A write is set aside for it before the searches, so that their results displace no other write.
         if state.rows or (torch.issue and state != torch.state):
             names.append("torch-tracker")
     return names[: now.filing.max_writes]
@@ -150,9 +139,7 @@ def _within_write_cap(steps: list[PlanStep], writes_left: int) -> list[PlanStep]
     kept = []
     for step in steps:
         writes_left -= step.change.writes if step.change else 0
-        kept.append(
-            step if writes_left >= 0 else _put_off(step, "over the limit of writes a run, so it waits")
-        )
+        kept.append(step if writes_left >= 0 else _put_off(step, _TOO_MANY_WRITES))
     return kept
 
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.records.explanations import Stray
-from auditbot.triage.siblings import sets_of_siblings
+from auditbot.triage.identity import sets_of_siblings
 from tests.support.github.sweeps import bug
 
 

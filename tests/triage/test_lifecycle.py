@@ -53,7 +53,7 @@ def test_a_finding_that_was_held_beside_an_issue_does_not_adopt_it(story):
     "findings",
     [
         [bug("RandomShear", culprit="other", error="ValueError: devices differ")],
-        [bug("RandomShear", culprit="other", kind="crash")],
+        [bug("RandomShear", culprit="other", kind="unsupported-dtype")],
         [bug("RandomSnow", culprit="other")],
         [bug("RandomShear", culprit="other"), SHEAR],
     ],

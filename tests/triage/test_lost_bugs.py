@@ -122,25 +122,10 @@ def test_a_lost_tracker_holds_only_what_was_there_when_it_was_missed(story):
     story.world.add("A question")
     story.issues[0].gone = story.tracker.gone = "deleted"
     assert sorted(story.sweep(SHEAR, SNOW)) == ["hold", "none"]
+    (warning,) = story.result.warnings
+    assert "deleted or moved" in warning
+    assert warning in story.section("Health")
     assert sorted(story.sweep(SHEAR, SNOW, looping("Rain"))) == ["create", "hold", "none"]
-
-
-@pytest.mark.parametrize(("weeks", "action"), [(1, "hold"), (10, "create")])
-def test_a_lost_tracker_holds_what_another_lane_shows_next_unless_that_is_much_later(story, weeks, action):
-    story.sweep(SHEAR, SNOW, torch="2.15.0.dev20260913")
-    story.world.add("A question")
-    next(issue for issue in story.issues if "Shear" in issue.title).gone = story.tracker.gone = "deleted"
-    story.sweeps(weeks, SNOW, passing=[SHEAR])
-    assert action in story.sweep(SHEAR, SNOW, torch="2.15.0.dev20260920")
-
-
-def test_other_issues_remember_a_deleted_one_for_a_tracker_that_is_deleted_later(story):
-    story.sweep(SHEAR)
-    story.issue.gone = "deleted"
-    story.sweep(SNOW, passing=[SHEAR])
-    story.tracker.gone = "deleted"
-    story.sweep(SNOW, passing=[SHEAR])
-    assert sorted(story.sweep(SNOW, RENAMED)) == ["hold", "none"]
 
 
 def test_a_deleted_tracker_alone_holds_nothing(story):

@@ -1,7 +1,7 @@
 """Years of weekly sweeps, with everything that the library, GitHub and a maintainer can do to the bot.
 
 The maintainer deletes no issue that the tracker does not list yet, and the tracker only while another
-issue is open; triage/board.py says why.
+issue is open and none is deleted; docs/lifecycle.md says why.
 
 CI plays one seed. `AUDITBOT_TEST_SEEDS=20 pytest tests/triage/test_years.py` plays twenty.
 """
@@ -107,8 +107,8 @@ class Years:
                 self.may_file[op_in(line)] += 1
             else:
                 self.ticks.add(line[line.index("<!--") :])
-        # Nothing can remember an issue if all that the bot ever wrote is deleted.
-        if self.chance(0.015) and self.issues("open"):
+        # Only the tracker remembers a deleted issue.
+        if self.chance(0.015) and self.issues("open") and not any(i.gone for i in self.story.issues):
             tracker.gone, self.tracker_is_current = "deleted", False
             self.ticks.clear()
 

@@ -35,23 +35,23 @@ class Level(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Likeness:
+class Judgment:
     level: Level
     evidence: str = ""  # a phrase for the reason
 
-    def __and__(self, other: "Likeness") -> "Likeness":
-        return Likeness(min(self.level, other.level), f"{self.evidence}, and {other.evidence}")
+    def __and__(self, other: "Judgment") -> "Judgment":
+        return Judgment(min(self.level, other.level), f"{self.evidence}, and {other.evidence}")
 
 
-NO = Likeness(Level.NO)
+NO = Judgment(Level.NO)
 
 
-def yes(evidence: str) -> Likeness:
-    return Likeness(Level.YES, evidence)
+def yes(evidence: str) -> Judgment:
+    return Judgment(Level.YES, evidence)
 
 
-def maybe(evidence: str) -> Likeness:
-    return Likeness(Level.MAYBE, evidence)
+def maybe(evidence: str) -> Judgment:
+    return Judgment(Level.MAYBE, evidence)
 
 
 def _says(words: str) -> str:
@@ -70,7 +70,7 @@ class Pair:
         self.in_body = [each for each in self.mentions if not each.passage.is_title and not each.is_word]
         self.has_file = not target.is_kernel and any(map(target.is_file, report.files))
 
-    def claim(self) -> Likeness:
+    def claim(self) -> Judgment:
         claims = [*self._in_passages()]
         if not self.report.is_tracker and (topic := self._topic()).level:
             claims.insert(0, topic & self.complaint())
@@ -143,7 +143,7 @@ class Pair:
 
     # The op is the issue's topic, and the issue's complaint is the finding's.
 
-    def _topic(self) -> Likeness:
+    def _topic(self) -> Judgment:
         target, report = self.target, self.report
         if self.in_title:
             return yes(f"names `{self.in_title.written}` in its title")
@@ -169,7 +169,7 @@ class Pair:
             return maybe(f'has "{words[0].written}" in its text')
         return self._family()
 
-    def _topic_in_body(self) -> Likeness:
+    def _topic_in_body(self) -> Judgment:
         """Judge an issue whose title names no op."""
         report, named = self.report, f"names `{self.in_body[0].written}`"
         in_prose = [each for each in self.in_body if not (each.passage.is_code or each.cites_another)]
@@ -188,7 +188,7 @@ class Pair:
         is_elsewhere = report.frames or report.issue.is_pull_request or self.target.is_kernel
         return NO if is_elsewhere else maybe(f"{named} among other ops")
 
-    def _family(self) -> Likeness:
+    def _family(self) -> Judgment:
         """Judge an issue that does not name the op, but may mean all of its file or folder."""
         target, report = self.target, self.report
         stem, folder = key_of(target.path.stem), key_of(target.path.parent.name).removesuffix("s")
@@ -202,7 +202,7 @@ class Pair:
         is_meant = is_kin and _FAMILY.search(report.prose)
         return maybe(f"speaks of the ops in {target.path.name}") if is_meant else NO
 
-    def complaint(self) -> Likeness:
+    def complaint(self) -> Judgment:
         """Whether the issue as a whole complains of the finding's symptom, of whichever op."""
         report = self.report
         if self.has_error:
@@ -229,7 +229,7 @@ class Pair:
         is_argument = error and error.is_refused_in(report.title) and report.headline.keys() <= {"missing"}
         return self.kind == "missing-op" and bool(is_argument or (is_request and report.headline_backends))
 
-    def _unexplained(self) -> Likeness:
+    def _unexplained(self) -> Judgment:
         """Judge an issue in which no symptom was recognised."""
         report, is_pull_request = self.report, self.report.issue.is_pull_request
         is_complaint = report.headline_backends and ("fix" in report.title.lower() or not is_pull_request)
@@ -253,7 +253,7 @@ class Pair:
 
     # One passage has both the op and the symptom.
 
-    def _in_passages(self) -> Iterator[Likeness]:
+    def _in_passages(self) -> Iterator[Judgment]:
         if self.report.is_tracker:
             for entry, said in self.entries:
                 # A list that has a whole module may be older than the op.

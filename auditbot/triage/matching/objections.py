@@ -5,7 +5,7 @@ Each check returns None if it has no objection, a doubt with its reason, or NO.
 
 import re
 
-from auditbot.triage.matching.claims import NO, Likeness, Pair, maybe
+from auditbot.triage.matching.claims import NO, Judgment, Pair, maybe
 from auditbot.triage.matching.names import key_of
 from auditbot.triage.matching.reports import TORCH_MODULE
 from auditbot.triage.matching.symptoms import BACKENDS, SETTINGS, any_of, named_in
@@ -22,17 +22,17 @@ _PLAIN = any_of(r"float32|fp32|forward")
 _DEVICE = any_of(r"cpus?|devices?")
 
 
-def likeness(pair: Pair) -> Likeness:
+def likeness(pair: Pair) -> Judgment:
     """Return the issue's claim, lowered by each objection. The same telling error leaves only the backend."""
     verdict = pair.claim()
     of_op = (_other_variant, _about_caller) if pair.target.is_kernel else (_other_code, _other_kernel)
     for check in (*(() if pair.has_error else (*of_op, _other_error, _other_setting)), _other_backend):
         if verdict.level and (doubt := check(pair)):
-            verdict = Likeness(min(verdict.level, doubt.level), f"{verdict.evidence} (but {doubt.evidence})")
+            verdict = Judgment(min(verdict.level, doubt.level), f"{verdict.evidence} (but {doubt.evidence})")
     return verdict
 
 
-def _other_error(pair: Pair) -> Likeness | None:
+def _other_error(pair: Pair) -> Judgment | None:
     report, error = pair.report, pair.target.error
     if not (error and error.is_telling and pair.kind in ("crash", "missing-op")):
         return None
@@ -44,7 +44,7 @@ def _other_error(pair: Pair) -> Likeness | None:
     return None if pair.target.settings or error.is_refused_in(report.title) else maybe("lacks this error")
 
 
-def _other_code(pair: Pair) -> Likeness | None:
+def _other_code(pair: Pair) -> Judgment | None:
     """An op that only calls the culprit may have faults of its own."""
     target, report = pair.target, pair.report
     named = {key_of(each.written) for each in pair.mentions}
@@ -57,7 +57,7 @@ def _other_code(pair: Pair) -> Likeness | None:
     return maybe(f"points at other code than `{target.function}`") if has_code else None
 
 
-def _other_kernel(pair: Pair) -> Likeness | None:
+def _other_kernel(pair: Pair) -> Judgment | None:
     """One op can lack two kernels, or be both launch-bound and slow in one. Each needs its own fix."""
     kernel, report, evidence = pair.target.kernel, pair.report, pair.target.finding.evidence
     if kernel.all and pair.kind == "missing-op" and report.kernels and not report.is_tracker:
@@ -72,7 +72,7 @@ def _other_kernel(pair: Pair) -> Likeness | None:
     return maybe("not of the kernel that holds the time") if is_other else None
 
 
-def _other_variant(pair: Pair) -> Likeness | None:
+def _other_variant(pair: Pair) -> Judgment | None:
     """One Python function covers the kernels of several modes and dimensions, and their gradients."""
     target, report = pair.target, pair.report
     if any(key_of(each.written) == key_of(target.aten_name) for each in pair.mentions):
@@ -89,7 +89,7 @@ def _other_variant(pair: Pair) -> Likeness | None:
     return NO if modes else maybe("names no mode")
 
 
-def _about_caller(pair: Pair) -> Likeness | None:
+def _about_caller(pair: Pair) -> Judgment | None:
     """An issue of the library's is mostly about a caller of the kernel, which is another finding."""
     if pair.report.in_torch or pair.report.is_tracker:
         return None
@@ -99,7 +99,7 @@ def _about_caller(pair: Pair) -> Likeness | None:
     return maybe("is about a caller") if has_caller else None
 
 
-def _other_setting(pair: Pair) -> Likeness | None:
+def _other_setting(pair: Pair) -> Judgment | None:
     report, ours = pair.report, pair.target.settings
     if report.is_tracker and not ours:
         return None
@@ -128,7 +128,7 @@ def _other_setting(pair: Pair) -> Likeness | None:
     return NO
 
 
-def _other_backend(pair: Pair) -> Likeness | None:
+def _other_backend(pair: Pair) -> Judgment | None:
     finding, report = pair.target.finding, pair.report
     is_here, is_about_device = finding.device in report.backends, _DEVICE.search(report.prose)
     if finding.owner == "torch":

@@ -5,19 +5,18 @@ finishes the work of an interrupted one writes the same tracker.
 """
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from msgspec.structs import replace
 
+from auditbot.records.causes import Cause, short_name
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import TrackerName
-from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
-from auditbot.runs.order import days_between, is_superseded, moment, settings_table
+from auditbot.records.kinds import KINDS, Kind
+from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, Score, TrackerState
+from auditbot.runs.order import days_between, is_superseded, settings_table
 from auditbot.triage import history, markers
-from auditbot.triage.board import Filed, PlanStep, Situation
-from auditbot.triage.ownership import short_names
-from auditbot.triage.score import scores
-from auditbot.triage.unfiled import tracker_of
+from auditbot.triage.board import Filed, Situation
+from auditbot.triage.lifecycle import PlanStep, tracker_of, why_held
 
 _STATUS_AFTER: dict[str, FiledStatus] = {"close": "fixed", "reopen": "open"}
 _MAX_NOTES, _MAX_NOTE_CHARACTERS = 10, 300
@@ -33,18 +32,23 @@ def tracker_state(name: TrackerName, steps: Sequence[PlanStep], now: Situation) 
         state,
         filed=filed,
         problems=tuple(now.board.problems[:_MAX_NOTES]),
-        scores=scores(filed, now),
+        scores=_scores(filed, now),
         since=tracker.state.since if tracker.issue else now.audit.stamp.started,
-        forgot=_forgot(now),
     )
 
 
-def _forgot(now: Situation) -> datetime | None:
-    """Return when the bot lost its record of an issue, or None once that is `lane_days` ago."""
-    today, forgot = now.audit.stamp.started, now.board.tracker("tracker").state.forgot
-    if now.board.has_forgotten:
-        return today
-    return forgot if forgot and (moment(today) - moment(forgot)).days < now.filing.lane_days else None
+def _scores(rows: Sequence[FiledRow], now: Situation) -> dict[Kind, Score]:
+    by_kind = {kind: [row for row in rows if row.kind == kind and row.status != "gone"] for kind in KINDS}
+    return {
+        kind: Score(
+            fixed=sum(row.is_fixed for row in of_kind),
+            withdrawn=sum(row.status == "withdrawn" for row in of_kind),
+            open=sum(row.status == "open" for row in of_kind),
+            held=why_held(kind, now),
+        )
+        for kind, of_kind in by_kind.items()
+        if of_kind
+    }
 
 
 def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
@@ -78,8 +82,8 @@ def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
 
 def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple[Row, ...]:
     tracker = now.board.tracker(name)
-    present = {finding.id: tracker_of(finding) for finding in now.audit.findings}
-    rows = [step.row for step in steps if step.row and not step.change and present[step.row.id] == name]
+    rows = [step.row for step in steps if step.row and not step.change]
+    rows = [row for row in rows if tracker_of(now.findings[row.id]) == name]
     has_issue = {filed.state.id for filed in now.board.filed if filed.status not in ("withdrawn", "stale")}
     shown = {key for finding in now.audit.findings for key in (finding.id, *member_ids(finding))}
     needed = now.filing.close_after
@@ -89,10 +93,8 @@ def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple
         lanes = history.after_absence(row.history, row.kind, now, needed)
         if _has_moved(row, name, now):
             lanes = {lane: seen for lane, seen in lanes.items() if lane != now.audit.lane}
-        passed = (
-            not lanes or history.has_passed(lanes, now, needed) or history.has_lapsed(lanes, row.kind, now)
-        )
-        if not passed and not history.subjects_are_removed(lanes, now.audit):
+        passed = history.has_passed(lanes, row.kind, now, needed) or history.has_lapsed(lanes, row.kind, now)
+        if lanes and not passed and not history.subjects_are_removed(lanes, now.audit):
             rows.append(replace(row, history=lanes))
     rows.sort(key=lambda row: (row.rank, row.id))
     return tuple(
@@ -110,21 +112,22 @@ def _has_moved(row: Row, name: TrackerName, now: Situation) -> bool:
     """
     tracker, lane = now.board.tracker(name), row.history.get(now.audit.lane or "")
     is_ticked = any(markers.box_marker(row.id, files=files) in tracker.ticks for files in (True, False))
-    # A kernel does not move, and noise can change the culprit of a loss in time.
+    # Kernels are not renamed, and noise alone can change the culprit of a finding that rests on timing.
     if name == "torch-tracker" or not lane or not lane.sightings or lane.timed or is_ticked:
         return False
     known = {other.id for other in tracker.state.rows} | {other.id for other in tracker.state.filed}
-    new = (f for f in now.audit.findings if f.kind == row.kind and f.owner == "library" and f.id not in known)
+    cause = Cause(row.kind, "library", "", lane.sightings[0].family)
+    new = (f for f in now.audit.findings if f.id not in known and cause.likeness(Cause.of_finding(f)))
     return {s.any_call for finding in new for s in finding.sightings} >= {s.any_call for s in lane.sightings}
 
 
 def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
-    board, findings = now.board, {finding.id: finding for finding in now.audit.findings}
+    board = now.board
     by_issue = {step.decision.issues[0]: step for step in steps if step.decision.match == "own"}
     rows = [_row(step.change.state, None, "open") for step in steps if step.change and not step.change.issue]
     for filed in board.filed:
         step = by_issue.get(filed.issue.reference)
-        change, seen = (step.change, findings.get(step.decision.finding)) if step else (None, None)
+        change, seen = (step.change, now.findings.get(step.decision.finding)) if step else (None, None)
         status = "closed" if filed.status == "stale" else filed.status
         if change and change.action in _STATUS_AFTER:
             rows.append(_row(change.state, filed.issue.number, _STATUS_AFTER[change.action]))
@@ -139,16 +142,13 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
     ids, numbers = {row.id for row in rows}, {filed.issue.number for filed in board.filed}
     rows += [
         replace(row, status="unreadable" if row.number in unreadable else "gone", last_good={}, failing={})
-        for row in board.remembered
+        for row in board.tracker("tracker").state.filed
         if row.id not in ids and row.number not in numbers
     ]
-    ids = {row.id for row in rows}
-    if board.has_forgotten_for(now.audit):  # Any finding with no issue may be the one whose issue is gone.
-        rows += [
-            _row(history.first_state(finding, "", step.row.history, now.audit), None, "gone")
-            for step in steps
-            if step.row and step.row.id not in ids and (finding := findings[step.row.id]).merits_issue
-        ]
+    if board.has_lost_an_issue:  # Any held finding may be the lost issue's, so each waits for a tick.
+        for held in (step.row for step in steps if step.row and step.row.id not in ids):
+            if (finding := now.findings[held.id]).merits_issue:
+                rows.append(_row(history.first_state(finding, "", held.history, now.audit), None, "gone"))
     return tuple(sorted(rows, key=lambda row: (row.rank, row.id, row.status)))
 
 
@@ -159,7 +159,7 @@ def _row(state: IssueState, number: int | None, status: FiledStatus) -> FiledRow
         number=number,
         kind=state.kind,
         family=state.family,
-        ops=tuple(sorted(short_names(state.subjects))[:_MAX_OPS]),
+        ops=tuple(sorted(set(map(short_name, state.subjects)))[:_MAX_OPS]),
         title=state.title,
         gist=state.gist,
         rank=state.rank,

@@ -1,19 +1,159 @@
-"""The rules for a finding that has an issue of the bot's."""
+"""What happens to one finding: with no issue yet, with one, and once a sweep no longer shows it.
+
+docs/lifecycle.md has these rules as tables. The planner applies the limits afterwards.
+"""
 
 from msgspec.structs import replace
 
-from auditbot.records.base import error_gist
+from auditbot.records.base import Record, error_gist
 from auditbot.records.findings import Finding, member_ids
-from auditbot.records.issues import Action, Change, Comment, Decision
-from auditbot.records.state import History, IssueState, Row, Stamp
-from auditbot.runs.order import has_older_versions, is_superseded, library_age, moment, rank, version
-from auditbot.triage import history, markers
-from auditbot.triage.board import Filed, PlanStep, Situation
-from auditbot.triage.causes import cause_after, cause_of
-from auditbot.triage.gist import gist_of
+from auditbot.records.issues import Action, Change, Comment, Decision, Issue, Match, TrackerName
+from auditbot.records.kinds import Kind
+from auditbot.records.state import History, IssueState, Rank, Row, RowStatus, Stamp
+from auditbot.runs.order import (
+    has_older_versions,
+    is_superseded,
+    library_age,
+    moment,
+    nightly_date,
+    rank,
+    version,
+)
+from auditbot.triage import history
+from auditbot.triage.board import Filed, Situation
+from auditbot.triage.identity import Claim
+
+_ACTIONS: dict[RowStatus, Action] = {"held": "hold", "linked": "link", "listed": "list", "withdrawn": "list"}
+_MAX_LINKS = 3
+_MAX_REASON_CHARACTERS = 300
+_TICKED = "a person ticked its box in the tracker"
+
+
+class PlanStep(Record):
+    decision: Decision
+    rank: Rank
+    change: Change | None = None
+    row: Row | None = None  # its line in a tracker, for as long as it has no issue or waits for a tick
+
+
+def tracker_of(finding: Finding) -> TrackerName:
+    return "torch-tracker" if finding.owner == "torch" else "tracker"
+
+
+def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
+    """Return what happens to a finding that has no issue of the bot's."""
+    finding, tracker = claim.finding, now.board.tracker(tracker_of(claim.finding))
+    match = now.matches[finding.id]
+    if claim.doubt and match.kind != "duplicate":
+        match = claim.doubt
+    old = tracker.row(finding.id)
+    old = old if old and old.members == member_ids(finding) else None
+    lanes = history.after_sighting(old.history if old else {}, finding, now.audit, now.filing.lane_days)
+    status, reason = _standing(finding, match, lanes, now)
+    references = tuple(issue.reference for issue in match.issues)
+    # A search that failed does not undo one that worked.
+    was_searched = old and (old.status in ("linked", "withdrawn") or finding.owner == "torch")
+    is_unchecked = match.kind == "unchecked" and finding.id not in now.audit.accepted
+    if old and was_searched and is_unchecked and not old.accepted:
+        status, reason, references = old.status, old.reason, old.issues
+    row = Row(
+        id=finding.id,
+        members=member_ids(finding),
+        kind=finding.kind,
+        title=now.title(finding),
+        gist=history.gist_of(finding),
+        rank=rank(finding),
+        status=status or "held",
+        reason=reason[:_MAX_REASON_CHARACTERS],
+        accepted=finding.id in now.audit.accepted,
+        issues=references[:_MAX_LINKS],
+        history=lanes,
+        searched=old.searched if old else None,
+        cause=history.best_bisection(old.cause if old else None, finding),
+    )
+    if finding.id in now.board.known.searched:
+        finished = now.audit.stamp.started if now.board.known.searched[finding.id] else None
+        row = replace(row, searched=max(moment(row.searched), moment(finished)))
+    if old and old.history == lanes:  # Nothing is new, so another lane's figure stays.
+        row = replace(row, title=old.title, gist=old.gist if old.gist.place else row.gist, rank=old.rank)
+
+    decision = Decision(finding.id, match.kind, references, "create", reason)
+    ticked = tracker.asks_to_file(finding.id)
+    if status and not (status == "held" and ticked):
+        return PlanStep(replace(decision, action=_ACTIONS[status]), row.rank, row=row)
+    whole = replace(finding, subjects=lanes[now.audit.lane_of(finding)].subjects, cause=row.cause)
+    state = history.first_state(whole, now.title(whole), lanes, now.audit)
+    if ticked:
+        state, decision = replace(state, filed_by=None), replace(decision, reason=_TICKED)
+    return PlanStep(decision, row.rank, Change(action="create", issue=None, state=state, evidence=whole), row)
+
+
+def _standing(finding: Finding, match: Match, lanes: History, now: Situation) -> tuple[RowStatus | None, str]:
+    """Return why the finding is not filed, or no status if nothing stands in the way."""
+    unwanted = now.audit.why_unwanted(finding, now.filing)
+    if finding.id in now.audit.accepted:
+        return "listed", unwanted
+    status, reason = _by_match(finding, match, now.audit.stamp)
+    if status in ("linked", "withdrawn"):
+        return status, reason
+    doubt = f"; {reason}" if match.issues else ""
+    if finding.owner == "torch":
+        return "listed", reason if status else "no report of it was found"
+    if finding.minor:
+        return "listed", f"it is minor{doubt}"
+    if unwanted:
+        return "listed", unwanted + doubt
+    if finding.predicted and not now.filing.predicted:
+        return "listed", f"not filed, since `filing.predicted` is off{doubt}"
+    # A findings file is taken as it is.
+    if not status and finding.rests_on_timing and now.audit.sweep and not history.is_timed_twice(lanes):
+        return "held", "it rests on timing, so it waits for a second sweep"
+    if not status and (unpopular := why_held(finding.kind, now)):
+        return "held", unpopular
+    return status, reason
+
+
+def _by_match(finding: Finding, match: Match, stamp: Stamp) -> tuple[RowStatus | None, str]:
+    if match.kind == "new":
+        return None, "new and confirmed"
+    if match.kind == "unchecked":
+        return "held", f"duplicates were not checked: {match.reason}"
+    if match.kind == "possible":
+        return "held", f"it may be a duplicate: {match.reason}"
+    if any(issue.state == "open" for issue in match.issues):
+        return "linked", f"already reported: {match.reason}"
+    closed = next(filter(_settles_it, match.issues), None)
+    if closed is None:
+        return "held", f"reported before, but closed without a fix: {match.reason}"
+    if closed.state_reason == "not_planned":
+        return "withdrawn", f"closed as not planned: {match.reason}"
+    built = nightly_date(stamp.torch_version) if finding.owner == "torch" else finding.audited
+    if built and closed.closed_at and moment(closed.closed_at) > moment(built):
+        return "linked", f"fixed after the audited version: {match.reason}"
+    return "held", f"closed as fixed, so it may be a regression: {match.reason}"
+
+
+def _settles_it(issue: Issue) -> bool:
+    """Tell whether a closed issue or pull request was fixed, or refused by a person."""
+    if issue.is_pull_request:
+        return issue.merged
+    went_stale = issue.state_reason == "not_planned" and issue.closed_by_a_bot
+    return issue.state_reason != "duplicate" and not went_stale
+
+
+def why_held(kind: Kind, now: Situation) -> str:
+    """Return why new findings of a kind are held, or nothing if they are not."""
+    of_kind = (filed for filed in now.board.filed if filed.state.kind == kind)
+    recent = sorted(of_kind, key=lambda filed: -filed.issue.number)[: now.filing.recent_issues]
+    withdrawn = sum(filed.status == "withdrawn" for filed in recent)
+    # Most of the whole window, so that one early refusal does not stop a kind.
+    if withdrawn <= now.filing.recent_issues / 2:
+        return ""
+    return f"people withdrew {withdrawn} of the last {len(recent)} {kind} issues"
 
 
 def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
+    """Return what happens to an issue whose finding this sweep shows."""
     if filed.status == "withdrawn":
         step = _leave(filed, "a person closed it as not planned or as a duplicate")
     elif finding.predicted and not now.filing.predicted:
@@ -21,7 +161,7 @@ def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     elif filed.status == "open":
         step = _still_there(filed, finding, now)
     elif not finding.merits_issue:
-        step = _leave(filed, "it is closed, and what is left is too weak for an issue")
+        step = _leave(filed, "it is closed, and what is left is minor")
     elif unwanted := now.audit.why_unwanted(finding, now.filing):
         step = _leave(filed, f"it is closed, and {unwanted}")
     elif filed.status == "fixed":
@@ -30,7 +170,7 @@ def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         step = _went_stale(filed, finding, now)
     else:
         step = _outlived_its_fix(filed, finding, now)
-    return PlanStep(replace(step.decision, finding=finding.id), step.rank, step.change, step.row)
+    return replace(step, decision=replace(step.decision, finding=finding.id))
 
 
 def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
@@ -45,7 +185,7 @@ def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
         occasion = f"closing-{state.returns}"
         if history.subjects_are_removed(state.history, now.audit):
             return _write(filed, "close", "its ops were all removed", closed, Comment("removed", occasion))
-        if history.has_passed(state.history, now, needed):
+        if history.has_passed(state.history, state.kind, now, needed):
             reason = f"it passed in {needed} sweeps in a row"
             return _write(filed, "close", reason, closed, Comment("closed", occasion))
         if history.has_lapsed(state.history, state.kind, now):
@@ -85,7 +225,7 @@ def _still_there(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         return _write(filed, "update", reason, _showing(state, whole, now), shows=whole)
     if state.cause != filed.state.cause and (state.shown.predicted or not finding.predicted):
         return _write(filed, "update", "its cause was found", _showing(state, whole, now), shows=whole)
-    if _gist(state) != _gist(filed.state):
+    if _worth_a_write(state) != _worth_a_write(filed.state):
         return _write(filed, "update", "still there; its history changed", state)
     return _leave(filed, "still there, with the same evidence")
 
@@ -106,7 +246,8 @@ def _came_back(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     if predates_the_fix or is_old:
         return _leave(filed, "it was fixed, and this sweep is older than the one that passed")
     state, whole = _reopened(filed, finding, now)
-    state = replace(state, returns=state.returns + 1, cause=cause_of(finding))  # The old cause was mended.
+    # What was bisected before explains the bug that was fixed, and not its return.
+    state = replace(state, returns=state.returns + 1, cause=history.bisection_of(finding))
     reason = "it came back again, so it is flaky" if state.is_flaky else "it came back"
     return _write(filed, "reopen", reason, state, Comment("reopened", closed.id, good), shows=whole)
 
@@ -126,10 +267,9 @@ def _went_stale(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
         issues=references,
         history=state.history,
     )
-    if markers.box_marker(finding.id, files=True) not in now.board.tracker("tracker").ticks:
+    if not now.board.tracker("tracker").asks_to_file(finding.id):
         return PlanStep(Decision(finding.id, "own", references, "hold", reason), row.rank, row=row)
-    step = _write(filed, "reopen", "a person ticked its box in the tracker", state, shows=whole)
-    return PlanStep(step.decision, step.rank, step.change, row)
+    return replace(_write(filed, "reopen", _TICKED, state, shows=whole), row=row)
 
 
 def _reopened(filed: Filed, finding: Finding, now: Situation) -> tuple[IssueState, Finding]:
@@ -160,7 +300,7 @@ def _should_have_the_fix(filed: Filed, finding: Finding, stamp: Stamp) -> bool:
 
 
 def _noting_a_reopen(filed: Filed, now: Situation) -> IssueState:
-    """The bot closes and reopens in the write that saves its state, so any other reopening is a person's."""
+    """Keep an issue open if a person reopened it. The bot records its own reopening in the state."""
     state = filed.state
     unexplained = state.closed or (filed.issue.state_reason == "reopened" and not state.reopened)
     if unexplained or filed.issue.reference in now.board.known.reopened_by_people:
@@ -174,14 +314,13 @@ def _with_sighting(state: IssueState, finding: Finding, now: Situation) -> tuple
     former = tuple(sorted({*state.former_ids, state.id} - {finding.id}))
     whole = replace(finding, subjects=lanes[now.audit.lane_of(finding)].subjects)
     members = tuple(sorted({*state.members, *member_ids(finding)}))
-    cause = cause_after(state.cause, finding)
-    return replace(
-        state, id=finding.id, former_ids=former, members=members, history=lanes, cause=cause
-    ), whole
+    cause = history.best_bisection(state.cause, finding)
+    state = replace(state, id=finding.id, former_ids=former, members=members, history=lanes, cause=cause)
+    return state, whole
 
 
 def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) -> bool:
-    """An issue shows one lane for as long as that lane fails, so that lanes do not take turns."""
+    """Tell whether to rewrite the evidence. It stays with one lane while that fails, to save edits."""
     old, new = state.shown, history.shown(finding, now.audit)
     if old.lane == new.lane:
         return history.differs(old, new, now.filing.noise_ratio)
@@ -194,16 +333,17 @@ def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) ->
 def _showing(state: IssueState, finding: Finding, now: Situation) -> IssueState:
     return replace(
         state,
+        culprit=finding.culprit or "",
         error=error_gist(finding.error),
         title=now.title(finding),
-        gist=gist_of(finding),
+        gist=history.gist_of(finding),
         rank=rank(finding),
         shown=history.shown(finding, now.audit),
     )
 
 
-def _gist(state: IssueState) -> object:
-    """Return what is worth a write. One more sweep that saw the same in the same versions is not."""
+def _worth_a_write(state: IssueState) -> object:
+    """Return the part of a state whose change is saved. One more sweep of the same versions is no change."""
     lanes: History = {
         name: replace(
             lane, timed=(), seen=Stamp("", lane.seen.library_version, None, lane.seen.torch_version)
@@ -214,9 +354,8 @@ def _gist(state: IssueState) -> object:
 
 
 def _leave(filed: Filed, reason: str) -> PlanStep:
-    return PlanStep(
-        Decision(filed.state.id, "own", (filed.issue.reference,), "none", reason), filed.state.rank
-    )
+    decision = Decision(filed.state.id, "own", (filed.issue.reference,), "none", reason)
+    return PlanStep(decision, filed.state.rank)
 
 
 def _write(
