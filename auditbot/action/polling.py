@@ -9,7 +9,7 @@ from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
 from auditbot.github.client import NO_TOKEN, Client, check_authors, check_repository, find_credentials
 from auditbot.github.issues import listing
-from auditbot.render.markdown import code
+from auditbot.render.templates import code
 from auditbot.runs.order import lane_name, version
 from auditbot.triage.board import Known, Tracker, read_board
 

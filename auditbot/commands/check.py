@@ -25,8 +25,8 @@ from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import Reason
-from auditbot.render.markdown import code, duration, fence
-from auditbot.render.wording import headline, where_it_ran
+from auditbot.render.templates import code, fence
+from auditbot.render.wording import duration, headline, where_it_ran
 from auditbot.runs.audit import accepted_reasons
 from auditbot.terminal import note
 

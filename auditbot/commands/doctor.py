@@ -25,8 +25,8 @@ from auditbot.protocol import messages
 from auditbot.protocol.isolation import worker_environment
 from auditbot.records.cases import Setting
 from auditbot.records.runs import Environment
-from auditbot.render.markdown import duration
 from auditbot.render.selftest import rehearsed_templates
+from auditbot.render.wording import duration
 from auditbot.runs.order import version
 from auditbot.terminal import say
 from auditbot.triage.board import is_listed

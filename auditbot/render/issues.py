@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from markupsafe import Markup
@@ -17,10 +18,9 @@ from auditbot.records.issues import Change, Issue, Match, Plan, TrackerName, Wri
 from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
 from auditbot.render import wording
 from auditbot.render.templates import Templates
-from auditbot.render.wording import short_name
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
-from auditbot.runs.order import busiest, is_minor, slowest, time_estimated, time_lost
+from auditbot.runs.order import is_minor
 from auditbot.triage import markers
 from auditbot.triage.history import after_sighting, bisection_of, first_state, passes_needed, place_of
 
@@ -48,28 +48,14 @@ class Renderer:
         members = finding.members if isinstance(finding, Group) else ()
         if members:  # Its files in the run folder are named after the member whose evidence it shows.
             finding = replace(finding, id=members[0].id)
-        run, op = self.audit.run, wording.main_op(finding)
+        run = self.audit.run
         return self.templates.render_issue(
-            wording.template_of(finding),
+            _template_of(finding),
             **self._shared(brief),
-            finding=finding,
-            evidence=finding.evidence,
+            **wording.variables(finding, run.environment if run else None),
             cause=bisection_of(finding),
-            fault=finding.evidence.fault if finding.evidence else None,
             environment=run.environment if run else None,
             launch_cost=run.launch_cost if run else None,
-            device=finding.device.upper(),
-            op=op,
-            name=wording.short_name(finding),
-            function=wording.function_name(finding),
-            area=op.split(".")[1] if op and op.count(".") > 1 else None,
-            check_command=wording.check_command(finding, run.environment if run else None),
-            condition=wording.condition(finding),
-            needs_default_device=wording.needs_default_device(finding),
-            slowest=slowest(finding),
-            busiest=busiest(finding),
-            lost=time_lost(finding),
-            estimated=time_estimated(finding),
             places=[(place_of(m), m) for m in members],
             run_url=self.audit.url,
             related=[issue.reference for issue in match.issues] if match else [],
@@ -78,7 +64,7 @@ class Renderer:
     def title(self, finding: Finding) -> str:
         return self.finding(finding, brief=True)[0]
 
-    def finding_block(self, state: IssueState, text: str) -> str:
+    def _block(self, state: IssueState, text: str) -> str:
         status = self.templates.render("status", **self._about(state))
         return markers.write_block(markers.finding_key(state.id), markers.Block(text, state, status))
 
@@ -87,12 +73,12 @@ class Renderer:
         if change.evidence:
             match, finding = matches.get(state.id), replace(change.evidence, cause=state.cause)
             title, text = self.finding(finding, match)
-            if len(self.finding_block(state, text)) > room:
+            if len(self._block(state, text)) > room:
                 title, text = self.finding(finding, match, brief=True)
         else:
             assert issue is not None
             title, text = issue.title, markers.read_block(issue.body, IssueState).text
-        block = self.finding_block(state, text)
+        block = self._block(state, text)
         if len(block) > room:
             raise _no_room(issue, title)
         key, comment = markers.finding_key(state.id), self._comment(change)
@@ -102,7 +88,7 @@ class Renderer:
         return self._tracker_text(name, TrackerState(), set(), brief=True)[0]
 
     def tracker(self, name: TrackerName, state: TrackerState, issue: Issue | None) -> Write:
-        """Return a tracker with its issue's ticks. Weak rows go first, then prose, then the rest."""
+        """Return a tracker with its issue's ticks. To fit, it drops minor rows, then prose, then any row."""
         ticks = markers.ticks_in(markers.read_block(issue.body, TrackerState).text) if issue else set()
         room = _room(issue)
 
@@ -115,8 +101,8 @@ class Renderer:
 
         title, fitted = self.tracker_title(name), block(0, brief=False)
         if len(fitted) > room:
-            weak = range(sum(is_minor(row.rank) and _box_marker(row) not in ticks for row in state.rows))
-            fits = bisect_left(weak, True, key=lambda dropped: len(block(dropped, brief=False)) <= room)
+            minor = range(sum(is_minor(row.rank) and _box_marker(row) not in ticks for row in state.rows))
+            fits = bisect_left(minor, True, key=lambda dropped: len(block(dropped, brief=False)) <= room)
             fitted = block(fits, brief=False)
         if len(fitted) > room:
             counts = range(len(state.rows) + len(state.filed))
@@ -129,7 +115,7 @@ class Renderer:
         self, name: str, state: TrackerState, ticks: Set[str], brief: bool, is_cut: bool = False
     ) -> tuple[str, str]:
         return self.templates.render_issue(
-            name, **self._shared(brief), state=state, is_cut=is_cut, line=_line_maker(ticks)
+            name, **self._shared(brief), state=state, is_cut=is_cut, line=partial(_line, ticks=ticks)
         )
 
     def _comment(self, change: Change) -> str | None:
@@ -145,12 +131,25 @@ class Renderer:
         return f"{text}\n\n{markers.comment_marker(comment.name, comment.occasion)}"
 
     def _about(self, state: IssueState) -> dict[str, object]:
-        """`filing.close_after` is this issue's own, so that a user's template is right about a flaky one."""
+        """A flaky finding needs more passes to close, so `filing.close_after` is set for this issue."""
         filing = replace(self.filing, close_after=passes_needed(state, self.filing))
         return self._shared() | {"state": state, "filing": filing}
 
     def _shared(self, brief: bool = False) -> dict[str, object]:
         return {"library": self.audit.library, "home": self.repository, "filing": self.filing, "brief": brief}
+
+
+def _template_of(finding: Finding) -> str:
+    if finding.owner == "torch":
+        return "torch-finding"
+    if not (evidence := finding.evidence):
+        return finding.kind
+    if evidence.imported:
+        return "broken-import"
+    if evidence.fault and evidence.fault.case:
+        return "setting"
+    raises_nothing = evidence.upload or (evidence.fault and evidence.fault.assertion)
+    return "left-on-cpu" if raises_nothing else finding.kind
 
 
 def is_unchanged(write: Write) -> bool:
@@ -164,26 +163,24 @@ def _box_marker(row: Row | FiledRow) -> str:
     return markers.box_marker(row.id, files=row.status == "held")
 
 
-def _line_maker(ticks: Set[str]) -> Callable[[Row | FiledRow, str], Markup]:
-    def line(row: Row | FiledRow, text: str) -> Markup:
-        words, marker = " ".join(Markup.escape(text).split()), _box_marker(row)
-        if marker in ticks:
-            return Markup(f"- [x] {words} {marker}")
-        # With no marker, the bot's tick is not read back as a person's.
-        is_fixed = isinstance(row, FiledRow) and row.is_fixed
-        return Markup(f"- [x] {words}" if is_fixed else f"- [ ] {words} {marker}")
-
-    return line
+def _line(row: Row | FiledRow, text: str, ticks: Set[str]) -> Markup:
+    """Return a tracker's row with its box, and with the tick that a person gave it."""
+    words, marker = " ".join(Markup.escape(text).split()), _box_marker(row)
+    if marker in ticks:
+        return Markup(f"- [x] {words} {marker}")
+    # With no marker, the bot's tick is not read back as a person's.
+    is_fixed = isinstance(row, FiledRow) and row.is_fixed
+    return Markup(f"- [x] {words}" if is_fixed else f"- [ ] {words} {marker}")
 
 
 def _without_lowest(
     state: TrackerState, count: int, ticks: Set[str]
 ) -> tuple[TrackerState, tuple[FiledRow, ...]]:
-    """Return what is shown, and the least that keeps the other issues from being filed again if deleted."""
+    """Drop `count` unticked rows. A dropped issue leaves a trace, so that it is never filed again."""
     live = [row for row in state.filed if row.status == "open" or row.failing]
     settled = [row for row in state.filed if row.status != "open" and not row.failing]
-    strong, weak = ([row for row in state.rows if is_minor(row.rank) == side] for side in (False, True))
-    by_worth: list[Row | FiledRow] = [*live, *strong, *settled, *weak]
+    major, minor = ([row for row in state.rows if is_minor(row.rank) == side] for side in (False, True))
+    by_worth: list[Row | FiledRow] = [*live, *major, *settled, *minor]
     dropped = {id(row) for row in [r for r in reversed(by_worth) if _box_marker(r) not in ticks][:count]}
     shown = replace(
         state,
@@ -218,11 +215,13 @@ def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) 
             write = renderer.tracker(tracker.name, tracker.state, None)
         drafts[f"{tracker.name}.md"] = f"# {write.title}\n\n{write.block}"
     for finding in plan.findings:
-        if finding.owner == "torch":
-            title, text = renderer.finding(finding, matches.get(finding.id))
-            drafts[_file_name(finding)] = f"# {title}\n\n{text}"
-        else:
-            drafts[_file_name(finding)] = _as_if_new(renderer, finding, matches)
+        title, text = renderer.finding(finding, matches.get(finding.id))
+        if finding.owner == "library":  # Its draft is the whole block, as if its issue were filed now.
+            state = first_state(finding, title, after_sighting({}, finding, renderer.audit), renderer.audit)
+            change = Change(action="create", issue=None, state=state, evidence=finding)
+            with suppress(NoRoom):  # What cannot be posted can still be read.
+                text = renderer.write(change, matches).block
+        drafts[_file_name(finding)] = f"# {title}\n\n{text}"
     return drafts
 
 
@@ -240,17 +239,7 @@ def save_drafts(drafts: Mapping[str, str], out: Path) -> None:
         folder.write_text(target / name, f"{text}\n\n{folder.draft_signature(name)}\n")
 
 
-def _as_if_new(renderer: Renderer, finding: Finding, matches: Mapping[str, Match]) -> str:
-    title, text = renderer.finding(finding, matches.get(finding.id))
-    state = first_state(finding, title, after_sighting({}, finding, renderer.audit), renderer.audit)
-    with suppress(NoRoom):  # What cannot be posted can still be read.
-        text = renderer.write(
-            Change(action="create", issue=None, state=state, evidence=finding), matches
-        ).block
-    return f"# {title}\n\n{text}"
-
-
 def _file_name(finding: Finding) -> str:
-    name = re.sub(r"[^A-Za-z0-9_]+", "-", short_name(finding))[:60].strip("-")
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", wording.short_name(finding))[:60].strip("-")
     parts = ("torch" if finding.owner == "torch" else "", finding.kind, name, markers.token(finding.id))
     return f"{'-'.join(filter(None, parts))}.md"

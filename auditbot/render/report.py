@@ -1,4 +1,4 @@
-"""`report.html`: the findings, a row for each op, and two plots with the bad news above the diagonal."""
+"""`report.html`: the findings, a row for each op, and charts of times and of growth."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,29 +7,29 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from statistics import median
-from typing import Literal, get_args
+from typing import get_args
 
 from auditbot.records.cases import FAMILIES, SMALLEST_SHAPES, Placement, Setting
 from auditbot.records.findings import Finding
-from auditbot.records.issues import Action, Decision, Plan
+from auditbot.records.issues import Action, Plan
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Counts, Measurement, Timing
 from auditbot.records.runs import Sweep
-from auditbot.records.verdicts import Reason
+from auditbot.records.verdicts import ABOUT_VALUES, Reason
 from auditbot.render import wording
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
-from auditbot.runs.order import busiest, settings_table
+from auditbot.runs.order import settings_table
 
-# Worst first. An op is `noted` when its findings are too weak for an issue.
-Status = Literal["broken", "slow", "noted", "unknown", "passed", "skipped"]
+# An op's result, worst first. It is `minor` when all of its findings are.
+_STATUSES = ("broken", "slow", "minor", "unknown", "passed", "skipped")
 _MAX_TICKS = 6
-_LEADERS = 10
+_LEADERS = 10  # how many ops are named beside a chart
 
 
 @dataclass
-class Figures:
+class CallFigures:
     """One call of an op at one shape."""
 
     call: int
@@ -45,14 +45,14 @@ class Figures:
 @dataclass(frozen=True)
 class OpRow:
     name: str
-    status: Status
+    status: str
     reason: str | None  # why it is skipped or unknown
     findings: Sequence[Finding]
-    figures: Sequence[Figures]
+    figures: Sequence[CallFigures]
     gaps: Sequence[str]  # what could not be measured, and why
 
     @property
-    def worst(self) -> Figures | None:
+    def worst(self) -> CallFigures | None:
         """Return the shape where the device does worst against the CPU, or else the busiest."""
         return max(
             self.figures, key=lambda at: (at.timing.ratio if at.timing else 0, at.events), default=None
@@ -135,11 +135,6 @@ def _growth(row: OpRow) -> Iterable[Point]:
                 yield Point(row.name, at.shape, small.events, at.events, flagged)
 
 
-STATUSES: tuple[Status, ...] = get_args(Status)
-
-_UNCONFIRMED = "it failed once, but no fresh process confirmed that"
-
-
 def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
     """Return the rows, worst first. `findings` are by rank."""
     measured: dict[str, list[Measurement]] = defaultdict(list)
@@ -152,7 +147,7 @@ def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
             found[op].append(finding)
     names = sweep.run.public_ops | found.keys() | measured.keys()
     rows = [_row(name, measured[name], found[name], sweep.run.skipped.get(name)) for name in names]
-    return sorted(rows, key=lambda row: (STATUSES.index(row.status), row.name))
+    return sorted(rows, key=lambda row: (_STATUSES.index(row.status), row.name))
 
 
 def _row(name: str, measured: list[Measurement], findings: list[Finding], skipped: str | None) -> OpRow:
@@ -169,34 +164,33 @@ def _row(name: str, measured: list[Measurement], findings: list[Finding], skippe
 
 def _status(
     measured: list[Measurement], findings: list[Finding], skipped: str | None
-) -> tuple[Status, str | None]:
-    strong = [finding for finding in findings if not finding.minor]
-    if strong:
-        return "slow" if all(KINDS[finding.kind].is_speed for finding in strong) else "broken", None
+) -> tuple[str, str | None]:
+    """Return an op's result, with the reason if it is skipped or unknown."""
+    if kinds := [KINDS[finding.kind] for finding in findings if not finding.minor]:
+        return "slow" if all(kind.is_speed for kind in kinds) else "broken", None
     if findings:
-        return "noted", None
+        return "minor", None
     if skipped is not None:
         return "skipped", skipped
     if any(m.faults for m in measured):
-        return "unknown", _UNCONFIRMED
-    if unjudged := next(
-        (m for m in measured if m.code == Reason.NOT_JUDGED and _shape(m) not in FAMILIES), None
-    ):
-        return "unknown", unjudged.reason
-    on_device = [m for m in measured if m.step != "catalog"]
-    if any(m.outcome == "pass" for m in on_device):
+        return "unknown", "it failed once, but no fresh process confirmed that"
+    # Only these steps compare values, so a count or a timing alone is no pass.
+    judged = [m for m in measured if m.step in ("probe", "replay")]
+    doubts = [m for m in judged if m.code in ABOUT_VALUES and _shape(m) not in FAMILIES]
+    if not doubts and any(m.outcome == "pass" for m in judged):
         return "passed", None
-    return "unknown", next((m.reason for m in on_device if m.reason), "nothing of it is in the journal")
+    reasons = (m.reason for m in (*doubts, *measured) if m.reason and m.step != "catalog")
+    return "unknown", next(reasons, "its values were never compared")
 
 
-def _figures(measured: list[Measurement]) -> list[Figures]:
-    by_place: dict[tuple[int, str], Figures] = {}
+def _figures(measured: list[Measurement]) -> list[CallFigures]:
+    by_place: dict[tuple[int, str], CallFigures] = {}
     for m in sorted(measured, key=lambda m: m.confirms):  # The fresh process has the last word.
         timing = m.timing if m.timing and m.timing.has_samples else None
         if m.counts or timing:
             # Replayed calls have no case that would tell which of them are the same.
             place = (m.case.call if m.case else len(by_place), _shape(m))
-            at = by_place.setdefault(place, Figures(*place))
+            at = by_place.setdefault(place, CallFigures(*place))
             at.counts, at.timing = m.counts or at.counts, timing or at.timing
     return sorted(by_place.values(), key=lambda at: at.call)
 
@@ -221,19 +215,6 @@ class Triaged:
         return self.repository_url.rsplit("/", 2)[0] if self.repository_url else "https://github.com"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    place: int  # in the ranking, from 1
-    finding: Finding
-    name: str
-    function: str | None
-    headline: str
-    needs_default_device: bool
-    busiest: tuple[str, int] | None
-    check_command: str | None
-    decision: Decision | None
-
-
 def write_report(audit: Audit, templates: Templates, out: Path, triaged: Triaged | None = None) -> Path:
     folder.write_text(out / folder.REPORT, render_report(audit, templates, triaged))
     return out / folder.REPORT
@@ -242,9 +223,17 @@ def write_report(audit: Audit, templates: Templates, out: Path, triaged: Triaged
 def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = None) -> str:
     run = audit.run
     decisions = triaged.plan.decisions if triaged else ()
-    groups = _groups(audit, decisions)
     counts = Counter(decision.action for decision in decisions)
     places = {finding.id: place for place, finding in enumerate(audit.findings, 1)}
+    by_finding = {decision.finding: decision for decision in decisions}
+    groups: dict[str, list[dict[str, object]]] = defaultdict(list)
+    affected: dict[str, set[str]] = defaultdict(set)
+    for finding in audit.findings:
+        entry = wording.variables(finding, run.environment if run else None)
+        groups[_group(finding)].append(
+            entry | {"place": places[finding.id], "decision": by_finding.get(finding.id)}
+        )
+        affected[_group(finding)].update(finding.subjects)
     rows = op_rows(audit.sweep, audit.findings) if audit.sweep else []
     floor_s = run.launch_cost.with_sync if run and run.launch_cost and run.launch_cost.with_sync > 0 else None
     return templates.render_page(
@@ -255,42 +244,23 @@ def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = 
         triaged=triaged,
         notes=list(dict.fromkeys([*(run.notes if run else ()), *(triaged.warnings if triaged else ())])),
         groups=groups,
-        affected={name: {op for e in group for op in e.finding.subjects} for name, group in groups.items()},
+        affected=affected,
         places=places,
         actions=[(action, counts[action]) for action in get_args(Action) if counts[action]],
         absent=[decision for decision in decisions if decision.finding not in places],
         rows=rows,
         settings=settings_table(audit.sweep) if audit.sweep else {},
         row_numbers={row.name: number for number, row in enumerate(rows, 1)},
-        statuses=STATUSES,
+        statuses=_STATUSES,
         floor_s=floor_s,
         times=time_chart(rows, floor_s),
         growth=growth_chart(rows),
     )
 
 
-def _groups(audit: Audit, decisions: Sequence[Decision]) -> dict[str, list[Entry]]:
-    by_finding = {decision.finding: decision for decision in decisions}
-    groups: dict[str, list[Entry]] = defaultdict(list)
-    for place, finding in enumerate(audit.findings, 1):
-        entry = Entry(
-            place=place,
-            finding=finding,
-            name=wording.short_name(finding),
-            function=wording.function_name(finding),
-            headline=wording.headline(finding),
-            needs_default_device=wording.needs_default_device(finding),
-            busiest=busiest(finding),
-            check_command=wording.check_command(finding, audit.run.environment if audit.run else None),
-            decision=by_finding.get(finding.id),
-        )
-        groups[_group(finding)].append(entry)
-    return groups
-
-
 def _group(finding: Finding) -> str:
     if finding.minor:
-        return "noted"
+        return "minor"
     if finding.owner == "torch":
         return "torch"
     if finding.settings:

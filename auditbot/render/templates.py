@@ -1,4 +1,4 @@
-"""Loads the templates, and turns a mistake in one into a message with its file and line."""
+"""The templates, and the filters by which a value stays text in Markdown and in HTML."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_text
 from auditbot.records.base import MB
 from auditbot.records.issues import REFERENCE
-from auditbot.render import markdown, wording
+from auditbot.render import wording
 from auditbot.runs.order import is_minor
 
 SUFFIX = ".md.j2"
@@ -25,9 +25,13 @@ _PAGE_SUFFIX = ".html.j2"
 MAX_TEMPLATE_BYTES = 1 * MB
 MAX_COMMENT_BYTES = 65_000  # GitHub refuses a longer body or comment.
 _MAX_TITLE = 256
-_MAX_ROWS = 128  # of each table
+_ROWS_TO_TRY = (128, 64, 32, 16, 8, 4, 2, 1)  # in each table of a summary
 # Blank lines between fences are captured text; all others are a template's layout.
 _FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CODE_OR_WORD = re.compile(r"(?<!`)`([^`]+)`(?!`)|[^\s`]+|`+")
+_HARMLESS = re.compile(r"""(?:[^\W_]|[,.;'"()%×²–/+?!-])*:?""")
+_AUTOLINKED = re.compile(r"www\.|gh-\d|\b[0-9a-f]{7,40}\b", re.IGNORECASE)
 
 
 class Templates:
@@ -37,9 +41,10 @@ class Templates:
         self._paths = {path.name: path for path in shipped("templates").glob("*.j2")}
         self._overrides = {} if folder is None else _overrides(Path(folder), set(self._paths))
         self._paths |= self._overrides
-        self._markdown = self._environment(code=markdown.code, fence=markdown.fence, link=markdown.link)
-        self._markdown.tests["weak"] = lambda row: is_minor(row.rank)
-        self._markdown.finalize = lambda value: value if isinstance(value, Markup) else markdown.prose(value)
+        self._markdown = self._environment(code=code, fence=fence, link=link)
+        self._markdown.tests["minor"] = self._markdown.tests["weak"] = lambda row: is_minor(row.rank)
+        self._markdown.globals.update(name_of=wording.short_name, headline=wording.headline)
+        self._markdown.finalize = lambda value: value if isinstance(value, Markup) else prose(value)
         self._html = self._environment(
             prose=_html_prose, dotted=_html_dotted, link=_html_link, script_hash=_script_hash
         )
@@ -61,18 +66,14 @@ class Templates:
         title = first.removeprefix("#").strip()
         if not title:
             raise InputError(f"{self._paths[name + SUFFIX]} gives no title. Its first line is the title.")
-        return markdown.shorten(title, _MAX_TITLE), text.strip()
+        return shorten(title, _MAX_TITLE), text.strip()
 
     def render_within(self, name: str, /, max_bytes: int = MAX_COMMENT_BYTES, **context: object) -> str:
         """Render a summary with as many `rows` in each table as fit."""
-        rows = _MAX_ROWS
-        while rows:
-            text = self.render(
-                name, rows=rows, name_of=wording.short_name, headline=wording.headline, **context
-            )
+        for rows in _ROWS_TO_TRY:
+            text = self.render(name, rows=rows, **context)
             if len(text.encode()) <= max_bytes:
                 return text
-            rows //= 2
         return "The result is too long to show here. It is in the run folder."
 
     def render_page(self, name: str, /, **context: object) -> str:
@@ -90,7 +91,7 @@ class Templates:
             # A value is text unless a filter says otherwise, in a user's template too.
             autoescape=True,
         )
-        environment.filters.update(filters, duration=markdown.duration, figure=markdown.figure, median=median)
+        environment.filters.update(filters, duration=wording.duration, figure=wording.figure, median=median)
         return environment
 
     def _load(self, name: str) -> tuple[str, str, None] | None:
@@ -99,6 +100,7 @@ class Templates:
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:
+        """Turn a mistake in a template into a message with its file and line."""
         try:
             yield
         except InputError:
@@ -136,6 +138,79 @@ def _overrides(folder: Path, known: set[str]) -> dict[str, Path]:
                 "The name of a file that is only included starts with an underscore."
             )
     return paths
+
+
+# The filters for Markdown. What they return mentions nobody, links nothing and forges no marker.
+
+
+def shorten(line: str, limit: int) -> str:
+    """Clip Markdown outside its code spans, since half a span would bare what it holds."""
+    if len(line) <= limit:
+        return line
+    cut = limit - 1
+    for span in re.finditer(r"(`+)(?!`).*?(?<!`)\1(?!`)", line):
+        if span.start() < cut < span.end():
+            cut = span.start()
+    return f"{line[:cut]}…"
+
+
+def code(value: object, limit: int = 300) -> Markup:
+    """Return a code span, which is safe in a table's cell too."""
+    line = " ".join(_defused(str(value)).split()).replace("|", "¦")
+    line = line if len(line) <= limit else f"{line[: limit - 1]}…"
+    ticks = "`" * (_longest_run(line) + 1)
+    space = " " if "`" in line else ""
+    return Markup(f"{ticks}{space}{line}{space}{ticks}" if line else "")
+
+
+def fence(value: object, language: str = "text", limit: int = 6000) -> Markup:
+    body = _defused(str(value)).strip("\n")
+    if len(body) > limit:  # Both ends, because a log says most at its end.
+        body = f"{body[: limit // 2]}\n… {len(body) - limit:,} characters left out …\n{body[-limit // 2 :]}"
+    ticks = "`" * max(3, _longest_run(body) + 1)
+    return Markup(f"{ticks}{language}\n{body}\n{ticks}")
+
+
+def prose(value: object) -> Markup:
+    """Return one line of text. Its code spans stay, and any word that GitHub would act on becomes one."""
+    line = re.sub(r"\s+", " ", _defused(str(value)))
+    pieces: list[tuple[str, bool]] = []  # Spans that touch become one, or their backticks would pair up anew.
+    position = 0
+    for found in _CODE_OR_WORD.finditer(line):
+        word = found[1] or found[0]
+        is_code = bool(found[1]) or not _HARMLESS.fullmatch(word) or bool(_AUTOLINKED.search(word))
+        if gap := line[position : found.start()]:
+            pieces.append((gap, False))
+        if is_code and pieces and pieces[-1][1]:
+            word = pieces.pop()[0] + word
+        pieces.append((word, is_code))
+        position = found.end()
+    return Markup(
+        "".join((code(word) or " ") if is_code else word for word, is_code in pieces) + line[position:]
+    )
+
+
+def link(reference: str, home: str | None) -> Markup:
+    """Link to an issue. Outside the home repository, the redirect host leaves no backlink on it."""
+    found = REFERENCE.fullmatch(reference)
+    if found is None:
+        return code(reference)
+    repository, number = found.groups()
+    if home and repository.lower() == home.lower():
+        return Markup(f"#{number}")
+    return Markup(f"[`{reference}`](https://redirect.github.com/{repository}/issues/{number})")
+
+
+def _defused(text: str) -> str:
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return text.replace("<!--", "<! --")
+
+
+def _longest_run(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+# The filters for the report. Each escapes its input.
 
 
 def _html_prose(value: object) -> Markup:

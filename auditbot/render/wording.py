@@ -1,6 +1,7 @@
-"""A finding in a few words, for issues, file names and the terminal's table."""
+"""A finding in a few words and figures, for templates, file names and the terminal's table."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable
 
 from rich.table import Table
@@ -9,18 +10,51 @@ from rich.text import Text
 from auditbot.records.cases import Case, Placement, Setting
 from auditbot.records.findings import Finding, Group
 from auditbot.records.runs import Environment
-from auditbot.render.markdown import duration, figure
 from auditbot.runs.order import busiest, figures_of, ranked, slowest, time_estimated, time_lost
 from auditbot.terminal import console, plain, say
 
 _TABLE_ROWS = 15
 _LOG_WIDTH = 130  # A log has no width of its own.
-_IN_SETTING = {
-    Setting.AUTOCAST: "under autocast",
-    Setting.BACKWARD: "in backward",
-    Setting.STRIDED: "for a strided input",
-    Setting.CHANNELS_LAST: "for a channels_last input",
+# How a sentence names a setting, where that is not "in float16".
+_PHRASES = {
+    Setting.AUTOCAST: "under {}",
+    Setting.STRIDED: "for a {} input",
+    Setting.CHANNELS_LAST: "for a {} input",
 }
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{figure(seconds / size)} {unit}"
+    return f"{figure(seconds / 1e-6)} µs"
+
+
+def figure(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 100 or number == round(number) else f"{number:.3g}"
+
+
+def variables(finding: Finding, environment: Environment | None) -> dict[str, object]:
+    """Return what issues and the report say of a finding. docs/templates.md describes each."""
+    op = main_op(finding)
+    return {
+        "finding": finding,
+        "evidence": finding.evidence,
+        "fault": finding.evidence.fault if finding.evidence else None,
+        "device": finding.device.upper(),
+        "op": op,
+        "name": short_name(finding),
+        "function": function_name(finding),
+        "area": op.split(".")[1] if op and op.count(".") > 1 else None,
+        "headline": headline(finding),
+        "condition": condition(finding),
+        "needs_default_device": needs_default_device(finding),
+        "slowest": slowest(finding),
+        "busiest": busiest(finding),
+        "lost": time_lost(finding),
+        "estimated": time_estimated(finding),
+        "check_command": check_command(finding, environment),
+    }
 
 
 def main_op(finding: Finding) -> str | None:
@@ -29,6 +63,7 @@ def main_op(finding: Finding) -> str | None:
 
 
 def short_name(finding: Finding) -> str:
+    """Return the op or kernel by which a finding is known, without its module."""
     if finding.owner == "torch" and finding.aten_op:
         return finding.aten_op
     if op := main_op(finding):
@@ -48,25 +83,14 @@ def needs_default_device(finding: Finding) -> bool:
     return {sighting.placement for sighting in finding.sightings} == {Placement.DEFAULT_DEVICE}
 
 
-def template_of(finding: Finding) -> str:
-    fault = finding.evidence.fault if finding.evidence else None
-    if finding.owner == "torch":
-        return "torch-finding"
-    if finding.evidence and finding.evidence.imported:
-        return "broken-import"
-    if fault and fault.case:
-        return "setting"
-    is_silent = (fault and fault.assertion) or (finding.evidence and finding.evidence.upload)
-    return "left-on-cpu" if is_silent else finding.kind
-
-
 def condition(finding: Finding) -> str:
     """Return what a call needs to show a finding, such as "in float16"; or nothing."""
     fault = finding.evidence.fault if finding.evidence else None
     if finding.settings:
-        dtypes = " or ".join(s for s in finding.settings if s not in _IN_SETTING)
-        phrases = filter(None, [dtypes and f"in {dtypes}", *map(_IN_SETTING.get, finding.settings)])
-        return " or ".join(phrases).replace("input or for a ", "or ")
+        by_phrase: dict[str, list[str]] = defaultdict(list)
+        for setting in finding.settings:
+            by_phrase[_PHRASES.get(setting, "in {}")].append(setting)
+        return " or ".join(phrase.format(" or ".join(names)) for phrase, names in sorted(by_phrase.items()))
     if fault and fault.inputs:
         return f"with {fault.inputs.replace('`', '')}"
     return "with a default device" if needs_default_device(finding) else ""
@@ -77,9 +101,8 @@ def where_it_ran(case: Case) -> str:
 
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
-    if not (op := main_op(finding)) or (
-        finding.evidence and (finding.evidence.replay or finding.evidence.imported)
-    ):
+    op, evidence = main_op(finding), finding.evidence
+    if not op or (evidence and (evidence.replay or evidence.imported)):
         return None
     assumed = "emulated-mps" if finding.predicted else finding.device
     device = environment.device if environment else assumed
@@ -114,7 +137,7 @@ def headline(finding: Finding) -> str:
 
 
 def _error_in_short(finding: Finding) -> str:
-    """torch's own words for these say what matters last, where a narrow column cuts it off."""
+    """Reword torch's long errors, whose point comes last, where a narrow column would cut it off."""
     fault = finding.evidence.fault if finding.evidence else None
     if fault and fault.fallback and finding.aten_op:
         return f"{finding.aten_op} falls back to the CPU"

@@ -13,6 +13,7 @@ from packaging.version import InvalidVersion, Version
 from auditbot.records.cases import FAMILIES
 from auditbot.records.findings import Finding, ShapeFigures
 from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import Timing
 from auditbot.records.runs import SettingsTable, Sweep
 from auditbot.records.state import Rank, Stamp
 
@@ -36,13 +37,10 @@ def library_age(stamp: Stamp) -> tuple[Version, datetime]:
     return version(stamp.library_version), moment(stamp.commit_date)
 
 
-def _order(stamp: Stamp) -> tuple[Version, datetime, Version, datetime]:
-    return *library_age(stamp), version(stamp.torch_version), moment(stamp.started)
-
-
 def is_older(stamp: Stamp, other: Stamp) -> bool:
     """Shards start at different times, but a sweep is never older than itself."""
-    return stamp.id != other.id and _order(stamp) < _order(other)
+    ours, theirs = ((library_age(s), version(s.torch_version), moment(s.started)) for s in (stamp, other))
+    return stamp.id != other.id and ours < theirs
 
 
 def is_superseded(stamp: Stamp, other: Stamp, days: int) -> bool:
@@ -79,13 +77,11 @@ def nightly_date(torch_version: str | None) -> datetime | None:
         return None
 
 
-# The tiers of speed findings, which follow those of the errors in KINDS. Trackers store them.
-_LOSES_TO_CPU, _ONLY_COUNTED = 5, 6
-# Added to a tier, so that these come after all of the library's own issues.
-_TORCH, _MINOR = 10, 20
-# An error in a setting comes after all plain findings, and a minor fault after all else.
-_IN_A_SETTING, _MINOR_FAULT = 7, 30
+# A finding's tier is the first part of its rank, and trackers store it. Those of errors are in KINDS.
 _UPLOAD = 4  # It only costs time, so it stands with the last of the errors.
+_LOSES_TO_CPU, _ONLY_COUNTED, _IN_A_SETTING = 5, 6, 7
+# Added to a tier, so that torch's findings follow the library's, and minor ones come last.
+_TORCH, _MINOR, _MINOR_FAULT = 10, 20, 30
 _LAUNCHES_A_MS = 100  # to order what has neither a time nor an estimate
 
 
@@ -93,48 +89,43 @@ def figures_of(finding: Finding) -> tuple[ShapeFigures, ...]:
     return finding.evidence.figures if finding.evidence else ()
 
 
-def slowest(finding: Finding) -> tuple[str, float] | None:
-    """Return the shape at which the device loses most to the CPU, and the ratio there."""
-    losses = [
-        (at.shape, at.timing.ratio)
-        for at in figures_of(finding)
-        if at.timing and at.timing.verdict == "slower"
-    ]
+def _losses(finding: Finding) -> dict[str, Timing]:
+    """Return the timings in which the device lost to the CPU, by shape."""
+    losses = {
+        at.shape: at.timing for at in figures_of(finding) if at.timing and at.timing.verdict == "slower"
+    }
     # A slow path is a loss at a large shape; at a small one, launches may weigh as much.
-    shown = [
-        loss
-        for loss in losses
-        if finding.kind == "slow-path" and finding.evidence and loss[0] == finding.evidence.shape
-    ]
-    return max(shown or losses, key=lambda loss: loss[1], default=None)
+    if finding.kind == "slow-path" and finding.evidence and finding.evidence.shape in losses:
+        return {finding.evidence.shape: losses[finding.evidence.shape]}
+    return losses
 
 
-def busiest(finding: Finding) -> tuple[str, int] | None:
+def _largest(by_shape: Iterable[tuple[str, float]]) -> tuple[str, float] | None:
+    return max(by_shape, key=lambda pair: pair[1], default=None)
+
+
+def slowest(finding: Finding) -> tuple[str, float] | None:
+    """Return the shape with the greatest ratio to the CPU's time, and that ratio."""
+    return _largest((shape, timing.ratio) for shape, timing in _losses(finding).items())
+
+
+def busiest(finding: Finding) -> tuple[str, float] | None:
     """Return the shape with the most launches and syncs, and their number."""
-    counted = [(at.shape, at.counts.events) for at in figures_of(finding) if at.counts]
-    return max(counted, key=lambda count: count[1], default=None)
+    return _largest((at.shape, at.counts.events) for at in figures_of(finding) if at.counts)
 
 
 def time_lost(finding: Finding) -> tuple[str, float] | None:
     """Return the shape at which the device loses most, and the seconds that it loses there."""
-    losses = {
-        at.shape: at.timing.lost for at in figures_of(finding) if at.timing and at.timing.verdict == "slower"
-    }
-    if finding.kind == "slow-path" and finding.evidence and finding.evidence.shape in losses:
-        losses = {finding.evidence.shape: losses[finding.evidence.shape]}
-    return max((loss for loss in losses.items() if loss[1] > 0), key=lambda loss: loss[1], default=None)
+    return _largest((shape, timing.lost) for shape, timing in _losses(finding).items() if timing.lost > 0)
 
 
 def time_estimated(finding: Finding) -> tuple[str, float] | None:
     """Return the shape with the greatest estimated cost on an Apple GPU, and those seconds."""
     if finding.evidence and finding.evidence.suspect:
         return finding.evidence.shape, finding.evidence.suspect.seconds
-    costs = [
-        (at.shape, at.counts.estimate.overhead_s)
-        for at in figures_of(finding)
-        if at.counts and at.counts.estimate
-    ]
-    return max(costs, key=lambda cost: cost[1], default=None) if finding.kind == "launch-bound" else None
+    estimates = ((at.shape, at.counts.estimate) for at in figures_of(finding) if at.counts)
+    costs = ((shape, estimate.overhead_s) for shape, estimate in estimates if estimate)
+    return _largest(costs) if finding.kind == "launch-bound" else None
 
 
 def rank(finding: Finding) -> Rank:
@@ -165,14 +156,10 @@ def settings_table(sweep: Sweep) -> SettingsTable:
     """An op fails in a setting if a confirmed finding that merits an issue shows there."""
     failing = {(s.op, s.setting) for f in sweep.findings if not f.minor for s in f.sightings}
     tried: dict[str, dict[str, set[str]]] = defaultdict(lambda: {setting: set() for setting in FAMILIES})
-    for measurement in sweep.measurements:
-        if (
-            measurement.case
-            and measurement.case.setting in FAMILIES
-            and (measurement.on_device or measurement.faults)
-        ):
-            subpackage = ".".join(measurement.op.split(".")[:-1][:2])
-            tried[subpackage][measurement.case.setting].add(measurement.op)
+    for m in sweep.measurements:
+        if m.case and m.case.setting in FAMILIES and (m.on_device or m.faults):
+            subpackage = ".".join(m.op.split(".")[:-1][:2])
+            tried[subpackage][m.case.setting].add(m.op)
     return {
         subpackage: {
             str(setting): (sum((op, setting) in failing for op in ops), len(ops))

@@ -111,7 +111,7 @@ def test_the_tracker_has_the_sections_of_the_original_audit(story):
     assert not missing(story.tracker.body, "270 µs", "last sweep on 2026-01-08", "3 ops run, 0 skipped")
 
 
-def test_held_bugs_come_first_with_place_and_remedy_and_weak_lines_fold(story):
+def test_held_bugs_come_first_with_place_and_remedy_and_minor_lines_fold(story):
     story.configure(max_new=0)
     story.sweep(bug("Faint", minor=True), bug("RandomShear"))
     shown, folded = story.section("A.").split("<details>")
@@ -119,7 +119,7 @@ def test_held_bugs_come_first_with_place_and_remedy_and_weak_lines_fold(story):
     assert "Faint" in folded
 
 
-def test_weak_lines_give_way_before_the_prose(story):
+def test_minor_lines_give_way_before_the_prose(story):
     story.sweep(*(bug(f"Op{noise(n)}", error=noise(n), minor=True) for n in range(200)))
     assert not missing(story.tracker.body, "## Tooling", "did not fit")
     assert story.triage(story.last_run).writes == 0

@@ -11,9 +11,8 @@ from auditbot.commands.triage import propose
 from auditbot.config import load_config
 from auditbot.records.issues import Issue, Match
 from auditbot.records.state import IssueState, TrackerState
-from auditbot.render import markdown
 from auditbot.render.issues import Renderer
-from auditbot.render.templates import Templates
+from auditbot.render.templates import Templates, code, fence, prose, shorten
 from auditbot.render.wording import print_findings
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
@@ -72,20 +71,20 @@ def assert_inert(text):
 @QUICK
 @given(TEXT)
 def test_prose_and_code_act_on_nothing(text):
-    assert_inert(markdown.prose(text))
-    assert_inert(markdown.code(text))
-    assert_inert(markdown.shorten(markdown.prose(text), 12))
+    assert_inert(prose(text))
+    assert_inert(code(text))
+    assert_inert(shorten(prose(text), 12))
 
 
 @QUICK
 @given(TEXT)
 def test_nothing_breaks_out_of_a_fence(text):
-    assert [token.type for token in PARSER.parse(markdown.fence(text))] == ["fence"]
+    assert [token.type for token in PARSER.parse(fence(text))] == ["fence"]
 
 
 def test_plain_words_and_code_spans_are_left_as_they_are():
     line = 'names `draw_line`, and says "a sync for each pixel" (3.5× slower)'
-    assert markdown.prose(line) == line
+    assert prose(line) == line
 
 
 @settings(QUICK, max_examples=80)

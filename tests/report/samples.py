@@ -18,6 +18,10 @@ def measured(name, shape, launches, cpu_s=None, device_s=None, **more):
     return sweeps.measurement(sighting, counts=counts, timing=timing, **more)
 
 
+def probed(name, outcome="pass", **more):
+    return sweeps.measurement(Sighting(sweeps.op(name), "probe", "to", "base"), outcome, **more)
+
+
 def explained(name, text="pool"):
     """Return a slow path that takes 50 ms, of which one kernel holds 40."""
     finding = sweeps.slow(name)
@@ -48,14 +52,15 @@ def run(text="plain", **how):
     shear = sweeps.bug("Shear", error=f"RuntimeError: {text}")
     shear = replace(shear, repro=f'device = "mps"\n# {text}\n')
     findings = (shear, sweeps.looping("Loop"), explained("Pool", text), sweeps.missing_kernel())
-    noted = sweeps.looping("Chatty", minor=True)
+    minor = sweeps.looping("Chatty", minor=True)
     measurements = [
         measured("Loop", "256x256", 98, 1e-3, 5e-3),
         measured("Loop", "batch 8", 798, 1e-2, 9e-2),
+        probed("Healthy"),
         measured("Healthy", "256x256", 9, 1e-1, 1e-3),
         measured("Healthy", "batch 8", 9, 1.0, 1e-3),
         measured("Pool", "1024x1024", 4, 1e-2, 5e-2),
     ]
-    made = sweeps.sweep(*findings, noted, measurements=measurements, **how)
+    made = sweeps.sweep(*findings, minor, measurements=measurements, **how)
     skipped = {"kornia.io.load": "reads or writes files", f"kornia.odd{text}": f"it gave {text}"}
     return replace(made, run=replace(made.run, skipped=skipped, notes=(text,)))

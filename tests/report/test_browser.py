@@ -82,7 +82,7 @@ def test_links_reach_what_is_folded_away_or_filtered_out(visit):
     page = visit(samples.run())
     page.fill("#search", "chatty")
     page.click("#ops tbody tr:visible a")
-    page.locator("#noted .evidence").wait_for()
+    page.locator("#minor .evidence").wait_for()
     page.locator("#times circle", has_text="Pool").click()
     page.locator("#ops tr:target li", has_text="CPU 10 ms, MPS 50 ms").wait_for()
 

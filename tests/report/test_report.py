@@ -12,6 +12,7 @@ from auditbot.errors import AuditError, InputError
 from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.replays import ReplayTotals, Tally
 from auditbot.records.runs import OpTotals
+from auditbot.records.verdicts import ABOUT_VALUES, Reason
 from auditbot.render.report import growth_chart, op_rows, render_report, time_chart
 from auditbot.render.templates import Templates
 from auditbot.runs.audit import Audit
@@ -92,8 +93,18 @@ def test_each_op_has_its_standing_and_reason():
     )
     rows = rows_of(replace(sweep, measurements=sweep.measurements + more))
     statuses = [rows[name].status for name in ("Shear", "Loop", "Chatty", "Flaky", "Healthy", "load")]
-    assert statuses == ["broken", "slow", "noted", "unknown", "passed", "skipped"]
+    assert statuses == ["broken", "slow", "minor", "unknown", "passed", "skipped"]
     assert (rows["load"].reason, rows["Healthy"].gaps) == ("reads or writes files", ["1024x1024: too big"])
+
+
+@pytest.mark.parametrize("code", [*ABOUT_VALUES, Reason.OUT_OF_MEMORY])
+def test_an_op_whose_values_were_not_compared_has_not_passed(code):
+    measurements = [
+        samples.probed("Op", "unknown", code=code, reason="why"),
+        samples.measured("Op", "base", 1),
+    ]
+    row = rows_of(sweeps.sweep(measurements=measurements))["Op"]
+    assert (row.status, row.reason) == ("unknown", "why")
 
 
 def test_an_op_has_the_confirmed_time_and_never_that_of_a_kernel_alone():
