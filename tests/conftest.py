@@ -1,7 +1,13 @@
+import os
 import signal
+import tempfile
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The key that seals run folders goes here, and not into the home folder.
+STATE = tempfile.TemporaryDirectory(prefix="state-")
+os.environ["XDG_STATE_HOME"] = STATE.name
 
 # Their tests start real workers. Run first, they do not leave one core working alone at the end.
 SLOWEST_FOLDERS = ["sweep", "rewrites", "action", "replay", "review", "bisect", "check", "devices", "plugin"]

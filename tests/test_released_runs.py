@@ -1,5 +1,7 @@
 """Run folders as released versions wrote them. Add to `data/released/`, and never change a file there.
 
+bc6eb1c and d0642df are whole folders of those releases: `auditbot triage --dry-run --device emulated-mps` on
+one op of kornia 0.8.3, with the report cut off after its title. The second also holds a review.
 v1-emulated is `auditbot triage --dry-run --device emulated-mps` on three ops of kornia 0.8.3.
 v1-cuda holds times: it is a sweep of kornia 0.8.3 on an H100, cut down to two ops.
 v1-settings is that dry run on four ops of kornia 0.9.2. It has settings, patches and siblings.
@@ -7,6 +9,7 @@ v1-uploads is that dry run on three more. It has uploads from the CPU, and a lau
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -14,7 +17,9 @@ import pytest
 
 from auditbot.records.causes import Cause
 from auditbot.runs import folder
+from tests.support.checkouts import files_in
 from tests.support.github.story import story
+from tests.support.sweeping import Folder, auditbot, sweep
 
 __all__ = ["story"]
 
@@ -81,3 +86,27 @@ def test_a_pass_whose_values_were_not_compared_is_read_as_unknown(run):
         line = lines[measurement.key]
         if line["step"] == "probe" and line["outcome"] == "pass":
             assert measurement.outcome == ("pass" if line.get("values_checked") else "unknown")
+
+
+@RUNS
+def test_every_file_is_known_as_auditbots_own(run):
+    files = [path for path in files_in(run) if path.name != ".gitignore"]
+    assert [path for path in files if not folder.is_own(path)] == []
+
+
+@pytest.mark.parametrize("release", ["bc6eb1c", "d0642df"])
+def test_a_run_of_a_release_is_not_resumed_but_moves_aside_whole(tmp_path, release):
+    def contents(place):
+        return {path.relative_to(place): data for path, (data, _) in files_in(place).items()}
+
+    (tmp_path / "shades.py").write_text("def darken(image):\n    return image / 2\n")
+    out = shutil.copytree(RELEASED / release, tmp_path / "out", ignore=shutil.ignore_patterns("review"))
+    before, options = contents(out), ("--library", "shades", "--device", "emulated-mps", "--setting=plain")
+    refused = auditbot("sweep", "--out", out, *options, "--resume", path=[tmp_path])
+    assert (refused.returncode, contents(out)) == (2, before)
+    assert "another version of auditbot began it" in refused.stderr
+
+    sweep(out, *options, path=[tmp_path])
+    before.pop(Path(folder.KNOWN_CALLS), None)  # It belongs to no one run.
+    assert contents(out / folder.PREVIOUS) == before
+    assert Folder(out).run["exercised"] == ["shades.darken"]

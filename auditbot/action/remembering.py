@@ -9,16 +9,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from auditbot.action.inputs import Inputs, is_nightly
+from auditbot.engine.known_calls import KnownCalls
 from auditbot.errors import InputError
+from auditbot.reading import read_json
 from auditbot.records.base import digest
 from auditbot.records.runs import Sweep
 from auditbot.runs import folder
 
 
 def restore_known_calls(inputs: Inputs, out: Path) -> None:
-    if (kept := _known_calls(inputs, out)) and kept.is_file():
+    """Only this runner's own sweeps write to its cache, so the copy gets a seal."""
+    if kept := _known_calls(inputs, out):
         out.mkdir(exist_ok=True)
-        shutil.copyfile(kept, out / folder.KNOWN_CALLS)
+        with suppress(InputError):
+            folder.write_json(out / folder.KNOWN_CALLS, read_json(kept, KnownCalls, remedy=""))
 
 
 def keep_known_calls(inputs: Inputs, out: Path) -> None:

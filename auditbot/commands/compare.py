@@ -103,7 +103,7 @@ def compare_folders(
 ) -> Comparison:
     """Each side is a run, or the shards of one. Write compare.json."""
     comparison = compare_sweeps(read_merged(old), read_merged(new), accepted)
-    folder.prepare(out)
+    folder.prepare(out, [folder.COMPARISON])
     folder.write_json(out / folder.COMPARISON, comparison.as_file())
     return comparison
 

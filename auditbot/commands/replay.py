@@ -1,7 +1,6 @@
 """`auditbot replay`: from the user's options to a run folder."""
 
 import math
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,7 +35,7 @@ from auditbot.terminal import note
 def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, out: Path) -> Sweep:
     require_pytest()
     recording = (out / folder.RECORDING).absolute()
-    with opened(request, config, out) as runner:
+    with opened(request, config, out, files=folder.OF_REPLAY) as runner:
         config = runner.config
         limits = (config.replay, config.devices[config.device], config.values, config.timing)
         digest = unordered_digest(limits)
@@ -50,8 +49,8 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
             run, calls = _recorded(earlier or runner.new_run(options), out / folder.PARTIAL_RECORDING, runner)
             if not earlier:  # Only a recording that worked takes the place of the folder's run.
                 folder.set_aside(out)
+            folder.remove(recording)
             with folder.writing_to(out):
-                shutil.rmtree(recording, ignore_errors=True)
                 (out / folder.PARTIAL_RECORDING).rename(recording)
             folder.write_json(out / folder.RUN, run)
 

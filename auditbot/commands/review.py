@@ -66,9 +66,9 @@ def run_review(
         index = _index_of(run, repository, config, Path(scratch, "run")) if run else None
         if not (old_folder := repository.export(commit, Path(scratch, "base"))):
             raise InputError(f"There is no {repository.package} package at {commit[:8]}. Name a later ref.")
-        folder.prepare_in_a_checkout(out)
-        if (out / folder.RUN).exists():  # That run stays whole.
-            folder.prepare(out := out / "review")
+        if folder.is_own(out / folder.RUN):  # That run stays whole.
+            out /= "review"
+        folder.prepare(out, folder.OF_REVIEW, hide_from_git=True)
         note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
         with folder.locked(out):
             review = _review(repository, commit, old_folder, index, config, request.budget_s)
@@ -157,8 +157,8 @@ def _write(review: Review, text: str, out: Path) -> None:
     folder.write_findings(out, review.new)
     folder.write_fixes(out, review.new)
     folder.write_json(out / folder.COMPARISON, comparison)
-    folder.write_json(out / "review.json", summary)
-    folder.write_text(out / "review.md", f"{text}\n")
+    folder.write_json(out / folder.REVIEW, summary)
+    folder.write_text(out / folder.REVIEW_TEXT, f"{text}\n")
 
 
 _OPS_A_WORKER = 4  # in one batch

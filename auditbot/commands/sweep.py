@@ -38,7 +38,7 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
             raise
     with folder.locked(out):
         folder.set_aside(out)
-        (out / folder.JOURNAL).touch()
+        folder.write_text(out / folder.JOURNAL, "")
         folder.write_findings(out, list(sweep.findings))
         folder.write_json(out / folder.RUN, sweep.run)
     note(f"Note: {sweep.run.notes[0]}")
@@ -49,8 +49,9 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
     with opened(request, config, out) as runner:
         config = runner.config
         run, ops = _new_run(runner)
+        earlier = runner.run_to_resume(run.options, out)
         known = read_known_calls(out, run.started)
-        if earlier := runner.run_to_resume(run.options, out):
+        if earlier:
             run = replace(run, id=earlier.id, started=earlier.started, launch_cost=earlier.launch_cost)
         else:
             folder.set_aside(out)

@@ -194,7 +194,7 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
     known = Known()
     if request.issues:
         known.add(read_issues(request.issues, repository or upstream))
-    folder.prepare(out)
+    folder.prepare(out, folder.OF_TRIAGE)
 
     with ExitStack() as stack:
         client, applier, web_url = None, None, None

@@ -19,6 +19,7 @@ from auditbot.records.runs import Environment, Sweep
 from auditbot.records.verdicts import TRANSIENT
 from auditbot.runs import folder
 from auditbot.runs.order import moment
+from auditbot.terminal import note
 
 _KEPT_FOR = timedelta(days=120)  # after it last showed a finding; a flaky one needs twelve weekly passes
 _MANY_OPS = 10
@@ -42,6 +43,9 @@ def read_known_calls(out: Path, now: datetime) -> KnownCalls:
     if not path.exists():
         return KnownCalls()
     known = read_json(path, KnownCalls, remedy="Delete it; the next sweep writes a new one.")
+    if known.calls and not folder.is_sealed(path):
+        note(f"Note: the calls in {path} are not run, since this user's auditbot has not sealed them.")
+        return replace(known, calls=())
     return replace(known, calls=tuple(c for c in known.calls if now - moment(c.shown) < _KEPT_FOR))
 
 

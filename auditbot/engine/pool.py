@@ -16,10 +16,10 @@ from auditbot.engine.process import Worker, run_job
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import worker_count
 from auditbot.protocol.messages import Job
-from auditbot.records.base import digest, to_json
+from auditbot.records.base import digest
 from auditbot.records.measurements import Measurement
 from auditbot.records.verdicts import TRANSIENT, Reason
-from auditbot.runs.folder import JOURNAL, read_journal, write_text, writing_to
+from auditbot.runs.folder import JOURNAL, journal_line, read_journal, write_text, writing_to
 from auditbot.terminal import Progress
 
 
@@ -35,7 +35,7 @@ class Journal:
         earlier = read_journal(folder) if folder and (folder / JOURNAL).exists() else []
         self._by_key = {entry.key: entry for entry in earlier if entry.code not in TRANSIENT}
         if self._path:  # Drop a last line that was cut off, and the jobs that will be tried again.
-            write_text(self._path, "".join(map(_line, self._by_key.values())))
+            write_text(self._path, "".join(map(journal_line, self._by_key.values())))
 
     def get(self, key: str) -> Measurement | None:
         return self._by_key.get(key)
@@ -44,17 +44,13 @@ class Journal:
         with self._lock:
             if self._path:
                 with writing_to(self._path.parent), self._path.open("a", encoding="utf-8") as file:
-                    file.write(_line(measurement))
+                    file.write(journal_line(measurement))
             self._by_key[measurement.key] = measurement
 
     def measurements(self) -> list[Measurement]:
         """Return them in an order that does not depend on which worker was faster."""
         with self._lock:
             return sorted(self._by_key.values(), key=lambda entry: (entry.op, entry.key))
-
-
-def _line(measurement: Measurement) -> str:
-    return to_json(measurement).decode() + "\n"
 
 
 T = TypeVar("T")

@@ -120,12 +120,18 @@ class Runner:
 
 @contextmanager
 def opened(
-    request: SweepRequest, config: Config, out: Path | None, source: Source = INSTALLED
+    request: SweepRequest,
+    config: Config,
+    out: Path | None,
+    source: Source = INSTALLED,
+    files: Sequence[str] = folder.OF_SWEEP,
 ) -> Iterator[Runner]:
     """Lock the folder, if there is one, and start a worker. Nothing in the folder changes yet."""
     config, started = with_request(config, request), time.monotonic()
     if out:
-        folder.prepare(out)
+        folder.prepare(out, files)
+        if not request.resume:
+            folder.moves_to_previous(out)  # A replay moves the run only after it has recorded.
     with folder.locked(out) if out else nullcontext(), Side(config, source) as side:
         yield Runner(request, side, started, was_chosen=config.device == "auto")
 
@@ -171,7 +177,7 @@ def sweep_id(environment: Environment, options: Options, started: datetime) -> s
     )
 
 
-def check_resumable(earlier: Run, environment: Environment, options: Options, folder: Path) -> None:
+def check_resumable(earlier: Run, environment: Environment, options: Options, out: Path) -> None:
     pairs = ((name, getattr(earlier.environment, name), getattr(environment, name)) for name in _MUST_MATCH)
     changes = [f"{name} was {then!r} and is now {now!r}" for name, then, now in pairs if then != now]
     for then, now in zip(_as_typed(earlier.options), _as_typed(options), strict=True):
@@ -181,9 +187,13 @@ def check_resumable(earlier: Run, environment: Environment, options: Options, fo
         changes.append("another version of auditbot began it")
     elif earlier.options.config_digest != options.config_digest:
         changes.append("the config or the library's source has changed")
+    elif not all(
+        folder.is_sealed(path) for path in (out / folder.RUN, out / folder.JOURNAL) if path.exists()
+    ):
+        changes.append("it came from another user or machine, or was edited, so its calls are not run")
     if changes:
         raise InputError(
-            f"Cannot resume the run in {folder}: {'; '.join(changes)}. That run is untouched. "
+            f"Cannot resume the run in {out}: {'; '.join(changes)}. That run is untouched. "
             "Resume it as it was started, or leave out --resume to start anew."
         )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from auditbot.errors import InputError
 from auditbot.reading import read_text
 from auditbot.records.base import MB
-from auditbot.runs.folder import write_text
+from auditbot.runs.folder import replace_file
 
 Names = tuple[str, ...]  # the spellings of one test's id; the first is the one to write
 
@@ -66,7 +66,7 @@ class KnownFailures:
 
     def _write(self, lines: list[str]) -> None:
         try:
-            write_text(self._path.resolve(), "".join(f"{line}\n" for line in lines))
+            replace_file(self._path.resolve(), "".join(f"{line}\n" for line in lines))
         except InputError:
             raise InputError(self._cannot_write()) from None
 

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from auditbot.engine.recording import SETTINGS_VARIABLE, Settings
 from auditbot.protocol.isolation import refuse_other_hosts
 from auditbot.protocol.library_source import LibrarySource, root_of
+from auditbot.records.base import to_json
 from auditbot.records.replays import TALLY, Tally
-from auditbot.runs.folder import write_json
+from auditbot.runs.folder import replace_file
 
 
 def pytest_addoption() -> None:
@@ -82,4 +83,4 @@ class _Recording:
             uncounted_calls=self._recorder.uncounted_calls,
             library_root=self._root,
         )
-        write_json(self._tally_path, tally)
+        replace_file(self._tally_path, to_json(tally).decode())

@@ -227,16 +227,7 @@ def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) 
 
 def save_drafts(drafts: Mapping[str, str], out: Path) -> None:
     """Write the drafts and remove the stale ones. A file that is no draft of ours stays."""
-    target = out / folder.DRAFTS
-    with folder.writing_to(target):
-        if target.is_symlink():  # A downloaded run folder must not choose where files go.
-            target.unlink()
-        target.mkdir(exist_ok=True)
-        for path in folder.own_drafts(target):
-            if path.name not in drafts:
-                path.unlink()
-    for name, text in drafts.items():
-        folder.write_text(target / name, f"{text}\n\n{folder.draft_signature(name)}\n")
+    folder.write_files(out / folder.DRAFTS, {name: f"{text}\n" for name, text in drafts.items()})
 
 
 def _file_name(finding: Finding) -> str:

@@ -182,11 +182,12 @@ def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> bool:
     given = {source.parent.resolve() / source.name for source in sources}
     if given == {target}:
         return False
-    holds_another_run = target not in given and (out / folder.RUN).exists()
+    folder.require_own(out / folder.FINDINGS)
+    holds_another_run = target not in given and folder.is_own(out / folder.RUN)
     if holds_another_run:
         # The other run moves away, or these findings would later be read as its own.
         previous = out / folder.PREVIOUS
-        if previous.is_symlink() or any(source.is_relative_to(previous.resolve()) for source in given):
+        if any(source.is_relative_to(previous.resolve()) for source in given):
             raise InputError(
                 f"{out} holds another run, which cannot move to {previous}. Choose another --out."
             )

@@ -13,6 +13,7 @@ import yaml
 
 from auditbot.devices.emulated.kernels import support
 
+ROOT = Path(__file__).parents[2]
 LIBRARIES = Path(__file__).parent / "libraries"
 AUDITBOT = [sys.executable, "-m", "auditbot"]
 
@@ -44,7 +45,8 @@ def environment(*search_path, **variables):
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("GH_", "GITHUB_"))}
     # With no `gh` on the path, no token can be found.
     fixed = {"PATH": "", "COLUMNS": "200"}
-    return kept | fixed | {"PYTHONPATH": os.pathsep.join(map(str, (*search_path, LIBRARIES)))} | variables
+    folders = (*search_path, LIBRARIES, ROOT)  # The last, in case that another auditbot is installed.
+    return kept | fixed | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | variables
 
 
 def keep_to_one_core():

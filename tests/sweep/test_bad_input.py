@@ -33,7 +33,7 @@ EMULATED = ("--device", "emulated-mps")
     ],
 )
 def test_bad_usage_is_exit_2(tmp_path, arguments, message):
-    (tmp_path / "results.jsonl").write_text("earlier")
+    (tmp_path / "results.jsonl").write_text('{"op": "earlier", "step": "probe", "outcome": "pass"}\n')
     done = auditbot("sweep", "--out", tmp_path, *EMULATED, *arguments)
     assert done.returncode == 2
     assert "Traceback" not in done.stderr

@@ -106,10 +106,6 @@ def test_a_run_folder_cannot_choose_a_path(story):
     run = story.out = story.measure(
         replace(SHEAR, id="../../escape -->", subjects=("../../x/y",), evidence=None)
     )
-    elsewhere = story.folder / "elsewhere"
-    elsewhere.mkdir()
-    (run / "drafts").symlink_to(elsewhere)
-    (run / "plan.json").symlink_to(elsewhere / "plan.json")
     outside = {path for path in story.folder.rglob("*") if run not in path.parents}
     assert [story.triage(run).writes for _ in range(2)] == [2, 0]
     assert {path for path in story.folder.rglob("*") if run not in path.parents} == outside

@@ -41,15 +41,13 @@ from auditbot.records.verdicts import TRANSIENT
 from auditbot.runs import folder
 from auditbot.terminal import note, say
 
-BISECTION = "bisect.json"
-
 
 def bisect_op(op: str, finding_id: str | None, ends: Ends, config: Config, out: Path) -> Bisection:
     with _stepper(ends, config, out, math.inf) as stepper:
         bisection = Narrowing(choose(op, finding_id, stepper), stepper).run()
-    folder.write_json(out / BISECTION, bisection)
+    folder.write_json(out / folder.BISECTION, bisection)
     say(describe(bisection, stepper.line.label))
-    note(f"Wrote {out / BISECTION}.")
+    note(f"Wrote {out / folder.BISECTION}.")
     return bisection
 
 
@@ -82,7 +80,7 @@ def _stepper(ends: Ends, config: Config, out: Path | None, deadline: float) -> I
     else:
         line = CommitLine(ends, config.library)
     if out:
-        folder.prepare_in_a_checkout(out)
+        folder.prepare(out, folder.OF_BISECT, hide_from_git=True)
     with for_workers(line.library_folder):
         sources = []
         if line.over == "torch":  # No version shows an edit to the library.

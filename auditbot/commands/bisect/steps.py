@@ -28,7 +28,7 @@ from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import Reason
-from auditbot.runs.folder import write_json
+from auditbot.runs.folder import BISECT_PROGRESS, is_sealed, write_json
 from auditbot.runs.order import version
 
 FixedJob = Probe | TrySetting | Count | Time | Attribute
@@ -239,7 +239,6 @@ def _another_way(fault: Fault) -> Judgement:
     return "skipped", f"It fails in another way{place}: {fault.error.splitlines()[0]:.200}"
 
 
-PROGRESS = "bisect-progress.json"
 _ASK = """\
 import importlib.metadata as m, importlib.util as u, json, sys
 spec = u.find_spec(sys.argv[1])
@@ -276,8 +275,8 @@ class Remembered(Record, kw_only=True):
 class Memory:
     def __init__(self, out: Path | None, key: str) -> None:
         """With no folder, nothing is kept. What was found under another key is of no use."""
-        self._path, self.known = out and out / PROGRESS, Remembered(key=key)
-        if self._path and self._path.exists():
+        self._path, self.known = out and out / BISECT_PROGRESS, Remembered(key=key)
+        if self._path and self._path.exists() and is_sealed(self._path):  # It holds cases to run.
             with suppress(InputError):  # A damaged file costs only time.
                 earlier = read_json(self._path, Remembered, remedy="")
                 self.known = earlier if earlier.key == key else self.known

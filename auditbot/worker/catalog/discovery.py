@@ -2,17 +2,22 @@
 
 An op is what a package exports, or a module lists in `__all__`. Subpackages that `import library`
 leaves out count too. Its name is the shortest above its definition; other names and shims are aliases.
+Tests and scripts are not imported, since importing a module runs it.
 """
 
 import ast
 import functools
 import importlib
+import importlib.util
 import inspect
 import pkgutil
+import re
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
+from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -21,7 +26,10 @@ from auditbot.protocol.library_source import LibrarySource, forwarded_call
 from auditbot.records.cases import Op
 from auditbot.worker.bench import CASE_ERRORS
 
-_NOT_API = {"conftest", "setup", "test", "testing", "tests"}
+_NOT_API = re.compile(r"_.*|conftest|setup|testing|tests?|test_.*|.*_tests?")
+_SCRIPTS = re.compile(r"bin|(benchmark|demo|example|script)s?")
+# Calls that only set a module up: `warnings.warn(...)`, `MODELS.register(...)`, `torch.manual_seed(0)`.
+_SETTING_UP = re.compile(r"warn|deprecat|register|logg|seed|setattr|\.set_", re.IGNORECASE)
 
 
 def discover(
@@ -32,6 +40,7 @@ def discover(
     `in_manual` names the classes and functions that are public although nothing exports them.
     """
     broken: dict[str, str] = {}
+    list(_public_modules(library, {}))  # What looks like a script is none if a later module imports it.
     modules = {module.__name__: module for module in _public_modules(library, broken)}
     names_by_object: dict[Any, set[str]] = {}
     public, imported, defined = set(), set(), []
@@ -59,15 +68,45 @@ def discover(
 def _public_modules(module: ModuleType, broken: dict[str, str]) -> Iterator[ModuleType]:
     yield module
     for found in pkgutil.iter_modules(getattr(module, "__path__", ())):
-        if found.name.startswith(("_", "test_")) or found.name in _NOT_API:
-            continue
         name = f"{module.__name__}.{found.name}"
+        is_new = name not in sys.modules
+        if _NOT_API.fullmatch(found.name) or (is_new and _SCRIPTS.fullmatch(found.name)):
+            continue
         try:
+            if is_new and not found.ispkg and (line := _script_line(name)):
+                broken[name] = f"line {line} would run it as a script. If it is no script, give it `__all__`"
+                continue
             child = importlib.import_module(name)
         except CASE_ERRORS as error:
             broken[name] = describe(error)
         else:
             yield from _public_modules(child, broken)
+
+
+def _script_line(name: str) -> int | None:
+    """Return the first line at which a module does a script's work. One with `__all__` is no script."""
+    spec = importlib.util.find_spec(name)
+    loader = spec and spec.loader
+    source = loader.get_source(name) if isinstance(loader, SourceFileLoader) else None
+    nodes = list(_run_on_import(ast.parse(source or "")))
+    if any(isinstance(node, ast.Name) and node.id == "__all__" for node in nodes):
+        return None
+    for node in nodes:
+        match node:
+            case ast.Expr(ast.Call(function)) if not _SETTING_UP.search(ast.unparse(function)):
+                return node.lineno
+            case ast.While() | ast.Attribute(attr="argv" | "parse_args" | "parse_known_args"):
+                return node.lineno
+    return None
+
+
+def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield what is outside definitions, and outside `if __name__ == "__main__"`."""
+    for child in ast.iter_child_nodes(node):
+        is_guarded = isinstance(child, ast.If) and "__main__" in ast.unparse(child.test)
+        if not is_guarded and not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield child
+            yield from _run_on_import(child)
 
 
 def _definitions(module: ModuleType, library: ModuleType) -> Iterator[tuple[str, Any]]:
