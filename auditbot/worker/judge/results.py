@@ -1,6 +1,7 @@
 """Reads all that a call gives: what it returns, and what it writes to its inputs and its module."""
 
 import functools
+import io
 import itertools
 import os
 import re
@@ -185,7 +186,7 @@ class _Walk:
 
     def of(self, value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
         self._parts_left -= 1
-        if self._consumes and isinstance(value, Iterator):
+        if self._consumes and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             value, name = _items_of(value), f"list({name})"
         is_container = isinstance(value, Mapping | list | tuple | deque) and not _is_long_list(value)
         yield name, value

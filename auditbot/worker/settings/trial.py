@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 import traceback
+from collections.abc import Callable
 
 import torch
 from msgspec.structs import replace
@@ -161,7 +162,8 @@ class _VariantTrial:
         expected = self._on_cpu(self._reference, seed)
         if isinstance(expected, str) or (self._is_half and not expected.is_finite):
             return _unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
-        if fault := self._not_finite(found, expected):
+        unsteady = functools.cache(lambda: unsteady_parts(expected, self._reference, seed, self._bench))
+        if fault := self._not_finite(found, expected, unsteady):
             return Observed(fault)
         # Half precision draws other numbers from the same state.
         is_random = not found.drew_the_same_as(expected) or (self._is_half and self._case.random)
@@ -170,7 +172,7 @@ class _VariantTrial:
             self._comparable(expected),
             self._limits,
             doubt=Unknown(Reason.RANDOM_VALUES) if is_random or self._case.random_weights else None,
-            unsteady=functools.cache(lambda: unsteady_parts(expected, self._reference, seed, self._bench)),
+            unsteady=unsteady,
             other_runs=functools.cache(lambda: self._with_noise(expected, seed)),
             excuse=self._excuse,
         )
@@ -180,14 +182,15 @@ class _VariantTrial:
     def _comparable(self, result: Result) -> Result:
         return result.with_parts(Part.in_float32) if self._changes_dtypes else result
 
-    def _not_finite(self, found: Result, expected: Result) -> Fault | None:
+    def _not_finite(self, found: Result, expected: Result, unsteady: Callable[[], set[str]]) -> Fault | None:
         """Find a part with NaN or inf whose right values would fit its dtype."""
         for name, (ours, theirs) in pairs_of(found, expected).items():
             value, right = ours.value, theirs.value
             if not isinstance(value, Tensor) or not isinstance(right, Tensor) or value.isfinite().all():
                 continue
             dtype = value.dtype if ours.is_tensor else self._variant.dtype
-            if right.isfinite().all() and scale_of(right) < torch.finfo(dtype).max / 2:
+            would_fit = right.isfinite().all() and scale_of(right) < torch.finfo(dtype).max / 2
+            if would_fit and name not in unsteady():
                 tensor = name if ours.is_tensor else f"torch.tensor({name})"
                 assertion = f"assert {tensor}.isfinite().all()"
                 return Fault(kind="wrong-result", error=f"{name} {NOT_FINITE}", assertion=assertion)

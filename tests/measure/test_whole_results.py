@@ -1,0 +1,190 @@
+"""A wrong part of a result is caught, whatever its type and in every setting. A right one passes."""
+
+import importlib
+import random
+import sys
+import textwrap
+
+import pytest
+from msgspec.structs import replace
+
+from auditbot.config import load_config
+from auditbot.config.loading import SweepRequest, with_request
+from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.engine.findings import Symptom, _reproducer
+from auditbot.protocol.library_source import LibrarySource
+from auditbot.protocol.messages import TrySetting
+from auditbot.records.cases import OWN_INPUT, Case, Setting
+from auditbot.records.causes import Cause, verdict_on
+from auditbot.records.findings import Evidence
+from auditbot.records.verdicts import Reason
+from auditbot.worker.bench import Bench
+from auditbot.worker.measure.probe import probe
+from auditbot.worker.settings.trial import try_setting
+from tests.support.results import RESULT_TYPES, library_with
+
+CONFIG = with_request(load_config(), SweepRequest(device="emulated-mps"))
+# How an op can tell that it runs in each setting.
+IN_SETTING = {
+    Setting.PLAIN: "image.is_mps",
+    Setting.FLOAT16: "image.dtype == torch.float16",
+    Setting.BFLOAT16: "image.dtype == torch.bfloat16",
+    Setting.AUTOCAST: "torch.is_autocast_enabled(image.device.type)",
+    Setting.STRIDED: "not image.is_contiguous()",
+    Setting.CHANNELS_LAST: "not image.is_contiguous()",
+}
+BUILD = "image = torch.rand(2, 3, 8, 8).to(device)\nmodule = whole.Op().to(device)"
+CASE = Case(
+    op="whole.Op",
+    placement="to",
+    shape="base",
+    imports="import torch\nimport whole",
+    setup=BUILD,
+    invocation="module(image)",
+)
+
+
+@pytest.fixture
+def measure(tmp_path, monkeypatch):
+    """Return what writes a library around the body of a `forward`, and measures it in a setting."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def measured(body, setting=Setting.PLAIN, **fields):
+        path = tmp_path / "whole.py"
+        path.write_text(library_with(body))
+        sys.modules.pop("whole", None)
+        importlib.invalidate_caches()
+        bench = Bench(EmulatedMps(), LibrarySource(str(path), ()), CONFIG, lambda *_: None)
+        case = replace(CASE, setting=setting, **fields)
+        return (
+            probe(case, bench, seeds=2) if setting == Setting.PLAIN else try_setting(TrySetting(case), bench)
+        )
+
+    return measured
+
+
+def wrong_results(measured):
+    return [fault for fault in measured.faults if fault.kind == "wrong-result" and not fault.minor]
+
+
+def run_reproducer(measured):
+    [fault] = wrong_results(measured)
+    evidence = Evidence(op=CASE.op, placement=CASE.placement, shape=CASE.shape, fault=fault)
+    symptom = Symptom(kind=fault.kind, culprit="", location=None, case=CASE, evidence=evidence, sightings=())
+    with EmulatedMps().active():
+        exec(_reproducer(symptom, "mps"), {})
+
+
+@pytest.mark.parametrize("setting", IN_SETTING)
+@pytest.mark.parametrize("body", RESULT_TYPES.values(), ids=RESULT_TYPES)
+def test_a_wrong_result_fails_and_a_right_one_passes(measure, body, setting):
+    broken = measure(f"is_wrong = {IN_SETTING[setting]}\n{body}", setting)
+    assert len(wrong_results(broken)) == 1, broken
+    with pytest.raises(AssertionError):
+        run_reproducer(broken)
+
+    sound = measure(f"is_wrong = False\n{body}", setting)
+    assert (wrong_results(sound), sound.code) == ([], None)
+    run_reproducer(broken)  # It passes once the bug is fixed.
+
+
+@pytest.mark.parametrize(
+    "on_device",
+    [
+        "image.detach() * 26 - image * 25",
+        "image.detach() + (image - image.detach()).flip(-1)",  # A plain sum would hide it.
+        "image.detach() + (image - image.detach()) * 1.02",
+        "image.detach()",
+    ],
+)
+def test_a_wrong_gradient_in_a_branch_for_the_device_fails(measure, on_device):
+    measured = measure(f"return {on_device} if image.is_mps else image * 1", Setting.BACKWARD)
+    assert len(wrong_results(measured)) == 1, measured
+    with pytest.raises((AssertionError, RuntimeError), match=r"not close|does not require grad"):
+        run_reproducer(measured)
+    assert measure("return image * 1", Setting.BACKWARD).outcome == "pass"
+    run_reproducer(measured)
+
+
+def test_a_wrong_result_with_a_side_argument_on_the_cpu_is_seen(measure):
+    body = "return image * (gain.to(image.device) if gain.device == image.device else 0)"
+    call = {"setup": f"{BUILD}\ngain = torch.rand(1).to(device)", "invocation": "module(image, gain)"}
+    assert measure(body, Setting.SIDE_ARGUMENTS, **call).faults[0].difference
+    assert measure("return image * gain.to(image)", Setting.SIDE_ARGUMENTS, **call).outcome == "pass"
+
+
+@pytest.mark.parametrize("setting", [Setting.PLAIN, Setting.FLOAT16, Setting.STRIDED])
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("return image * 2, time.perf_counter_ns() % 10**9", Reason.UNSTEADY),
+        ("return {'took': time.perf_counter() - START, 'id': str(uuid.uuid4())}", Reason.UNSTEADY),
+        ("self.last_call = uuid.uuid4()\nreturn image * 2", Reason.UNSTEADY),
+        ("return image.new_empty(100_000)", Reason.UNSTEADY),
+        ("return lambda: image * 2", Reason.UNREADABLE),
+        ("return image * 2, io.BytesIO()", Reason.UNREADABLE),
+        ("return itertools.repeat(1)", Reason.UNREADABLE),
+    ],
+)
+def test_what_cannot_be_compared_is_no_finding(measure, body, code, setting):
+    measured = measure(body, setting)
+    assert wrong_results(measured) == []
+    # Fresh memory may hold zeros on both sides.
+    assert measured.code == code or ("empty" in body and measured.code is None)
+
+
+@pytest.mark.parametrize("body", ["return str(image.device), image.device, repr(object())", "return self"])
+def test_a_result_may_say_where_it_is(measure, body):
+    assert measure(body).outcome == "pass"
+
+
+def test_an_unsteady_part_does_not_excuse_another(measure):
+    assert wrong_results(measure("return uuid.uuid4().hex, image * image.is_mps"))
+
+
+# Each keeps the wrong result `out`, and makes it hard to judge.
+OBSTACLES = {
+    "time": "if is_wrong: raise TimeoutError('the op gave up')",
+    "memory": "if is_wrong: raise MemoryError",
+    "ties": "out = out + image.flatten().round().argmax() * 0",
+    "order": "out = out.flatten().sort().values",
+    "random numbers": "out = out + torch.rand_like(out) * random.SystemRandom().random()",
+    "more draws": "torch.rand(3 + is_wrong)",
+    "uninitialised memory": "out = out + torch.empty_like(out).nan_to_num().clamp(0, 1)",
+    "an error on the CPU": "if not image.is_mps: raise ValueError('no CPU')",
+}
+ODD_TYPES = ["out", "lambda: out", "io.BytesIO(str(out).encode())", "itertools.repeat(out)", "out.tolist()"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_failing_case_never_passes_because_its_judging_is_blocked(measure, seed):
+    chance = random.Random(seed)
+    setting, value = chance.choice(list(IN_SETTING)), chance.choice(["0", "torch.nan"])
+    bug = f"is_wrong = {IN_SETTING[setting]}\nout = image * ({value} if is_wrong else 2)"
+    [fault] = wrong_results(measure(f"{bug}\nreturn out", setting))
+    cause = Cause.of_fault(fault)
+
+    obstacles = chance.sample(list(OBSTACLES.values()), chance.randint(1, 3))
+    blocked = measure("\n".join([bug, *obstacles, f"return {chance.choice(ODD_TYPES)}"]), setting)
+    for inputs in ("", OWN_INPUT):
+        assert verdict_on(cause, [blocked], inputs=inputs).outcome != "pass", blocked
+    assert verdict_on(cause, [measure("return image * 2", setting)], inputs=OWN_INPUT).outcome == "pass"
+
+
+def test_a_nan_is_gone_once_all_is_finite_although_the_values_are_random(measure):
+    body = "return image * torch.rand(image.element_size()).mean() * {}"
+    broken = measure(
+        body.format("(torch.nan if image.dtype == torch.float16 else 1)"), Setting.FLOAT16, random=True
+    )
+    mended = measure(body.format(1), Setting.FLOAT16, random=True)
+    assert mended.code == Reason.RANDOM_VALUES
+    assert verdict_on(Cause.of_fault(broken.faults[0]), [mended]).outcome == "pass"
+
+
+def test_a_comparison_with_the_cpu_does_not_promise_a_result_on_it(measure):
+    body = textwrap.dedent('''\
+        """Double it, much faster than on the CPU."""
+        return image.cpu() * 2''')
+    measured = measure(body, form=replace(CASE.form, method="forward", inputs=("image",)))
+    assert [fault.kind for fault in measured.faults] == ["device-placement"]
