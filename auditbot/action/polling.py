@@ -4,11 +4,11 @@ from contextlib import closing
 
 from auditbot.action import runner
 from auditbot.action.runner import Workspace
-from auditbot.commands.bisect.lines import APPLE_SILICON, list_nightlies
 from auditbot.config import Config, load_config
 from auditbot.errors import AuditError, InputError
 from auditbot.github.client import NO_TOKEN, Client, check_authors, check_repository, find_credentials
 from auditbot.github.issues import listing
+from auditbot.github.torch_builds import APPLE_SILICON, list_nightlies
 from auditbot.render.templates import code
 from auditbot.runs.order import lane_name, version
 from auditbot.triage.board import Known, Tracker, read_board

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from auditbot.action import remembering, runner
 from auditbot.action.programs import environment_of_programs
 from auditbot.action.runner import Workspace
-from auditbot.commands.bisect.command import bisect_finding
-from auditbot.commands.bisect.lines import CommitEnds, Ends, TorchEnds
+from auditbot.commands.bisect import bisect_finding
+from auditbot.commands.bisect.histories import CommitEnds, Ends, TorchEnds
 from auditbot.commands.compare import compare_sweeps
 from auditbot.config import Config
 from auditbot.errors import AuditError

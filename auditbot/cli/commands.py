@@ -182,8 +182,8 @@ def bisect(
 
     For a library that no longer imports, OP is the library's name.
     """
-    from auditbot.commands.bisect.command import bisect_op
-    from auditbot.commands.bisect.lines import ends_from
+    from auditbot.commands.bisect import bisect_op
+    from auditbot.commands.bisect.histories import ends_from
     from auditbot.commands.check import library_of
     from auditbot.config import load_config
     from auditbot.config.loading import with_request

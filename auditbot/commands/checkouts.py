@@ -22,13 +22,13 @@ class Repository:
     folder: Path  # what goes on the search path, for the files as they are now
 
     @classmethod
-    def here(cls, library: str) -> "Repository":
+    def here(cls, library: str, start: Path = Path()) -> "Repository":
         package = library.partition(".")[0]
-        if not (top := git(Path(), "rev-parse", "--show-toplevel")):
+        if not (top := git(start, "rev-parse", "--show-toplevel")):
             raise InputError(
                 f"git finds no checkout here. Install git, and run this in a checkout of {package}."
             )
-        for place in (Path.cwd(), Path(top)):
+        for place in (start.resolve(), Path(top)):
             if folder := import_folder(place, package):
                 return cls(Path(top), package, folder)
         raise InputError(f"{top} holds no {package} package. Run this in a checkout of {package}.")

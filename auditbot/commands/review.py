@@ -1,38 +1,36 @@
 """`auditbot review`: runs the ops that a change reaches, at its base and in the checkout."""
 
 import dataclasses
-import re
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from auditbot.commands.checkouts import Repository, for_workers
+from auditbot.commands.checkouts import Repository
 from auditbot.commands.compare import ComparisonFile
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine import sides as engine_sides
 from auditbot.engine.changes import OUTSIDE, ChangedPart, Package
-from auditbot.engine.findings import Symptom, by_cause
-from auditbot.engine.pool import Ask, Journal, Pool
+from auditbot.engine.findings import Symptom
 from auditbot.engine.process import Source
 from auditbot.engine.reach import Callers, Index, index_of_run, read_cached, up_to_date, write_cached
+from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
-from auditbot.errors import AuditError, InputError
-from auditbot.protocol.messages import FindCalls, Probe, Surveyed
-from auditbot.records.base import Frame, Step, error_gist
-from auditbot.records.cases import Case, Op, Setting
+from auditbot.errors import InputError
+from auditbot.protocol.messages import FindCalls, Probe
+from auditbot.records.base import Frame
+from auditbot.records.cases import Case, Setting
+from auditbot.records.causes import Cause, name_now, verdict_on
 from auditbot.records.changes import Place, Review, ReviewFile
 from auditbot.records.findings import Finding
-from auditbot.records.measurements import NO_SIBLING, Fault, Measurement
-from auditbot.records.runs import Environment
-from auditbot.records.verdicts import TRANSIENT, Reason
+from auditbot.records.measurements import Measurement
+from auditbot.records.verdicts import FAIL, PASS, TRANSIENT, Reason, Verdict
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.runs.audit import accepted_reasons
@@ -40,15 +38,9 @@ from auditbot.runs.order import ranked
 from auditbot.terminal import Progress, note, say
 
 # A fork's own main branch is often behind, so the original's comes first.
-_MAIN_BRANCHES = (
-    "upstream/HEAD",
-    "upstream/main",
-    "origin/HEAD",
-    "origin/main",
-    "main",
-    "origin/master",
-    "master",
-)
+_MAIN_BRANCHES = "upstream/HEAD upstream/main origin/HEAD origin/main main origin/master master"
+_OPS_A_WORKER = 4  # in one batch
+_DRAWS = 24  # seeds with which a random op must pass
 
 
 def run_review(
@@ -66,7 +58,7 @@ def run_review(
         index = _index_of(run, repository, config, Path(scratch, "run")) if run else None
         if not (old_folder := repository.export(commit, Path(scratch, "base"))):
             raise InputError(f"There is no {repository.package} package at {commit[:8]}. Name a later ref.")
-        if folder.is_own(out / folder.RUN):  # That run stays whole.
+        if folder.is_own(out / folder.RUN):  # Keep that run whole.
             out /= "review"
         folder.prepare(out, folder.OF_REVIEW, hide_from_git=True)
         note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
@@ -81,7 +73,7 @@ def run_review(
 
 
 def _main_branch(repository: Repository) -> str:
-    if name := next(filter(repository.find, _MAIN_BRANCHES), None):
+    if name := next(filter(repository.find, _MAIN_BRANCHES.split()), None):
         return name
     raise InputError(
         "This checkout has no branch main or master. Name the base, as in `auditbot review HEAD~1`."
@@ -95,50 +87,6 @@ def _index_of(run: Path, repository: Repository, config: Config, scratch: Path) 
     if index:
         note(f"Note: the run in {run} is of no commit here. If its code was another, ops may be missed.")
     return index
-
-
-def _review(
-    repository: Repository,
-    commit: str,
-    old_folder: Path,
-    given: Index | None,
-    config: Config,
-    budget_s: float | None,
-) -> Review:
-    before, after = (Package(place, repository.package) for place in (old_folder, repository.folder))
-    review = Review(library=config.library, base=commit)
-    if not (changed := after.changes_since(before)):
-        return review
-    with opened_sides(old_folder, repository.folder, config) as (old, new):
-        cached = given or read_cached(config)
-        index = up_to_date(cached, before, list(old.ops.values()), old.pool)
-        if not given and index != cached:
-            write_cached(index, config)
-        callers = Callers(index, [*old.ops.values(), *new.ops.values()], before)
-        names = list(dict.fromkeys([*sorted(new.ops.keys() - old.ops.keys()), *callers.in_order(changed)]))
-        for side in (old, new):
-            side.pool.set_budget(time.monotonic(), budget_s)
-            side.pool.shows_progress = False
-        review = compared(review, old, new, names, config)
-    top = repository.folder.relative_to(repository.top)
-    places = {f.id: place_of(f, changed, callers, before, after, top) for f in review.new}
-    return dataclasses.replace(
-        review,
-        places={id_: place for id_, place in places.items() if place},
-        unreached=tuple(_unreached(changed, callers, before, after)),
-    )
-
-
-def _unreached(
-    changed: Sequence[ChangedPart], callers: Callers, before: Package, after: Package
-) -> Iterator[str]:
-    """Yield the edited functions and files that no op runs. A new function has a caller that changed too."""
-    reached_files = {change.file for change in changed if callers.of(change)}
-    for change in changed:
-        if change.name == OUTSIDE and change.file in before.files.keys() & after.files.keys() - reached_files:
-            yield change.file
-        elif not callers.of(change) and all(side.has_function(change) for side in (before, after)):
-            yield change.function
 
 
 def _write(review: Review, text: str, out: Path) -> None:
@@ -161,185 +109,173 @@ def _write(review: Review, text: str, out: Path) -> None:
     folder.write_text(out / folder.REVIEW_TEXT, f"{text}\n")
 
 
-_OPS_A_WORKER = 4  # in one batch
-_NAMES = ("at the base", "in this checkout")
-
-T = TypeVar("T")
-
-
-class Side:
-    """One copy of the library, with its workers."""
-
-    def __init__(self, ops: Iterable[Op], environment: Environment, pool: Pool) -> None:
-        self.ops, self.environment, self.pool = {op.name: op for op in ops}, environment, pool
-
-    def stages(self, names: Iterable[str]) -> SweepStages:
-        ops = [self.ops[name] for name in names if name in self.ops]
-        return SweepStages(ops, self.environment, self.pool, self.pool.workers[0].config)
-
-    def find_calls(self, names: Iterable[str]) -> dict[str, Measurement]:
-        found: dict[str, Measurement] = {}
-        ops = [self.ops[name] for name in names if name in self.ops]
-        self.pool.run("Finding calls", ops, lambda op, ask: found.update({op.name: ask(FindCalls(op))}))
-        return found
-
-
-@contextmanager
-def opened_sides(old: Path, new: Path, config: Config) -> Iterator[tuple[Side, Side]]:
-    """Each path holds a copy of the library."""
-    with for_workers(), ExitStack() as stack:
-        opened = [
-            stack.enter_context(_opened(config, *pair)) for pair in zip((old, new), _NAMES, strict=True)
-        ]
-        workers, surveys = [side.worker for side in opened], [side.survey for side in opened]
-        if len({survey.environment.device for survey in surveys}) > 1:
-            raise AuditError("The two sides chose different devices. Name one with --device.")
-        _check_modules(*surveys)
-        skip, sides = config.for_library(config.library).skip, []
-        for worker, survey in zip(workers, surveys, strict=True):
-            pool = stack.enter_context(closing(Pool(worker, Journal(None))))
-            pool.at_once = max(1, len(pool.workers) // 2)
-            sides.append(
-                Side((op for op in survey.ops if not any(map(op.matches, skip))), survey.environment, pool)
-            )
-        yield sides[0], sides[1]
+def _review(
+    repository: Repository,
+    commit: str,
+    old_folder: Path,
+    given: Index | None,
+    config: Config,
+    budget_s: float | None,
+) -> Review:
+    before, after = (Package(place, repository.package) for place in (old_folder, repository.folder))
+    review = Review(library=config.library, base=commit)
+    if not (changed := after.changes_since(before)):
+        return review
+    with (
+        _opened(old_folder, config, "At the base") as old,
+        _opened(repository.folder, old.config, "In this checkout") as new,  # on the same device
+    ):
+        _check_modules(old, new)
+        cached = given or read_cached(config)
+        index = up_to_date(cached, before, list(old.ops.values()), old.pool)
+        if not given and index != cached:
+            write_cached(index, config)
+        callers = Callers(index, [*old.ops.values(), *new.ops.values()], before)
+        names = list(dict.fromkeys([*sorted(new.ops.keys() - old.ops.keys()), *callers.in_order(changed)]))
+        for side in (old, new):
+            side.pool.set_budget(time.monotonic(), budget_s)
+            side.pool.shows_progress = False
+        review = _compared(review, old, new, names)
+    top = repository.folder.relative_to(repository.top)
+    places = {f.id: _place_of(f, changed, callers, before, after, top) for f in review.new}
+    return dataclasses.replace(
+        review,
+        places={id_: place for id_, place in places.items() if place},
+        unreached=tuple(_unreached(changed, callers, before, after)),
+    )
 
 
-def _opened(config: Config, place: Path, name: str) -> engine_sides.Side:
+def _opened(place: Path, config: Config, where: str) -> Side:
+    """Open a side with half of the cores, and without the ops that the config skips."""
     try:
-        return engine_sides.Side(config, Source(place))
+        side = Side(config, Source(place))
     except InputError as error:
-        if not (
-            cause := re.match(r"Cannot import the library \S+ (.*)\. Check the name", str(error), re.DOTALL)
-        ):
-            raise
-        raise InputError(
-            f"{config.library} cannot be imported {name}: {cause[1]}. "
-            "Mend that, install what it needs, or choose another base."
-        ) from None
+        raise InputError(f"{where}: {error}") from None
+    skip = config.for_library(config.library).skip
+    side.ops = {name: op for name, op in side.ops.items() if not any(map(op.matches, skip))}
+    side.pool.at_once = max(1, len(side.pool.workers) // 2)
+    return side
 
 
-def _check_modules(old: Surveyed, new: Surveyed) -> None:
-    for module, error in new.broken_modules.items():
-        if module not in old.broken_modules:
+def _check_modules(old: Side, new: Side) -> None:
+    for module, error in new.survey.broken_modules.items():
+        if module not in old.survey.broken_modules:
             raise InputError(
                 f"{module} cannot be imported in this checkout: {error}. Mend that, or install what it needs."
             )
         note(f"Note: {module} cannot be imported on either side, so its ops are left out: {error}")
 
 
-def former_names(old: Side, new: Side) -> dict[str, list[str]]:
-    """Return for each added op the vanished ones that it may be, since ops are renamed and moved."""
+def _former_names(old: Side, new: Side) -> dict[str, list[str]]:
+    """Return, for each added op, the removed ops whose bugs it may have taken over.
 
-    def marks(op: Op) -> set[str]:
-        return {
-            op.name,
-            *op.aliases,
-            op.definition,
-            op.name.rpartition(".")[2],
-            op.location.partition(":")[0],
-        }
-
-    vanished = [op for name, op in old.ops.items() if name not in new.ops]
-    added = (op for name, op in new.ops.items() if name not in old.ops)
-    return {op.name: [other.name for other in vanished if marks(op) & marks(other)] for op in added}
+    That is the op that moved there, or else any that was in its file, since it may have been renamed.
+    """
+    added = {name: op.aliases for name, op in new.ops.items() if name not in old.ops}
+    formers = defaultdict(list)
+    for name in sorted(old.ops.keys() - new.ops.keys()):
+        moved_to, file = name_now(name, added), old.ops[name].location.partition(":")[0]
+        in_its_file = (other for other in added if new.ops[other].location.startswith(f"{file}:"))
+        for successor in [moved_to] if moved_to else in_its_file:
+            formers[successor].append(name)
+    return formers
 
 
-def measure_both(old: Side, new: Side, names: Sequence[str]) -> list[str]:
+def _measure(old: Side, new: Side, names: Sequence[str], formers: Mapping[str, list[str]]) -> list[str]:
     """Take the ops in order while the budget lasts, and return those that were begun.
 
-    An op counts only once both sides have run it, so they keep in step, a few ops at a time.
+    An op counts only once both sides have run it, so they take the same few ops at a time.
     """
-    formers = former_names(old, new)
     done, size = 0, _OPS_A_WORKER * new.pool.at_once
     with Progress("Comparing ops", len(names)) as progress:
         while (batch := names[done : done + size]) and time.monotonic() < new.pool.deadline:
-            with_formers = (each for name in batch for each in (name, *formers.get(name, ())))
-            _measure_batch(old, new, list(dict.fromkeys(with_formers)))
+            _measure_batch(old, new, {each for name in batch for each in (name, *formers.get(name, ()))})
             done += len(batch)
             for _ in batch:
                 progress.advance()
     return list(names[:done])
 
 
-def _on_both(old: Side, new: Side, work: Callable[[Side], T]) -> list[T]:
+def _measure_batch(old: Side, new: Side, names: set[str]) -> None:
+    """Give both sides the calls of either, in one order. An edited docstring then changes no result."""
+    found: dict[Side, dict[str, Measurement]] = {old: {}, new: {}}
+
+    def find_calls(side: Side) -> None:
+        ops = [op for op in side.ops.values() if op.name in names]
+        side.pool.run("Finding calls", ops, lambda op, ask: found[side].update({op.name: ask(FindCalls(op))}))
+
+    _on_both(old, new, find_calls)
+    for name in found[old].keys() & found[new].keys():
+        here = {call.identity(name).source for call in found[new][name].calls}
+        only_at_base = (call for call in found[old][name].calls if call.identity(name).source not in here)
+        calls = (*found[new][name].calls, *only_at_base)
+        for side in (old, new):
+            side.pool.journal.add(replace(found[side][name], calls=calls))
+    _on_both(old, new, lambda side: _stages(side, names).measure())
+
+
+def _on_both(old: Side, new: Side, work: Callable[[Side], None]) -> None:
     """Work on both sides at once, unless the device allows only one worker."""
     with ThreadPoolExecutor(min(2, len(new.pool.workers))) as threads:
         try:
-            return list(threads.map(work, (old, new)))
+            list(threads.map(work, (old, new)))
         except BaseException:
             old.pool.abort()
             new.pool.abort()
             raise
 
 
-def _measure_batch(old: Side, new: Side, names: Sequence[str]) -> None:
-    """Give both sides the calls of either, in one order. An edited docstring then changes no result."""
-    there, here = _on_both(old, new, lambda side: side.find_calls(names))
-    for name in here.keys() & there.keys():
-        offered = {call.identity(name).source for call in here[name].calls}
-        calls = (*here[name].calls, *(c for c in there[name].calls if c.identity(name).source not in offered))
-        for side, found in ((new, here[name]), (old, there[name])):
-            side.pool.journal.add(replace(found, calls=calls))
-    _on_both(old, new, lambda side: side.stages(names).measure())
+def _stages(side: Side, names: Collection[str]) -> SweepStages:
+    ops = [op for op in side.ops.values() if op.name in names]
+    return SweepStages(ops, side.environment, side.pool, side.config)
 
 
-_DRAWS = 24
-
-
-def compared(review: Review, old: Side, new: Side, names: Sequence[str], config: Config) -> Review:
-    begun = measure_both(old, new, names)
-    formers = former_names(old, new)
-    at_the_base = list(
-        dict.fromkeys([*begun, *(former for name in begun for former in formers.get(name, ()))])
-    )
-    before, after = Witness(old, at_the_base, formers), Witness(new, begun, {})
-    hidden: dict[tuple[str, str], str] = {}
+def _compared(review: Review, old: Side, new: Side, names: Sequence[str]) -> Review:
+    """Run the ops on both sides, and sort what either shows into new, fixed and undecided."""
+    formers, library = _former_names(old, new), new.environment.library
+    begun = _measure(old, new, names, formers)
+    before, after = SideResults(old, formers), SideResults(new)
+    reasons: dict[str, str] = {}  # by finding, why it is not counted as new
 
     def is_new(symptom: Symptom) -> bool:
-        return not before.shows(symptom, after) and (
-            before.passes(symptom) or before.lacks_call(symptom.case)
-        )
+        """A cause that the base lacks also lists the ops in which another error hid it there."""
+        at_base = before.verdict_on(symptom, after)
+        return at_base == PASS or (at_base != FAIL and symptom.cause in new_causes)
 
-    def was_hidden(symptom: Symptom) -> bool:
-        if before.shows(symptom, after) or is_new(symptom) or before.has_cause(symptom) or symptom.minor:
+    def is_undecided(symptom: Symptom) -> bool:
+        why = before.verdict_on(symptom, after).unknown
+        if not why or symptom.minor or symptom.cause in before.causes or symptom.cause.id(library) in new_ids:
             return False
-        hidden[symptom.culprit, symptom.kind] = before.why_not_run(symptom)
+        reasons[symptom.cause.id(library)] = f"at the base, {why}"
         return True
 
     def is_fixed(symptom: Symptom) -> bool:
-        return after.passes(symptom) and not after.shows(symptom, before) and not after.has_cause(symptom)
+        return symptom.cause not in not_gone and after.verdict_on(symptom, before) == PASS
 
-    before.try_more_draws(filter(is_new, after.symptoms))
-    after.try_more_draws(filter(is_fixed, before.symptoms))
-    new_causes = {_cause(s) for s in after.symptoms if is_new(s) and not before.has_cause(s)}
-
-    def is_of_a_new_finding(symptom: Symptom) -> bool:
-        """A new cause also lists the ops that had another error at the base."""
-        return is_new(symptom) or (_cause(symptom) in new_causes and not before.shows(symptom, after))
+    new_causes = {s.cause for s in after.symptoms if before.verdict_on(s, after) == PASS} - before.causes
+    # One case that did not pass keeps the whole finding from being fixed.
+    still_there = (symptom for symptom in before.symptoms if symptom.case.op in new.ops)
+    not_gone = after.causes | {s.cause for s in still_there if after.verdict_on(s, before) != PASS}
 
     new.pool.shows_progress = True
-    found = ranked(new.stages(begun).findings(is_of_a_new_finding, fixes=True))
-    new.pool.shows_progress = False
-    ids = {finding.id for finding in found}
-    revealed = [f for f in new.stages(begun).findings(was_hidden, fixes=False) if f.id not in ids]
-    fixed = ranked(old.stages(begun).findings(is_fixed, fixes=False))
-    accepted = accepted_reasons([*found, *revealed], config.accepted, new.environment.torch_version)
-    reasons = {f.id: f"at the base, {hidden[f.culprit or '', f.kind]}" for f in revealed}
+    found = ranked(_stages(new, begun).findings(is_new, fixes=True))
+    new.pool.shows_progress, new_ids = False, {finding.id for finding in found}
+    found += _stages(new, begun).findings(is_undecided, fixes=False)
+    accepted = accepted_reasons(found, new.config.accepted, new.environment.torch_version)
     reasons |= {id_: f"accepted: {reason}" for id_, reason in accepted.items()}
+    fixed = ranked(_stages(old, begun).findings(is_fixed, fixes=False))
+
     here, there = (side.pool.journal.measurements() for side in (new, old))
     cut = {m.op for m in (*here, *there) if m.code in TRANSIENT and m.step in ("catalog", "probe", "count")}
     ran = {m.op for m in here if m.on_device}
-    broken = (
-        m.case for m in here if m.case and m.case.setting == Setting.PLAIN and m.code == Reason.FAILS_ON_CPU
-    )
+    broken = (m.case for m in here if m.case and m.code == Reason.FAILS_ON_CPU)
     on_cpu = {case.op for case in broken if after.lacks_call(case) and not before.lacks_call(case)}
     return dataclasses.replace(
         review,
         environment=new.environment,
         new=tuple(finding for finding in found if finding.id not in reasons),
         fixed=tuple(fixed),
-        undecided=tuple((f, reasons[f.id]) for f in (*found, *revealed) if f.id in reasons),
+        undecided=tuple((finding, reasons[finding.id]) for finding in found if finding.id in reasons),
         reviewed=tuple(name for name in begun if name in ran - cut),
         left_out=tuple(name for name in names if name in cut or name not in begun),
         not_called=tuple(name for name in begun if name in new.ops.keys() - ran - cut - on_cpu),
@@ -347,103 +283,89 @@ def compared(review: Review, old: Side, new: Side, names: Sequence[str], config:
     )
 
 
-class Witness:
-    """What one side says about the symptoms of the other."""
+class SideResults:
+    """What one side has measured. It finds the runs that bear on a symptom, for `verdict_on` to judge."""
 
-    def __init__(self, side: Side, names: Sequence[str], formers: Mapping[str, list[str]]) -> None:
-        self._ops, self._pool, self._formers = side.ops, side.pool, formers
-        first_runs = (m for m in side.pool.journal.measurements() if not m.confirms)
-        self._runs = {(_key(m.case), m.step): m for m in first_runs if m.case}
-        self._calls: dict[tuple[str, int], list[Measurement]] = defaultdict(list)
-        for m in self._runs.values():
-            if m.case and m.case.setting == Setting.PLAIN:
-                self._calls[m.op, m.case.call].append(m)
-        self.symptoms = side.stages(names).symptoms()
-        self._causes = set(map(_cause, self.symptoms))
+    def __init__(self, side: Side, formers: Mapping[str, list[str]] | None = None) -> None:
+        """Only the base has `formers`: for each op that was added, the names that it may have here."""
+        self._side, self._formers, self._is_base = side, formers or {}, formers is not None
+        self._runs: dict[tuple[str, int], list[Measurement]] = defaultdict(list)  # by op and call
+        for m in side.pool.journal.measurements():
+            if m.case and not m.confirms:
+                self._runs[m.op, m.case.call].append(m)
+        self.symptoms = _stages(side, side.ops).symptoms()
+        self.causes = {symptom.cause for symptom in self.symptoms}
         self._by_op: dict[str, list[Symptom]] = defaultdict(list)
         for symptom in self.symptoms:
             self._by_op[symptom.case.op].append(symptom)
-        self._by_chance: set[tuple[str, ...]] = set()  # causes that only further draws showed here
+        self._more_draws: dict[Cause, Measurement] = {}
 
-    def try_more_draws(self, symptoms: Iterable[Symptom]) -> None:
-        """An edit that draws one more random number sends each seed down another path."""
-
-        def try_one(cause: list[Symptom], ask: Ask) -> None:
-            fault = cause[0].evidence.fault
-            if fault and any(_is_like(fault, other) for other in ask(Probe(cause[0].case, _DRAWS)).faults):
-                self._by_chance.add(_cause(cause[0]))
-
-        drawn = (s for s in symptoms if s.case.random and s.case.setting == Setting.PLAIN and self.passes(s))
-        with self._pool.using_the_reserve():
-            self._pool.run("Trying more draws", by_cause(drawn), try_one)
-
-    def has_cause(self, symptom: Symptom) -> bool:
-        return _cause(symptom) in self._causes
-
-    def shows(self, symptom: Symptom, source: "Witness") -> bool:
-        """Tell whether it has a symptom of `source` too, even if the code that is to blame has moved."""
-        fault, twin, op = symptom.evidence.fault, self._twin(symptom), symptom.case.op
-        if fault and twin and any(_is_like(fault, other) for other in twin.faults):
-            return True
-        if fault and self.passes(symptom):
-            return symptom.case.random and _cause(symptom) in self._by_chance
-        # Removing other work makes a loop's growth look steeper. Only more launches and syncs are news.
-        if symptom.kind == "launch-bound" and self._events(symptom) >= source._events(symptom) > 0:
-            return True
-        # A culprit that both sides have beside this one has not moved here.
-        others = {each.culprit for each in source._by_op[op]} - {symptom.culprit}
-        return any(
-            (each.kind, each.family) == (symptom.kind, symptom.family)
-            and each.minor <= symptom.minor
-            and each.culprit not in others
-            for name in (op, *self._formers.get(op, ()))
-            for each in self._by_op[name]
-        )
-
-    def passes(self, symptom: Symptom) -> bool:
-        """Tell whether the symptom's case ran here as far as it must to show it."""
-        fault, twin = symptom.evidence.fault, self._twin(symptom)
-        needs_values = fault is not None and fault.difference is not None
-        return twin is not None and twin.ran_to_its_end and not (needs_values and twin.outcome == "unknown")
+    def verdict_on(self, symptom: Symptom, other: "SideResults") -> Verdict:
+        """Say whether this side has a symptom that the other side shows."""
+        case, fault, twin = symptom.case, symptom.evidence.fault, self._twin(symptom)
+        cause, inputs = _in_any_op(symptom), fault.input_name if fault else ""
+        beside = [_in_any_op(each) for each in other._by_op[case.op] if each.cause != cause]
+        judge = functools.partial(verdict_on, cause, inputs=inputs, beside=beside)
+        if fault and twin and not (verdict := judge([twin])).unknown:
+            is_drawn = case.random and case.setting == Setting.PLAIN
+            return judge([self._with_more_draws(symptom)]) if verdict == PASS and is_drawn else verdict
+        # Removing other work makes a loop's growth look steeper. Only more launches and syncs are new.
+        if symptom.kind == "launch-bound" and self._events(symptom) >= other._events(symptom) > 0:
+            return FAIL
+        # Speed is judged over a whole op. A case that decides nothing also leaves it to the op's others.
+        of_the_op = (each for op in (case.op, *self._formers.get(case.op, ())) for each in self._by_op[op])
+        shown = [_in_any_op(each) for each in of_the_op if each.minor <= symptom.minor]
+        if self._is_base and self.lacks_call(case):  # A call that did not exist had no bug.
+            return judge([Measurement(op=case.op, step="catalog", outcome="pass")], shown=shown)
+        hindering = [m for m in self._plain_runs(case) if not m.ran_to_its_end]
+        return judge([twin] if twin else hindering, shown=shown)
 
     def lacks_call(self, case: Case) -> bool:
         """Tell whether the op, or that way of calling it, does not exist here."""
-        plain = self._calls[case.op, case.call]
-        return case.op not in self._ops or (bool(plain) and all(m.code == Reason.FAILS_ON_CPU for m in plain))
+        codes = {m.code for m in self._plain_runs(case)}
+        return case.op not in self._side.ops or codes == {Reason.FAILS_ON_CPU}
 
-    def why_not_run(self, symptom: Symptom) -> str:
-        case = symptom.case
-        for m in filter(None, (self._twin(symptom), *self._calls[case.op, case.call])):
-            if not m.ran_to_its_end:
-                return m.reason or "another error ends the call first"
-        return "the case was not judged"
+    def _plain_runs(self, case: Case) -> list[Measurement]:
+        return [m for m in self._runs[case.op, case.call] if m.case and m.case.setting == Setting.PLAIN]
+
+    def _twin(self, symptom: Symptom) -> Measurement | None:
+        """Return this side's run of the symptom's case."""
+        case, variant = symptom.case, attrgetter("placement", "shape", "setting")
+        by_step = {m.step: m for m in self._runs[case.op, case.call] if variant(m.case) == variant(case)}
+        # On the emulator, a large shape is probed only if it cannot be counted.
+        return (by_step.get("probe") if symptom.evidence.fault else None) or by_step.get("count")
 
     def _events(self, symptom: Symptom) -> int:
         twin = self._twin(symptom)
         return twin.counts.events if twin and twin.counts else 0
 
-    def _twin(self, symptom: Symptom) -> Measurement | None:
-        # On the emulator, a large shape is probed only if it cannot be counted.
-        steps: tuple[Step, ...] = ("probe", "count") if symptom.evidence.fault else ("count",)
-        return next(filter(None, (self._runs.get((_key(symptom.case), step)) for step in steps)), None)
+    def _with_more_draws(self, symptom: Symptom) -> Measurement:
+        """An edit that draws one more random number sends each seed down another path, so try many."""
+        if symptom.cause not in self._more_draws:
+            with self._side.pool.using_the_reserve():
+                job, deadline = Probe(symptom.case, _DRAWS), self._side.pool.deadline
+                self._more_draws[symptom.cause] = self._side.run(job, deadline)
+        return self._more_draws[symptom.cause]
 
 
-def _key(case: Case) -> tuple[object, ...]:
-    return case.op, case.call, case.placement, case.shape, case.setting
+def _in_any_op(symptom: Symptom) -> Cause:
+    """Return its cause without the op's name, which may differ between the sides."""
+    return dataclasses.replace(symptom.cause, ops=frozenset())
 
 
-def _cause(symptom: Symptom) -> tuple[str, ...]:
-    return symptom.kind, symptom.owner, symptom.culprit, symptom.family
+def _unreached(
+    changed: Sequence[ChangedPart], callers: Callers, before: Package, after: Package
+) -> Iterator[str]:
+    """Yield the edited functions and files that no op runs. A new function has a caller that changed too."""
+    reached_files = {change.file for change in changed if callers.of(change)}
+    for change in changed:
+        if change.name == OUTSIDE and change.file in before.files.keys() & after.files.keys() - reached_files:
+            yield change.file
+        elif not callers.of(change) and all(side.has_function(change) for side in (before, after)):
+            yield change.function
 
 
-def _is_like(fault: Fault, other: Fault) -> bool:
-    is_as_bad = bool(fault.minor) or other.minor in (None, NO_SIBLING)
-    culprits = {each.culprit and each.culprit.function for each in (fault, other)}
-    has_same_cause = len(culprits) == 1 or error_gist(fault.error) == error_gist(other.error)
-    return fault.kind == other.kind and is_as_bad and has_same_cause
-
-
-def place_of(
+def _place_of(
     finding: Finding,
     changed: Sequence[ChangedPart],
     callers: Callers,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
 from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
-from auditbot.records.cases import OWN_INPUT, Case, Op, Setting, family_of
+from auditbot.records.cases import Case, Op, Setting, family_of
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of
@@ -101,11 +101,8 @@ def _cause(case: Case, fault: Fault) -> Cause:
 
 
 def _sighting(case: Case, cause: Cause) -> Sighting:
-    fault = cause.fault
-    names_its_input = fault and case.setting != Setting.PLAIN and not fault.fatal
-    return Sighting.of(
-        case, "probe", cause.family, (fault.inputs or OWN_INPUT) if fault and names_its_input else ""
-    )
+    inputs = cause.fault.input_name if cause.fault and case.setting != Setting.PLAIN else ""
+    return Sighting.of(case, "probe", cause.family, inputs)
 
 
 def _symptoms(op: Op, case: Case, fault: Fault, showed_it: dict[Case, Cause]) -> Iterator[Symptom]:

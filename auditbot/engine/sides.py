@@ -40,6 +40,7 @@ class Side:
             raise
         self.config, self.environment = self.worker.config, self.survey.environment
         self.ops = {op.name: op for op in self.survey.ops}
+        self._aliases = {op.name: op.aliases for op in self.survey.ops}
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +63,7 @@ class Side:
 
     def op_now(self, name: str) -> Op | None:
         """Return an op of another side, under the name that it has here."""
-        return self.ops.get(name_now(name, {op.name: op.aliases for op in self.survey.ops}) or "")
+        return self.ops.get(name_now(name, self._aliases) or "")
 
     def ask_for(self, reply_type: type[R], request: messages.Request) -> R:
         config = self.worker.config

@@ -2,14 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
-from packaging.tags import Tag
+from packaging.tags import Tag, sys_tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
@@ -20,6 +22,7 @@ from auditbot.records.changes import TorchCommits
 _NIGHTLIES = "https://download.pytorch.org/whl/nightly/cpu"  # The `cpu` wheels have MPS.
 _RELEASES = "https://pypi.org/simple"
 _TIMEOUT_S = 30
+APPLE_SILICON = "macosx_*_arm64"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,18 @@ def release_wheels() -> list[Wheel]:
     index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or _RELEASES
     wheels = _read(re.sub(r"^[\w-]+=", "", index), "UV_DEFAULT_INDEX")  # uv lets an index have a name.
     return [wheel for wheel in wheels if not wheel.version.is_prerelease]
+
+
+def list_nightlies(platform: str) -> list[str]:
+    """Return the nightlies with a wheel for a platform, such as APPLE_SILICON, oldest first."""
+    wheels = (w for w in nightly_wheels() if any(fnmatchcase(tag.platform, platform) for tag in w.tags))
+    return [str(version) for version in sorted({wheel.version for wheel in wheels})]
+
+
+def fitting(wheels: Iterable[Wheel]) -> list[Wheel]:
+    """Return the wheels that this Python can install."""
+    supported = set(sys_tags())
+    return [wheel for wheel in wheels if wheel.tags & supported]
 
 
 def _read(index: str, variable: str) -> list[Wheel]:

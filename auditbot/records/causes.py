@@ -98,6 +98,8 @@ def _error_of(cause: Cause) -> str:
 
 def _is_same_place(one: Cause, other: Cause) -> bool:
     has_same_name = short_name(one.culprit, ":") == short_name(other.culprit, ":") != ""
+    if one.culprit.endswith(":<module>"):  # The top level of every module has this name.
+        has_same_name = one.culprit == other.culprit
     ours, theirs = one.fault, other.fault
     if not ours or not theirs:
         return has_same_name

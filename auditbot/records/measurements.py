@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, Step
-from auditbot.records.cases import Call, Case
+from auditbot.records.cases import OWN_INPUT, Call, Case
 from auditbot.records.explanations import (
     Attribution,
     Estimate,
@@ -71,6 +71,11 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     @property
     def is_only_wider(self) -> bool:
         return self.minor == WIDER_DTYPE
+
+    @property
+    def input_name(self) -> str:
+        """Return the input that showed it, as `Measurement.by_input` names it. A death names none."""
+        return "" if self.fatal else self.inputs or OWN_INPUT
 
     @property
     def ended_the_call(self) -> bool:

@@ -186,10 +186,10 @@ def import_library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except CASE_ERRORS as error:
-        raise InputError(
-            f"Cannot import the library {name}: {describe(error)}. "
-            "Check the name, then install it or put its checkout on PYTHONPATH."
-        ) from error
+        remedy = "Mend that, or install what it needs."
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            remedy = "Check the name, then install it or put its checkout on PYTHONPATH."
+        raise InputError(f"Cannot import the library {name}: {describe(error)}. {remedy}") from error
 
 
 def broken_import(config: Config, error: BaseException | None) -> messages.BrokenImport | None:

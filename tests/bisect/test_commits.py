@@ -1,6 +1,7 @@
 """Real workers on the commits of a small library."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -10,9 +11,9 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from auditbot.commands.bisect.command import bisect_finding, choose
-from auditbot.commands.bisect.lines import CommitEnds, CommitLine
-from auditbot.commands.bisect.steps import Memory, Stepper, fixed_case_of
+from auditbot.commands.bisect import bisect_finding, choose
+from auditbot.commands.bisect.histories import CommitEnds, CommitHistory
+from auditbot.commands.bisect.steps import Steps, target_of
 from auditbot.commands.sweep import run_sweep
 from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest
@@ -148,11 +149,10 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
     new = commit("Fixes", __init__=LATER)
     ends = CommitEnds(old, new)
 
-    cases = [fixed_case_of(finding, sweep.measurements, config) for finding in sweep.findings]
-    line = CommitLine(ends, "lib")
-    with closing(Stepper(line, config, ends.python, Memory(None, ""), float("inf"))) as stepper:
-        assert {stepper.outcome(fixed, old).state for fixed in cases} == {"present"}
-        later = {(fixed.op, fixed.finding.kind): stepper.outcome(fixed, new) for fixed in cases}
+    targets = [target_of(finding, sweep.measurements, config) for finding in sweep.findings]
+    with closing(Steps(CommitHistory(ends, "lib"), config, math.inf)) as steps:
+        assert {steps.outcome(target, old).state for target in targets} == {"present"}
+        later = {(target.op, target.finding.kind): steps.outcome(target, new) for target in targets}
         assert {key: step.state for key, step in later.items()} == {
             ("lib.placed", "device-placement"): "absent",
             ("lib.renamed", "device-placement"): "present",
@@ -175,7 +175,7 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
             ("renamed", "The ends do not differ"),
         ]:
             with pytest.raises(InputError, match=words):
-                choose(op, None, stepper)
+                choose(op, None, steps)
 
     with pytest.raises(AuditError, match="time ran out"):
         bisect_finding(sweep.findings[0], sweep, ends, config, deadline=0)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from auditbot.commands.bisect.lines import CommitEnds, CommitLine
-from auditbot.commands.bisect.search import MANY_SKIPPED, Narrowing, OutOfTime, narrowed
-from auditbot.commands.bisect.steps import FixedCase
+from auditbot.commands.bisect import MANY_SKIPPED, Search, narrowed
+from auditbot.commands.bisect.histories import CommitEnds, CommitHistory
+from auditbot.commands.bisect.steps import OutOfTime, Target
 from auditbot.records.changes import BisectStep
 from auditbot.records.findings import Finding
 from tests.support.checkouts import git
@@ -21,11 +21,11 @@ def test_the_range_holds_the_change_and_is_as_narrow_as_skips_allow(share_skippe
         first, tried = chance.choice(steps[1:]), []
         broken = {step for step in steps[1:-1] if chance.random() < share_skipped}
 
-        def side_of(step, untried, first=first, broken=broken, tried=tried):
+        def is_new(step, untried, first=first, broken=broken, tried=tried):
             tried.append(step)
-            return None if step in broken else "new" if step >= first else "old"
+            return None if step in broken else step >= first
 
-        left = narrowed(steps, side_of)
+        left = narrowed(steps, is_new)
         assert left[0] < first <= left[-1]
         assert not broken & {left[0], left[-1]}
         assert broken >= set(left[1:-1]) or len(broken.intersection(left, tried)) >= MANY_SKIPPED
@@ -36,35 +36,36 @@ def test_the_range_holds_the_change_and_is_as_narrow_as_skips_allow(share_skippe
 def test_a_long_run_of_skipped_steps_is_bounded_and_not_walked_through():
     tried = []
 
-    def side_of(step, untried):
+    def is_new(step, untried):
         tried.append(step)
-        return "old" if step <= 100 else "new" if step >= 900 else None
+        return False if step <= 100 else True if step >= 900 else None
 
-    left = narrowed(range(1000), side_of)
+    left = narrowed(range(1000), is_new)
     assert (left[0], left[-1]) == (100, 900)
     assert len(tried) < 30
 
 
 def bisected(old, new, steps_in_time=99):
     """Each commit's `lib/state.py` holds the outcome that a worker would have there."""
-    line, asked = CommitLine(CommitEnds(old, new), "lib"), []
+    history, asked = CommitHistory(CommitEnds(old, new), "lib"), []
 
-    def outcome(fixed, step):
+    def outcome(target, step):
         asked.append(step)
         if len(asked) > steps_in_time:
             raise OutOfTime
-        with line.opened(step) as folder:
-            return BisectStep(step, (folder / "lib/state.py").read_text())
+        with history.source(step) as source:
+            return BisectStep(step, (source.library / "lib/state.py").read_text())
 
-    stepper = SimpleNamespace(
-        line=line,
+    steps = SimpleNamespace(
+        history=history,
+        ends=(history.steps[0], history.steps[-1]),
         outcome=outcome,
-        remembers=lambda *_: True,
+        remembered=lambda *_: None,
         close=lambda: None,
         config=SimpleNamespace(device="mps"),
     )
     finding = Finding(id="1", kind="crash", owner="library", device="mps", subjects=("lib.op",))
-    return Narrowing(FixedCase(finding=finding, op="lib.op"), stepper).run()
+    return Search(Target(finding=finding, op="lib.op"), steps).run()
 
 
 def merge(branch):

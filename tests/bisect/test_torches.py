@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from auditbot.commands.bisect.installs import KEPT
-from auditbot.commands.bisect.lines import APPLE_SILICON, TorchEnds, TorchLine, list_nightlies
+from auditbot.commands.bisect.histories import KEPT_INSTALLS, TorchEnds, TorchHistory
 from auditbot.config import load_config
 from auditbot.errors import AuditError
-from auditbot.github.torch_builds import commits_between, wheels_on
+from auditbot.github.torch_builds import APPLE_SILICON, commits_between, list_nightlies, wheels_on
 from auditbot.records.changes import Bisection
 from tests.bisect.index import built, on_main
 
@@ -20,8 +19,8 @@ DAYS = [f"9.0.0.dev202612{day:02}" for day in range(1, 9)]
 ELSEWHERE = "cp27-none-win32"
 
 
-def line_between(old, new, own=None):
-    return TorchLine(TorchEnds(old, new, python=Path(sys.executable)), load_config(None), own, math.inf)
+def history_between(old, new, own=None):
+    return TorchHistory(TorchEnds(old, new, python=Path(sys.executable)), load_config(None), own, math.inf)
 
 
 def test_it_names_the_nightly_with_which_the_library_stops_importing(commit, bisect, index, tmp_path):
@@ -42,16 +41,16 @@ def test_it_names_the_nightly_with_which_the_library_stops_importing(commit, bis
 def test_releases_and_nightlies_are_steps_only_where_an_end_is_one(checkout, index):
     for version in ("8.9.0", "8.9.1", "8.10.0", "8.11.0rc1", "8.10.0.dev20261130", *DAYS[:2]):
         index.add(version)
-    assert line_between("8.9", "8.10").steps == ["8.9.0", "8.9.1", "8.10.0"]
-    assert line_between("8.10.0.dev20261130", DAYS[1]).steps == ["8.10.0.dev20261130", *DAYS[:2]]
-    assert line_between("8.10", DAYS[1]).steps == ["8.10.0", *DAYS[:2]]
+    assert history_between("8.9", "8.10").steps == ["8.9.0", "8.9.1", "8.10.0"]
+    assert history_between("8.10.0.dev20261130", DAYS[1]).steps == ["8.10.0.dev20261130", *DAYS[:2]]
+    assert history_between("8.10", DAYS[1]).steps == ["8.10.0", *DAYS[:2]]
 
 
 def test_the_torch_in_use_needs_no_install_and_may_have_left_the_index(checkout, index):
     index.add(DAYS[5])
-    line = line_between(DAYS[0], DAYS[5], own=f"{DAYS[0]}+cpu")
-    with line.opened(DAYS[0]) as folder:
-        assert folder is None
+    history = history_between(DAYS[0], DAYS[5], own=f"{DAYS[0]}+cpu")
+    with history.source(DAYS[0]) as source:
+        assert source.torch is None
     about = {
         "op": "op",
         "finding": "1",
@@ -60,7 +59,7 @@ def test_the_torch_in_use_needs_no_install_and_may_have_left_the_index(checkout,
         "over": "torch",
         "device": "mps",
     }
-    found = line.described(
+    found = history.with_details(
         Bisection(**about, predicted=False, last_old=DAYS[0], first_new=DAYS[5], exact=True)
     )
     assert not found.exact
@@ -70,16 +69,16 @@ def test_the_torch_in_use_needs_no_install_and_may_have_left_the_index(checkout,
 def test_the_cache_keeps_the_last_few_and_any_that_is_in_use(checkout, index, tmp_path):
     for version in ("8.0.0", *DAYS):
         index.add(version)
-    line, cache = line_between("8.0.0", DAYS[-1]), tmp_path / "cache/auditbot/torch"
+    history, cache = history_between("8.0.0", DAYS[-1]), tmp_path / "cache/auditbot/torch"
     (cache / "partial-left-by-a-killed-run").mkdir(parents=True)
-    with line.opened("8.0.0") as in_use:
+    with history.source("8.0.0") as in_use:
         for day in DAYS[:5]:
-            with line.opened(day) as folder:
-                assert day in (folder / "torch/__init__.py").read_text()
-        assert (in_use / "torch/__init__.py").exists()
-    assert len(list(cache.iterdir())) == KEPT
+            with history.source(day) as source:
+                assert day in (source.torch / "torch/__init__.py").read_text()
+        assert (in_use.torch / "torch/__init__.py").exists()
+    assert len(list(cache.iterdir())) == KEPT_INSTALLS
     index.asked.clear()
-    with line.opened(DAYS[4]):
+    with history.source(DAYS[4]):
         assert not index.asked
 
 
@@ -87,7 +86,7 @@ def test_a_damaged_wheel_leaves_nothing_in_the_cache(checkout, index, tmp_path):
     index.add(DAYS[0])
     index.add(DAYS[1])
     index.files[f"/files/torch-{DAYS[1]}+cpu-py3-none-any.whl"] = b"no zip"
-    with pytest.raises(AuditError, match="uv cannot install it"), line_between(*DAYS[:2]).opened(DAYS[1]):
+    with pytest.raises(AuditError, match="uv cannot install it"), history_between(*DAYS[:2]).source(DAYS[1]):
         pass
     assert not any((tmp_path / "cache/auditbot/torch").iterdir())
 
@@ -99,8 +98,6 @@ def test_nightlies_are_listed_for_a_platform(index):
     index.add(DAYS[2], tag=ELSEWHERE)
     index.add(DAYS[3])
     assert list_nightlies(APPLE_SILICON) == DAYS[:2]
-    assert list_nightlies()[-1] == DAYS[3]
-    assert DAYS[2] not in list_nightlies()
 
 
 def test_the_range_is_on_main_or_says_why_not(index):

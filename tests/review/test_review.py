@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -158,10 +159,9 @@ def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
     assert set(compared["new"]) == {finding["id"] for finding in out.findings}
     assert len(compared["fixed"]) == 1
     assert "| `mended` | device-placement |" in done.stdout.partition("### Fixed")[2]
-    assert sorted(compared["unknown"].values()) == [
-        "accepted: it is meant",
-        "at the base, another error ends the call first",
-    ]
+    accepted, hidden = sorted(compared["unknown"].values())
+    assert accepted == "accepted: it is meant"
+    assert hidden.startswith("at the base, it fails in another way: RuntimeError: Expected all tensors")
     assert "**on the CPU too**: `tints.typo`" in done.stdout
     assert "tints.untouched" not in summary["reviewed"]
     assert summary["reviewed"].index("tints.near") < summary["reviewed"].index("tints.far")
@@ -322,7 +322,7 @@ def test_bad_input_is_named(checkout, monkeypatch):
     Path("src/tints/extra.py").write_text("from torch import nope")
     assert "tints.extra cannot be imported in this checkout: ImportError" in refusal()
     Path("src/tints/_helpers.py").write_text("import absent")
-    assert "tints cannot be imported in this checkout: ModuleNotFoundError" in refusal()
+    assert re.search("In this checkout: Cannot import .* ModuleNotFoundError.* Mend that", refusal())
 
     git("switch", "--create", "branch")
     git("commit", "--allow-empty", "-m", "More")

@@ -1,45 +1,36 @@
-"""What a bisection moves along: the library's commits, or torch's versions."""
+"""What a bisection moves along: the library's commits, or torch's versions, which uv installs."""
 
+import fcntl
+import math
+import os
+import re
+import shutil
+import subprocess
 import sys
+import sysconfig
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from textwrap import shorten
-from typing import Literal, Protocol
 
 from msgspec.structs import replace
-from packaging.tags import sys_tags
 from packaging.version import InvalidVersion, Version
 
-from auditbot.commands.bisect.installs import Installs
 from auditbot.commands.checkouts import Repository, git, import_folder
 from auditbot.config import Config
-from auditbot.errors import InputError
-from auditbot.github.torch_builds import Wheel, commits_between, nightly_wheels, release_wheels
+from auditbot.engine.process import Source
+from auditbot.errors import AuditError, InputError
+from auditbot.github.torch_builds import Wheel, commits_between, fitting, nightly_wheels, release_wheels
 from auditbot.records.changes import Bisection
 from auditbot.runs.order import version
+from auditbot.terminal import note
 
-
-class Line(Protocol):
-    over: Literal["commits", "torch"]
-    steps: list[str]  # oldest first, with both ends
-    library_folder: Path | None  # on the search path at every step
-
-    def label(self, step: str) -> str:
-        """Return a step's name for people."""
-
-    def opened(self, step: str) -> AbstractContextManager[Path | None]:
-        """Give what goes first on a worker's search path. Raise AuditError if the step cannot be had."""
-
-    def inside(self, last_old: str, first_new: str) -> list[str]:
-        """Return finer steps that lie between two neighbours, or nothing."""
-
-    def described(self, bisection: Bisection) -> Bisection:
-        """Add what else is known of the answer."""
+KEPT_INSTALLS = 3  # both ends, and the current step
+_MAX_SUBJECT, _SHOWN_SUBJECT = 200, 64
+_LINES_FROM_UV = 4
 
 
 @dataclass(frozen=True)
@@ -70,16 +61,12 @@ def ends_from(old: str | None, new: str | None, old_torch: str | None, new_torch
     raise InputError(f"{problem} Give either --old and --new, or --old-torch and --new-torch.")
 
 
-_MAX_SUBJECT, _SHOWN_SUBJECT = 200, 64
-
-
-class CommitLine:
-    over: Literal["commits", "torch"] = "commits"
-    library_folder: Path | None = None
+class CommitHistory:
+    """`steps` holds whole commit hashes, oldest first, with both ends."""
 
     def __init__(self, ends: Ends, library: str) -> None:
-        with chdir(ends.checkout):
-            self._repository = repository = Repository.here(library)
+        self._repository = repository = Repository.here(library, ends.checkout)
+        self._python = ends.python
         old, new = repository.commit(ends.old), repository.commit(ends.new)
         if old == new:
             raise InputError(f"Both ends are the commit {old[:8]}. Give --old an earlier one.")
@@ -93,20 +80,20 @@ class CommitLine:
         return f'{step[:8]} "{shorten(self._subject(step), _SHOWN_SUBJECT, placeholder=" ...")}"'
 
     @contextmanager
-    def opened(self, step: str) -> Iterator[Path]:
+    def source(self, step: str) -> Iterator[Source]:
         with TemporaryDirectory(prefix="auditbot-") as scratch:
             if not (folder := self._repository.export(step, Path(scratch))):
                 raise InputError(f"That commit has no {self._repository.package} package.")
-            yield folder
+            yield Source(folder, python=self._python)
 
-    def inside(self, last_old: str, first_new: str) -> list[str]:
+    def merged_branch(self, last_old: str, first_new: str) -> list[str]:
         """Return the branch that `first_new` merges, from the commit at which it left `last_old`."""
         for parent in self._git("rev-parse", f"{first_new}^@").split():
             if (base := self._git("merge-base", last_old, parent)) and base != parent:
                 return self._path(base, parent)
         return []
 
-    def described(self, bisection: Bisection) -> Bisection:
+    def with_details(self, bisection: Bisection) -> Bisection:
         return replace(bisection, subject=self._subject(bisection.first_new))
 
     def _path(self, old: str, new: str) -> list[str]:
@@ -128,18 +115,22 @@ class CommitLine:
         return git(self._repository.top, *arguments) or ""
 
 
-class TorchLine:
-    over: Literal["commits", "torch"] = "torch"
+class TorchHistory:
+    """`steps` holds versions. Each is installed in a folder of the user's cache, with what it needs."""
 
     def __init__(self, ends: Ends, config: Config, own_torch: str | None, deadline: float) -> None:
         """`own_torch` is the version that the workers' Python has, which needs no install."""
-        self._config, self._deadline, self._own = config, deadline, version(own_torch)
+        self._github, self._deadline, self._own = config.github, deadline, version(own_torch)
         old, new = _parsed(ends.old, "--old-torch"), _parsed(ends.new, "--new-torch")
         if old >= new:
             remedy = "Give two different versions." if old == new else "Swap them."
             raise InputError(f"--old-torch {old} is not older than --new-torch {new}. {remedy}")
-        self._installs = Installs(ends.python, deadline)
-        self.library_folder = _checked_out(ends.checkout, config.library)
+        self._python, self._uv = ends.python, _find_uv()
+        self._cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "auditbot/torch")
+        try:
+            self.library_folder: Path | None = Repository.here(config.library, ends.checkout).folder
+        except InputError:  # It is no git checkout.
+            self.library_folder = import_folder(ends.checkout.absolute(), config.library.partition(".")[0])
         # Two nightlies have only nightlies between them, and two releases only releases.
         wheels = [] if old.is_devrelease and new.is_devrelease else release_wheels()
         wheels += nightly_wheels() if old.is_devrelease or new.is_devrelease else []
@@ -151,31 +142,38 @@ class TorchLine:
     def label(self, step: str) -> str:
         return f"torch {step}"
 
-    def opened(self, step: str) -> AbstractContextManager[Path | None]:
-        if Version(step) == self._own:
-            return nullcontext()
-        return self._installs.opened(step, self._wheels.get(Version(step)))
+    @contextmanager
+    def source(self, step: str) -> Iterator[Source]:
+        folder = None if Version(step) == self._own else self._folder(step)
+        with ExitStack() as in_use:
+            try:
+                if folder:
+                    self._install(self._wheels.get(Version(step)), folder)
+                    folder.touch()
+                    in_use.enter_context(_locked(folder, fcntl.LOCK_SH))
+            except OSError as error:
+                raise AuditError(
+                    f"Cannot write to {self._cache}: {error.strerror}. Name another place in XDG_CACHE_HOME."
+                ) from None
+            yield Source(self.library_folder, folder, self._python)
 
-    def inside(self, last_old: str, first_new: str) -> list[str]:
-        return []
-
-    def described(self, bisection: Bisection) -> Bisection:
+    def with_details(self, bisection: Bisection) -> Bisection:
         old, new = bisection.last_old, bisection.first_new
         oldest_nightly = next((each for each in self._listed if each.is_devrelease), Version(new))
         if Version(new).is_devrelease and Version(old) < oldest_nightly:
             gap = f"The index has no nightly before {oldest_nightly}, so an earlier one may be the first."
             bisection = replace(bisection, exact=False, notes=(*bisection.notes, gap))
         built = {step.name: step.torch_git_version for step in bisection.steps}
-        timeout_s = min(self._config.github.timeout_s, self._deadline - time.monotonic())
+        timeout_s = min(self._github.timeout_s, self._deadline - time.monotonic())
         commits, remark = commits_between(
-            (old, built.get(old)), (new, built.get(new)), self._config.github.torch_repository, timeout_s
+            (old, built.get(old)), (new, built.get(new)), self._github.torch_repository, timeout_s
         )
         return replace(bisection, torch_commits=commits, notes=(*bisection.notes, *filter(None, [remark])))
 
     def _end(self, end: Version, flag: str) -> str:
         """Return it as the index spells it: 2.14 is 2.14.0."""
         name = str(next((each for each in (*self._listed, self._own) if each == end), end))
-        if end in self._wheels or end == self._own or self._installs.has(name):
+        if end in self._wheels or end == self._own or self._folder(name).is_dir():
             return name
         alike = [each for each in sorted(self._wheels) if each.is_devrelease == end.is_devrelease]
         nearest = [each for each in alike if each < end][-1:] + [each for each in alike if each > end][:1]
@@ -184,6 +182,47 @@ class TorchLine:
             problem = "is not on the index" + (", which keeps about 60 nightlies" * end.is_devrelease)
         remedy = f"Try {' or '.join(map(str, nearest))}." if nearest else "Try another Python."
         raise InputError(f"{flag} {end} {problem}. {remedy}")
+
+    def _folder(self, step: str) -> Path:
+        return self._cache.absolute() / f"{step}-{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
+
+    def _install(self, wheel: Wheel | None, folder: Path) -> None:
+        if folder.is_dir():
+            return
+        if not wheel:
+            raise InputError("It has no wheel for this Python on this machine.")
+        note(f"Installing torch {wheel.version} with uv")
+        self._cache.mkdir(parents=True, exist_ok=True)
+        _make_room(self._cache)
+        # uv's own cache would keep each nightly for good. Releases are few, and share large packages.
+        is_nightly = wheel.version.is_devrelease
+        wanted = ["--no-cache", f"torch @ {wheel.url}"] if is_nightly else [f"torch=={wheel.version}"]
+        scratch = TemporaryDirectory(prefix="partial-", dir=folder.parent)
+        with scratch, _locked(Path(scratch.name), fcntl.LOCK_SH):
+            target = Path(scratch.name, "packages")
+            self._pip_install(f"--python={self._python}", f"--target={target}", "--no-build", *wanted)
+            with suppress(OSError):  # Another bisection installed it first.
+                target.rename(folder)
+
+    def _pip_install(self, *arguments: str) -> None:
+        left_s = self._deadline - time.monotonic()
+        try:
+            done = subprocess.run(
+                [self._uv, "--quiet", "--color=never", "pip", "install", *arguments],
+                cwd=self._cache,  # In the checkout, its project file would configure uv.
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=None if math.isinf(left_s) else left_s,
+            )
+        except subprocess.TimeoutExpired:
+            raise AuditError("The time ran out while uv installed it.") from None
+        if done.returncode:
+            said = " ".join(" ".join(done.stderr.splitlines()[-_LINES_FROM_UV:]).split())
+            raise AuditError(f"uv cannot install it: {re.sub(r'//[^/ ]*@', '//', said)}")
+
+
+History = CommitHistory | TorchHistory
 
 
 def _parsed(text: str, flag: str) -> Version:
@@ -195,33 +234,36 @@ def _parsed(text: str, flag: str) -> Version:
         ) from None
 
 
-def _checked_out(checkout: Path, library: str) -> Path | None:
-    with chdir(checkout):
+def _find_uv() -> Path:
+    if not (uv := shutil.which("uv") or shutil.which("uv", path=sysconfig.get_path("scripts"))):
+        raise InputError(
+            "Other versions of torch are installed with uv, which is missing. "
+            "Get it with `pip install uv` or `brew install uv`."
+        )
+    return Path(uv).absolute()
+
+
+def _make_room(cache: Path) -> None:
+    """Remove unfinished installs and those used longest ago, unless a bisection holds a lock on them."""
+    with suppress(FileNotFoundError):  # Another bisection is making room too.
+        folders = sorted(cache.iterdir(), key=lambda folder: folder.stat().st_mtime)
+        spare = len(folders) - (KEPT_INSTALLS - 1)
+        for folder in folders:
+            if spare > 0 or folder.name.startswith("partial-"):
+                with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    # Renamed first, so that an interruption leaves nothing that passes for a whole copy.
+                    shutil.rmtree(folder.rename(folder.with_name(f"partial-{folder.name}")))
+                    spare -= 1
+
+
+@contextmanager
+def _locked(folder: Path, how: int) -> Iterator[None]:
+    with ExitStack() as held:
+        held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
         try:
-            return Repository.here(library).folder
-        except InputError:
-            return import_folder(Path.cwd(), library.partition(".")[0])
-
-
-APPLE_SILICON = "macosx_*_arm64"
-
-
-def list_nightlies(platform: str | None = None) -> list[str]:
-    """Return the nightlies that have a wheel, oldest first, such as "2.17.0.dev20261224".
-
-    `platform` is a pattern for a wheel's platform tag, such as APPLE_SILICON; a wheel for any Python
-    then counts. Without it, the wheel must fit this Python on this machine.
-    AUDITBOT_NIGHTLY_INDEX replaces PyTorch's index. It raises AuditError if that cannot be read.
-    """
-    wheels = nightly_wheels()
-    if platform is None:
-        wheels = fitting(wheels)
-    else:
-        wheels = [w for w in wheels if any(fnmatchcase(tag.platform, platform) for tag in w.tags)]
-    return [str(version) for version in sorted({wheel.version for wheel in wheels})]
-
-
-def fitting(wheels: Iterable[Wheel]) -> list[Wheel]:
-    """Return the wheels that this Python can install."""
-    supported = set(sys_tags())
-    return [wheel for wheel in wheels if wheel.tags & supported]
+            fcntl.flock(descriptor, how)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield
