@@ -33,7 +33,7 @@ IN_SETTING = {
     Setting.STRIDED: "not image.is_contiguous()",
     Setting.CHANNELS_LAST: "not image.is_contiguous()",
 }
-BUILD = "image = torch.rand(2, 3, 8, 8).to(device)\nmodule = whole.Op().to(device)"
+BUILD = "image = torch.rand(2, 3, 4, 6).to(device)\nmodule = whole.Op().to(device)"
 CASE = Case(
     op="whole.Op",
     placement="to",
@@ -130,8 +130,7 @@ def test_a_wrong_result_with_a_side_argument_on_the_cpu_is_seen(measure):
 def test_what_cannot_be_compared_is_no_finding(measure, body, code, setting):
     measured = measure(body, setting)
     assert wrong_results(measured) == []
-    # Fresh memory may hold zeros on both sides.
-    assert measured.code == code or ("empty" in body and measured.code is None)
+    assert measured.code == code or "empty" in body  # Fresh memory may hold anything, zeros too.
 
 
 @pytest.mark.parametrize("body", ["return str(image.device), image.device, repr(object())", "return self"])

@@ -42,6 +42,10 @@ class Part:
     def is_tensor(self) -> bool:
         return self.type == "Tensor" and isinstance(self.value, Tensor)
 
+    @property
+    def is_finite(self) -> bool:
+        return not isinstance(self.value, Tensor) or bool(self.value.isfinite().all())
+
     def in_float32(self) -> "Part":
         """Return it as the plain call would give it, to compare one that was computed in another dtype."""
         if isinstance(self.value, str):

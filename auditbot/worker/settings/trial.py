@@ -177,7 +177,14 @@ class _VariantTrial:
             excuse=self._excuse,
         )
         verdict = excused(comparison.verdict(), self._case)
-        return Observed(self._far_off(verdict.wrong)) if verdict.wrong else Observed(doubt=verdict.unknown)
+        if verdict.wrong:
+            return Observed(self._far_off(verdict.wrong))
+        # The other reasons say that all is finite, which closes an issue about NaN.
+        if name := next(
+            (name for name, (ours, _) in comparison.differing.items() if not ours.is_finite), None
+        ):
+            return _unknown(Reason.NOT_JUDGED, f"{name} has NaN or inf, which may be no fault")
+        return Observed(doubt=verdict.unknown)
 
     def _comparable(self, result: Result) -> Result:
         return result.with_parts(Part.in_float32) if self._changes_dtypes else result
@@ -186,7 +193,7 @@ class _VariantTrial:
         """Find a part with NaN or inf whose right values would fit its dtype."""
         for name, (ours, theirs) in pairs_of(found, expected).items():
             value, right = ours.value, theirs.value
-            if not isinstance(value, Tensor) or not isinstance(right, Tensor) or value.isfinite().all():
+            if not isinstance(value, Tensor) or not isinstance(right, Tensor) or ours.is_finite:
                 continue
             dtype = value.dtype if ours.is_tensor else self._variant.dtype
             would_fit = right.isfinite().all() and scale_of(right) < torch.finfo(dtype).max / 2
