@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from auditbot.config import load_config
@@ -49,6 +50,8 @@ def measure(tmp_path, monkeypatch):
     """Return what writes a library around the body of a `forward`, and measures it in a setting."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for other_gpu in (torch.cuda, torch.xpu):  # As in a worker: seeding them formats the whole stack.
+        monkeypatch.setattr(other_gpu, "manual_seed_all", lambda seed: None)
 
     def measured(body, setting=Setting.PLAIN, **fields):
         path = tmp_path / "whole.py"

@@ -82,30 +82,34 @@ def test_a_bug_behind_an_option_a_second_method_or_a_mask_is_reproduced(audit, c
     assert call in audit.finding("device-placement", culprit)["repro"]
 
 
-def test_every_reproducer_of_an_error_or_a_wrong_value_fails(audit):
-    scripts = {f["culprit"]: f["repro"] for f in audit.findings if f["error"]}
-    passing = """
+RAISING = """
 import json, sys, torch
 from auditbot.devices.emulated.device import EmulatedMps
-device = EmulatedMps()
+from auditbot.protocol.error_kinds import describe
+device, raised = EmulatedMps(), {}
 device.start()
-for name, script in json.load(sys.stdin).items():
+for key, script in json.load(sys.stdin).items():
     with device.active():
         try:
             exec(script, {})
-        except (AssertionError, RuntimeError, TypeError, ValueError):
-            continue
-    print(name)
+        except Exception as error:
+            raised[key] = describe(error)
+print(json.dumps(raised))
 """
+
+
+def test_every_reproducer_raises_the_error_of_its_finding_or_fails_its_assertion(audit):
+    findings = {f["id"]: f for f in audit.findings if f["error"]}
+    scripts = json.dumps({key: finding["repro"] for key, finding in findings.items()})
     done = subprocess.run(
-        [sys.executable, "-c", passing],
-        input=json.dumps(scripts),
-        env=environment(),
-        capture_output=True,
-        text=True,
+        [sys.executable, "-c", RAISING], input=scripts, env=environment(), capture_output=True, text=True
     )
-    assert len(scripts) > 12
-    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    raised = json.loads(done.stdout)
+    assert len(findings) > 12
+    for key, finding in findings.items():
+        fault = finding["evidence"]["fault"]
+        asserts = "assertion" in fault or "difference" in fault
+        assert raised.get(key, "").startswith("AssertionError" if asserts else finding["error"]), finding
 
 
 def test_the_drafts_the_tracker_and_the_report_show_the_setting(audit, tmp_path):

@@ -93,7 +93,7 @@ def test_a_lone_surrogate_does_not_kill_the_worker(audit):
 
 def test_what_was_not_judged_did_not_pass(audit):
     assert codes(audit, "full_disk") == codes(audit, "full_disk_in_other_words") == {"machine"}
-    assert codes(audit, "depends_on_a_tie") == {"not-judged"}
+    assert codes(audit, "depends_on_a_tie") == {"open-choice"}
 
 
 @pytest.mark.parametrize(("device", "status"), [("mps", 1), ("cpu", 0)])
