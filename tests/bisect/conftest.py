@@ -12,10 +12,10 @@ from tests.support.checkouts import git
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    """An empty repository as the current folder. Its library is to be `lib`."""
+    """An empty repository as the current folder. Its library is to be `lib`. PYTHONPATH cannot name it."""
     (tmp_path / "config.yaml").write_text("library: lib\ndevice: emulated-mps\n")
-    (tmp_path / "checkout").mkdir()
-    monkeypatch.chdir(tmp_path / "checkout")
+    (tmp_path / "check:out").mkdir()
+    monkeypatch.chdir(tmp_path / "check:out")
     git("init", "-q", "-b", "main")
     return Path.cwd()
 

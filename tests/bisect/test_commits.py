@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -38,7 +39,7 @@ def test_it_follows_a_moved_op_skips_and_resumes_and_leaves_the_checkout_alone(
     (checkout / "lib/late.py").write_text("staged")
     git("add", "-A")
     (checkout / "lib/late.py").write_text("edited")
-    before, scratch = files_in(checkout), tmp_path / "scratch"
+    before, scratch = files_in(checkout), tmp_path / "scr:atch"
     scratch.mkdir()
 
     arguments = ["shift", "--old", old, "--new", "HEAD"]
@@ -98,13 +99,19 @@ SHOWING = """
         return image.view(-1) * 2
     def flat(image):
         return image / (image.var() + 1e-10)
+    def zeros(image):
+        return image * (0 if image.dtype == torch.float16 else 2)
+    def unsteady(image):
+        return image * (2 if image.is_cpu else 4)
     def looped(image):
         return torch.stack([row * 2 for row in image.unbind(-2)], -2)
     def twice(image, other: bool = False):
         return _helper(image) if other else image.double()
 """
 LATER = """
+    import itertools
     import torch
+    _calls = itertools.count(1)
     def placed(image):
         return image + 1
     def renamed(image):
@@ -131,6 +138,11 @@ LATER = """
         return image.reshape(-1) * 2
     def flat(image):
         return image * (1 / image.var().item())
+    def zeros(image):
+        image.argmax()
+        return image * (0 if image.dtype == torch.float16 else 2)
+    def unsteady(image):
+        return image * next(_calls)
     def looped(image):
         return image * 2
     def twice(image, other: bool = False):
@@ -141,7 +153,8 @@ LATER = """
 def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_path, monkeypatch):
     old = commit("Faults", __init__=SHOWING)
     config = load_config(tmp_path / "config.yaml")
-    monkeypatch.setenv("PYTHONPATH", str(checkout))
+    shutil.copytree(checkout / "lib", tmp_path / "installed/lib")  # No step may take this copy.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"))
     request = SweepRequest(settings=(Setting.PLAIN, Setting.FLOAT16, Setting.STRIDED))
     config = replace(config, workers=replace(config.workers, count=1))
     sweep = run_sweep(request, config, tmp_path / "run")
@@ -153,7 +166,9 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
     with closing(Steps(CommitHistory(ends, "lib"), config, math.inf)) as steps:
         assert {steps.outcome(target, old).state for target in targets} == {"present"}
         later = {(target.op, target.finding.kind): steps.outcome(target, new) for target in targets}
+        assert later.pop(("lib.zeros", "wrong-result")).state in ("present", "skipped")
         assert {key: step.state for key, step in later.items()} == {
+            ("lib.unsteady", "wrong-result"): "skipped",
             ("lib.placed", "device-placement"): "absent",
             ("lib.renamed", "device-placement"): "present",
             ("lib.hidden", "device-placement"): "skipped",

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -181,6 +182,69 @@ def test_a_new_cause_lists_an_op_that_had_another_error(checkout):
     assert Folder(Path("../out")).causes()["device-placement", "_shift"] == {"near", "far", "failed"}
 
 
+UNCOMPARED = """
+import itertools
+import torch
+
+_calls = itertools.count(1)
+
+def _stray(image):
+    return image + torch.ones(image.shape[-1])
+
+def first(image):
+    return _stray(image)
+
+def second(image):
+    return _stray(image) * 2
+
+def zeros(image):
+    return image * (0 if image.dtype == torch.float16 else 3)
+
+def goes_unsteady(image):
+    return image * (2 if image.is_cpu else 4)
+
+def was_unsteady(image):
+    return image * next(_calls)
+
+def mended(image):
+    return image * (2 if image.is_cpu else 5)
+"""
+# Only the last one mends a bug in a way that can be checked on both sides, in every op that had it.
+BLOCKING_EDITS = {
+    "image + torch.ones(": "image + image.new_ones(",
+    "_stray(image) * 2": "_stray(image.double())",
+    "    return image * (0 if": "    image.argmax()\n    return image * (0 if",
+    "next(_calls)": "(2 if image.is_cpu else 6)",
+    "(2 if image.is_cpu else 4)": "next(_calls)",
+    "(2 if image.is_cpu else 5)": "2",
+}
+
+
+def test_what_was_not_compared_is_neither_fixed_nor_new_and_no_installed_copy_is_taken(
+    checkout, tmp_path, monkeypatch
+):
+    """The checkout and the base are in folders with a colon, which PYTHONPATH cannot hold."""
+    monkeypatch.chdir(checkout.rename(tmp_path / "check:out"))
+    for name in ("scr:atch", "installed"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "installed/tints.py").write_text(UNCOMPARED)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scr:atch"))
+    path, source = Path("src/tints/__init__.py"), UNCOMPARED
+    path.write_text(source)
+    git("commit", "--all", "-m", "Add bugs")
+    for old, new in BLOCKING_EDITS.items():
+        source = source.replace(old, new)
+    path.write_text(source)
+
+    done = review()
+
+    assert done.exit_code == 0, done.output
+    fixed, _, undecided = done.stdout.partition("### Fixed")[2].partition("### Found, but not")
+    assert re.findall(r"^\| `(\w+)`", fixed, re.MULTILINE) == ["mended"]
+    assert sorted(re.findall(r"^\| `(\w+)`", undecided, re.MULTILINE)) == ["second", "was_unsteady"]
+
+
 LOOPS = """
 import torch
 
@@ -336,6 +400,26 @@ def test_bad_input_is_named(checkout, monkeypatch):
     Path("plain").mkdir()
     monkeypatch.chdir("plain")
     assert "git finds no checkout here" in refusal()
+
+
+IMPORT_HOOK = """
+import importlib.machinery, sys
+
+class EditableInstall:
+    def find_spec(name, *_):
+        return importlib.machinery.PathFinder.find_spec(name, [{src!r}]) if name == "tints" else None
+
+sys.meta_path.insert(0, EditableInstall)
+"""
+
+
+def test_a_base_that_imports_the_checkout_is_refused(checkout, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(IMPORT_HOOK.format(src=str(checkout / "src")))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    edit("_helpers.py")
+    done = review()
+    assert done.exit_code == 3
+    assert f"Python imports {checkout}/src/tints, and not the copy in" in done.stderr
 
 
 def test_ctrl_c_leaves_the_checkout_its_index_and_its_stash(checkout, tmp_path):
