@@ -17,7 +17,7 @@ from auditbot.github.issues import read_issues
 from auditbot.reading import read_json
 from auditbot.records.findings import Finding, FindingsFile
 from auditbot.records.issues import Issue
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 CONFIG = load_config()
 

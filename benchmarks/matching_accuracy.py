@@ -1,16 +1,15 @@
-"""How well real findings are matched: python benchmarks/matching_accuracy.py KORNIA_GIT_DIRECTORY
+"""How well findings are matched: python benchmarks/matching_accuracy.py KORNIA_GIT_DIRECTORY
 
-The findings come from sweeps of kornia. The haystack is every pull request in kornia's history up to a
-fixed commit, with its commit message as its text, and the real issues of tests/data/dedupe.
+It prints a table for the labelled sets in tests/data. The findings of `dedupe-swept` come from sweeps of
+kornia. Its haystack is every pull request in kornia's history up to a fixed commit, with its commit
+message as its text, and the real issues of `dedupe`. Each other set has its own issues.
 """
 
 import argparse
 import json
-import random
 import re
 import subprocess
 import sys
-import time
 from collections import Counter
 from datetime import datetime
 from pathlib import Path
@@ -19,12 +18,13 @@ from auditbot.config import load_config
 from auditbot.github.issues import read_issues
 from auditbot.records.issues import Issue, Match
 from auditbot.runs.folder import read_findings
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 DATA = Path(__file__).parents[1] / "tests/data"
 LAST_COMMIT = "b4f5a78a1"  # The labels know of no later one.
 PULL_REQUEST = re.compile(r"Merge pull request #(\d+) .*|(.*) \(#(\d+)\)")
-OUTCOMES = ("exact", "possible", "wrong link", "called new")
+WITH_OWN_ISSUES = ("dedupe", "dedupe-second", "dedupe-terse")
+OUTCOMES = ("linked", "held", "missed", "new", "held in vain", "wrong link")
 
 
 def merged_pull_requests(git_directory: Path) -> list[Issue]:
@@ -58,47 +58,40 @@ def haystack(git_directory: Path) -> list[Issue]:
     return list({issue.reference: issue for issue in issues}.values())
 
 
-def held_out(ids: list[str]) -> set[str]:
-    """Return a third of the findings. One that two releases share falls on one side."""
-    causes = sorted({name.partition("@")[0] for name in ids})
-    drawn = random.Random(0).sample(causes, len(causes) // 3)
-    return {name for name in ids if name.partition("@")[0] in drawn}
-
-
 def outcome(match: Match, duplicates: list[str]) -> str:
     if match.kind == "duplicate":
-        return "exact" if all(issue.reference in duplicates for issue in match.issues) else "wrong link"
+        return "linked" if all(issue.reference in duplicates for issue in match.issues) else "wrong link"
     if match.kind == "new":
-        return "called new" if duplicates else "exact"
-    return "possible"
+        return "missed" if duplicates else "new"
+    return "held" if duplicates else "held in vain"
+
+
+def measure(name: str, issues: list[Issue], *, verbose: bool) -> str:
+    """Return a set's row of the table."""
+    findings = read_findings(DATA / name / "findings.json")
+    expected = json.loads((DATA / name / "expected.json").read_text(encoding="utf-8"))
+    matcher = Matcher(issues, load_config(), "kornia")
+    counts: Counter[str] = Counter()
+    for finding in findings:
+        match, duplicates = matcher.match(finding), expected[finding.id]["duplicate_of"]
+        counts[result := outcome(match, duplicates)] += 1
+        if verbose and result not in ("linked", "new"):
+            given = [issue.number for issue in match.issues]
+            print(f"{result}: {finding.kind} at {finding.location}, {duplicates} but {given}: {match.reason}")
+    always_new = sum(not expected[finding.id]["duplicate_of"] for finding in findings)
+    cells = (len(findings), *(counts[each] for each in OUTCOMES), counts["linked"] + counts["new"], always_new)
+    return f"| `{name}` | {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("git_directory", type=Path)
-    parser.add_argument("--part", choices=["all", "tuning", "held-out"], default="all")
+    parser.add_argument("--verbose", action="store_true", help="print each answer that is not exact")
     arguments = parser.parse_args()
-    issues = haystack(arguments.git_directory)
-    findings = read_findings(DATA / "dedupe-swept/findings.json")
-    expected = json.loads((DATA / "dedupe-swept/expected.json").read_text(encoding="utf-8"))
-    if arguments.part != "all":
-        third = held_out([finding.id for finding in findings])
-        findings = tuple(each for each in findings if (each.id in third) == (arguments.part == "held-out"))
-    start = time.process_time()
-    matcher = Matcher(issues, load_config(), "kornia")
-    counts: Counter[str] = Counter()
-    for finding in findings:
-        match = matcher.match(finding)
-        duplicates = expected[finding.id]["duplicate_of"]
-        counts[result := outcome(match, duplicates)] += 1
-        if result != "exact":
-            given = [issue.number for issue in match.issues]
-            print(f"{result}: {finding.kind} at {finding.location}, {duplicates} but {given}: {match.reason}")
-    seconds = time.process_time() - start
-    print(
-        f"{len(findings)} findings against {len(issues):,} issues and pull requests, in {seconds:.1f} CPU s"
-    )
-    print(", ".join(f"{name}: {counts[name]}" for name in OUTCOMES))
+    sets = {name: read_issues(DATA / name / "issues.json", None) for name in WITH_OWN_ISSUES}
+    sets["dedupe-swept"] = haystack(arguments.git_directory)
+    rows = [measure(name, issues, verbose=arguments.verbose) for name, issues in sets.items()]
+    print(f"| set | findings | {' | '.join(OUTCOMES)} | exact | always new |", *rows, sep="\n")
 
 
 if __name__ == "__main__":

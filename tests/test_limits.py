@@ -12,7 +12,7 @@ from auditbot.records.base import MB
 from auditbot.records.issues import Issue
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
-from auditbot.triage.matching.reports import passages_of
+from auditbot.triage.reports import passages_of
 from tests.support.github import sweeps
 
 # Far less memory than the largest file. macOS does not enforce that cap.

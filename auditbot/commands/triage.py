@@ -31,7 +31,7 @@ from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_ru
 from auditbot.terminal import note, say
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 from auditbot.triage.planner import plan
 
 _NEVER_WRITTEN = "pytorch/pytorch"

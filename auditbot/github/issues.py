@@ -22,7 +22,7 @@ from auditbot.records.state import Row
 from auditbot.runs.order import moment
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Known, is_listed
-from auditbot.triage.matching import search_terms
+from auditbot.triage.matcher import search_terms
 
 _REMEDY = (
     "Write the file with `gh issue list --state all --limit 10000 --json "

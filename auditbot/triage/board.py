@@ -19,7 +19,7 @@ from auditbot.records.issues import Issue, Match, TrackerName
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, TrackerState
 from auditbot.runs.audit import Audit
 from auditbot.triage import markers
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 TRACKER_NAMES: tuple[TrackerName, ...] = get_args(TrackerName)
 _LOST_AN_ISSUE = (

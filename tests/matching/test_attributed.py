@@ -2,7 +2,7 @@ from auditbot.config import load_config
 from auditbot.records.explanations import KernelTime
 from auditbot.records.findings import Evidence, Finding
 from auditbot.records.issues import Issue
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 CONFIG = load_config()
 

@@ -11,7 +11,7 @@ from auditbot.errors import InputError
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
 from auditbot.runs.folder import read_findings
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 
 def read(tmp_path, audited):

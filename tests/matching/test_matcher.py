@@ -13,7 +13,7 @@ from auditbot.config import load_config
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
 from auditbot.records.kinds import Kind
-from auditbot.triage.matching import Matcher, search_terms
+from auditbot.triage.matcher import Matcher, search_terms
 
 CONFIG = load_config()
 CONFIG = replace(CONFIG, github=replace(CONFIG.github, torch_repository="PyTorch/PyTorch"))
@@ -163,7 +163,7 @@ def test_torch_is_not_searched_for_the_librarys_findings():
 
 
 def test_matching_loads_neither_torch_nor_the_github_client():
-    check = "import sys, auditbot.triage.matching; sys.exit(bool({'torch', 'github'} & set(sys.modules)))"
+    check = "import sys, auditbot.triage.matcher; sys.exit(bool({'torch', 'github'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

@@ -15,7 +15,7 @@ from auditbot.config import load_config
 from auditbot.github.issues import read_issues
 from auditbot.reading import read_json
 from auditbot.records.findings import FindingsFile
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 CONFIG = load_config()
 

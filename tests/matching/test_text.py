@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from auditbot.records.issues import Issue
-from auditbot.triage.matching.names import Names, kernel_names, key_of
-from auditbot.triage.matching.reports import passages_of
+from auditbot.triage.reports import Names, key_of, passages_of
+from auditbot.triage.vocabulary import kernel_names
 
 QUICK = settings(derandomize=True, deadline=None, max_examples=100)
 WORDS = st.lists(st.text("abcdefg", min_size=2, max_size=6), min_size=1, max_size=4)

@@ -9,7 +9,7 @@ import yaml
 from auditbot.config import load_config
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue
-from auditbot.triage.matching import Matcher
+from auditbot.triage.matcher import Matcher
 
 CONFIG = load_config()
 
