@@ -79,7 +79,12 @@ def measure(name: str, issues: list[Issue], *, verbose: bool) -> str:
             given = [issue.number for issue in match.issues]
             print(f"{result}: {finding.kind} at {finding.location}, {duplicates} but {given}: {match.reason}")
     always_new = sum(not expected[finding.id]["duplicate_of"] for finding in findings)
-    cells = (len(findings), *(counts[each] for each in OUTCOMES), counts["linked"] + counts["new"], always_new)
+    cells = (
+        len(findings),
+        *(counts[each] for each in OUTCOMES),
+        counts["linked"] + counts["new"],
+        always_new,
+    )
     return f"| `{name}` | {' | '.join(map(str, cells))} |"
 
 

@@ -34,8 +34,10 @@ _PLAIN_WORDS = re.compile(r"(?<!\S)[A-Za-z]+(?: [A-Za-z]+\b(?![:=/]))+")
 _LIKEWISE = any_of(r"too|also|as well|likewise|affect(?:s|ed)|same (?:problem|error|bug|issue)")
 _NOT_EAGER = any_of(r"compil\w{1,5}|dynamo|inductor|onnx|torchscript|jit|export\w{0,3}|dataparallel|ddp")
 _NOT_A_FAULT = any_of(r"^\W{0,3}(?:docs?|tests?|ci)|docstrings?|documentation")
-_MODES = re.compile(r"(?<![a-z])(nearest|(?:bi|tri)?linear|bicubic|reflect|replicat|constant|circular)")
-_DIMENSION = re.compile(r"(?<!\d)([123])-?d(?![a-z])")
+_VARIANTS = (
+    re.compile(r"(?<![a-z])(nearest|(?:bi|tri)?linear|bicubic|reflect|replicat|constant|circular)"),
+    re.compile(r"(?<!\d)([123])-?d(?![a-z])"),
+)
 
 
 class Strength(IntEnum):
@@ -103,11 +105,12 @@ class Pair:
         has_class = any(f"{name}.{target.function}" in report.text for name in target.names.all)
         is_placed = not target.is_method or self.has_file or has_class
         self.culprit = [m for m in report.mentions(target.culprit, of_torch=False) if m.is_name and is_placed]
+        # Functions move between files, so only a method needs its file in a traceback.
         file, function = report.frames[-1] if report.frames else (None, None)
-        self.has_traceback = function == target.function and (
-            file == target.path.name or not target.is_method
-        )
-        self.has_error = any(target.error.is_in(p.text) for p in report.passages) if target.error else False
+        is_in_file = file == target.path.name or not target.is_method
+        self.has_traceback = function == target.function and is_in_file
+        error = target.error
+        self.has_error = error and error.is_specific and any(error.is_in(p.text) for p in report.passages)
 
     def weigh(self) -> tuple[Strength, str]:
         """Return how well the issue fits, and a reason that a maintainer can check."""
@@ -119,7 +122,8 @@ class Pair:
             mention, said = passage
             strength, reason = Strength.HINT, f"names `{mention.written}` where it {said}"
             is_in_list = self.target.is_kernel and self.report.is_tracker and mention.is_name
-            proof = "culprit" if mention in self.culprit else "kernel" if is_in_list else ""
+            is_culprit = mention in self.culprit and self._blames_the_same_work()
+            proof = "culprit" if is_culprit else "kernel" if is_in_list else ""
         elif self.culprit and said:
             strength, reason, proof = Strength.HINT, f"names `{self.target.function}` beside other ops", ""
         elif topic and self._fails_somehow():
@@ -140,7 +144,7 @@ class Pair:
 
     @cached_property
     def in_title(self) -> Mention | None:
-        """The op in the title. An everyday word counts if the body has it as code, or no other op is there."""
+        """The op in the title. A plain word counts if the body has it as code, or it has no rival."""
         titled = (each for each in (*self.mentions, *self.culprit) if each.passage.is_title)
         return next((each for each in titled if each.is_name or self.as_code or not self.rivals), None)
 
@@ -204,23 +208,26 @@ class Pair:
         target, report = self.target, self.report
         if target.is_kernel:
             # An issue of the library's is mostly about a caller of the kernel, which is another finding.
-            is_about_it = report.in_torch or (
-                self.in_title and not (self.rivals or report.issue.is_pull_request)
-            )
+            is_topic = self.in_title and not (self.rivals or report.issue.is_pull_request)
+            if not (report.in_torch or is_topic):
+                return ""
             is_named = self.as_code and target.finding.device in report.backends
-            return "" if not is_about_it else "error" if self.has_error else "kernel" if is_named else ""
+            return "error" if self.has_error else "kernel" if is_named else ""
         if report.frames:  # A traceback that ends elsewhere may be of another bug.
             return "traceback" if self.has_traceback else ""
-        if self.kind == "launch-bound" and not loop_in(report.text):
-            return ""  # The same function can be slow for another reason.
         is_own = any(key_of(each.written) in key_of(target.qualified) for each in self.mentions)
-        if self.culprit or (is_own and self.has_file):
+        if (self.culprit or (is_own and self.has_file)) and self._blames_the_same_work():
             return "culprit"
         # Any op can misplace a tensor or a dtype, so one of a culprit's many callers may have its own fault.
         has_stock_error = target.symptom in ("placement", "dtype") and target.symptom in report.quoted
         if self.has_error or (has_stock_error and (is_own or len(target.finding.subjects) <= _FEW_OPS)):
             return "error"
         return "kernel" if any(m.is_name for m in report.mentions(target.kernel, of_torch=True)) else ""
+
+    def _blames_the_same_work(self) -> bool:
+        """One function can be slow for its many launches and for one kernel, and each needs its own fix."""
+        has_loop = bool(loop_in(self.report.text))
+        return has_loop if self.kind == "launch-bound" else not (has_loop and self.target.kernel.all)
 
     def _is_other_backend(self) -> bool:
         finding, backends = self.target.finding, self.report.backends
@@ -254,14 +261,9 @@ class Pair:
         kernels = re.findall(r"aten::(\w{1,80})", report.text)
         if self.kind == "missing-op" and target.kernel.all and kernels:
             return not any(map(target.kernel.pattern.search, kernels))
-        return target.is_kernel and any(map(self._is_other_variant, (_MODES, _DIMENSION)))
-
-    def _is_other_variant(self, variants: re.Pattern[str]) -> bool:
-        """One Python function has a kernel for each mode and each number of dimensions."""
-        ours, theirs = (
-            set(variants.findall(text)) for text in (self.target.aten_name, self.report.title.lower())
-        )
-        return bool(ours and theirs) and ours.isdisjoint(theirs)
+        # One Python function has a kernel for each mode and each number of dimensions.
+        variants = ((set(v.findall(target.aten_name)), v.findall(report.title.lower())) for v in _VARIANTS)
+        return target.is_kernel and any(own and named and own.isdisjoint(named) for own, named in variants)
 
 
 class Matcher:
@@ -293,7 +295,7 @@ class Matcher:
                 candidates.append(((*tier, not pair.in_title), order, issue.repository, issue, reason))
         if not candidates:
             what = f"`{target.names.all[0]}`" if target.names.all else "it"
-            aside = f"; {naming} name it in passing, or for another problem or backend" if naming else ""
+            aside = f"; it is named in {naming}, in passing or for another problem" if naming else ""
             return Match("new", (), f"no issue reports {what}{aside}")
         candidates.sort(key=lambda candidate: candidate[:3])
         best, *_, reason = candidates[0]

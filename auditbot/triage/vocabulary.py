@@ -209,11 +209,10 @@ class ErrorText:
         return cls.of(text[start.start() :]) if start else None
 
     def is_in(self, text: str) -> bool:
-        """Tell whether it is specific, and a text has most of this error's words, or its first five in a row."""
+        """Tell whether a text has most of this error's words, or its first five in a row."""
         theirs = _lasting_words(text)
         is_begun = len(self.words) > 5 and " ".join(self.words[:5]) in " ".join(theirs)
-        has_most = len(set(self.words).intersection(theirs)) >= SAME_SHARE * len(self.words)
-        return self.is_specific and (is_begun or has_most)
+        return is_begun or len(set(self.words).intersection(theirs)) >= SAME_SHARE * len(self.words)
 
 
 def _lasting_words(text: str) -> list[str]:

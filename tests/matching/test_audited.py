@@ -39,9 +39,10 @@ LOOP = Finding(
     owner="library",
     device="mps",
     subjects=("kornia.fill_holes",),
+    location="kornia/holes.py:_flood",
     audited=AUDITED,
 )
-CLOSED = Issue(repository="kornia/kornia", number=1, title="Vectorize fill_holes", state="closed")
+CLOSED = Issue(repository="kornia/kornia", number=1, title="Vectorize `_flood`", state="closed")
 MERGED = replace(CLOSED, is_pull_request=True, merged=True)
 
 
@@ -65,7 +66,11 @@ def test_an_old_issue_is_still_a_report():
     assert answer(LOOP, CLOSED, BEFORE) == "duplicate"
 
 
-def test_a_doubt_that_was_closed_before_the_audit_holds_nothing():
+def test_an_old_issue_in_words_alone_still_holds_it():
+    assert answer(LOOP, replace(CLOSED, title="fill_holes is slow"), BEFORE) == "possible"
+
+
+def test_a_hint_that_was_closed_before_the_audit_holds_nothing():
     doubtful = replace(CLOSED, title="thin_edges is slow", body="`fill_holes` is affected too.")
     assert (answer(LOOP, doubtful, BEFORE), answer(LOOP, doubtful, AFTER)) == ("new", "possible")
 

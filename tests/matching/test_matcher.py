@@ -45,17 +45,70 @@ def numbers(found):
 
 REPORT = issue(1, "fill_holes is slow", "It makes a sync for each pixel.")
 TRACKER = issue(2, "Tracking: GPU work", "Slow: `fill_holes`, `thin_edges`")
+PROVEN = replace(REPORT, body="It makes a sync for each pixel, in kornia/image/holes.py.")
+
+STRAY = replace(LOOP, kind="device-placement", location="kornia/core/grid.py:_make_grid")
+MISSING = replace(LOOP, kind="missing-op", aten_op="aten::kthvalue")
+VIEW = replace(LOOP, kind="crash", error="RuntimeError: view size is not compatible with input tensor's size")
+SLOW_KERNEL = replace(LOOP, kind="slow-path", aten_op="aten::cummax")
+TWO_DEVICES = "RuntimeError: Expected all tensors to be on the same device"
+
+
+def traceback_in(function):
+    return f'File "/env/kornia/core/grid.py", line 1, in {function}\n{TWO_DEVICES}'
+
+
+@pytest.mark.parametrize(
+    ("finding", "title", "words", "proof", "shared"),
+    [
+        (VIEW, "fill_holes fails on MPS", "It raises.", VIEW.error, "error"),
+        (STRAY, "fill_holes mixes devices", "", TWO_DEVICES, "error"),
+        (STRAY, "fill_holes mixes devices", traceback_in("other"), traceback_in("_make_grid"), "traceback"),
+        (STRAY, "fill_holes mixes devices", "See kornia/image/holes.py.", "See `_make_grid`.", "culprit"),
+        (LOOP, "fill_holes is slow", "See kornia/image/holes.py.", PROVEN.body, "culprit"),
+        (MISSING, "fill_holes is not supported on MPS", "", "It needs `kthvalue`.", "kernel"),
+        (SLOW_KERNEL, "fill_holes is slow", PROVEN.body, "The time is in torch.cummax.", "kernel"),
+    ],
+)
+def test_words_alone_are_possible_and_what_is_shared_makes_a_duplicate(finding, title, words, proof, shared):
+    assert match(finding, issue(1, title, words)).kind == "possible"
+    found = match(finding, issue(1, title, proof))
+    assert (found.kind, found.reason.partition(":")[0]) == ("duplicate", f"has the same {shared}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "op", "title", "answer"),
+    [
+        ("launch-bound", "LoFTR", "LoFTR: matching performance drops on night images", "possible"),
+        ("missing-op", "RandomCrop", "RandomCrop: missing type hints, seen on macOS", "possible"),
+        ("launch-bound", "fill_holes", "fill_holes: for loop skips the last pixel", "new"),
+        ("launch-bound", "fill_holes", "fill_holes output is shifted 2x on retina images", "new"),
+        ("wrong-result", "fill_holes", "fill_holes: wrong link in its tutorial for MPS", "possible"),
+        ("device-placement", "fill_holes", "fill_holes: wrong placement of the centre on the GPU", "new"),
+    ],
+)
+def test_a_word_in_its_everyday_sense_makes_no_duplicate(kind, op, title, answer):
+    function = f"{op}.forward" if op[0].isupper() else op
+    finding = replace(LOOP, kind=kind, subjects=(f"kornia.{op}",), location=f"kornia/ops.py:{function}")
+    assert match(finding, issue(1, title, f"I call `{op}` in my `forward`.")).kind == answer
+
+
+@pytest.mark.parametrize("function", ["Fill.forward", "forward"])
+def test_the_forward_of_another_class_is_not_the_culprit(function):
+    finding = replace(STRAY, subjects=("kornia.Fill",), location=f"kornia/fill.py:{function}")
+    assert (
+        match(finding, issue(1, "Device mismatch", "In `Thin.forward` a mask stays on the CPU.")).kind
+        == "new"
+    )
 
 
 def test_the_reason_names_the_op_and_quotes_the_symptom():
-    assert match(LOOP, REPORT).reason == 'names `fill_holes` in its title, and says "sync for each pixel"'
+    assert match(LOOP, REPORT).reason == 'names `fill_holes` in its title, and says "slow"'
 
 
 def test_the_reason_for_new_says_what_was_ruled_out():
     assert match(LOOP).reason == "no issue reports `fill_holes`"
-    assert match(LOOP, issue(1, "fill_holes gives wrong values")).reason.startswith(
-        "1 issue names `fill_holes`"
-    )
+    assert "named in 1" in match(LOOP, issue(1, "fill_holes gives wrong values")).reason
 
 
 @pytest.mark.parametrize("library", ["kornia", "roma"])
@@ -68,8 +121,8 @@ def test_another_op_is_known_by_the_name_of_whichever_library_is_audited(library
 @pytest.mark.parametrize(
     ("library", "op", "helper", "kind"),
     [
-        ("kornia", "RandomTilt", "TiltGenerator", "duplicate"),
-        ("kornia", "RandomTilt3D", "TiltGenerator3D", "duplicate"),
+        ("kornia", "RandomTilt", "TiltGenerator", "possible"),
+        ("kornia", "RandomTilt3D", "TiltGenerator3D", "possible"),
         ("kornia", "RandomTilt3D", "TiltGenerator", "new"),
         ("roma", "RandomTilt", "TiltGenerator", "new"),
     ],
@@ -79,44 +132,17 @@ def test_a_helper_stands_for_its_op_where_the_config_says_so(library, op, helper
     assert Matcher([issue(1, f"{helper} is slow")], CONFIG, library).match(finding).kind == kind
 
 
-def test_a_tracker_counts_only_where_nothing_specific_does():
-    assert numbers(match(LOOP, TRACKER)) == [2]
-    assert numbers(match(LOOP, TRACKER, REPORT)) == [1]
-
-
-def test_a_tracker_hands_a_finding_on_to_the_issue_that_it_cites():
-    tracker = issue(2, "Tracking: GPU work", "Slow: `fill_holes` (#7); `thin_edges` (#8)")
-    found = match(LOOP, tracker, issue(7, "Morphology is slow"), issue(8, "Thinning is slow"))
-    assert (found.kind, numbers(found)) == ("duplicate", [7])
-
-
-def test_a_cited_issue_that_names_the_op_gives_its_own_reason():
-    tracker = issue(1, "Tracking: GPU work", "Slow: `fill_holes` (#7)")
-    assert match(LOOP, tracker, replace(REPORT, number=7)).reason == match(LOOP, REPORT).reason
-
-
-def test_a_tracker_that_cites_another_problem_is_only_possible():
-    tracker = issue(2, "Tracking: GPU work", "Slow: `fill_holes` (#7)")
-    assert match(LOOP, tracker, issue(7, "Morphology gives wrong values")).kind == "possible"
-
-
 def test_state_orders_equal_reports_and_never_hides_one():
-    abandoned = replace(REPORT, number=5, state="closed", is_pull_request=True)
-    withdrawn = replace(REPORT, number=4, state="closed", state_reason="not_planned")
-    assert numbers(match(LOOP, abandoned, withdrawn, REPORT)) == [1, 4, 5]
+    abandoned = replace(PROVEN, number=5, state="closed", is_pull_request=True)
+    withdrawn = replace(PROVEN, number=4, state="closed", state_reason="not_planned")
+    assert numbers(match(LOOP, abandoned, withdrawn, PROVEN)) == [1, 4, 5]
     assert match(LOOP, abandoned).kind == "duplicate"
 
 
-def test_a_doubtful_issue_is_not_linked_beside_a_sure_one():
-    doubtful = issue(3, "thin_edges is slow", "`fill_holes` is affected too.")
-    assert match(LOOP, doubtful).kind == "possible"
-    assert numbers(match(LOOP, doubtful, REPORT)) == [1]
-
-
-def test_a_report_with_the_op_in_its_body_is_not_linked_beside_one_with_it_in_the_title():
-    in_body = issue(3, "Morphology is slow", "`fill_holes` makes a sync for each pixel.")
-    assert numbers(match(LOOP, in_body)) == [3]
-    assert numbers(match(LOOP, in_body, REPORT)) == [1]
+def test_a_person_is_shown_every_doubtful_issue_but_none_is_linked_beside_a_proven_one():
+    aside = issue(3, "thin_edges is slow", "`fill_holes` is affected too.")
+    assert numbers(match(LOOP, TRACKER, aside, REPORT)) == [1, 3, 2]
+    assert numbers(match(LOOP, TRACKER, aside, REPORT, replace(PROVEN, number=4))) == [4]
 
 
 def test_a_kernel_is_linked_in_torch_before_the_library():
@@ -133,11 +159,9 @@ def test_a_profile_does_not_report_every_kernel_in_it():
     assert found.kind == "new"
 
 
-def test_an_op_that_only_calls_the_culprit_may_fail_in_other_code():
-    finding = replace(LOOP, kind="device-placement", location="kornia/core/grid.py:_make_grid")
-    title = "fill_holes mixes devices on CUDA"
-    assert match(finding, issue(1, title, "See `_make_grid` in kornia/utils/grid.py.")).kind == "duplicate"
-    assert match(finding, issue(1, title, "See kornia/image/holes.py.")).kind == "possible"
+def test_a_stock_error_in_one_of_a_culprits_many_callers_proves_nothing():
+    finding = replace(STRAY, subjects=(*STRAY.subjects, *(f"kornia.other{n}" for n in range(5))))
+    assert match(finding, issue(1, "fill_holes fails", TWO_DEVICES)).kind == "possible"
 
 
 @pytest.mark.parametrize(
@@ -149,7 +173,7 @@ def test_an_op_that_only_calls_the_culprit_may_fail_in_other_code():
             "Fatal Python error: Aborted",
             ("max_pool2d_with_indices", "max_pool2d", "max_pool"),
         ),
-        ("aten::upsample_bicubic2d", None, ("upsample_bicubic2d", "interpolate", "upsample")),
+        ("aten::upsample_bicubic2d", None, ("upsample_bicubic2d", "upsample_bicubic", "interpolate")),
         ("aten::roll", 'RuntimeError: MPS: Unsupported wrap mode "x"', ("roll", "Unsupported wrap mode")),
         (None, "The operator 'aten::roll.out' is not currently implemented for the MPS device.", ("roll",)),
     ],
@@ -238,18 +262,5 @@ def test_any_finding_can_be_matched_and_searched_for(finding, subjects, location
     ],
 )
 def test_a_huge_repetitive_body_is_still_read(unit):
-    body = "It makes a sync for each pixel.\n" + unit * (100_000 // len(unit))
+    body = f"{PROVEN.body}\n" + unit * (100_000 // len(unit))
     assert match(LOOP, replace(REPORT, body=body)).kind == "duplicate"
-
-
-@pytest.mark.parametrize(
-    ("kind", "title"),
-    [
-        ("launch-bound", "fill_holes: for loop skips the last pixel"),
-        ("launch-bound", "fill_holes output is shifted 2x on retina images"),
-        ("wrong-result", "fill_holes: add a precision argument (MPS)"),
-        ("device-placement", "fill_holes: wrong placement of the centre on the GPU"),
-    ],
-)
-def test_a_word_in_its_everyday_sense_makes_no_duplicate(kind, title):
-    assert match(replace(LOOP, kind=kind), issue(1, title)).kind != "duplicate"

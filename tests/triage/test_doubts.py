@@ -3,11 +3,51 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.support.github.sweeps import bug, missing_kernel
+from auditbot.records.verdicts import Reason
+from tests.support.github.sweeps import bug, measurement, missing_kernel
 from tests.support.github.world import PERSON
 
 SHEAR = bug("RandomShear")
 OTHER_WORDS = "RuntimeError: Passed CPU tensor to MPS op"
+
+
+def moved(finding, op):
+    return replace(finding, subjects=(op,), sightings=(replace(finding.sightings[0], op=op),))
+
+
+def test_no_unknown_outcome_closes_an_issue(story):
+    wrong = bug("Warp", kind="wrong-result")
+    story.configure(close_after=1)
+    story.sweep(wrong)
+    for code in Reason:
+        unknown = measurement(wrong.sightings[0], "unknown", code=code)
+        assert story.sweep(measurements=[unknown], days_later=1) == ["none"], code
+    assert story.sweep(passing=[wrong]) == ["close"]
+
+
+def test_earlier_passes_do_not_close_an_issue_in_a_sweep_that_cannot_judge_it(story):
+    story.sweep(SHEAR, device="cuda")
+    story.sweep(SHEAR)
+    story.sweeps(3, passing=[SHEAR])
+    assert story.sweep(unrun=[SHEAR], days_later=60) == ["none"]
+    assert story.sweep(passing=[SHEAR]) == ["close"]
+
+
+def test_an_op_that_moved_beside_a_namesake_is_not_taken_for_removed(story):
+    story.sweep(SHEAR)
+    namesakes = [moved(SHEAR, f"kornia.{module}.RandomShear") for module in ("one", "other")]
+    assert story.sweep(unrun=namesakes, version="0.9.0") == ["none"]
+
+
+def test_an_issue_follows_an_op_that_moved_without_an_alias(story):
+    story.sweep(SHEAR)
+    assert story.sweep(moved(bug("RandomShear", culprit="new"), "kornia.moved.RandomShear")) == ["update"]
+
+
+def test_an_issue_follows_its_culprit_into_another_module_although_the_error_is_reworded(story):
+    story.sweep(SHEAR)
+    elsewhere = replace(SHEAR, id="moved", culprit="kornia.moved:RandomShear.forward", error=OTHER_WORDS)
+    assert story.sweep(elsewhere) == ["update"]
 
 
 def test_a_rename_that_another_lane_shows_first_is_not_filed_twice(story):

@@ -197,12 +197,12 @@ def test_a_closed_torch_tracker_is_left_closed_and_pauses_nothing(story):
     assert story.writes_to(story.torch_tracker) == []
 
 
-def test_a_weak_finding_is_only_a_line_and_leaves_after_three_passes(story):
-    weak = looping("Crop", minor=True)
-    assert story.sweep(weak) == ["list"]
-    story.sweeps(2, passing=[weak])
+def test_a_minor_finding_is_only_a_line_and_leaves_after_three_passes(story):
+    minor = looping("Crop", minor=True)
+    assert story.sweep(minor) == ["list"]
+    story.sweeps(2, passing=[minor])
     assert "passed in the last 2 of 3" in story.section("C.")
-    story.sweep(passing=[weak])
+    story.sweep(passing=[minor])
     assert "Crop" not in story.tracker.body
 
 

@@ -106,8 +106,8 @@ def test_a_vanished_issue_is_not_filed_again_under_a_new_culprit(story, gone, me
     story.issue.gone = gone
     if meanwhile == "a full tracker":
         story.tracker.body += "x" * 60_500
-        story.sweep(*(looping(f"Weak{n}", minor=True) for n in range(25)), unrun=[SHEAR])
-        assert "Weak" in story.tracker.body
+        story.sweep(*(looping(f"Minor{n}", minor=True) for n in range(25)), unrun=[SHEAR])
+        assert "Minor" in story.tracker.body
         assert story.tracker.body.count("- [ ]") < 25
     elif meanwhile == "no tracker":
         story.tracker.gone = "deleted"

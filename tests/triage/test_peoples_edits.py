@@ -30,8 +30,8 @@ def test_no_sweep_writes_when_it_is_applied_again(story):
 
 
 def test_title_labels_ticks_and_text_survive_the_whole_life_of_an_issue(story):
-    weak = looping("Crop", minor=True)
-    story.sweep(SHEAR, weak, missing_kernel())
+    minor = looping("Crop", minor=True)
+    story.sweep(SHEAR, minor, missing_kernel())
     edited = [story.issue, story.tracker, story.torch_tracker]
     for issue in edited:
         issue.title, issue.labels = "Mine now", ["bug", "p1"]
@@ -41,7 +41,7 @@ def test_title_labels_ticks_and_text_survive_the_whole_life_of_an_issue(story):
     story.torch_tracker.tick("linalg_eig")
 
     for week in [{"version": "0.9"}, *[{"passing": [SHEAR], "version": "1.0"}] * 3, {"version": "1.1"}]:
-        story.sweep(weak, missing_kernel(), *([] if "passing" in week else [SHEAR]), **week)
+        story.sweep(minor, missing_kernel(), *([] if "passing" in week else [SHEAR]), **week)
         for issue, ticks in zip(edited, (1, 3, 2), strict=True):
             assert story.writes_to(issue)
             assert (issue.title, issue.labels, issue.body.count("- [x]")) == (

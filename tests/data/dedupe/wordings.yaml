@@ -1,5 +1,5 @@
 # Invented reports, each beside one finding. Model-written and model-labelled.
-# `same: true` must be linked and `same: false` must be new; `held` must be neither.
+# `same` is true for the same problem, false for another, and `held` where only a person can tell.
 
 findings:
   sobel-device: &placement
