@@ -49,7 +49,7 @@ class Strength(IntEnum):
     PROOF = 3  # it has the same error, traceback, culprit or kernel
 
 
-class Target:
+class MatchTarget:
     """A finding, prepared for comparing with many issues."""
 
     def __init__(self, finding: Finding, helper_names: Mapping[str, str]) -> None:
@@ -96,7 +96,7 @@ def _helpers(ops: list[str], helper_names: Mapping[str, str]) -> Iterator[str]:
 class Pair:
     """A finding beside one issue."""
 
-    def __init__(self, target: Target, report: Report) -> None:
+    def __init__(self, target: MatchTarget, report: Report) -> None:
         self.target, self.report, self.kind = target, report, target.finding.kind
         self.mentions = report.mentions(target.names, of_torch=target.is_kernel)
         self.as_code = [each for each in self.mentions if each.is_name]
@@ -283,7 +283,7 @@ class Matcher:
                 self._by_word[word].add(reference)
 
     def match(self, finding: Finding) -> Match:
-        target, candidates, naming = Target(finding, self._helper_names), [], 0
+        target, candidates, naming = MatchTarget(finding, self._helper_names), [], 0
         for pair in self._pairs(target):
             (strength, reason), report, issue = pair.weigh(), pair.report, pair.report.issue
             naming += bool(pair.as_code or pair.in_title)
@@ -304,7 +304,7 @@ class Matcher:
         issues = [issue for tier, _, _, issue, _ in candidates if tier == best or not is_proven]
         return Match("duplicate" if is_proven else "possible", tuple(issues[:_MAX_ISSUES]), reason)
 
-    def _pairs(self, target: Target) -> Iterator[Pair]:
+    def _pairs(self, target: MatchTarget) -> Iterator[Pair]:
         for reference in self._worth_reading(target):
             issue = self._issues[reference]
             in_torch = issue.repository.lower() == self._torch_repository
@@ -318,7 +318,7 @@ class Matcher:
                 self._reports[reference] = Report(issue, self._package, in_torch=in_torch)
             yield Pair(target, self._reports[reference])
 
-    def _worth_reading(self, target: Target) -> set[str]:
+    def _worth_reading(self, target: MatchTarget) -> set[str]:
         """Return the issues that have all words of a name, or much of a kernel's error."""
         found: set[str] = set()
         for name in (*target.names.all, *target.culprit.all):
@@ -343,7 +343,7 @@ def search_terms(finding: Finding) -> tuple[str, ...]:
     """Return the spellings worth one quoted search each in torch's repository, best first."""
     if finding.owner != "torch":
         return ()
-    target = Target(finding, {})
+    target = MatchTarget(finding, {})
     # Some reports give only the error, so its longest run of plain words is a term too.
     runs = _PLAIN_WORDS.findall(target.error.text) if target.error and target.error.is_specific else []
     phrase = " ".join(max(runs, key=len, default="").split()[:_MAX_PHRASE_WORDS])
