@@ -24,7 +24,7 @@ from auditbot.records.runs import Sweep
 from auditbot.render.report import render_report
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
-from auditbot.runs.audit import read_runs
+from auditbot.runs.audit import Audit, read_merged
 
 ISSUES = Path(__file__).parents[1] / "tests/data/dedupe/issues.json"
 COPIES = 10
@@ -62,7 +62,7 @@ def cpu_seconds(work: Callable[[], object], *, collect: bool) -> float:
 def measure(path: Path) -> tuple[float, float]:
     request, config = TriageRequest(dry_run=True, runs=(path,), issues=ISSUES), load_config()
     triage_s = cpu_seconds(lambda: run_triage(request, config, path), collect=True)
-    audit, templates = read_runs([path]), Templates()
+    audit, templates = Audit.from_sweep(read_merged([path])), Templates()
     # One pass of the garbage collector over the loaded run would fall into the large case alone.
     report_s = cpu_seconds(lambda: render_report(audit, templates), collect=False)
     ops, size_mb = len(audit.run.public_ops), (path / "report.html").stat().st_size / 2**20

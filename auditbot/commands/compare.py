@@ -163,7 +163,7 @@ class _Absences:
             return reason
         if finding.subjects and all(map(self._coverage.is_removed, finding.subjects)):
             return None  # The old version did not have these ops.
-        cases = [(seen.op, (seen,)) for seen in finding.sightings] or [(op, ()) for op in finding.subjects]
+        cases = [(seen.op, [seen]) for seen in finding.sightings] or [(op, []) for op in finding.subjects]
         if not any(self._was_absent(finding.kind, op, sightings) for op, sightings in cases):
             return "the old run could not tell whether it was there"
         return self._why_times_prove_nothing(finding)

@@ -19,7 +19,7 @@ from auditbot.github.applier import Applier
 from auditbot.github.client import NO_TOKEN, Client, check_login, check_repository, find_credentials
 from auditbot.github.issues import fetch_issues, read_issues, release_date, search_torch
 from auditbot.records.findings import Finding
-from auditbot.records.issues import Action, Match, Plan, PlanFile, TrackerChange, TrackerName, Write
+from auditbot.records.issues import Action, Match, Plan, PlanFile, Write
 from auditbot.records.state import IssueState
 from auditbot.render.issues import NoRoom, Renderer, is_unchanged, render_drafts, save_drafts
 from auditbot.render.report import Triaged, write_report
@@ -27,7 +27,7 @@ from auditbot.render.selftest import rehearsed_templates
 from auditbot.render.templates import Templates
 from auditbot.render.wording import one_line, print_findings, short_name
 from auditbot.runs import folder
-from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_runs, save_findings
+from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_merged, save_findings
 from auditbot.terminal import note, say
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
@@ -58,7 +58,7 @@ class TriageRequest:
     issues: Path | None = None
 
 
-def check_options(request: TriageRequest) -> None:
+def _check_options(request: TriageRequest) -> None:
     if request.runs and request.findings:
         raise InputError("--run and --findings are two sources of findings. Give one of them.")
     if (request.runs or request.findings) and request.sweep != SweepRequest():
@@ -87,7 +87,7 @@ def filing_repository(request: TriageRequest, config: Config) -> str | None:
     return name
 
 
-def workflow_run_url() -> str | None:
+def _workflow_run_url() -> str | None:
     """Return the address of the workflow run, if this is one. It is safe in a Markdown link."""
     server, repository, run = (
         os.environ.get(f"GITHUB_{n}", "") for n in ("SERVER_URL", "REPOSITORY", "RUN_ID")
@@ -96,17 +96,17 @@ def workflow_run_url() -> str | None:
     return url if re.fullmatch(r"https?://[\w.:/-]+/\d+", url, re.ASCII) else None
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Proposal:
+    """A plan, with the text that it would send."""
+
     renderer: Renderer
     plan: Plan
     matches: dict[str, Match]
-    drafts: dict[str, str]
     names: dict[str, str]  # finding id: a few words for the terminal
     warnings: list[str]
-    writes: list[Write] = field(default_factory=list)
-    trackers: dict[TrackerName, TrackerChange] = field(default_factory=dict)  # those to send
-    tracker_writes: list[Write] = field(default_factory=list)  # their text, less the new issues' numbers
+    writes: list[Write]
+    tracker_writes: dict[str, Write]  # by name, for those that change; they lack the new issues' numbers
 
 
 def propose(
@@ -135,32 +135,30 @@ def propose(
     warnings = [*known.warnings, *decided.problems, *audit.notes]
     if audit.run and audit.run.options.shard:
         warnings += audit.run.notes
-    drafts = render_drafts(renderer, decided, matches)
-    proposal = Proposal(renderer, decided, matches, drafts, names, warnings)
+    writes, too_long, tracker_writes = [], {}, {}
     for change in decided.changes:
         try:
-            proposal.writes.append(renderer.write(change, matches))
+            writes.append(renderer.write(change, matches))
         except NoRoom as problem:
-            _give_up(proposal, change.state.id, str(problem))
+            too_long[change.state.id] = str(problem)
     for tracker in (tracker for tracker in decided.trackers if tracker.send):
         try:
-            write = renderer.tracker(tracker.name, tracker.state, tracker.issue)
+            tracker_writes[tracker.name] = renderer.tracker(tracker.name, tracker.state, tracker.issue)
         except NoRoom as problem:
             warnings.append(str(problem))
-        else:
-            if not is_unchanged(write):
-                proposal.trackers[tracker.name] = tracker
-                proposal.tracker_writes.append(write)
-    return proposal
-
-
-def _give_up(proposal: Proposal, finding_id: str, reason: str) -> None:
-    decisions = tuple(
-        replace(decision, action="none", reason=reason) if decision.finding == finding_id else decision
-        for decision in proposal.plan.decisions
+    decisions = (
+        replace(decision, action="none", reason=why) if (why := too_long.get(decision.finding)) else decision
+        for decision in decided.decisions
     )
-    proposal.plan = replace(proposal.plan, decisions=decisions)
-    proposal.warnings.append(reason)
+    return Proposal(
+        renderer=renderer,
+        plan=replace(decided, decisions=tuple(decisions)),
+        matches=matches,
+        names=names,
+        warnings=[*warnings, *too_long.values()],
+        writes=writes,
+        tracker_writes={name: write for name, write in tracker_writes.items() if not is_unchanged(write)},
+    )
 
 
 def _name(state: IssueState) -> str:
@@ -170,19 +168,17 @@ def _name(state: IssueState) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class TriageResult:
-    findings: tuple[Finding, ...]  # by rank
     plan: Plan
     counts: Counter[Action]  # what was done, or in a dry run what would be
     writes: int  # requests that changed something on GitHub
     tracker_url: str | None
-    drafts: Path
     report: Path
     warnings: tuple[str, ...]
 
 
 def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResult:
     """Whatever can be refused is refused first, since a sweep takes minutes."""
-    check_options(request)
+    _check_options(request)
     repository = filing_repository(request, config)
     templates = rehearsed_templates(config.filing)
     credentials = None if request.issues else find_credentials()
@@ -204,7 +200,9 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
                 check_login(client, config.github.logins)
                 applier = Applier(client, repository, config)
             web_url = check_repository(client, repository) if repository else None
-        audit = dataclasses.replace(_with_findings_saved(audit, request, config, out), url=workflow_run_url())
+        audit = dataclasses.replace(
+            _with_findings_saved(audit, request, config, out), url=_workflow_run_url()
+        )
         audit = audit.accepting(config.accepted)
         if client:
             logins = config.github.logins
@@ -215,16 +213,16 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
 
         def decide(settled: Mapping[str, Match]) -> Proposal:
             proposal = propose(audit, known, templates, config, repository, settled)
-            _record(proposal, out, web_url, dry_run=request.dry_run)
+            _save(proposal, out, web_url, dry_run=request.dry_run)
             return proposal
 
         proposal = _library_then_torch(decide, audit, known, client, applier, config)
 
-    print_decisions(proposal.plan, proposal.names)
-    if request.dry_run:
-        print_diffs([*proposal.writes, *proposal.tracker_writes])
     result = _result(proposal, applier, web_url, out)
-    _print_ending(result, dry_run=request.dry_run)
+    _print_decisions(proposal)
+    if request.dry_run:
+        _print_diffs([*proposal.writes, *proposal.tracker_writes.values()])
+    _print_ending(result, audit.findings, dry_run=request.dry_run)
     if applier and applier.refusal:
         raise applier.refusal
     return result
@@ -252,19 +250,20 @@ def _library_then_torch(
     tracker, torch_tracker = proposal.plan.trackers
     if applier:
         applier.send_issues(proposal.writes, tracker.issue if tracker.send else None)
-        applier.send_tracker(proposal.trackers.get("tracker"), proposal.renderer)
+        if tracker.name in proposal.tracker_writes:
+            applier.send_tracker(tracker, proposal.renderer)
     if client and to_search:
         search_torch(client, to_search, torch_tracker.state.rows, known, config.github)
         proposal = decide({key: match for key, match in proposal.matches.items() if key not in waiting})
-    if applier:
-        applier.send_tracker(proposal.trackers.get("torch-tracker"), proposal.renderer)
+    if applier and torch_tracker.name in proposal.tracker_writes:
+        applier.send_tracker(proposal.plan.trackers[1], proposal.renderer)
     return proposal
 
 
 def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
     if request.findings:
         return read_findings_file(request.findings, config.library)
-    return read_runs(request.runs) if request.runs else None
+    return Audit.from_sweep(read_merged(request.runs)) if request.runs else None
 
 
 def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
@@ -281,13 +280,13 @@ def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Co
     return Audit.from_sweep(merge_sweeps({out: sweep}))  # Merging notes the shards that are missing.
 
 
-def _record(proposal: Proposal, out: Path, web_url: str | None, *, dry_run: bool) -> None:
+def _save(proposal: Proposal, out: Path, web_url: str | None, *, dry_run: bool) -> None:
     plan, audit = proposal.plan, proposal.renderer.audit
     if audit.sweep and any(finding.audited for finding in audit.findings):
         folder.write_findings(out, audit.findings)  # again, with their dates
     plan_file = PlanFile(decisions=plan.decisions, halted=plan.halted, problems=plan.problems)
     folder.write_json(out / folder.PLAN, plan_file)
-    save_drafts(proposal.drafts, out)
+    save_drafts(render_drafts(proposal.renderer, plan, proposal.matches), out)
     triaged = Triaged(
         plan=plan, dry_run=dry_run, names=proposal.names, warnings=proposal.warnings, repository_url=web_url
     )
@@ -304,23 +303,21 @@ def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, ou
     tracker = plan.trackers[0].issue
     number = tracker.number if tracker else applier.numbers.get("tracker") if applier else None
     return TriageResult(
-        findings=proposal.renderer.audit.findings,
         plan=plan,
         counts=+counts,
         writes=applier.writes if applier else 0,
         tracker_url=f"{web_url}/issues/{number}" if web_url and number else None,
-        drafts=out / folder.DRAFTS,
         report=out / folder.REPORT,
         warnings=(*proposal.warnings, *(applier.problems if applier else ())),
     )
 
 
-def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
+def _print_ending(result: TriageResult, findings: Sequence[Finding], *, dry_run: bool) -> None:
     for warning in result.warnings:
         note(warning)
     say(f"\nThe full report is {result.report}")
-    print_findings(result.findings)
-    actions = describe_actions(result.counts)
+    print_findings(findings)
+    actions = ", ".join(f"{count} {_DONE[action]}" for action, count in result.counts.most_common())
     if result.plan.halted and (actions or not dry_run):
         say(result.plan.halted)
     if dry_run:
@@ -329,15 +326,15 @@ def _print_ending(result: TriageResult, *, dry_run: bool) -> None:
         say(f"Writes to GitHub: {result.writes} ({actions or 'nothing to do'}).")
     if result.tracker_url:
         say(f"The tracker is {result.tracker_url}")
-    say(f"The drafts are in {result.drafts}")
+    say(f"The drafts are in {result.report.with_name(folder.DRAFTS)}")
 
 
-def print_decisions(plan: Plan, titles: Mapping[str, str]) -> None:
+def _print_decisions(proposal: Proposal) -> None:
     """Findings that are only listed, for the same reason, share a line."""
     listed: dict[str, list[str]] = defaultdict(list)
-    for decision in plan.decisions:
+    for decision in proposal.plan.decisions:
         issues = f" [{', '.join(decision.issues)}]" if decision.issues else ""
-        name = titles.get(decision.finding, decision.finding)
+        name = proposal.names.get(decision.finding, decision.finding)
         if decision.action == "list" and not issues:
             listed[decision.reason].append(name)
         else:
@@ -347,11 +344,7 @@ def print_decisions(plan: Plan, titles: Mapping[str, str]) -> None:
         say(one_line(f"list   {', '.join(names[:_NAMED])}{more}: {reason}"))
 
 
-def describe_actions(counts: Counter[Action]) -> str:
-    return ", ".join(f"{count} {_DONE[action]}" for action, count in counts.most_common())
-
-
-def print_diffs(writes: Sequence[Write]) -> None:
+def _print_diffs(writes: Sequence[Write]) -> None:
     for write in writes:
         if write.issue is None:
             continue

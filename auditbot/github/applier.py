@@ -38,7 +38,7 @@ class Applier:
     skipped: list[Write] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     refusal: GitHubError | None = None  # of one issue's text; the run goes on, and fails at its end
-    _is_paused: bool = False
+    _is_paused: bool = False  # a person changed the tracker during the run, so nothing more is sent
 
     def send_issues(self, writes: Sequence[Write], tracker: Issue | None) -> None:
         # Reading takes minutes, and a person may have closed the tracker since, to pause the bot.
@@ -58,8 +58,8 @@ class Applier:
                 self.skipped.append(write)
                 self.refusal = error
 
-    def send_tracker(self, tracker: TrackerChange | None, renderer: Renderer) -> None:
-        if tracker is None or self._is_paused:
+    def send_tracker(self, tracker: TrackerChange, renderer: Renderer) -> None:
+        if self._is_paused:
             return
         issue = tracker.issue and self._as_it_is_now(tracker.issue)
         if tracker.issue and issue is None:
@@ -119,8 +119,9 @@ class Applier:
         """Read an issue again, since a person may have changed it after the listing."""
         try:
             issue = to_issue(self.client.get(self._path(f"/{listed.number}")), self.repository)
-            markers.around_block(issue.body)
-            if _standing(issue) == _standing(listed):
+            markers.around_block(issue.body)  # It raises if the edit damaged a marker.
+            is_moved = issue.reference.lower() != listed.reference.lower()
+            if not is_moved and (issue.state, issue.state_reason) == (listed.state, listed.state_reason):
                 return issue
         except markers.UnreadableMarker:
             pass
@@ -147,7 +148,3 @@ class Applier:
 
     def _path(self, tail: str) -> str:
         return f"/repos/{self.repository}/issues{tail}"
-
-
-def _standing(issue: Issue) -> object:
-    return issue.reference.lower(), issue.state, issue.state_reason

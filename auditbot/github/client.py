@@ -1,7 +1,7 @@
-"""The token, and requests through PyGithub.
+"""The token, requests to GitHub, and the checks that the bot may write under that token.
 
-Its retries are off, since by default it sends a create again after a 502. Its objects are not used
-either, since reading a key that a listing lacks costs a request each.
+PyGithub's retries are off, since by default it sends a create again after a 502. Its objects are not
+used either, since reading a key that a listing lacks costs a request each.
 """
 
 import json
@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import requests
 from github import Auth, Github
@@ -29,6 +29,13 @@ from auditbot.triage.board import is_listed
 NO_TOKEN = "there is no token. Set GH_TOKEN or GITHUB_TOKEN, or run `gh auth login`"
 _PUBLIC_API = "https://api.github.com"
 _GH_TIMEOUT_S = 10
+_PAGE_SIZE = 100
+GONE = (301, 404, 410)  # An issue was transferred or deleted.
+_ATTEMPTS = 3
+_MAX_MESSAGE_CHARACTERS = 300
+_UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
+_SEARCH_PAUSES = 2.5  # times the pause between writes; GitHub allows 30 searches a minute
+_AGAIN = "What was written stays valid, and the next run finishes the job."
 
 
 @dataclass(frozen=True)
@@ -77,15 +84,6 @@ def _ask_gh() -> str:
     return done.stdout.decode(errors="replace") if done.returncode == 0 else ""
 
 
-PAGE_SIZE = 100
-GONE = (301, 404, 410)  # An issue was transferred or deleted.
-_ATTEMPTS = 3
-_MAX_MESSAGE_CHARACTERS = 300
-_UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
-_SEARCH_PAUSES = 2.5  # times the pause between writes; GitHub allows 30 searches a minute
-_AGAIN = "What was written stays valid, and the next run finishes the job."
-
-
 class GitHubError(AuditError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -93,7 +91,7 @@ class GitHubError(AuditError):
 
 
 class RateLimited(GitHubError):
-    """The limit would lift too late."""
+    """A rate limit lasts longer than the bot may wait."""
 
 
 @dataclass(frozen=True)
@@ -137,43 +135,44 @@ class Client:
     def close(self) -> None:
         self._github.close()
 
-    def get(self, path: str, **query: str | int) -> dict[str, Any]:
-        return self._object(self._request("GET", path, query, None), path)
+    def get(self, path: str) -> dict[str, Any]:
+        return self._object("GET", path)
 
     def send(self, verb: str, path: str, body: Mapping[str, object]) -> dict[str, Any]:
-        return self._object(self._request(verb, path, {}, body), path)
+        return self._object(verb, path, body)
 
     def search(self, query: str) -> dict[str, Any]:
         if self._has_searched:
             time.sleep(_SEARCH_PAUSES * self._config.write_pause_s)
         self._has_searched = True
         # It leaves enough of the budget for the write that saves what was found.
-        path, parameters = "/search/issues", {"q": query, "per_page": PAGE_SIZE}
-        return self._object(self._request("GET", path, parameters, None, spare_s=_UNSTATED_WAIT_S), path)
+        path = f"/search/issues?{urlencode({'q': query, 'per_page': _PAGE_SIZE})}"
+        return self._object("GET", path, spare_s=_UNSTATED_WAIT_S)
 
     def pages(self, path: str, **query: str | int) -> Iterator[list[dict[str, Any]]]:
         """Follow the Link header: GitHub refuses page numbers deep in a list."""
-        url: str | None = path
-        query["per_page"] = PAGE_SIZE
+        url: str | None = f"{path}?{urlencode(query | {'per_page': _PAGE_SIZE})}"
         visited = set()
         while url:
-            reply = self._request("GET", url, query, None)
-            if (
-                url in visited
-                or not isinstance(reply.data, list)
-                or not all(isinstance(i, dict) for i in reply.data)
-            ):
+            reply = self._request("GET", url)
+            is_page = isinstance(reply.data, list) and all(isinstance(item, dict) for item in reply.data)
+            if url in visited or not is_page:
                 raise _not_github(path)
             yield reply.data
             visited.add(url)
-            url, query = reply.next_page, {}
+            url = reply.next_page
 
-    def _request(
-        self, verb: str, url: str, query: Mapping[str, object], body: object, spare_s: float = 0
-    ) -> Answer:
+    def _object(self, verb: str, url: str, body: object = None, spare_s: float = 0) -> dict[str, Any]:
+        data = self._request(verb, url, body, spare_s).data
+        if not isinstance(data, dict):
+            raise _not_github(url)
+        return data
+
+    def _request(self, verb: str, url: str, body: object = None, spare_s: float = 0) -> Answer:
+        """Wait and try again where that is safe. `spare_s` of the budget for waiting stays unspent."""
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                reply = self._once(verb, url, query, body)
+                reply = self._once(verb, url, body)
                 if reply.status < 300:
                     return reply
                 failure = self._failure(verb, url, reply)
@@ -193,26 +192,19 @@ class Client:
             time.sleep(wait_s)
         raise failure
 
-    def _once(self, verb: str, url: str, query: Mapping[str, object], body: object) -> Answer:
+    def _once(self, verb: str, url: str, body: object) -> Answer:
         try:
-            status, headers, text = self._github.requester.requestJson(
-                verb, url, dict(query) or None, input=body
-            )
+            status, headers, text = self._github.requester.requestJson(verb, url, input=body)
         except (RuntimeError, AssertionError):  # PyGithub follows no redirect to another host.
             raise GitHubError(
                 f"{verb} {_path(url)} was sent on to another address. Check GITHUB_API_URL and --repo.", 301
             ) from None
         except ValueError:  # It parses the limit headers and the next page's address.
-            raise _not_github(_path(url)) from None
+            raise _not_github(url) from None
         try:
             return Answer(status, headers, json.loads(text))
         except (ValueError, RecursionError):
             return Answer(status, headers, None)
-
-    def _object(self, reply: Answer, path: str) -> dict[str, Any]:
-        if not isinstance(reply.data, dict):
-            raise _not_github(path)
-        return reply.data
 
     def _failure(self, verb: str, url: str, reply: Answer) -> GitHubError:
         # Hidden before it is cut, or the token's first part would be left.
@@ -271,12 +263,13 @@ def _path(url: str) -> str:
     return url.partition("?")[0]
 
 
-def _not_github(path: str) -> GitHubError:
-    return GitHubError(f"The reply for {path} is not GitHub's. Check GITHUB_API_URL and any proxy. {_AGAIN}")
+def _not_github(url: str) -> GitHubError:
+    remedy = f"Check GITHUB_API_URL and any proxy. {_AGAIN}"
+    return GitHubError(f"The reply for {_path(url)} is not GitHub's. {remedy}")
 
 
 def login_of(client: Client) -> str | None:
-    """Return None for an App's or an Action's token, which may not ask. Its first create shows its name."""
+    """Return whose token it is, or None for an App's or an Action's, which GitHub does not tell."""
     try:
         return str(client.get("/user").get("login"))
     except GitHubError as error:
@@ -294,7 +287,7 @@ def check_login(client: Client, logins: Sequence[str]) -> None:
 
 
 def check_authors(issues: Iterable[Issue], logins: Sequence[str]) -> None:
-    """An unlisted App learns its name from a create, and would otherwise make another at every run."""
+    """Stop if an App outside `logins` has filed for the bot, or each run would file one more issue."""
     marked = [issue for issue in issues if not issue.is_pull_request and markers.key_of(issue.body)]
     strays = Counter(
         issue.author

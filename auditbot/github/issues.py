@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,8 @@ _REMEDY = (
     "number,title,body,url,state,stateReason,author,labels,closedAt`."
 )
 _REPOSITORY_URL = re.compile(r"/([\w.-]{1,100}/[\w.-]{1,100})(?:/(?:issues|pulls?)/\d+)?/?$")
-_SPACE = re.compile(r"\s*")
+_UNSET = "0001-"  # gh writes the year 1 for a time that is not set.
+_NOT_SPACE = re.compile(r"\S")
 
 
 class _Account(msgspec.Struct):
@@ -88,12 +89,12 @@ def issue_from_json(data: Mapping[str, Any], default_repository: str | None = No
     repository = _repository(entry) or default_repository
     if not repository:
         raise InputError(f"#{entry.number} names no repository. Give it a `url`, or pass --repo OWNER/NAME.")
-    merged_at = entry.pull_request.merged_at if entry.pull_request else entry.merged_at or entry.gh_merged_at
+    merged_at = (entry.pull_request or entry).merged_at or entry.gh_merged_at or _UNSET
     names = (label if isinstance(label, str) else label.name for label in entry.labels or ())
     labels = tuple(filter(None, names))
     # PyTorch's bot pushes the commit itself, closes the pull request, and labels it.
     landed = state == "closed" and _is_pull_request(entry) and "merged" in map(str.lower, labels)
-    merged = state == "merged" or _is_set(merged_at) or landed
+    merged = state == "merged" or not merged_at.startswith(_UNSET) or landed
     return Issue(
         repository=repository,
         number=entry.number,
@@ -104,7 +105,7 @@ def issue_from_json(data: Mapping[str, Any], default_repository: str | None = No
         state="open" if state == "open" else "closed",
         state_reason=(entry.state_reason or entry.gh_state_reason or "").lower().replace(" ", "_") or None,
         closed_by=_login(entry.closed_by) or None,
-        closed_at=_moment(entry.closed_at or entry.gh_closed_at or _parsed(merged_at)),
+        closed_at=_time(str(entry.closed_at or entry.gh_closed_at or merged_at)),
         locked=bool(entry.locked),
         is_pull_request=merged or _is_pull_request(entry),
         merged=merged,
@@ -113,8 +114,19 @@ def issue_from_json(data: Mapping[str, Any], default_repository: str | None = No
 
 def read_issues(path: Path, default_repository: str | None) -> list[Issue]:
     """Return the issues in a file. Of one that is there twice, the later entry counts."""
+    text = read_text(path, MAX_JSON_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty; a file with no issues holds []. {_REMEDY}")
+    try:
+        with within_memory(path):
+            entries = list(_entries(path, list(_documents(text))))
+    except ValueError as error:
+        cause = json_cause(text, error.pos) if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(f"{path} is not valid JSON: {error}.{cause} {_REMEDY}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a list of issues. {_REMEDY}") from None
     by_reference: dict[str, Issue] = {}
-    for position, data in enumerate(_read_entries(path), start=1):
+    for position, data in enumerate(entries, start=1):
         try:
             issue = issue_from_json(data, default_repository)
         except InputError as error:
@@ -123,32 +135,16 @@ def read_issues(path: Path, default_repository: str | None) -> list[Issue]:
     return list(by_reference.values())
 
 
-def _read_entries(path: Path) -> list[Any]:
-    text = read_text(path, MAX_JSON_BYTES)
-    if not text.strip():
-        raise InputError(f"{path} is empty; a file with no issues holds []. {_REMEDY}")
-    try:
-        with within_memory(path):
-            return [entry for document in _documents(text) for entry in _entries(path, document)]
-    except ValueError as error:
-        cause = json_cause(text, error.pos) if isinstance(error, json.JSONDecodeError) else ""
-        raise InputError(f"{path} is not valid JSON: {error}.{cause} {_REMEDY}") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be a list of issues. {_REMEDY}") from None
-
-
 def _documents(text: str) -> Iterator[Any]:
     """Yield each JSON value of a text: `gh api --paginate` writes one page after another."""
-    decoder = json.JSONDecoder()
-    position = len(text) - len(text.lstrip())
-    while position < len(text):
-        document, end = decoder.raw_decode(text, position)
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_SPACE.search(text, end):
+        document, end = decoder.raw_decode(text, start.start())
         yield document
-        space = _SPACE.match(text, end)
-        position = space.end() if space else end
 
 
 def _entries(path: Path, value: Any) -> Iterator[Any]:
+    """Yield the entries of a page, a list of pages or the result of a search."""
     if isinstance(value, list):
         for item in value:
             yield from _entries(path, item)
@@ -187,25 +183,13 @@ def _login(account: _Account | str | None) -> str:
     return f"{login.removeprefix('app/')}[bot]" if login.startswith("app/") else login
 
 
-def _is_set(moment: str | None) -> bool:
-    return bool(moment and not moment.startswith("0001-"))
-
-
-def _parsed(moment: str | None) -> datetime | None:
-    """Any text marks a pull request as merged, also one that is no time."""
-    with suppress(ValueError):
-        return datetime.fromisoformat(moment or "")
+def _time(text: str) -> datetime | None:
+    with suppress(ValueError):  # Any text marks a pull request as merged, also one that is no time.
+        return None if text.startswith(_UNSET) else moment(datetime.fromisoformat(text))
     return None
 
 
-def _moment(moment: datetime | None) -> datetime | None:
-    # gh writes the year 1 for a time that is not set.
-    if moment is None or moment.year == 1:
-        return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-_NUMBERS_TO_PROBE = 4  # A first run creates three issues, and then the tracker.
+_NUMBERS_TO_PROBE = 4  # past the last issue: a first run creates three, and then the tracker
 
 
 def fetch_issues(
@@ -346,8 +330,10 @@ def search_torch(
     places = {row.id: place for place, row in enumerate(queue)}
     in_turn = sorted(findings, key=lambda finding: places.get(finding.id, len(places)))
     queries = {finding.id: _queries(finding, config.torch_repository) for finding in in_turn}
-    openers = [query for row in queue if not row.searched for query in queries.get(row.id, [])[:1]]
-    complete, failure = _search(client, [q for own in queries.values() for q in own], openers, known, config)
+    best_of_new = [query for row in queue if not row.searched for query in queries.get(row.id, [])[:1]]
+    complete, failure = _search(
+        client, [q for own in queries.values() for q in own], best_of_new, known, config
+    )
 
     for finding in in_turn:
         sent = [complete[query] for query in queries[finding.id] if query in complete]
@@ -365,14 +351,14 @@ def search_torch(
 
 
 def _search(
-    client: Client, queries: list[str], openers: list[str], known: Known, config: GitHubConfig
+    client: Client, queries: list[str], best_of_new: list[str], known: Known, config: GitHubConfig
 ) -> tuple[dict[str, bool], GitHubError | None]:
     """Return whether each query that was answered gave all its hits, and the last failure."""
     complete: dict[str, bool] = {}
     failure = None
     while len(complete) < config.max_searches:
         # Under a rate limit few searches get through, so each new finding gets its best one first.
-        order = openers + queries if client.was_limited else queries
+        order = best_of_new + queries if client.was_limited else queries
         if (query := next((query for query in order if query not in complete), None)) is None:
             break
         try:

@@ -76,28 +76,19 @@ def _read(index: str, variable: str) -> list[Wheel]:
 
 def wheels_on(page: str, address: str) -> list[Wheel]:
     """Return the wheels of torch that an index's page links to, but for those that were withdrawn."""
-    links, wheels = _Links(), []
+    wheels = []
+
+    class WheelLinks(HTMLParser):
+        def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+            with suppress(ValueError):  # It is no address, or not that of a wheel.
+                url = urlsplit(urljoin(address, dict(attrs).get("href")))
+                name, version, _, tags = parse_wheel_filename(unquote(url.path).rpartition("/")[2])
+                if name == "torch" and url.scheme in ("http", "https") and "data-yanked" not in dict(attrs):
+                    wheels.append(Wheel(Version(version.public), tags, url.geturl()))
+
     with suppress(AssertionError):  # Python's parser raises it for some broken markup.
-        links.feed(page)
-    for link in links.found:
-        with suppress(ValueError):
-            url = urljoin(address, link)
-            parts = urlsplit(url)
-            name, version, _, tags = parse_wheel_filename(unquote(parts.path).rpartition("/")[2])
-            if name == "torch" and parts.scheme in ("http", "https"):
-                wheels.append(Wheel(Version(version.public), tags, url))
+        WheelLinks().feed(page)
     return wheels
-
-
-class _Links(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        given = dict(attrs)
-        if tag == "a" and "data-yanked" not in given and (link := given.get("href")):
-            self.found.append(link)
 
 
 Build = tuple[str, str | None]  # `torch.__version__` and `torch.version.git_version`

@@ -42,12 +42,6 @@ class Audit:
         findings = (replace(f, predicted=f.predicted or on.predicted) for f in sweep.findings)
         return cls(on.library, tuple(ranked(findings)), stamp, sweep).dated(on.commit_date)
 
-    @classmethod
-    def from_findings(cls, findings: tuple[Finding, ...], library: str) -> "Audit":
-        """The same findings are the same sweep, so that giving them twice writes once."""
-        in_order = tuple(ranked(findings))
-        return cls(library, in_order, Stamp(digest(in_order)), None)
-
     def dated(self, date: datetime | None) -> "Audit":
         """Give the findings the date of the library's code, unless they have one."""
         findings = (replace(f, audited=f.audited or (date and moment(date))) for f in self.findings)
@@ -90,7 +84,7 @@ class Audit:
 
 
 def broken_runner(audit: Audit, filing: FilingConfig) -> str | None:
-    """Return why the machine, not the library, must be at fault."""
+    """Return a message if so many ops fail with one error that the machine must be at fault."""
     if audit.sweep is None:
         return None
     ops_by_error: dict[str, set[str]] = defaultdict(set)
@@ -163,17 +157,19 @@ def _covered(entry: Accepted, finding: Finding, torch_version: str | None) -> se
 _NAMED_SHARDS = 20
 
 
-def read_runs(folders: Sequence[Path]) -> Audit:
+def read_merged(folders: Sequence[Path]) -> Sweep:
     sweeps = {path: folder.read_sweep(path) for path in {path.resolve(): path for path in folders}.values()}
     for path, sweep in sweeps.items():
         _check(sweep.findings, path / folder.FINDINGS)
-    return Audit.from_sweep(merge_sweeps(sweeps))
+    return merge_sweeps(sweeps)
 
 
 def read_findings_file(path: Path, library: str) -> Audit:
+    """The stamp is a digest of the findings, so that giving them twice writes once."""
     findings = folder.read_findings(path)
     _check(findings, path)
-    return Audit.from_findings(findings, library)
+    in_order = tuple(ranked(findings))
+    return Audit(library, in_order, Stamp(digest(in_order)), None)
 
 
 def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> bool:
@@ -211,12 +207,6 @@ def _check(findings: Sequence[Finding], path: Path) -> None:
             )
 
 
-def read_merged(folders: Sequence[Path]) -> Sweep:
-    audit = read_runs(folders)
-    assert audit.sweep
-    return Sweep(audit.sweep.run, audit.sweep.measurements, audit.findings)
-
-
 def merge_sweeps(by_folder: Mapping[Path, Sweep]) -> Sweep:
     """Return one sweep, the same in whatever order its shards are given."""
     _check_one_sweep({path: sweep.run for path, sweep in by_folder.items()})
@@ -236,6 +226,7 @@ def merge_sweeps(by_folder: Mapping[Path, Sweep]) -> Sweep:
 
 
 def _identity(run: Run) -> dict[str, object]:
+    """Return what the parts of one sweep share. A replay has an id of its own, and no shards."""
     on = run.environment
     lane: dict[str, object] = {
         "library": (on.library, on.library_version, on.commit),

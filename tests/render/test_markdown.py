@@ -11,7 +11,7 @@ from auditbot.commands.triage import propose
 from auditbot.config import load_config
 from auditbot.records.issues import Issue, Match
 from auditbot.records.state import IssueState, TrackerState
-from auditbot.render.issues import Renderer
+from auditbot.render.issues import Renderer, render_drafts
 from auditbot.render.templates import Templates, code, fence, prose, shorten
 from auditbot.render.wording import print_findings
 from auditbot.runs.audit import Audit
@@ -98,13 +98,13 @@ def test_no_field_of_a_finding_mentions_links_or_forges(text):
     )
     made = replace(made, run=replace(made.run, notes=(text,)))
     proposal = propose(Audit.from_sweep(made), Known(), TEMPLATES, CONFIG, None)
-    for draft in proposal.drafts.values():
+    for draft in render_drafts(proposal.renderer, proposal.plan, proposal.matches).values():
         assert_inert(draft)
     assert {markers.read_block(w.block, IssueState).state.id for w in proposal.writes} == {
         text,
         looping(text).id,
     }
-    for write in proposal.tracker_writes:
+    for write in proposal.tracker_writes.values():
         assert markers.ticks_in(markers.read_block(write.block, TrackerState).text) == set()
 
 
