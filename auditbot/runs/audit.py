@@ -39,8 +39,7 @@ class Audit:
     def from_sweep(cls, sweep: Sweep) -> "Audit":
         run, on = sweep.run, sweep.run.environment
         stamp = Stamp(run.id, on.library_version, on.commit_date, on.torch_version, run.started)
-        findings = (replace(f, predicted=f.predicted or on.predicted) for f in sweep.findings)
-        return cls(on.library, tuple(ranked(findings)), stamp, sweep).dated(on.commit_date)
+        return cls(on.library, tuple(ranked(sweep.findings)), stamp, sweep).dated(on.commit_date)
 
     def dated(self, date: datetime | None) -> "Audit":
         """Give the findings the date of the library's code, unless they have one."""
@@ -217,7 +216,8 @@ def merge_sweeps(by_folder: Mapping[Path, Sweep]) -> Sweep:
     by_id: dict[str, list[Finding]] = defaultdict(list)
     for sweep in sweeps:
         for finding in sweep.findings:
-            by_id[finding.id].append(finding)
+            predicted = finding.predicted or sweep.run.environment.predicted
+            by_id[finding.id].append(replace(finding, predicted=predicted))
     return Sweep(
         _merge_runs([sweep.run for sweep in sweeps]),
         tuple(measurement for sweep in sweeps for measurement in sweep.measurements),
