@@ -9,8 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from auditbot.protocol import aten_facts
 from auditbot.records.replays import AtenCall
-from auditbot.worker import aten
-from auditbot.worker.tensors import flat_tensors
 
 _count_modes = torch._C._len_torch_dispatch_stack
 
@@ -91,23 +89,3 @@ def is_random(op: Any, arguments: dict[str, Any]) -> bool:
     if rates := [name for name in argument_names(op) if name in ("dropout", "dropout_p")]:
         return any(map(arguments.get, rates))
     return torch.Tag.nondeterministic_seeded in op.tags
-
-
-def is_transfer(op: Any, args: Any, result: Any) -> bool:
-    """Tell whether a call only reads from the device, or uploads to it. It launches no kernel."""
-    name, inputs, outputs = aten.short_name(op), flat_tensors(args), flat_tensors(result)
-    if all(tensor.is_cpu for tensor in (*inputs, *outputs)):
-        return False
-    is_upload = name in aten_facts.COPIES and inputs[-1].is_cpu and (inputs[-1].dim() or len(inputs) == 1)
-    # `torch.tensor(..., device=...)` uploads out of sight, and shows only this call.
-    return bool(is_upload) or name == "lift_fresh" or all(tensor.is_cpu for tensor in outputs)
-
-
-def waits(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
-    """A transfer waits, and so does a call whose size the host must first learn from the device."""
-    name = aten.short_name(op)
-    if is_transfer(op, args, result):
-        return name != "_assert_async" and not aten.named_arguments(op, args, kwargs).get("non_blocking")
-    if name in aten_facts.TAKE_MASKS:
-        return any(mask.dtype == torch.bool and not mask.is_cpu for mask in flat_tensors(args[1]))
-    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None

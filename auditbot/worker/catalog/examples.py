@@ -29,7 +29,7 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.catalog.signatures import documented_shape, public_methods
 from auditbot.worker.literals import Unwritable, dotted, random_like, source_of, tensor_source
 from auditbot.worker.tensors import flat_tensors, map_tensors
-from auditbot.worker.work import WorkLimit
+from auditbot.worker.trace import WorkLimit
 
 _Values = dict[str, Any]
 _EXAMPLE = "<example>"

@@ -27,7 +27,7 @@ from auditbot.worker.catalog.signatures import (
     type_name,
 )
 from auditbot.worker.literals import Unwritable, dotted
-from auditbot.worker.work import WorkLimit
+from auditbot.worker.trace import WorkLimit
 
 # Some networks need more than 32 pixels to get through their strides, or take one image at a time.
 _LARGER = BASE_SIZES | {"B": 1, "H": 96, "W": 96}

@@ -39,7 +39,7 @@ from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.tensors import named_tensors
-from auditbot.worker.work import Reach, WorkLimit
+from auditbot.worker.trace import Reach, WorkLimit
 
 _MAX_EXAMPLES = 3
 _MAX_FIRST_METHODS, _MAX_METHODS = 6, 24

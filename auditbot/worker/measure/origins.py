@@ -15,25 +15,29 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from auditbot.protocol import aten_facts, error_kinds
-from auditbot.protocol.error_kinds import classify, describe
+from auditbot.protocol import aten_facts
+from auditbot.protocol.error_kinds import classify, describe, without_origin
 from auditbot.protocol.library_source import watching_calls
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Fault
-from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.numbers import is_close
 from auditbot.worker.judge.shadow import BadKernel, shadowed
 from auditbot.worker.literals import with_short_literals
-from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors, storage_of, widened
+from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors, widened
+from auditbot.worker.trace import Lineage, LiveCall, Trace, all_on_cpu
 
 _SAMPLED_VALUES = 256
 _MAX_REPEATS = 16  # of one line in one call, and of one function
+_MAX_TENSORS_SHOWN = 16
+_DOUBLES = {torch.float64, torch.complex128}
+_KIND = "auditbot_kind"
 
 
 def located(fault: Fault, case: Case, bench: Bench) -> Fault:
+    """Add the kernel that shows a fault by itself, if one does, and the line where a wrong value begins."""
     is_named = fault.kind == "missing-op" and fault.aten_op is not None
     fault = replace(fault, in_kernel=is_named)
     can_shadow = KINDS[fault.kind].may_be_a_kernels and not fault.fallback
@@ -79,7 +83,7 @@ class _Invocation:
 def first_wrong_line(
     case: Case, reference: Case, reference_on: str, seed: int, tolerance: float, bench: Bench
 ) -> tuple[Frame, ...]:
-    """Return the stack at the first function that gets the reference's values and returns others.
+    """Return the stack at the first function that gets the same values in both runs, and returns others.
 
     Its line is the last that both runs reached with the same values. So where only the failing run
     takes a branch, it is the `if`.
@@ -145,33 +149,17 @@ def _samples(values: Any) -> list[Tensor]:
     return [widened(sample.to(CPU, copy=True)) for sample in samples]
 
 
-class _Origins(aten.Watcher):
-    """A bad tensor inherits the origin of a bad input. With no such input, it begins here."""
-
-    def __init__(self, is_bad: Callable[[Tensor], bool], bench: Bench) -> None:
-        super().__init__()
-        self._is_bad, self._source = is_bad, bench.source
-        self.by_storage: dict[int, tuple[Frame, ...]] = {}
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not aten.does_work(op):
-            return op(*args, **kwargs)
-        inputs = [tensor for tensor in flat_tensors(args) if self._is_bad(tensor)]
-        inherited = next(filter(None, (self.by_storage.get(storage_of(tensor)) for tensor in inputs)), None)
-        result = op(*args, **kwargs)
-        for output in filter(self._is_bad, flat_tensors(result)):
-            stack = self._source.stack_that_places if output.is_cpu else self._source.stack
-            self.by_storage[storage_of(output)] = inherited or stack()
-        return result
-
-
 def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Bench) -> tuple[Frame, ...]:
     """Return the library's stack where the first bad tensor of the result began."""
+    lineage = Lineage[tuple[Frame, ...]](is_bad)
+
+    def stack_for(tensor: Tensor) -> tuple[Frame, ...]:
+        return bench.source.stack_that_places() if tensor.is_cpu else bench.source.stack()
+
     with suppress(*CASE_ERRORS), bench.on(bench.device.type):
-        with _Origins(is_bad, bench) as origins:
+        with Trace(lambda call: lineage.follow(call, stack_for) if call.does_work else None):
             result = Prepared(case, bench.device.type, seed).invoke()
-        bad = (tensor for _, tensor in named_tensors(result, "") if is_bad(tensor))
-        return next(filter(None, (origins.by_storage.get(storage_of(tensor)) for tensor in bad)), ())
+        return lineage.first_mark(tensor for _, tensor in named_tensors(result, "")) or ()
     return ()
 
 
@@ -192,86 +180,67 @@ def origin_in_backward(case: Case, bench: Bench) -> tuple[tuple[Frame, ...], boo
 
 def calls_any(case: Case, names: set[str], bench: Bench) -> bool:
     """Tell whether a case calls one of these aten ops on the CPU."""
-    called = set()
-
-    class Listener(aten.Watcher):
-        def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            called.add(aten.short_name(op))
-            return op(*args, **kwargs)
-
-    with suppress(*CASE_ERRORS), Listener():
+    called: set[str] = set()
+    with suppress(*CASE_ERRORS), Trace(lambda call: called.add(call.name)):
         bench.run(case, CPU)
     return not called.isdisjoint(names)
 
 
-_DOUBLES = (torch.float64, torch.complex128)
-_MARK = "auditbot_kind"
-
-
-class MarkingErrors(aten.Watcher):
-    """Within it, a kernel's error carries what its arguments show. `marked_kind` reads that."""
-
-    def __init__(self, bench: Bench) -> None:
-        super().__init__()
-        self._lacks_float64 = bench.device.type == "mps"
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            return op(*args, **kwargs)
-        except Exception as error:
-            setattr(error, _MARK, self._kind(op, aten.named_arguments(op, args, kwargs)))
-            raise
-
-    def _kind(self, op: Any, arguments: dict[str, Any]) -> Kind | None:
-        tensors = flat_tensors([v for name, v in arguments.items() if name not in aten_facts.MAY_BE_ON_CPU])
-        if all(tensor.is_cpu for tensor in tensors):
-            return None
-        arrays = [
-            tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu
-        ]  # Scalars may be anywhere.
-        if aten.short_name(op) not in aten_facts.COPIES and any(tensor.is_cpu for tensor in arrays):
-            return "device-placement"
-        has_double = any(dtype in _DOUBLES for dtype in (arguments.get("dtype"), *(t.dtype for t in arrays)))
-        return "unsupported-dtype" if has_double and self._lacks_float64 else None
-
-
-def marked_kind(error: BaseException) -> Kind | None:
-    return getattr(error, _MARK, None)
-
-
 def kind_by_arguments(case: Case, seed: int, bench: Bench) -> Kind | None:
-    """Run a failing case again, and return what the failing kernel's arguments show."""
+    """Run a failing case again, and return the kind of error that the failing kernel's arguments show."""
     try:
-        with MarkingErrors(bench):
+        with _marking_errors(bench):
             bench.run(case, bench.device.type, seed)
     except CASE_ERRORS as error:
-        return marked_kind(error)
+        return getattr(error, _KIND, None)
     return None
+
+
+def _marking_errors(bench: Bench) -> Trace:
+    """Return a trace in which a kernel's error gets the attribute `_KIND`."""
+
+    def run(call: LiveCall) -> None:
+        try:
+            call.run()
+        except Exception as error:
+            setattr(error, _KIND, _kind_shown_by(call, bench))
+            raise
+
+    return Trace(run)
+
+
+def _kind_shown_by(call: LiveCall, bench: Bench) -> Kind | None:
+    tensors = flat_tensors([v for name, v in call.arguments.items() if name not in aten_facts.MAY_BE_ON_CPU])
+    if all_on_cpu(tensors):
+        return None
+    arrays = [tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu]  # A scalar may be anywhere.
+    if call.name not in aten_facts.COPIES and any(tensor.is_cpu for tensor in arrays):
+        return "device-placement"
+    dtypes = {call.arguments.get("dtype"), *(tensor.dtype for tensor in arrays)}
+    return "unsupported-dtype" if dtypes & _DOUBLES and bench.device.type == "mps" else None
 
 
 def kernel_that_falls_back(case: Case, seed: int, warning: str, bench: Bench) -> str | None:
     """Return the aten op that gives a warning, for a kernel that falls back by itself and names none."""
     names: list[str] = []
 
-    class Listener(aten.Watcher):
-        def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            with warnings.catch_warnings(record=True, action="always") as said:
-                result = op(*args, **kwargs)
-            texts = (error_kinds.without_origin(str(each.message)) for each in said or ())
-            names.extend(aten.kernel_name(op) for text in texts if text in warning)
-            return result
+    def listen(call: LiveCall) -> None:
+        with warnings.catch_warnings(record=True, action="always") as said:
+            call.run()
+        names.extend(call.kernel for each in said or () if without_origin(str(each.message)) in warning)
 
-    with suppress(*CASE_ERRORS), Listener():
+    with suppress(*CASE_ERRORS), Trace(listen):
         bench.run(case, bench.device.type, seed)
     return next(iter(names), None)
 
 
-_MAX_TENSORS_SHOWN = 16
-
-
 def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[str, str]] | None:
-    """Return the culprit and where its tensors are, or None if the case itself misplaced one."""
-    entered_with: dict[FrameType, dict[str, Any]] = {}  # A traceback has only the last values.
+    """Return the culprit and where its tensors are, or None if the case itself misplaced one.
+
+    The function that raised is often healthy, and was handed the tensor. So each function in the
+    traceback is called again with its CPU arguments on the device. The first that still fails is to blame.
+    """
+    entered_with: dict[FrameType, dict[str, Any]] = {}  # By the time of the error, arguments may be rebound.
 
     def note_arguments(frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and bench.source.file_of(frame.f_code.co_filename):
@@ -279,12 +248,12 @@ def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[st
 
     with bench.on(bench.device.type):
         try:
-            with MarkingErrors(bench), watching_calls(note_arguments):
+            with _marking_errors(bench), watching_calls(note_arguments):
                 Prepared(case, bench.device.type, seed).invoke()
         except CASE_ERRORS as error:
             steps = bench.source.raised_through(error)
             for live, frame in reversed(steps):
-                # Whatever its name, the op itself answers for a tensor that it made.
+                # The op itself can be blamed even if it is named like a check, or only forwards.
                 is_candidate = bench.source.can_be_blamed(frame) or live is steps[0][0]
                 if is_candidate and not _was_handed_it(live, entered_with[live], bench):
                     return frame, _tensor_devices(live)
@@ -296,7 +265,7 @@ def _was_handed_it(frame: FrameType, entered_with: dict[str, Any], bench: Bench)
     if code.co_name.startswith("<"):
         return True  # A comprehension or a lambda: the function around it decides.
     names = inspect.getargs(code)
-    # A function that takes a dict of tensors, or keeps them in `self`, answers for where they are.
+    # Tensors in a dict or in `self` do not count as handed over: the function should move those itself.
     given = {name: entered_with[name] for name in names.args if name != "self"}
     given |= entered_with.get(names.varkw or "", {}) | {"*": entered_with.get(names.varargs or "", ())}
     values = [value for value in given.values() if not isinstance(value, dict)]
@@ -321,7 +290,7 @@ def _passes_once_moved(frame: FrameType, entered_with: dict[str, Any], bench: Be
     named = {name: entered_with[name] for name in names.args[code.co_argcount :]}
     named |= entered_with.get(names.varkw or "", {})
     try:
-        with MarkingErrors(bench):
+        with _marking_errors(bench):
             function(*map(moved, positional), **{name: moved(value) for name, value in named.items()})
     except CASE_ERRORS as error:
         return not is_misplacement(error, bench)
@@ -329,10 +298,10 @@ def _passes_once_moved(frame: FrameType, entered_with: dict[str, Any], bench: Be
 
 
 def is_misplacement(error: BaseException, bench: Bench) -> bool:
-    kind = marked_kind(error) or classify(describe(error))
+    kind = getattr(error, _KIND, None) or classify(describe(error))
     if kind != "crash":
         return kind == "device-placement"
-    # A library's own check need not say what it checked.
+    # The error of a library's own check may not mention devices, so read the check's source.
     return any(bench.source.compares_devices(frame) for _, frame in bench.source.raised_through(error)[-1:])
 
 

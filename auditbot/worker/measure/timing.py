@@ -2,13 +2,14 @@
 
 import functools
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice
+from heapq import nlargest
+from itertools import accumulate, count, islice
 from statistics import median, quantiles
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -18,22 +19,25 @@ from auditbot.records.cases import Case
 from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.records.measurements import Timing
 from auditbot.records.runs import LaunchCost
-from auditbot.worker import aten
-from auditbot.worker.aten import waits
 from auditbot.worker.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.kernel_cases import kernel_case
-from auditbot.worker.tensors import flat_tensors
-from auditbot.worker.work import stored_bytes
+from auditbot.worker.trace import LiveCall, Trace, all_on_cpu, stored_bytes
 
-_CHAIN = 100
-_FAR_APART = 5
+_CHAIN = 100  # tiny kernels in a row, to measure what one launch costs
+_FAR_APART = 5  # When one time is so many times the other, few samples settle the verdict.
 _MAX_WARM_UPS = 500
 _COPIED_BYTES = 2**24
 _LAUNCH_SAMPLES = 31
-_SLEEP_S = 2
+_SLEEP_S = 2  # A larger gap between the two clocks means that the machine slept.
+_TOP_KERNELS = 6
+_ROUNDS = 2  # Each aten call counts with its faster time, so the first round can be a cold one.
+_DEFAULT_THREADS = torch.get_num_threads()
+
+_Site = tuple[str, Frame | None]  # a kernel, and the library's line that calls it
 
 
 def time_case(case: Case, bench: Bench) -> Timing:
+    """Sample the CPU and the device in turns, only until the verdict is clear."""
     limits, device = bench.config.timing, bench.device
     with timing_conditions(limits):
         on_cpu, on_device = sampler(case, CPU, bench), sampler(case, device.type, bench)
@@ -92,9 +96,8 @@ def _seconds(work: Callable[[], object], device_type: str, bench: Bench) -> floa
 def _is_enough(cpu_s: list[float], device_s: list[float], limits: TimingConfig) -> bool:
     if len(cpu_s) < limits.min_samples:
         return False
-    is_clear = min(device_s) > limits.slow_ratio * max(cpu_s) or max(device_s) < limits.fast_ratio * min(
-        cpu_s
-    )
+    always_loses = min(device_s) > limits.slow_ratio * max(cpu_s)
+    is_clear = always_loses or max(device_s) < limits.fast_ratio * min(cpu_s)
     if len(cpu_s) >= 2 * limits.min_samples:  # By now one outlier need not keep it going.
         is_clear = verdict(cpu_s, device_s, limits) != "unclear"
     return is_clear or len(cpu_s) >= limits.max_samples or sum(cpu_s) + sum(device_s) > limits.max_s
@@ -114,7 +117,7 @@ def verdict(
 
 @contextmanager
 def timing_conditions(limits: TimingConfig) -> Iterator[None]:
-    # Only if need be: once the number is set, even to what it was, MKL hangs in a batch of large solves.
+    # Set it only if it differs: after any `set_num_threads`, MKL hangs in a batch of large solves.
     if torch.get_num_threads() != cpu_threads(limits):
         torch.set_num_threads(cpu_threads(limits))
     offset = time.time() - time.perf_counter()
@@ -124,19 +127,13 @@ def timing_conditions(limits: TimingConfig) -> Iterator[None]:
         raise Refused("the machine slept, or its clock was set, while this was timed")
 
 
-_DEFAULT_THREADS = torch.get_num_threads()
-
-
 def cpu_threads(limits: TimingConfig) -> int:
     return limits.cpu_threads or _DEFAULT_THREADS
 
 
 def launch_cost(bench: Bench) -> LaunchCost:
-    return LaunchCost(
-        sync_floor(bench),
-        _cost_in_chain(bench.device.type, _CHAIN, bench),
-        _cost_in_chain(CPU, _CHAIN, bench),
-    )
+    on_device, on_cpu = (_cost_in_chain(side, _CHAIN, bench) for side in (bench.device.type, CPU))
+    return LaunchCost(sync_floor(bench), on_device, on_cpu)
 
 
 def sync_floor(bench: Bench) -> float:
@@ -167,14 +164,8 @@ def _cost_in_chain(device_type: str, launches: int, bench: Bench) -> float:
         return median(_seconds(chain, device_type, bench) for _ in range(_LAUNCH_SAMPLES)) / launches
 
 
-_TOP_KERNELS = 6
-_ROUNDS = 2  # Each call counts with its faster time, so the first round can be a cold one.
-
-_Site = tuple[str, Frame | None]
-
-
 @dataclass(frozen=True)
-class _Call:
+class _TimedCall:
     site: _Site
     seconds: float
     moved_bytes: int
@@ -182,31 +173,26 @@ class _Call:
 
 
 def attribute(case: Case, bench: Bench) -> Attribution:
+    """Time each aten call of a case where it stands, and return the costliest sites."""
     with timing_conditions(bench.config.timing):
         started = time.monotonic()
-        device_calls = _timed_calls(case, bench.device.type, sync_floor(bench), bench)
+        on_device = _timed_calls(case, bench.device.type, sync_floor(bench), bench)
         has_time = time.monotonic() - started < bench.config.sweep.timeout_s / 4
-        cpu_s = _by_site(_timed_calls(case, CPU, 0, bench))
-    device_s = _by_site(device_calls)
-    top = [site for site, seconds in device_s.most_common(_TOP_KERNELS) if seconds > 0]
-    costliest = {
-        max(
-            (i for i, call in enumerate(device_calls) if call.site == site),
-            key=lambda i: device_calls[i].seconds,
-        ): site
-        for site in top
-    }
+        cpu_s = _seconds_by_site(_timed_calls(case, CPU, 0, bench))
+    device_s = _seconds_by_site(on_device)
+    top = [site for site in nlargest(_TOP_KERNELS, device_s, key=device_s.__getitem__) if device_s[site] > 0]
+    calls = {site: [call for call in on_device if call.site == site] for site in top}
+    costliest = {on_device.index(max(calls[site], key=lambda call: call.seconds)): site for site in top}
     alone = _kernel_cases(case, costliest, bench) if has_time else {}
-    calls, order = Counter(call.site for call in device_calls), list(device_s)
     kernels = tuple(
         KernelTime(
             kernel=site[0],
             frame=site[1],
-            order=order.index(site),
-            calls=calls[site],
+            order=list(device_s).index(site),
+            calls=len(calls[site]),
             device_s=device_s[site],
             cpu_s=cpu_s.get(site),
-            copy_s=copy_cost(bench) * sum(call.moved_bytes for call in device_calls if call.site == site),
+            copy_s=copy_cost(bench) * sum(call.moved_bytes for call in calls[site]),
             alone=alone.get(site),
         )
         for site in top
@@ -214,25 +200,32 @@ def attribute(case: Case, bench: Bench) -> Attribution:
     return Attribution(kernels, sum(seconds for site, seconds in device_s.items() if site not in top))
 
 
-def _by_site(calls: list[_Call]) -> Counter[_Site]:
-    seconds: Any = Counter()
+def _seconds_by_site(calls: list[_TimedCall]) -> dict[_Site, float]:
+    seconds: dict[_Site, float] = defaultdict(float)
     for call in calls:
         seconds[call.site] += call.seconds
-    return Counter(seconds)
+    return seconds
 
 
-def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> list[_Call]:
-    rounds: list[list[_Call]] = []
+def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> list[_TimedCall]:
+    rounds: list[list[_TimedCall]] = []
+
+    def time_one(call: LiveCall) -> None:
+        if _is_timed(call, device_type):
+            seconds = _seconds(call.run, device_type, bench)  # Its sync leaves the queue empty for the next.
+            site = (call.kernel, bench.source.innermost_culprit(bench.source.stack()))
+            rounds[-1].append(_TimedCall(site, seconds, stored_bytes(*call.tensors), call.waits))
+
+    # A long call on the CPU needs no second round, since its cold start is a small part of it.
+    # A device's first call can be nearly all compiling, so it is left alone only near the timeout.
+    long_s = bench.config.timing.max_s if device_type == CPU else bench.config.sweep.timeout_s / 6
     with bench.on(device_type):
         prepared = Prepared(case, device_type, 0)
         for _ in range(_ROUNDS):
+            rounds.append([])
             prepared.rewind()
-            with _Stopwatch(device_type, bench) as stopwatch:
+            with Trace(time_one):
                 prepared.invoke()
-            rounds.append(stopwatch.calls)
-            # A long call on the CPU needs no second round, since its cold start is a small part of it.
-            # A device's first call can be nearly all compiling, so it is left alone only near the timeout.
-            long_s = bench.config.timing.max_s if device_type == CPU else bench.config.sweep.timeout_s / 6
             if sum(call.seconds for call in rounds[0]) > long_s:
                 break
     sites = [call.site for call in rounds[-1]]
@@ -244,56 +237,26 @@ def _timed_calls(case: Case, device_type: str, floor_s: float, bench: Bench) -> 
     ]
 
 
-def _is_timed(op: Any, args: Any, kwargs: dict[str, Any], device_type: str) -> bool:
-    on_device = any(not tensor.is_cpu for tensor in flat_tensors(args)) or "device" in kwargs
-    return aten.does_work(op) and (device_type == CPU or on_device)
-
-
-class _Stopwatch(aten.Watcher):
-    """Times each call where it stands. Waiting after each one leaves the queue empty for the next."""
-
-    def __init__(self, device_type: str, bench: Bench) -> None:
-        super().__init__()
-        self._device_type, self._bench = device_type, bench
-        self.calls: list[_Call] = []
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not _is_timed(op, args, kwargs, self._device_type):
-            return op(*args, **kwargs)
-        device = self._bench.device
-        start = device.clock()
-        result = op(*args, **kwargs)
-        if self._device_type != CPU:
-            device.synchronize()
-        seconds = device.clock() - start
-        source = self._bench.source
-        site = (aten.kernel_name(op), source.innermost_culprit(source.stack()))
-        moved = sum(map(stored_bytes, flat_tensors([args, result])))
-        self.calls.append(_Call(site, seconds, moved, waits(op, args, kwargs, result)))
-        return result
+def _is_timed(call: LiveCall, device_type: str) -> bool:
+    return call.does_work and (device_type == CPU or "device" in call.kwargs or not all_on_cpu(call.inputs))
 
 
 def _kernel_cases(case: Case, site_by_index: dict[int, _Site], bench: Bench) -> dict[_Site, Case | None]:
+    """Run a case again, and write the timed calls at these places as cases of their own."""
     cases: dict[_Site, Case | None] = {}
 
-    class Writer(aten.Watcher):
-        index = -1
-
-        def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            if _is_timed(op, args, kwargs, bench.device.type):
-                self.index += 1
-                site = site_by_index.get(self.index)
-                if site and site[0] == aten.kernel_name(op):
-                    cases[site] = kernel_case(case, op, aten.named_arguments(op, args, kwargs))
-                    if len(cases) == len(site_by_index):
-                        raise Refused  # The rest of the call has nothing to add.
-            return op(*args, **kwargs)
+    def write(indices: Iterator[int], call: LiveCall) -> None:
+        site = site_by_index.get(next(indices)) if _is_timed(call, bench.device.type) else None
+        if site and site[0] == call.kernel:
+            cases[site] = kernel_case(case, call.op, call.arguments)
+            if len(cases) == len(site_by_index):
+                raise Refused  # The rest of the call has nothing to add.
 
     with bench.on(bench.device.type):
         prepared = Prepared(case, bench.device.type, 0)
-        for _ in range(2):  # The second call is the one that was timed, with the library's caches full.
+        for _ in range(_ROUNDS):  # The last round is the one that was timed, with the library's caches full.
             prepared.rewind()
-            with suppress(Refused), Writer():
+            with suppress(Refused), Trace(functools.partial(write, count())):
                 prepared.invoke()
             if len(cases) == len(site_by_index):
                 break

@@ -4,9 +4,7 @@ The figures follow kornia's MPS audit of September 2026. They test our logic, an
 """
 
 from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.worker import aten
-from auditbot.worker.aten import waits
-from auditbot.worker.tensors import flat_tensors
+from auditbot.worker.trace import Trace, all_on_cpu
 
 LAUNCH_S, SYNC_S, CPU_CALL_S = 17e-6, 253e-6, 3e-6
 
@@ -29,7 +27,7 @@ class M1(EmulatedMps):
 
     def start(self):
         super().start()
-        self.meter = _Meter(self).__enter__()
+        self.meter = Trace(self.charge).__enter__()
 
     def clock(self):
         self.now += 1e-9
@@ -38,20 +36,10 @@ class M1(EmulatedMps):
     def synchronize(self):
         self.now += SYNC_S
 
-
-class _Meter(aten.Watcher):
-    def __init__(self, device):
-        super().__init__()
-        self.device = device
-
-    def on_call(self, op, args, kwargs):
-        result = op(*args, **kwargs)
-        tensors = flat_tensors([args, result])
-        self.device.now += SYNC_S * waits(op, args, kwargs, result)
-        if aten.does_work(op) and tensors:
-            on_device = not all(tensor.is_cpu for tensor in tensors)
-            each = nanoseconds_an_element(aten.short_name(op), args)[on_device] * 1e-9
-            self.device.now += (LAUNCH_S if on_device else CPU_CALL_S) + each * max(
-                t.numel() for t in tensors
-            )
-        return result
+    def charge(self, call):
+        call.run()
+        self.now += SYNC_S * call.waits
+        if call.does_work and call.tensors:
+            on_device = not all_on_cpu(call.tensors)
+            each = nanoseconds_an_element(call.name, call.args)[on_device] * 1e-9
+            self.now += (LAUNCH_S if on_device else CPU_CALL_S) + each * max(t.numel() for t in call.tensors)
