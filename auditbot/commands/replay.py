@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
-from auditbot.engine.findings import as_findings
 from auditbot.engine.pool import Pool
 from auditbot.engine.recording import (
     LOG,
@@ -20,7 +19,7 @@ from auditbot.engine.recording import (
     require_pytest,
     was_cut_off,
 )
-from auditbot.engine.replay import ReplayStages, as_symptoms
+from auditbot.engine.replay import ReplayStages
 from auditbot.engine.runner import Runner, opened
 from auditbot.engine.variants import narrowed
 from auditbot.errors import AuditError, InputError
@@ -55,11 +54,7 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
             folder.write_json(out / folder.RUN, run)
 
         def stages(run: Run, pool: Pool) -> tuple[Run, list[Finding]]:
-            replaying, ops = ReplayStages(calls, recording, pool, config), runner.side.survey.ops
-            causes = [as_symptoms(*cause, ops) for cause in replaying.run(run.launch_cost)]
-            assert run.replay
-            totals = replaying.with_outcomes(run.replay)
-            return replace(run, replay=totals), as_findings(causes, ops, run.environment)
+            return ReplayStages(calls, recording, pool, config).run(run, runner.side.survey.ops)
 
         sweep = runner.measure(run, out, stages)
     assert sweep.run.replay

@@ -1,11 +1,11 @@
-"""Spreads work over workers. Each job goes through the journal, which is all that --resume needs."""
+"""Spreads jobs over workers. Every result goes into the journal, where --resume finds it again."""
 
 import math
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -22,14 +22,21 @@ from auditbot.records.verdicts import TRANSIENT, Reason
 from auditbot.runs.folder import JOURNAL, journal_line, read_journal, write_text, writing_to
 from auditbot.terminal import Progress
 
+T = TypeVar("T")
+R = TypeVar("R")
+Ask = Callable[[Job], Measurement]  # runs a job, or finds it in the journal
+
+_LONG_STAGE = 30  # So many items need many fresh workers, which makes preloading pay.
+
 
 def key_of(job: Job, *, confirms: bool) -> str:
     return digest((job, confirms))
 
 
 class Journal:
+    """A run's measurements, with those that an earlier attempt finished. With no folder it is in memory."""
+
     def __init__(self, folder: Path | None) -> None:
-        """Open the folder's journal, with whatever an earlier attempt finished. None keeps it in memory."""
         self._path = folder / JOURNAL if folder else None
         self._lock = threading.Lock()
         earlier = read_journal(folder) if folder and (folder / JOURNAL).exists() else []
@@ -53,14 +60,8 @@ class Journal:
             return sorted(self._by_key.values(), key=lambda entry: (entry.op, entry.key))
 
 
-T = TypeVar("T")
-Ask = Callable[[messages.Job], Measurement]
-
-_LONG_STAGE = 30  # items; it will need many workers, so preloading pays
-
-
-class _Stopped(Exception):
-    pass
+class _Aborted(Exception):
+    """Ends a task whose pool was aborted."""
 
 
 class Pool:
@@ -73,26 +74,26 @@ class Pool:
         self.at_once = len(self.workers)  # how many of them `run` uses
         self._timeout_s = first.config.sweep.timeout_s
         self.journal = journal
-        self._stopping = False
+        self._is_aborted = False
         self._can_fork = first.launcher.has_forked
         self.stage_seconds: dict[str, float] = {}
 
     def set_budget(self, started: float, budget_s: float | None) -> None:
         """`started` is when the budget began, on the monotonic clock."""
         self._budget_ends = started + (budget_s or math.inf)
-        # Later jobs are unknown. It comes before the end of the budget, to leave time for confirming.
+        # A job after the deadline is not run. The rest of the budget is a reserve for confirming.
         self.deadline = self._budget_ends - (budget_s or 0) * self.workers[0].config.sweep.confirm_share
 
     def run(
         self,
         title: str,
         items: Sequence[T],
-        task: Callable[[T, Ask], object],
+        task: Callable[[T, Ask], R],
         *,
         confirms: bool = False,
         preloads: bool = False,
-    ) -> None:
-        """Run a task for each item on every core: each in a fresh process, if it `confirms`."""
+    ) -> list[R]:
+        """Run a task for each item, side by side. If it `confirms`, each gets a fresh process."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         # Two processes on Apple's GPU can fail each other's work, which must not confirm a crash.
         config = self.workers[0].config
@@ -105,18 +106,19 @@ class Pool:
                 worker.stop()
             idle.put(worker)
 
-        def run_one(item: T) -> None:
+        def run_one(item: T) -> R:
             worker = idle.get()
             try:
                 if confirms:
                     worker.stop()
-                task(item, lambda job: self._ask(worker, job, confirms))
+                result = task(item, lambda job: self._ask(worker, job, confirms))
                 self._count_as_done(progress)
+                return result
             finally:
                 idle.put(worker)
 
         with self._stage(title, len(items)) as progress:
-            self._in_threads(run_one, items)
+            return self._in_threads(run_one, items)
 
     def run_alone(
         self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
@@ -130,7 +132,7 @@ class Pool:
         for worker in self.workers[len(ready) :]:
             worker.stop()
 
-        def ask(job: messages.Job) -> Measurement:
+        def ask(job: Job) -> Measurement:
             is_due = time.monotonic() < self.deadline and not self.journal.get(key_of(job, confirms=confirms))
             if is_due and not ready:  # Fresh workers start side by side, and then wait for their turn.
                 ready.extend(self.workers[: len(items) - done])
@@ -162,12 +164,13 @@ class Pool:
             yield progress
         self.stage_seconds[title] = round(time.monotonic() - started, 1)
 
-    def _in_threads(self, work: Callable[[T], object], items: Sequence[T]) -> None:
+    def _in_threads(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         with ThreadPoolExecutor(len(self.workers)) as threads:
             try:
                 futures = [threads.submit(work, item) for item in items]
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
+                for future in as_completed(futures):
+                    future.result()  # Raise the first error at once.
+                return [future.result() for future in futures]
             except BaseException:
                 threads.shutdown(wait=False, cancel_futures=True)
                 self.abort()
@@ -175,26 +178,27 @@ class Pool:
 
     def abort(self) -> None:
         """End the running jobs, and refuse all later ones. Any thread may call this."""
-        self._stopping = True
+        self._is_aborted = True
         for worker in self.workers:
             worker.kill()
 
-    def _ask(self, worker: Worker, job: messages.Job, confirms: bool) -> Measurement:
+    def _ask(self, worker: Worker, job: Job, confirms: bool) -> Measurement:
         key = key_of(job, confirms=confirms)
         if finished := self.journal.get(key):
             return finished
-        if self._stopping:
-            raise _Stopped
+        if self._is_aborted:
+            raise _Aborted
         started = time.monotonic()
         measurement = run_job(worker, job, self._timeout_s, self.deadline)
-        if self._stopping:  # We killed its worker, which says nothing about the case.
-            raise _Stopped
+        if self._is_aborted:  # We killed its worker, which says nothing about the case.
+            raise _Aborted
         seconds = round(time.monotonic() - started, 3)
         measurement = replace(measurement, key=key, confirms=confirms, seconds=seconds)
         self.journal.add(measurement)
         return measurement
 
-    def leave_out(self, job: messages.Job, code: Reason, detail: str = "") -> None:
+    def leave_out(self, job: Job, code: Reason, detail: str = "") -> None:
+        """Record a job as unknown, without running it."""
         key = key_of(job, confirms=False)
         if not self.journal.get(key):
             self.journal.add(replace(messages.unknown(job, code, detail), key=key))

@@ -21,7 +21,7 @@ import auditbot
 from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
-from auditbot.protocol.error_kinds import MAX_ERROR_CHARACTERS, classify_death, silent_gpu_fault
+from auditbot.protocol.error_kinds import MAX_ERROR_CHARACTERS, excuse_for_death, silent_gpu_fault
 from auditbot.protocol.isolation import (
     QUICK_ALLOCATION,
     footprint,
@@ -39,7 +39,15 @@ _BOOT = (
     "import gc, sys; gc.disable(); sys.path[:] = [*sys.argv[5:], *sys.path, sys.argv[1]]; "
     "from auditbot.worker.main import main; main(*map(int, sys.argv[2:5]))"
 )
-_LOG_TAIL_BYTES = 16_000
+_DECODER = msgspec.json.Decoder(messages.Reply)
+_LOG_TAIL_BYTES, _LOG_LINES = 16_000, 12  # of stderr: what is read, and what a finding shows
+_POLL_S = 0.01  # A worker can grow by 100 MB in that time.
+_LEFTOVER_BYTES = 2**27  # If earlier jobs left this much, a lack of memory may not be this job's doing.
+_DYING_S = 2  # for a worker to print its stack and exit
+# At a large shape, launches alone can make a device a hundred times slower than the CPU.
+_PATIENCE_WHEN_SCALED = 10
+# No fault in a kernel sends these. A person, a service manager or the system's memory guard does.
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 @dataclass(frozen=True)
@@ -63,12 +71,13 @@ class Launcher:
 
     def __init__(self, config: Config, source: Source, *, for_timing: bool) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="auditbot-", ignore_cleanup_errors=True)
-        self.home = Path(self._home.name)  # The launcher removes it if the parent is killed.
+        home = Path(self._home.name)  # The launcher removes it if the parent is killed.
         self._stderr = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `close` closes it
-        self.channel, their_channel = socket.socketpair()  # to the current worker
+        self._channel, their_channel = socket.socketpair()  # to the current worker
+        self._received = b""
         self._control, their_control = socket.socketpair()
         descriptors = [their_channel.fileno(), their_control.fileno()]
-        variables = worker_environment(config, self.home)
+        variables = worker_environment(config, home)
         if source.library:
             variables["PYTHONDONTWRITEBYTECODE"] = "1"  # It may be the user's checkout.
         if sys.platform == "linux" and not for_timing:
@@ -81,7 +90,7 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr,
-                cwd=self.home,
+                cwd=home,
                 env=variables,
                 pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the parent, or it would read as a crash.
@@ -96,9 +105,9 @@ class Launcher:
         """Ask for another worker, once the last has ended. Return False if this launcher has none."""
         if self._process.poll() is not None:
             return False
-        self.channel.close()
-        self.channel, theirs = socket.socketpair()
-        self.worker_pid = self._process.pid
+        self._channel.close()
+        self._channel, theirs = socket.socketpair()
+        self.worker_pid, self._received = self._process.pid, b""
         with theirs, suppress(OSError):
             socket.send_fds(self._control, [b"."], [theirs.fileno()])
             return True
@@ -115,8 +124,26 @@ class Launcher:
             return self._process.wait(timeout_s)  # A worker does not outlive its launcher.
         return None
 
-    def clear_log(self) -> None:
-        self._stderr.truncate(0)
+    def send(self, request: messages.Request, timeout_s: float) -> None:
+        self._stderr.truncate(0)  # The log is of one request.
+        self._channel.settimeout(timeout_s)
+        with suppress(OSError):  # If the worker has died, the next read says so.
+            self._channel.sendall(messages.as_line(request))
+        self._channel.settimeout(_POLL_S)
+
+    def receive(self) -> messages.Reply | None:
+        """Return the next reply, or None if there is none yet. Raise EOFError if the worker has gone."""
+        while b"\n" not in self._received:
+            try:
+                data = self._channel.recv(2**16)
+            except TimeoutError:
+                return None
+            if not data:
+                raise EOFError
+            self._received += data
+        line, _, self._received = self._received.partition(b"\n")
+        reply: messages.Reply = _DECODER.decode(line)
+        return reply
 
     def log(self) -> str:
         return tail_of(self._stderr, _LOG_TAIL_BYTES)
@@ -125,7 +152,7 @@ class Launcher:
         if self._process.poll() is None:
             kill_group(self._process.pid)
         self._process.wait()
-        for resource in (self.channel, self._control, self._stderr):
+        for resource in (self._channel, self._control, self._stderr):
             resource.close()
         self._home.cleanup()
 
@@ -141,14 +168,6 @@ def tail_of(log: IO[bytes], size: int) -> str:
     return log.read().decode(errors="replace")
 
 
-_POLL_S = 0.01  # A worker can grow by 100 MB in that time.
-_LEFTOVER_BYTES = 2**27
-_DYING_S = 2  # for a worker to print its stack and exit
-_DECODER = msgspec.json.Decoder(messages.Reply)
-
-DeathCause = Literal["exit", "timeout", "memory"]
-
-
 class ImportFailed(InputError):
     """The library is there, and its own code raises when it is imported."""
 
@@ -157,15 +176,17 @@ class ImportFailed(InputError):
         self.how = how
 
 
-@dataclass(frozen=True)
+@dataclass
 class Death:
-    cause: DeathCause
-    status: int
-    running: messages.Running | None  # the last thing that it said it was doing
-    seconds_on_cpu: float
-    seconds_in_last: float  # on the device, or the CPU, that it was last using
-    had_leftovers: bool  # earlier requests had grown the process
-    trying: messages.Trying | None  # in a setting, the lines that it was running
+    """How a worker ended before it answered, and what it last said that it was doing."""
+
+    cause: Literal["exit", "timeout", "memory"] = "exit"
+    status: int = 0
+    running: messages.Running | None = None
+    trying: messages.Trying | None = None  # in a setting, the lines that it was running
+    seconds_on_cpu: float = 0  # before it last switched between the CPU and the device
+    seconds_in_last: float = 0  # since then
+    had_leftovers: bool = False  # earlier requests had grown the process
 
 
 class Worker:
@@ -207,7 +228,7 @@ class Worker:
         if not is_forked:
             self.close()
             self._launcher = Launcher(self.config, self.source, for_timing=self._is_for_timing)
-        self._is_running, self._requests, self._received = True, 0, b""
+        self._is_running, self._requests = True, 0
         self.limit_memory()
         start = messages.Start(self.config, self._is_for_timing, self.preloads)
         reply = self._exchange(start, self.config.workers.start_timeout_s)
@@ -267,99 +288,60 @@ class Worker:
             self._launcher = None
 
     def _exchange(self, request: messages.Request, timeout_s: float) -> messages.Reply | Death:
-        had_leftovers = self._requests > 1 and self._size_bytes > self._size_when_ready + _LEFTOVER_BYTES
-        self.launcher.clear_log()
-        self._send(request)
+        """Send a request, and watch the clock and the worker's memory until it answers."""
+        has_grown = self._size_bytes > self._size_when_ready + _LEFTOVER_BYTES
+        death = Death(had_leftovers=self._requests > 1 and has_grown)  # in case it comes to that
+        self.launcher.send(request, self.config.workers.start_timeout_s)
         started = switched = time.monotonic()
-        running, trying, seconds_on_cpu = None, None, 0.0
         while True:
-            cause: DeathCause | None = None
             try:
-                reply = self._receive()
+                reply = self.launcher.receive()
             except (OSError, EOFError):
-                reply, cause = None, "exit"
+                break
             now = time.monotonic()
             if isinstance(reply, messages.Running):
-                if not running or reply.device_type != running.device_type:
-                    seconds_on_cpu += now - switched if running and running.device_type == "cpu" else 0
+                last_side = death.running.device_type if death.running else None
+                if reply.device_type != last_side:
+                    death.seconds_on_cpu += now - switched if last_side == "cpu" else 0
                     switched = now
-                running = reply
+                death.running = reply
             elif isinstance(reply, messages.Trying):
-                trying = reply
+                death.trying = reply
             elif isinstance(reply, messages.Forked):
                 self.launcher.worker_pid = reply.pid
             elif reply and not (isinstance(reply, messages.Measured) and reply.request != self._requests):
                 self.log = self.launcher.log()
                 self._look_at_memory()
                 return reply
-            if cause := cause or self._limit_passed(now - started, timeout_s):
-                status = self._end(cause)
-                return Death(cause, status, running, seconds_on_cpu, now - switched, had_leftovers, trying)
-
-    def _send(self, request: messages.Request) -> None:
-        channel = self.launcher.channel
-        channel.settimeout(self.config.workers.start_timeout_s)
-        with suppress(OSError):  # If it has died, the next read says so.
-            channel.sendall(messages.as_line(request))
-        channel.settimeout(_POLL_S)
-
-    def _receive(self) -> messages.Reply | None:
-        """Return the next reply, or None if there is none yet. Raise EOFError if the worker has gone."""
-        while b"\n" not in self._received:
-            try:
-                data = self.launcher.channel.recv(2**16)
-            except TimeoutError:
-                return None
-            if not data:
-                raise EOFError
-            self._received += data
-        line, _, self._received = self._received.partition(b"\n")
-        reply: messages.Reply = _DECODER.decode(line)
-        return reply
+            self._look_at_memory()
+            if self._size_bytes > self._limit_bytes or now - started > timeout_s:
+                death.cause = "memory" if self._size_bytes > self._limit_bytes else "timeout"
+                break
+        death.seconds_in_last = time.monotonic() - switched
+        if death.cause == "timeout":
+            with suppress(ProcessLookupError):  # It prints where it hangs, even from native code.
+                os.kill(self.launcher.worker_pid, signal.SIGABRT)
+        death.status = self.stop(0 if death.cause == "memory" else _DYING_S)
+        self.log = self.launcher.log()
+        return death
 
     def _look_at_memory(self) -> None:
         with suppress(psutil.Error):  # macOS refuses a useful RLIMIT_AS, so the parent looks instead.
             self._size_bytes = footprint(self.launcher.worker_pid)
         self.peak_bytes = max(self.peak_bytes, self._size_bytes)
 
-    def _limit_passed(self, seconds: float, timeout_s: float) -> DeathCause | None:
-        self._look_at_memory()
-        if self._size_bytes > self._limit_bytes:
-            return "memory"
-        return "timeout" if seconds > timeout_s else None
-
-    def _end(self, cause: DeathCause) -> int:
-        if cause == "timeout":
-            with suppress(ProcessLookupError):  # It prints where it hangs, even from native code.
-                os.kill(self.launcher.worker_pid, signal.SIGABRT)
-        status = self.stop(0 if cause == "memory" else _DYING_S)
-        self.log = self.launcher.log()
-        return status
-
-
-# At a large shape, launches alone can make a device a hundred times slower than the CPU.
-_PATIENCE_WHEN_SCALED = 10
-_LOG_LINES = 12
-# No fault in a kernel sends these. A person, a service manager or the system's memory guard does.
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-
 
 def run_job(
-    worker: Worker,
-    job: messages.Job,
-    timeout_s: float,
-    deadline: float = float("inf"),
-    *,
-    is_retry: bool = False,
+    worker: Worker, job: messages.Job, timeout_s: float, deadline: float = math.inf, *, is_retry: bool = False
 ) -> Measurement:
-    """`deadline` is the end of the sweep's budget, on the monotonic clock."""
+    """Run a job, and make a measurement of whatever becomes of it. `deadline` is on the monotonic clock."""
     left_s = deadline - time.monotonic()
     if left_s <= 0:
         return messages.unknown(job, Reason.OUT_OF_TIME)
     reply = worker.ask(job, min(timeout_s, left_s))
     if isinstance(reply, Death):
         if reply.cause == "memory" and reply.had_leftovers:
-            return run_job(worker, job, timeout_s, deadline)  # In a fresh process, with no leftovers.
+            return run_job(worker, job, timeout_s, deadline)  # A fresh process may have room for it.
         if reply.cause == "timeout" and left_s < timeout_s:
             return messages.unknown(job, Reason.OUT_OF_TIME)
         return _after_death(reply, worker, job, timeout_s)
@@ -371,9 +353,10 @@ def run_job(
 
 
 def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) -> Measurement:
+    """Correct an answer if the GPU failed without raising an error."""
     measurement = reply.measurement
     trouble = silent_gpu_fault(worker.log)
-    if trouble and isinstance(reason := classify_death(worker.log), Reason):
+    if trouble and (reason := excuse_for_death(worker.log)):
         measurement = messages.unknown(job, reason, trouble)  # Metal gives its reason on the next lines.
     if measurement.code in (Reason.MACHINE, Reason.OUT_OF_MEMORY):
         worker.stop()  # After such a fault, Metal may ignore all further work of the process.
@@ -383,9 +366,8 @@ def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) ->
     if not trouble:
         return measurement
     worker.stop()  # Nothing that this process computes can be trusted any more.
-    if any(fault.kind == "crash" for fault in measurement.faults) or (
-        measurement.outcome == "unknown" and not measurement.ran_to_its_end
-    ):
+    is_cut_short = measurement.outcome == "unknown" and not measurement.ran_to_its_end
+    if is_cut_short or any(fault.kind == "crash" for fault in measurement.faults):
         return measurement
     if isinstance(job, messages.TrySetting):  # It is unknown which of its variants did it.
         return messages.unknown(job, Reason.OTHER, trouble)
@@ -394,7 +376,6 @@ def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) ->
 
 def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: float) -> Measurement:
     assert worker.ready
-    kind = classify_death(worker.log)
     if death.cause == "memory":
         return messages.unknown(job, Reason.OUT_OF_MEMORY, "the worker outgrew its limit, and was killed")
     if death.cause == "exit" and -death.status in _FROM_OUTSIDE:
@@ -406,8 +387,8 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
         error = "The call hangs"
     else:
         return messages.unknown(job, Reason.OVER_BUDGET, f"no result in {timeout_s:g} s")
-    if isinstance(kind, Reason) or not on_device:
-        return messages.unknown(job, kind if isinstance(kind, Reason) else Reason.FAILS_ON_CPU, error)
+    if (excuse := excuse_for_death(worker.log)) or not on_device:
+        return messages.unknown(job, excuse or Reason.FAILS_ON_CPU, error)
     source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
     frames = source.printed_frames(worker.log)[::-1]  # faulthandler prints the innermost first.
     kernel = death.running.kernel if death.running else None
@@ -433,7 +414,7 @@ def _hang_ratio(job: messages.Job, worker: Worker) -> float:
 
 
 def _failure(job: messages.Job, fault: Fault) -> Measurement:
-    # Only these have run the case on the CPU first.
+    """Blame the device only in a job that has seen the case pass on the CPU."""
     if not isinstance(job, messages.Probe | messages.TrySetting | messages.Replay):
         code = Reason.TIMED_OUT if fault.hung else Reason.DIED if fault.fatal else Reason.OTHER
         return messages.unknown(job, code, fault.error)

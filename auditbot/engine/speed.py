@@ -17,7 +17,8 @@ from auditbot.records.kinds import Kind
 from auditbot.records.measurements import Counts, FunctionCount, Measurement, Timing, calls_of
 from auditbot.records.verdicts import Reason
 
-# Kernels within this share of the costliest one's time are a tie, which noise must not decide.
+# Kernels with this share of the costliest one's time are tied with it. The first to run is then blamed,
+# so that noise does not choose the culprit.
 _TIE = 0.7
 # A function is blamed if it makes this share of an op's tiny calls, even when its own count is just
 # under the limit. Several wrappers of it then share one finding.
@@ -45,23 +46,25 @@ class AtShape:
     def timings_of(self, case: Case) -> list[Timing]:
         return [m.timing for m in self.measurements if m.timing and m.case == case]
 
-    def alone(self, like: KernelTime) -> Case | None:
-        return kernel_alone(self.attribution, like)
-
 
 def speed_symptoms(
     op: Op, measurements: Sequence[Measurement], config: Config, *, confirmed: bool
 ) -> Iterator[Symptom]:
-    """Yield what one op's first runs showed, or only what a fresh process showed again."""
+    """Yield one op's symptoms. With `confirmed`, yield only those that a fresh process showed again."""
     for index, call in enumerate(calls_of(measurements)):
         of_call = [
             m for m in measurements if m.case and m.case.call == index and (confirmed or not m.confirms)
         ]
-        if measured := measured_shapes(call.shapes, of_call):
+        if measured := _measured_shapes(call.shapes, of_call):
             too_slow = (m for m in of_call if m.step in ("count", "time") and m.code in _TOO_SLOW)
             rules = _SpeedRules(op, measured, config, 2 if confirmed else 1, is_heavy=any(too_slow))
             recounted = {shape.case.shape for shape in measured if shape.recounted}
-            for symptom in (*rules.launch_bound(), *rules.waste(), *rules.upload(), *rules.suspect()):
+            for symptom in (
+                *rules.launch_bound(),
+                *rules.waste(),
+                *rules.upload(),
+                *rules.known_slow_kernel(),
+            ):
                 if not confirmed or all(sighting.shape in recounted for sighting in symptom.sightings):
                     yield symptom
             yield from rules.slow_path()
@@ -85,24 +88,26 @@ class _SpeedRules:
         return self.config.timing.min_lost_ms / 1000
 
     def launch_bound(self) -> Iterator[Symptom]:
-        limits = self.config.launch_bound
-        small = self.measured[0]
+        """Yield a loop that grows with the input, or else a fixed but large number of tiny calls."""
+        limits, small = self.config.launch_bound, self.measured[0]
         grown = [(growth, large) for large in self.measured[1:] for growth in self._growths(small, large)]
         if grown:
             growth, large = max(grown, key=lambda pair: pair[0].large - pair[0].small)
             culprit = _holder_of_the_loop(small.counts, large.counts)
             symptom = self._symptom("launch-bound", culprit, [large, small], "count", growth=growth)
-            grows_much = growth.large - growth.small >= limits.growth_min
-            if grows_much and self._is_bound_by_overhead(large.counts):
+            if growth.large - growth.small >= limits.growth_min and self._is_bound_by_overhead(large.counts):
                 yield symptom
-            else:
-                yield _if_timed(symptom, loses=any(map(self._loses_to_launches, self._large)))
+                return
+            loses = any(map(self._loses_to_launches, self._large))
         elif busy := next((shape for shape in self.measured if self._is_busy(shape.counts)), None):
-            # A base class's method runs for many ops, and is the cause of none of them.
             enough = min(limits.tiny_calls, _NEARLY_ALL * busy.counts.tiny)
+            # An inherited method is not blamed, since it runs for many ops that have nothing else in common.
             holders = [f for f in busy.counts.functions if f.tiny / f.entries >= enough and not f.inherited]
             symptom = self._symptom("launch-bound", _deepest(holders), [busy], "count")
-            yield _if_timed(symptom, loses=any(map(self._loses_in_a_few_lines, self._large)))
+            loses = any(map(self._loses_in_a_few_lines, self._large))
+        else:
+            return
+        yield replace(symptom, minor=not loses, rests_on_timing=loses)
 
     def _is_bound_by_overhead(self, counts: Counts) -> bool:
         estimate = counts.estimate
@@ -117,9 +122,8 @@ class _SpeedRules:
         events = [line.launches + line.syncs for line in counts.lines[: limits.top_kernels]]
         is_decisive = self._loses(shape.timings, self.config.launch_bound.decisive_ratio)
         is_clear = is_decisive or all(self._loses(each.timings) for each in self.measured)
-        return (
-            is_clear and self._loses_to_launches(shape) and sum(events) >= limits.kernel_share * counts.events
-        )
+        is_in_few_lines = sum(events) >= limits.kernel_share * counts.events
+        return is_clear and is_in_few_lines and self._loses_to_launches(shape)
 
     def _is_busy(self, counts: Counts) -> bool:
         """Tiny calls on the host count too, but an op that mostly stays there is not bound by launches."""
@@ -127,8 +131,8 @@ class _SpeedRules:
         could_lose = counts.estimate is None or self._is_bound_by_overhead(self.measured[-1].counts)
         return counts.tiny >= limit and counts.events >= limit / 2 and could_lose
 
-    def suspect(self) -> Iterator[Symptom]:
-        """Yield a kernel that is known to be slow on MPS. Only a Mac can make an issue of it."""
+    def known_slow_kernel(self) -> Iterator[Symptom]:
+        """Yield a kernel that is known to be slow on MPS. It is minor, since its time is an estimate."""
         for shape in self._large:
             if (suspect := shape.counts.suspect) and suspect.seconds >= self._min_lost_s:
                 symptom = self._symptom("slow-path", suspect.frame, [shape], "count", suspect=suspect)
@@ -136,7 +140,7 @@ class _SpeedRules:
                 return
 
     def waste(self) -> Iterator[Symptom]:
-        """Yield needless work, as a tracker line. It merits an issue once a rewrite proves the gain."""
+        """Yield a large tensor that is only reduced. It is minor until a rewrite proves the gain."""
         shape = next((shape for shape in self.measured if shape.counts.waste), None)
         if shape and (waste := shape.counts.waste):
             symptom = self._symptom("inefficient", waste.frame, [shape], "count", waste=waste)
@@ -154,7 +158,7 @@ class _SpeedRules:
         """Yield a loss at a large shape. It merits an issue if it is large, and a few lines hold it."""
         # A batch of eight small matrices is no large shape.
         shapes = [] if self.measured[0].case.shape == Shape.ONE_SAMPLE else self._large
-        # The first, not the worst: noise must not choose the shape, since that chooses the culprit.
+        # Take the first shape that loses, not the worst, or noise could change the shape and its culprit.
         for shape in sorted(shapes, key=lambda shape: not self._loses_much(shape)):
             if self._loses(shape.timings) and (kernel := self._slow_kernel(shape)):
                 symptom = self._symptom("slow-path", kernel.frame, [shape], "time", kernel=kernel)
@@ -167,27 +171,20 @@ class _SpeedRules:
             symptom = self._symptom("slow-path", None, [losing], "time")
             yield replace(symptom, minor=True, rests_on_timing=True)
 
-    def _kernel_alone(self, in_library: Symptom, kernel: KernelTime, shown: AtShape) -> Iterator[Symptom]:
+    def _kernel_alone(self, symptom: Symptom, kernel: KernelTime, shown: AtShape) -> Iterator[Symptom]:
+        """Yield a finding for torch too, if the kernel loses by itself."""
         alone_s = shown.timings_of(kernel.alone) if kernel.alone else []
         # On shared memory even a copy can lose to the CPU, and no change to a kernel would mend that.
         is_slow = kernel.device_s >= self.config.explain.copy_factor * kernel.copy_s
         is_long = all(timing.lost >= self.config.timing.min_slow_ms / 1000 for timing in alone_s)
         if kernel.alone and self._loses(alone_s) and is_slow and is_long:
             figures = tuple(
-                with_timings(ShapeFigures(shape.case.shape, inputs=alone.setup), timings)
+                _with_timings(ShapeFigures(shape.case.shape, inputs=alone.setup), timings)
                 for shape in self.measured
-                if (alone := shape.alone(kernel)) and (timings := shape.timings_of(alone))
+                if (alone := kernel_alone(shape.attribution, kernel)) and (timings := shape.timings_of(alone))
             )
-            evidence = Evidence(
-                op=self.op.name,
-                placement=kernel.alone.placement,
-                shape=shown.case.shape,
-                figures=figures,
-                kernel=kernel,
-            )
-            yield replace(
-                in_library, owner="torch", culprit=kernel.kernel, case=kernel.alone, evidence=evidence
-            )
+            evidence = replace(symptom.evidence, placement=kernel.alone.placement, figures=figures)
+            yield replace(symptom, owner="torch", culprit=kernel.kernel, case=kernel.alone, evidence=evidence)
 
     def _slow_kernel(self, shape: AtShape) -> KernelTime | None:
         """Return the costliest kernel, if a few of them hold the call's time."""
@@ -213,11 +210,10 @@ class _SpeedRules:
         limits = self.config.launch_bound
         if large.counts.sites >= 2 * small.counts.sites:
             return  # Other code ran, as when the small shape returns early. That is no loop.
+        least = min(limits.growth_min, limits.growth_listed)
         for what in ("launches", "syncs"):
             before, after = getattr(small.counts, what), getattr(large.counts, what)
-            if after >= limits.growth_factor * before and after - before >= min(
-                limits.growth_min, limits.growth_listed
-            ):
+            if after >= limits.growth_factor * before and after - before >= least:
                 yield Growth(what, small.case.shape, before, large.case.shape, after)
 
     def _symptom(
@@ -229,13 +225,7 @@ class _SpeedRules:
         **evidence: Any,
     ) -> Symptom:
         case = shown_by[0].case
-        figures = tuple(
-            # A loss that a slow kernel explains is not to be read as the price of launches.
-            figures_of(
-                shape, timed=kind != "launch-bound" or not (shape.timings and self._slow_kernel(shape))
-            )
-            for shape in self.measured
-        )
+        figures = tuple(self._figures(shape, kind) for shape in self.measured)
         return Symptom(
             kind=kind,
             culprit=culprit.function if culprit else self.op.definition,
@@ -247,9 +237,17 @@ class _SpeedRules:
             sightings=tuple(Sighting.of(shape.case, step) for shape in shown_by),
         )
 
-
-def _if_timed(symptom: Symptom, *, loses: bool) -> Symptom:
-    return replace(symptom, minor=not loses, rests_on_timing=loses)
+    def _figures(self, shape: AtShape, kind: Kind) -> ShapeFigures:
+        """Return what a finding shows of one shape."""
+        counts = replace(shape.counts, functions=(), waste=None, upload=None, suspect=None)
+        if attribution := shape.attribution:  # The kernels' scripts are long, and a finding needs one.
+            kernels = tuple(replace(kernel, alone=None) for kernel in attribution.kernels)
+            attribution = replace(attribution, kernels=kernels)
+        figures = ShapeFigures(shape.case.shape, counts, attribution=attribution)
+        # Beside many launches, a loss that a slow kernel explains would be misread as their price.
+        if not shape.timings or (kind == "launch-bound" and self._slow_kernel(shape)):
+            return figures
+        return _with_timings(figures, shape.timings)
 
 
 def _deepest(functions: list[FunctionCount]) -> FunctionCount | None:
@@ -260,15 +258,14 @@ def _holder_of_the_loop(small: Counts, large: Counts) -> FunctionCount | None:
     """Return the innermost function that holds most of the growth without being called more often."""
     growth = large.events - small.events
     before = {function.function: function for function in small.functions}
-    return _deepest(
-        [
-            function
-            for function in large.functions
-            if (earlier := before.get(function.function))
-            and function.entries < 2 * earlier.entries
-            and function.events - earlier.events > growth / 2
-        ]
-    )
+    holders = [
+        function
+        for function in large.functions
+        if (earlier := before.get(function.function))
+        and function.entries < 2 * earlier.entries
+        and function.events - earlier.events > growth / 2
+    ]
+    return _deepest(holders)
 
 
 def kernel_alone(attribution: Attribution | None, like: KernelTime) -> Case | None:
@@ -277,7 +274,7 @@ def kernel_alone(attribution: Attribution | None, like: KernelTime) -> Case | No
     return next((k.alone for k in kernels if (k.kernel, k.frame) == (like.kernel, like.frame)), None)
 
 
-def measured_shapes(wanted: Iterable[Shape], measurements: Sequence[Measurement]) -> list[AtShape]:
+def _measured_shapes(wanted: Iterable[Shape], measurements: Sequence[Measurement]) -> list[AtShape]:
     shapes = []
     for shape in wanted:
         here = sorted((m for m in measurements if m.case and m.case.shape == shape), key=lambda m: m.confirms)
@@ -285,17 +282,5 @@ def measured_shapes(wanted: Iterable[Shape], measurements: Sequence[Measurement]
     return shapes
 
 
-def figures_of(shape: AtShape, *, timed: bool) -> ShapeFigures:
-    attribution = shape.attribution
-    if attribution:  # A finding shows one kernel's script at most.
-        attribution = replace(attribution, kernels=tuple(replace(k, alone=None) for k in attribution.kernels))
-    counts = replace(shape.counts, functions=(), waste=None, upload=None, suspect=None)
-    return with_timings(
-        ShapeFigures(shape.case.shape, counts, attribution=attribution), shape.timings if timed else ()
-    )
-
-
-def with_timings(figures: ShapeFigures, timings: Sequence[Timing]) -> ShapeFigures:
-    if not timings:
-        return figures
+def _with_timings(figures: ShapeFigures, timings: Sequence[Timing]) -> ShapeFigures:
     return replace(figures, timing=timings[-1], first_timing=timings[0] if len(timings) > 1 else None)

@@ -3,26 +3,24 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal
 
 from msgspec.structs import replace
 
 from auditbot.protocol import aten_facts
+from auditbot.records.base import Outcome
 from auditbot.records.replays import AtenCall, Constant, Item, Layout, Operand, Variant
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
-_MAX_ELEMENTS = 2**20
+_MAX_ELEMENTS = 2**20  # of an operand in a variant
 _OFFSET = 64
 _LARGE_DIM = 2**15 + 1
 # A layer's own tensors, whose sizes follow its channels and not its input.
 _PARAMETERS = ("weight", "bias", "running_mean", "running_var")
-# How a candidate ended. "same": it shows the failure that is being shrunk.
-# "other": it shows another failure, is invalid, or was not tried for lack of steps.
-Reproduction = Literal["same", "pass", "other"]
-Try = Callable[[AtenCall], Reproduction]
-Axis = list[tuple[int, int]]  # the operands and dims that must keep one size
+_FEW_VALUES = 16  # An operand with no more than these is short enough to write out.
 
-_FEW_VALUES = 16
+# Runs a call. It gives "fail" only for the failure that is being shrunk, and "unknown" for any other.
+Try = Callable[[AtenCall], Outcome]
+Axis = list[tuple[int, int]]  # the operands and dims that must keep one size
 
 
 def narrowed(call: AtenCall) -> AtenCall:
@@ -50,7 +48,7 @@ def variants(call: AtenCall) -> Iterator[tuple[Variant, AtenCall]]:
 
 
 def varied_sample(calls: Sequence[AtenCall], count: int) -> list[int]:
-    """Return the places of a few calls of one overload that differ in kind, small ones first."""
+    """Return the indices of some calls of one overload that differ in dtypes, ranks or flags."""
     by_kind: dict[str, list[int]] = {}
     for index in sorted(range(len(calls)), key=lambda index: _smallness(calls[index])):
         kind = [_kind_of(item) for _, item in calls[index].items]
@@ -134,7 +132,7 @@ def _with_cpu_scalars(call: AtenCall) -> AtenCall:
     return call.with_operands([first, *moved])
 
 
-def can_be_resized(call: AtenCall) -> bool:
+def _can_be_resized(call: AtenCall) -> bool:
     """Some kernels trust their caller about sizes, so the CPU would accept a resized call that is invalid."""
     trusts_sizes = aten_facts.is_backward(call.name) or call.name in aten_facts.TRUST_SIZES
     return bool(call.operands) and not trusts_sizes
@@ -151,7 +149,7 @@ def with_batch_past(call: AtenCall, elements: int) -> AtenCall:
 def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
     """Grow dims of the first operand, counted from the last, and those that line up with them."""
     shape = call.operands[0].layout.shape
-    if not can_be_resized(call) or len(shape) < -min(sizes) or call.name in aten_facts.GROW_WITH_THE_SQUARE:
+    if not _can_be_resized(call) or len(shape) < -min(sizes) or call.name in aten_facts.GROW_WITH_THE_SQUARE:
         return call
     has_parameters = any(name in _PARAMETERS for name in call.arguments)
     if has_parameters and 1 - len(shape) in sizes:
@@ -171,8 +169,10 @@ def _grown(call: AtenCall, sizes: dict[int, int]) -> AtenCall:
 
 
 def shrink(call: AtenCall, attempt: Try) -> AtenCall:
+    """Return a call that fails alike, with plainer layouts, smaller sizes and fewer values to write."""
+
     def better(candidate: AtenCall) -> AtenCall:
-        return candidate if candidate != call and attempt(candidate) == "same" else call
+        return candidate if candidate != call and attempt(candidate) == "fail" else call
 
     for index in range(len(call.operands)):
         call = better(_with_operand(call, index, _plain))
@@ -225,7 +225,7 @@ def _with_random_values(operand: Operand) -> Operand:
 
 def _axes(call: AtenCall) -> list[Axis]:
     """Return the dims of each size together, then those that line up when broadcast; longest first."""
-    if not can_be_resized(call):
+    if not _can_be_resized(call):
         return []
     by_size: dict[int, Axis] = {}
     lined_up: dict[tuple[int, int], Axis] = {}
@@ -254,12 +254,12 @@ def _resized(call: AtenCall, axis: Axis, size: int) -> AtenCall:
 
 
 def _shortest(call: AtenCall, axis: Axis, attempt: Try) -> AtenCall:
-    """Bisect for the smallest size that fails, after a look at 1, which most often does."""
+    """Bisect for the smallest size that fails. Size 1 is tried first, since it most often fails too."""
     too_small, failing, best = 0, _size(call, axis), call
     while failing - too_small > 1:
         size = (too_small + failing) // 2 if too_small else 1
         candidate = _resized(call, axis, size)
-        if attempt(candidate) == "same":
+        if attempt(candidate) == "fail":
             failing, best = size, candidate
         else:
             too_small = size

@@ -6,7 +6,6 @@ or of torch gets a Reason in place of a kind.
 
 import re
 import traceback
-from typing import Literal
 
 from auditbot.records.kinds import Kind
 from auditbot.records.verdicts import Reason
@@ -90,11 +89,11 @@ def classify_error(error: BaseException) -> Kind | Reason:
     return Reason.MACHINE if re.search(_MACHINE, chain, re.IGNORECASE) else classify(describe(error))
 
 
-def classify_death(stderr: str) -> Literal["crash"] | Reason:
-    """Return the kind of a process's death, from the end of its stderr. Dying of a refusal is a crash too."""
+def excuse_for_death(stderr: str) -> Reason | None:
+    """Return why a process's death is no crash, if the end of its stderr shows a reason."""
     if re.search(_MACHINE, stderr, re.IGNORECASE):
         return Reason.MACHINE
-    return Reason.OUT_OF_MEMORY if re.search(_MEMORY, stderr, re.IGNORECASE) else "crash"
+    return Reason.OUT_OF_MEMORY if re.search(_MEMORY, stderr, re.IGNORECASE) else None
 
 
 def silent_gpu_fault(stderr: str) -> str | None:

@@ -151,7 +151,6 @@ class Forked(Message):
 
 class Ready(Message):
     device: str  # the one that `auto` chose
-    device_type: str
     library_root: str
     passed_over: dict[str, str]  # the devices that `auto` found unfit, each with its problem
 

@@ -29,7 +29,7 @@ from auditbot.worker import aten
 from auditbot.worker.bench import CPU, Bench, Prepared, Refused
 from auditbot.worker.judge.kernels import KernelRun, judge_kernel
 from auditbot.worker.judge.numbers import explain
-from auditbot.worker.literals import Unwritable, bounds_of, random_within
+from auditbot.worker.literals import Unwritable, bounds_of, numbers_source, random_within
 from auditbot.worker.tensors import map_tensors
 
 _MAX_LITERAL_VALUES = 128
@@ -40,7 +40,6 @@ _FLOAT_FILLER = 7
 Read = Callable[[Stored], Tensor]  # gives a whole storage
 Spell = Callable[[Tensor], str]  # gives an expression for a contiguous copy of a tensor
 
-_UNSUPPORTED = "an argument that is no dense tensor or plain value"
 # In a sweep, a storage up to this size keeps its values. A larger one gets random ones in its range.
 _KEPT_ELEMENTS = 128
 _IDENTITY = ("op", "call", "call_id", "shape", "setting")  # what a kernel's case keeps of the op's case
@@ -50,7 +49,7 @@ def literal(tensor: Tensor) -> str:
     if not tensor.numel():
         return f"torch.empty({tuple(tensor.shape)}, dtype={tensor.dtype})"
     if tensor.numel() <= _MAX_LITERAL_VALUES:
-        return f"torch.tensor({_python(tensor.tolist())}, dtype={tensor.dtype})"
+        return f"torch.tensor({numbers_source(tensor.tolist())}, dtype={tensor.dtype})"
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.flatten())
     packed = base64.b64encode(zlib.compress(flat.view(torch.uint8).numpy().tobytes())).decode()
     data = f'bytearray(zlib.decompress(base64.b64decode("{packed}")))'
@@ -84,7 +83,7 @@ def argument_sources(call: AtenCall) -> dict[str, str]:
             case Operand():
                 return f"x{next(numbers)}"
             case Number():
-                return _python(complex(value.text) if value.is_complex else float(value.text))
+                return numbers_source(complex(value.text) if value.is_complex else float(value.text))
             case Constant():
                 return "device" if value.name == "device" else str(constant(value.name))
         return repr(value)
@@ -152,7 +151,7 @@ def _values(operand: Operand, shape: tuple[int, ...], read: Read, spell: Spell) 
     if not math.prod(shape):
         return literal(torch.empty(shape, dtype=dtype))
     if not operand.stored:
-        # The lines run here, where the library may have changed the default dtype, and in a reproducer.
+        # The library may have changed the default dtype in this process, but not in a reproducer's.
         is_default = dtype == torch.float32 == torch.get_default_dtype()
         cast = f".to({dtype})" if not is_default and (dtype.is_floating_point or dtype.is_complex) else ""
         return random_within(operand.bounds, dtype, [*map(str, shape)] or ["()"]) + cast
@@ -163,14 +162,6 @@ def _values(operand: Operand, shape: tuple[int, ...], read: Read, spell: Spell) 
         return spell(tile)
     repeats = [math.ceil(size / max(have, 1)) for size, have in zip(shape, tile.shape, strict=True)]
     return f"{spell(tile)}.repeat({repeats})[{', '.join(f':{size}' for size in shape)}].contiguous()"
-
-
-def _python(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_python, value))}]"
-    if isinstance(value, complex):
-        return f"complex({_python(value.real)}, {_python(value.imag)})"
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
 def captured(op: Any, arguments: dict[str, Any], operand_of: Callable[[Tensor], Operand]) -> AtenCall:
@@ -192,7 +183,7 @@ def captured(op: Any, arguments: dict[str, Any], operand_of: Callable[[Tensor], 
                 return Constant(_torch_name(value))
             case Tensor() if _is_dense(value):
                 return operand_of(value)
-        raise Unwritable(_UNSUPPORTED)
+        raise Unwritable("an argument that is no dense tensor or plain value")
 
     described_arguments = {name: described(value) for name, value in arguments.items()}
     return AtenCall(aten.short_name(op), aten.overload_name(op), described_arguments)
@@ -235,25 +226,6 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or is_lazy)
 
 
-def recorded_case(job: CallJob) -> Case:
-    """Return a recorded call as a script that holds its values."""
-    before = job.before if isinstance(job, WriteCall) else ()
-    return script_of([*before, job.call], functools.partial(read_storage, Path(job.folder)))
-
-
-def replay_job(job: Replay, bench: Bench) -> Measurement:
-    """Run a recorded call on the CPU and then on the device, and compare them."""
-    read = functools.partial(read_storage, Path(job.folder))
-    values: list[Tensor] = []
-
-    def by_reference(tensor: Tensor) -> str:
-        """Writing megabytes out as text, only to parse them again, would be most of a replay's time."""
-        values.append(tensor)
-        return f"values[{len(values) - 1}].clone(memory_format=torch.contiguous_format)"
-
-    return _replay(job, job.script or script_of([job.call], read, by_reference), values, bench)
-
-
 def read_storage(folder: Path, stored: Stored) -> Tensor:
     dtype = constant(stored.dtype)
     size = stored.layout.storage_size * dtype.itemsize
@@ -265,7 +237,24 @@ def read_storage(folder: Path, stored: Stored) -> Tensor:
     return torch.frombuffer(data, dtype=dtype) if size else torch.empty(0, dtype=dtype)
 
 
-def _replay(job: Replay, case: Case, values: list[Tensor], bench: Bench) -> Measurement:
+def recorded_case(job: CallJob) -> Case:
+    """Return a recorded call as a script that holds its values."""
+    before = job.before if isinstance(job, WriteCall) else ()
+    return script_of([*before, job.call], functools.partial(read_storage, Path(job.folder)))
+
+
+def replay_job(job: Replay, bench: Bench) -> Measurement:
+    """Run a recorded call on the CPU and then on the device, and compare them."""
+    values: list[Tensor] = []
+
+    def by_reference(tensor: Tensor) -> str:
+        """Writing megabytes out as text, only to parse them again, would be most of a replay's time."""
+        values.append(tensor)
+        return f"values[{len(values) - 1}].clone(memory_format=torch.contiguous_format)"
+
+    read = functools.partial(read_storage, Path(job.folder))
+    case = job.script or script_of([job.call], read, by_reference)
+
     def run(device_type: str) -> KernelRun:
         with bench.on(device_type):
             prepared = Prepared(case, device_type, 0, values=values)

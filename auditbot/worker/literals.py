@@ -16,7 +16,8 @@ from torch import Tensor
 from auditbot.records.cases import Case
 
 _MAX_LITERAL_VALUES = 48
-_MAX_ITEMS = 32
+_MAX_ITEMS = 32  # of a container
+_WIDTH, _LONG_LITERAL = 106, 80  # characters
 
 
 class Unwritable(Exception):
@@ -34,7 +35,7 @@ def source_of(value: Any, of_object: Callable[[Any], str]) -> str:
     if type(value) in (list, tuple, dict):
         return _container_source(value, of_object)
     if isinstance(value, float):
-        return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+        return numbers_source(float(value))
     if value is None or isinstance(value, bool | int | str | torch.dtype):
         return repr(value).replace("torch.float64", "torch.float32")
     if isinstance(value, torch.device):
@@ -71,7 +72,7 @@ def tensor_source(tensor: Tensor) -> str:
         return random_like(tensor, [str(size) for size in tensor.shape])
     is_inferred = tensor.dtype in (torch.float32, torch.float64, torch.int64, torch.bool)
     dtype = "" if is_inferred else f", dtype={tensor.dtype}"
-    return f"torch.tensor({_rounded(tensor.tolist())}{dtype})"
+    return f"torch.tensor({numbers_source(tensor.tolist(), digits=7)}{dtype})"
 
 
 def _looks_random(tensor: Tensor) -> bool:
@@ -79,10 +80,15 @@ def _looks_random(tensor: Tensor) -> bool:
     return is_rand and tensor.numel() > 4 and not torch.allclose(tensor, tensor.round(decimals=3))
 
 
-def _rounded(values: Any) -> str:
-    if isinstance(values, list):
-        return f"[{', '.join(map(_rounded, values))}]"
-    return source_of(float(f"{values:.7g}"), repr) if isinstance(values, float) else repr(values)
+def numbers_source(value: Any, digits: int | None = None) -> str:
+    """Return the source of a number, or of nested lists of them. `digits` rounds the floats."""
+    if isinstance(value, list):
+        return f"[{', '.join(numbers_source(item, digits) for item in value)}]"
+    if isinstance(value, complex) and not digits:  # Its repr would lose the sign of a zero.
+        return f"complex({numbers_source(value.real)}, {numbers_source(value.imag)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    return repr(float(f"{value:.{digits}g}") if digits and isinstance(value, float) else value)
 
 
 def random_like(tensor: Tensor, shape: list[str]) -> str:
@@ -112,10 +118,6 @@ def random_within(bounds: tuple[float, float], dtype: torch.dtype, shape: list[s
     if low < 0:
         return f"torch.randn({sizes})"
     return f"torch.rand({sizes})" if high <= 1 else f"(torch.rand({sizes}) * {math.ceil(high)})"
-
-
-_WIDTH = 106
-_LONG_LITERAL = 80  # characters
 
 
 def with_short_literals(case: Case) -> Case:

@@ -27,40 +27,19 @@ from auditbot.worker import aten
 from auditbot.worker.kernel_cases import captured, stored_operand
 from auditbot.worker.literals import Unwritable
 
-
-class Bystander(aten.Watcher):
-    """A watcher that torch.compile leaves alone, where it would trace it or refuse to compile."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    # Torch shields this method from the compiler only in a class that has it as its own.
-    __torch_dispatch__ = aten.Watcher.__torch_dispatch__
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout}
+# Large calls stop at this share of the disk limit, so that the last tests' small ones still fit.
+_LARGE_BYTES, _SHARE_FOR_LARGE = 2**16, 0.75
 
 
-def with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
+def _with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
     return [
         torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
         if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
         else value
         for value, argument in zip(args, op._schema.arguments, strict=False)
     ]
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-@functools.cache
-def why_not_replayed(op: Any) -> str | None:
-    if not aten.kernel_name(op).startswith("aten::"):
-        return "not an aten op"
-    return "a kernel that only the CPU uses" if aten.short_name(op) in aten_facts.CPU_ONLY else None
 
 
 def intercept_composites(
@@ -85,13 +64,7 @@ def _whole_on_the_device() -> Iterator[Any]:
             yield kernels.op_of(overload)
 
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout}
-# Large calls stop at this share of the disk limit, so that the last tests' small ones still fit.
-_LARGE_BYTES, _SHARE_FOR_LARGE = 2**16, 0.75
-
-
-class Recorder(Bystander):
+class Recorder(aten.Watcher):
     def __init__(self, folder: Path, name: str, limits: ReplayConfig) -> None:
         super().__init__()
         self.test = ""
@@ -104,6 +77,17 @@ class Recorder(Bystander):
         # Unbuffered, so that a crash of the suite loses nothing.
         self._calls_file = (folder / f"{name}{CALLS}").open("wb", buffering=0)
         self._values_file = (folder / f"{name}{VALUES}").open("wb", buffering=0)
+
+    # With these three, torch.compile leaves the recorder alone. It would trace it, or refuse to compile.
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    __torch_dispatch__ = aten.Watcher.__torch_dispatch__  # torch does not shield an inherited one.
 
     def close(self) -> None:
         self._is_paused = True
@@ -118,7 +102,7 @@ class Recorder(Bystander):
             # While torch.jit traces, a size is a tensor, which every dispatch mode gets as a number.
             if "Expected a value of type 'Tensor'" not in str(error):
                 raise
-        return op(*with_numbers_as_tensors(op, args), **kwargs)
+        return op(*_with_numbers_as_tensors(op, args), **kwargs)
 
     def on_composite(self, op: Any, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an op whole, and not the parts that the CPU makes of it."""
@@ -151,8 +135,10 @@ class Recorder(Bystander):
             self.left_out[f"could not be saved: {type(error).__name__}"] += 1
 
     def _save(self, key: str, op: Any, arguments: dict[str, Any]) -> None:
-        if reason := why_not_replayed(op):
-            raise Unwritable(reason)
+        if not aten.kernel_name(op).startswith("aten::"):
+            raise Unwritable("not an aten op")
+        if aten.short_name(op) in aten_facts.CPU_ONLY:
+            raise Unwritable("a kernel that only the CPU uses")
         start = self._values_file.tell()
         sizes: dict[int, int] = {}  # of the storages, by address
 
@@ -175,7 +161,7 @@ class Recorder(Bystander):
             signature=short_hash(key),
             call=call,
             test=self.test,
-            backward=is_in_backward(),
+            backward=torch._C._current_graph_task_id() != -1,
             frames=tuple(self.source.frame_of(f.f_code, f.f_lineno) for f in ends) if self.source else (),
         )
         self._calls_file.write(to_json(recorded) + b"\n")

@@ -61,8 +61,7 @@ class Session:
             _load(pattern, "explain.patterns")
 
     def ready(self) -> messages.Ready:
-        bench = self.bench
-        return messages.Ready(bench.config.device, bench.device.type, str(self.root), self.passed_over)
+        return messages.Ready(self.bench.config.device, str(self.root), self.passed_over)
 
     def answer(self, request: messages.Request, number: int) -> messages.Message:
         bench = self.bench
@@ -96,7 +95,8 @@ class Session:
         if isinstance(job, messages.CallJob):
             return _about_a_call(job, bench)
         case, taken = job.case, messages.answer_to(job)
-        with suppress(ImportError):  # An import can change torch's defaults, and no case may undo that.
+        # Import first: an import may change torch's defaults for good, and a case undoes its own changes.
+        with suppress(ImportError):
             exec(case.imports, {})
         match job:
             case messages.Probe():
@@ -140,11 +140,7 @@ def _about_a_fix(job: messages.FixJob, bench: Bench) -> Measurement:
 
 
 def can_start_before_forking(config: Config) -> bool:
-    if config.device == "auto":
-        return False
-    return bool(
-        _load(config.devices[config.device].backend, f"devices.{config.device}.backend").survives_fork
-    )
+    return config.device != "auto" and bool(_device_class(config, config.device).survives_fork)
 
 
 def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
@@ -154,7 +150,7 @@ def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
     """
     problem, passed_over = "the config names none", {}
     for name in config.devices if config.device == "auto" else [config.device]:
-        device: Device = _load(config.devices[name].backend, f"devices.{name}.backend")()
+        device: Device = _device_class(config, name)()
         if absence := device.absence():
             problem = absence
             if device.is_expected():
@@ -175,6 +171,10 @@ def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
     )
 
 
+def _device_class(config: Config, name: str) -> Any:
+    return _load(config.devices[name].backend, f"devices.{name}.backend")
+
+
 def _load(import_path: str, key: str) -> Any:
     try:
         return pkgutil.resolve_name(import_path)
@@ -193,7 +193,7 @@ def import_library(name: str) -> ModuleType:
 
 
 def broken_import(config: Config, error: BaseException | None) -> messages.BrokenImport | None:
-    """Describe an error in the library's own code. A package that is not installed is none."""
+    """Describe a failed import that the library's own code caused. A missing package does not count."""
     package = config.library.partition(".")[0]
     is_absent = isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("torch.")
     if not isinstance(error, Exception) or is_absent or classify_error(error) == Reason.MACHINE:

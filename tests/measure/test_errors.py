@@ -28,7 +28,7 @@ TOLD_ONLY_FROM_CONTEXT = (
 def test_real_texts_get_their_labelled_kinds(sample):
     text = sample["text"]
     if sample.get("signal"):
-        kind = error_kinds.classify_death(text)
+        kind = error_kinds.excuse_for_death(text) or "crash"
     elif sample["exception"] is None:
         kind = error_kinds.silent_gpu_fault(text) and "crash"
     else:

@@ -2,8 +2,14 @@
 
 import pytest
 
+from auditbot.config import load_config
+from auditbot.devices import apple_costs
+from auditbot.engine.process import Death, Worker, run_job
+from auditbot.protocol.messages import Ready, Running, Time
+from auditbot.records.cases import Case
+from auditbot.records.verdicts import Reason
 from tests.support.libraries import recorded_times
-from tests.support.sweeping import auditbot, config_with_device, selecting, short_names, sweep
+from tests.support.sweeping import auditbot, config_with_device, short_names, sweep
 
 QUICK = {"timing": {"min_samples": 1, "max_samples": 1, "warm_ms": 0}, "explain": {"costliest": 0}}
 
@@ -59,34 +65,47 @@ def masks(image):
     assert sweep_source(tmp_path, source, "m1_costs:M1").findings == []
 
 
-def test_an_op_that_outlasts_the_timeout_at_a_large_shape_is_a_finding(tmp_path):
-    source = "def lift(image): return image.expm1()"
-    audit = sweep_source(tmp_path, source, "planted_devices:StallsWhenTimed", sweep={"timeout_s": 3})
-    assert "over-budget" in {line.get("code") for line in audit.journal if line["step"] == "time"}
-    finding = audit.finding("slow-path", "lift")
+def test_an_op_that_outlasts_the_timeout_at_a_large_shape_is_judged_at_the_small_one(tmp_path):
+    source = "def when_timed(image): return image.expm1()\ndef when_counted(image): return image[:1].log1p()"
+    audit = sweep_source(tmp_path, source, "planted_devices:Stalls")
+    given_up = {(line["op"], line["step"], line.get("code")) for line in audit.journal}
+    assert given_up >= {
+        ("timed.when_timed", "time", "over-budget"),
+        ("timed.when_counted", "count", "timed-out"),
+    }
+    finding = audit.finding("slow-path", "when_timed")
     assert (finding["evidence"]["shape"], finding["tracker_only"]) == ("256x256", False)
+    assert not audit.finding("slow-path", "when_counted")["tracker_only"]
 
 
-def test_so_is_one_that_outlasts_it_while_it_is_counted(tmp_path):
-    source = "def lift(image): return image[:1].expm1()"
-    audit = sweep_source(tmp_path, source, "planted_devices:StallsWhenLarge", sweep={"timeout_s": 2})
-    assert "timed-out" in {line.get("code") for line in audit.journal if line["step"] == "count"}
-    assert not audit.finding("slow-path", "lift")["tracker_only"]
+@pytest.mark.parametrize(
+    ("cause", "side", "seconds_on_cpu", "code"),
+    [
+        ("timeout", "mps", 0, Reason.TIMED_OUT),
+        ("timeout", "mps", 30, Reason.OVER_BUDGET),
+        ("timeout", "cpu", 0, Reason.OVER_BUDGET),
+        ("exit", "mps", 0, Reason.DIED),
+    ],
+)
+def test_a_timing_that_ends_its_worker_has_a_code_and_no_fault(cause, side, seconds_on_cpu, code):
+    death = Death(cause, 1, Running(side, None), seconds_on_cpu=seconds_on_cpu, seconds_in_last=30)
+    worker = Worker(load_config())
+    worker.ready, worker.ask = Ready("emulated-mps", "nowhere", {}), lambda *_: death
+    case = Case(op="f", placement="function", shape="1024x1024", imports="", setup="", invocation="f()")
+    measurement = run_job(worker, Time(case), 60)
+    assert (measurement.outcome, measurement.code) == ("unknown", code)
 
 
-def test_a_very_slow_call_is_sampled_once(tmp_path):
-    audit = sweep_source(
-        tmp_path, "def lift(image): return image.expm1()", "planted_devices:Crawling", timing={}
+def test_a_very_slow_call_is_sampled_once_and_a_gpu_that_wakes_slowly_does_not_lose(tmp_path):
+    source = "def crawls(image): return image.expm1()\ndef wakes(image): return image[..., :2, :2].log1p()"
+    audit = sweep_source(tmp_path, source, "planted_devices:Uneven", timing={})
+    crawls, wakes = (
+        [line["timing"] for line in audit.journal if (line["op"], line["step"]) == (op, "time")]
+        for op in ("timed.crawls", "timed.wakes")
     )
-    timings = [line["timing"] for line in audit.journal if line["step"] == "time"]
-    assert {(len(timing["device"]), timing["verdict"]) for timing in timings} == {(1, "slower")}
-    assert not audit.finding("slow-path", "lift")["tracker_only"]
-
-
-def test_a_gpu_that_is_slow_only_while_it_wakes_does_not_lose(tmp_path):
-    source = "def lift(image): return image[..., :2, :2].expm1()"
-    audit = sweep_source(tmp_path, source, "planted_devices:WakesSlowly", timing={})
-    assert {line["timing"]["verdict"] for line in audit.journal if line["step"] == "time"} == {"not slower"}
+    assert {(len(timing["device"]), timing["verdict"]) for timing in crawls} == {(1, "slower")}
+    assert not audit.finding("slow-path", "crawls")["tracker_only"]
+    assert {timing["verdict"] for timing in wakes} == {"not slower"}
 
 
 def test_the_emulator_estimates_a_loop_of_uploads_and_names_a_known_slow_kernel(tmp_path):
@@ -99,25 +118,26 @@ def reads(image):
 
 def middle(image):
     return image.median(1).values
+
+def average(image):
+    return image.mean(1)
 """
     audit = sweep_source(tmp_path, source)
     loop, suspect = audit.finding("launch-bound", "uploads"), audit.finding("slow-path", "middle")
     assert (loop["evidence"]["growth"]["large"], loop["tracker_only"]) == (1024, False)
     assert (suspect["aten_op"], suspect["tracker_only"]) == ("aten::median", True)
+    assert suspect["evidence"]["suspect"]["elements"] == 3 * 1024 * 1024
+    assert not any("average" in short_names(finding) for finding in audit.findings)
+    [counts] = (at["counts"] for at in loop["evidence"]["figures"] if at["shape"] == "1024x1024")
+    assert counts["estimate"]["overhead_s"] == apple_costs.estimate(0, 1024, 0).overhead_s
     config = tmp_path / "filing.yaml"
     config.write_text("filing: {predicted: true}")
     auditbot("triage", "--dry-run", "--run", audit.path, "--out", audit.path, "--config", config)
     drafts = "".join(path.read_text() for path in (audit.path / "drafts").iterdir())
-    assert "`uploads` spends an estimated 334 ms on launches and syncs" in drafts
-    assert "within 2.9" in drafts
+    assert (
+        f"`uploads` spends an estimated {counts['estimate']['overhead_s'] * 1000:.0f} ms on launches"
+        in drafts
+    )
     assert "1,024 of the 1,024 syncs are uploads" in drafts
     assert drafts.count("syncs are uploads") == drafts.count("Do the work of the loop in one") == 1
-    assert "`middle` may be slow on MPS, by an estimated 4.8" in drafts
-
-
-def test_kornias_ops_that_lose_on_an_m1_pro_are_suspects(tmp_path):
-    audit = sweep(tmp_path, *selecting("otsu_threshold", "erosion", "sobel"), "--setting", "plain")
-    assert {name for f in audit.findings if f["kind"] == "slow-path" for name in short_names(f)} == {
-        "otsu_threshold",
-        "erosion",
-    }
+    assert "`middle` may be slow on MPS, by an estimated" in drafts

@@ -11,6 +11,8 @@ import torch
 
 from auditbot.devices.emulated import dispatch, limits
 from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.records.verdicts import Reason
+from auditbot.worker.bench import Refused
 
 aten = torch.ops.aten
 
@@ -80,21 +82,18 @@ class FakeClock(EmulatedMps):
         return op(*args, **kwargs)
 
 
-class StallsWhenTimed(FakeClock):
-    """A large call works when it is counted, and never ends under the clock."""
+class Stalls(FakeClock):
+    """At a large shape, expm1 is given up under the clock, and log1p already while it is counted.
+
+    It answers as the parent does after a timeout, so that no test has to wait for one.
+    """
 
     def kernel(self, op, args, kwargs):
-        if op is aten.expm1.default and self.now and args[0].numel() > 2**18 and _is_timed():
-            time.sleep(60)
-        self.now += 0.02 * (op is aten.expm1.default)
-        return super().kernel(op, args, kwargs)
-
-
-class StallsWhenLarge(FakeClock):
-    def kernel(self, op, args, kwargs):
-        if op is aten.expm1.default and args[0].numel() > 2**21:
-            time.sleep(60)
-        self.now += 0.02 * (op is aten.expm1.default)
+        if op is aten.expm1.default and args[0].numel() > 2**18 and _is_timed():
+            raise Refused("no result in time", Reason.OVER_BUDGET)
+        if op is aten.log1p.default and args[0].numel() > 2**21:
+            raise Refused("no result in time", Reason.TIMED_OUT)
+        self.now += 0.02 * (op in (aten.expm1.default, aten.log1p.default))
         return super().kernel(op, args, kwargs)
 
 
@@ -102,19 +101,14 @@ def _is_timed():
     return any(step.name == "time_case" for step in traceback.extract_stack())
 
 
-class Crawling(FakeClock):
-    def kernel(self, op, args, kwargs):
-        self.now += 20 * (op is aten.expm1.default)
-        return op(*args, **kwargs)
-
-
-class WakesSlowly(FakeClock):
-    """The first five calls after a pause take five times as long."""
+class Uneven(FakeClock):
+    """expm1 takes 20 s. The first five calls of log1p after a pause take five times as long as the rest."""
 
     last_call = streak = 0
 
     def kernel(self, op, args, kwargs):
-        if op is aten.expm1.default:
+        self.now += 20 * (op is aten.expm1.default)
+        if op is aten.log1p.default:
             self.streak = self.streak + 1 if self.now - self.last_call < 3e-3 else 0
             self.now += 4e-3 * (self.streak < 5)
             self.last_call = self.now
