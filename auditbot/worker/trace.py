@@ -33,7 +33,7 @@ class LiveCall:
         self.name, self.kernel = aten.short_name(op), aten.kernel_name(op)  # "sum", "aten::sum"
         self.does_work = aten.does_work(op)  # False for views and allocations
         self.is_from_data = self.name == "lift_fresh"  # `torch.tensor` shows only this call.
-        self.inputs = flat_tensors([args, *kwargs.values()])
+        self.inputs = flat_tensors(args)  # A keyword such as `out=` is not among them.
         self.outputs: list[Tensor] = []
         self._has_run = False
 
@@ -146,7 +146,7 @@ class Work:
 
     def run(self, call: LiveCall) -> int:
         """Run a call, and return its work."""
-        arithmetic, inputs = _multiplications(call) // _MULTIPLICATIONS_A_BYTE, flat_tensors(call.args)
+        arithmetic, inputs = _multiplications(call) // _MULTIPLICATIONS_A_BYTE, call.inputs
         self.add(arithmetic)  # Before the call, which could take minutes.
         if aten.is_pointwise(call.op) and (size := _broadcast_bytes(inputs)) > self._limit_gb * GB:
             self.add(size)
@@ -211,6 +211,6 @@ def _multiplications(call: LiveCall) -> int:
         positions = image.numel() // max(image.shape[1], 1) // max(strides[0], 1) ** (image.dim() - 2)
         return int(positions * weight.numel())
     if call.name in aten_facts.PRODUCTS:
-        left, right = flat_tensors(call.args)[-2:]
+        left, right = call.inputs[-2:]
         return left.numel() * right.shape[-1]
     return 0

@@ -25,7 +25,8 @@ from auditbot.worker.judge.kernels import KernelRun, judge_kernel, run_on_cpu
 from auditbot.worker.judge.numbers import is_close
 from auditbot.worker.judge.results import reachable_tensors
 from auditbot.worker.kernel_cases import kernel_case
-from auditbot.worker.tensors import flat_tensors, map_tensors, storage_of
+from auditbot.worker.tensors import flat_tensors, map_tensors
+from auditbot.worker.trace import Lineage, LiveCall, Trace, all_on_cpu
 
 
 class Freedom(IntEnum):
@@ -45,14 +46,13 @@ class BadKernel:
     difference: Difference | None = None
 
 
-class Shadow(aten.Watcher):
+class Shadow:
     def __init__(self, case: Case, bench: Bench) -> None:
-        super().__init__()
         self._case, self._bench = case, bench
         self.raised: BadKernel | None = None  # the last that raised where the CPU did not
         self.wrong: BadKernel | None = None  # the first
         self.outputs: dict[str, Tensor] | None = None  # of the case, if it ran to its end
-        self._by_storage: dict[int, Freedom] = {}
+        self._lineage = Lineage[Freedom]()
         # Once Python has read a value, all that is computed afterwards may depend on it.
         self._read_by_python = Freedom.NONE
 
@@ -60,7 +60,7 @@ class Shadow(aten.Watcher):
         return self.wrong if kind == "wrong-result" else self.raised
 
     def freedom_of(self, tensor: Tensor) -> Freedom:
-        return self._by_storage.get(storage_of(tensor), Freedom.NONE)
+        return self._lineage.node(tensor).mark or Freedom.NONE
 
     def freedom_of_part(self, name: str) -> Freedom:
         """A part of the result that is no tensor may depend on all that Python has read."""
@@ -68,75 +68,71 @@ class Shadow(aten.Watcher):
             return Freedom.ANY
         return self.freedom_of(self.outputs[name]) if name in self.outputs else self._read_by_python
 
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        arguments = aten.named_arguments(op, args, kwargs)
+    def on_call(self, call: LiveCall) -> None:
+        name, arguments = call.name, call.arguments
         inputs = flat_tensors([*arguments.values()])
         inherited = max([self._read_by_python, *map(self.freedom_of, inputs)])
-        uses_device = not all(tensor.is_cpu for tensor in inputs)
-        is_free = False
-        if uses_device and aten.does_work(op):
-            result, is_free = self._beside_the_cpu(op, arguments)
-        else:
-            result = op(*args, **kwargs)
-        outputs = flat_tensors(result)
-        if aten.does_work(op) and (not outputs or (uses_device and outputs[0].is_cpu)):
+        uses_device = call.does_work and not all_on_cpu(inputs)
+        is_free = uses_device and self._beside_the_cpu(call)
+        result = call.run()
+        if call.does_work and (not call.outputs or (uses_device and call.outputs[0].is_cpu)):
             self._read_by_python = inherited
-        name = aten.short_name(op)
-        for index, output in enumerate(outputs):
+        # The emulator draws the CPU's random numbers.
+        draws_its_own = not self._bench.device.predicted and aten.is_random(call.op, arguments)
+        for index, output in enumerate(call.outputs):
             part = "result" if isinstance(result, Tensor) else f"result[{index}]"
             is_factor = part not in aten_facts.DECOMPOSITIONS.get(name, (part,))
-            is_draw = not output.is_cpu and not self._bench.device.predicted and aten.is_random(op, arguments)
+            is_draw = draws_its_own and not output.is_cpu
             # Where a tie went another way, the values are the same and only their places differ.
-            is_choice = is_free and (name not in aten_facts.RETURN_PLACES or index == len(outputs) - 1)
+            is_choice = is_free and (name not in aten_facts.RETURN_PLACES or output is call.outputs[-1])
             # Rounding can swap the places of two close values, but sorted values stay sorted.
             is_sorted = name in aten_facts.RETURN_PLACES and index == 0 and arguments.get("sorted", True)
             may_swap = name in aten_facts.ORDERING and not is_sorted
             own = Freedom.ANY if is_factor or is_draw or is_choice else Freedom(may_swap)
-            self._by_storage[storage_of(output)] = max(inherited, own)
-        return result
+            self._lineage.node(output).mark = max(inherited, own)
 
-    def _beside_the_cpu(self, op: Any, arguments: dict[str, Any]) -> tuple[Any, bool]:
-        """Return the device's result, and whether it differs from the CPU's without being wrong."""
+    def _beside_the_cpu(self, call: LiveCall) -> bool:
+        """Run a call on both sides, and tell whether the results differ without the device being wrong."""
         device, limits = self._bench.device, self._bench.config.values
-        on_cpu = map_tensors(arguments, lambda tensor: tensor.detach().to(CPU, copy=True))
+        on_cpu = map_tensors(call.arguments, lambda tensor: tensor.detach().to(CPU, copy=True))
         on_cpu |= {"device": torch.device(CPU)} if on_cpu.get("device") else {}
         try:
-            with torch.random.fork_rng([], enabled=aten.is_random(op, arguments), device_type=CPU):
-                cpu = run_on_cpu(op, on_cpu, Tensor.clone)
+            with torch.random.fork_rng([], enabled=aten.is_random(call.op, on_cpu), device_type=CPU):
+                cpu = run_on_cpu(call.op, on_cpu, Tensor.clone)
         except NotImplementedError:  # Only the device has this kernel, so its errors are torch's.
             cpu = None
-        except Exception:  # The call is invalid.
-            return op(**arguments), False
-        self._bench.announce(Running(device.type, aten.kernel_name(op)))
+        except Exception:  # The call is invalid, so the kernel is not to blame for what happens.
+            return False
+        self._bench.announce(Running(device.type, call.kernel))
         try:
-            result = op(**arguments)
+            call.run()
             device.synchronize()
         except Exception as error:
-            self.raised = self._bad(op, arguments, error=error_gist(describe(error)))
+            self.raised = self._bad(call, error=error_gist(describe(error)))
             raise
         finally:
             self._bench.announce(Running(device.type, None))
         if cpu is None:
-            return result, False
-        found = KernelRun(map_tensors(result, Tensor.cpu))
-        verdict = judge_kernel(op, on_cpu, KernelRun(cpu.result), found, limits)
+            return False
+        found = KernelRun(map_tensors(call.run(), Tensor.cpu))
+        verdict = judge_kernel(call.op, on_cpu, KernelRun(cpu.result), found, limits)
         if verdict.wrong:
-            self.wrong = self.wrong or self._bad(op, arguments, difference=verdict.wrong)
-            return result, False
-        if aten.short_name(op) in aten_facts.RETURN_PLACES:
-            return result, not is_close(flat_tensors(found.result)[-1], flat_tensors(cpu.result)[-1], limits)
-        return result, verdict != PASS
+            self.wrong = self.wrong or self._bad(call, difference=verdict.wrong)
+            return False
+        if call.name in aten_facts.RETURN_PLACES:
+            return not is_close(flat_tensors(found.result)[-1], flat_tensors(cpu.result)[-1], limits)
+        return verdict != PASS
 
-    def _bad(self, op: Any, arguments: dict[str, Any], **evidence: Any) -> BadKernel:
+    def _bad(self, call: LiveCall, **evidence: Any) -> BadKernel:
         alone = None
         with suppress(RuntimeError):  # After a fault, the device may not give its values back.
-            alone = kernel_case(self._case, op, arguments)
-        return BadKernel(aten.kernel_name(op), self._bench.source.stack(), alone, **evidence)
+            alone = kernel_case(self._case, call.op, call.arguments)
+        return BadKernel(call.kernel, self._bench.source.stack(), alone, **evidence)
 
 
 def shadowed(case: Case, seed: int, bench: Bench) -> Shadow:
     shadow = Shadow(case, bench)
-    with suppress(*CASE_ERRORS), bench.on(bench.device.type), shadow:
+    with suppress(*CASE_ERRORS), bench.on(bench.device.type), Trace(shadow.on_call):
         prepared = Prepared(case, bench.device.type, seed)
         shadow.outputs = reachable_tensors(prepared, prepared.invoke())
     return shadow
