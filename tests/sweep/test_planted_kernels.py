@@ -68,9 +68,10 @@ def test_an_op_that_is_too_heavy_for_the_large_shapes_is_judged_at_the_small_one
 
 
 def test_timing_leaves_torchs_threads_alone(tmp_path):
-    """After `set_num_threads`, MKL hangs or fails in this call."""
-    (tmp_path / "solving.py").write_text("def invert(image): return image[..., :160, :160].inverse()")
-    config = config_with_device(tmp_path, "planted_devices:FakeClock", sweep={"timeout_s": 20}, timing=COLD)
+    """After `set_num_threads`, MKL can hang in a batch of solves. Here the call would fail instead."""
+    source = "import torch\ntorch.set_num_threads = None\ndef lift(image): return image[..., :2, :2].neg()"
+    (tmp_path / "solving.py").write_text(source)
+    config = config_with_device(tmp_path, "planted_devices:FakeClock", timing=COLD)
     audit = sweep(
         tmp_path / "out", "--library", "solving", "--config", config, "--setting", "plain", path=[tmp_path]
     )
