@@ -20,7 +20,7 @@ from auditbot.records.base import FORMAT, Record
 from auditbot.records.cases import NO_CALL, Case
 from auditbot.records.causes import Cause, Likeness, name_now
 from auditbot.records.findings import Finding, Sighting
-from auditbot.records.kinds import KINDS, Kind
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Counts
 from auditbot.records.runs import Environment, Run, Sweep
 from auditbot.records.verdicts import PASS, Reason
@@ -150,8 +150,9 @@ class _Absences:
         if reason := self._why_not_comparable(finding):
             return reason
         present = [op for op in finding.subjects if not self._coverage.is_removed(op)]
+        cause = Cause.of_finding(finding)
         for op in present:
-            if (verdict := self._coverage.verdict_for(finding.kind, op, finding.sightings)) != PASS:
+            if (verdict := self._coverage.verdict_for(cause, op, finding.sightings)) != PASS:
                 return f"`{op}` did not pass in the new run ({verdict.unknown or 'it still fails'})"
         return self._why_times_prove_nothing(finding) if present else "its ops are no longer public"
 
@@ -164,13 +165,13 @@ class _Absences:
         if finding.subjects and all(map(self._coverage.is_removed, finding.subjects)):
             return None  # The old version did not have these ops.
         cases = [(seen.op, [seen]) for seen in finding.sightings] or [(op, []) for op in finding.subjects]
-        if not any(self._was_absent(finding.kind, op, sightings) for op, sightings in cases):
+        if not any(self._was_absent(finding, op, sightings) for op, sightings in cases):
             return "the old run could not tell whether it was there"
         return self._why_times_prove_nothing(finding)
 
-    def _was_absent(self, kind: Kind, op: str, sightings: Sequence[Sighting]) -> bool:
+    def _was_absent(self, finding: Finding, op: str, sightings: Sequence[Sighting]) -> bool:
         """A case that failed in another way counts too, unless that failure was never confirmed."""
-        verdict = self._coverage.verdict_for(kind, op, sightings)
+        verdict = self._coverage.verdict_for(Cause.of_finding(finding), op, sightings)
         if verdict.unknown and verdict.unknown.code == Reason.HIDDEN:
             confirmations = (m for m in self._other.measurements if m.op == op and m.confirms)
             return all(m.outcome != "unknown" for m in confirmations)

@@ -5,11 +5,12 @@ Add fields with defaults, and never rename one or change what it means. Earlier 
 """
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from auditbot.records.base import Record
+from auditbot.records.causes import Cause
 from auditbot.records.findings import Bisected, Sighting
 from auditbot.records.kinds import Kind
 from auditbot.records.runs import LaunchCost, OpTotals, SettingsTable
@@ -71,17 +72,32 @@ class Gist(Record, kw_only=True, omit_defaults=True):
     minor: str = ""  # why an error is minor
 
 
-class IssueState(Record, kw_only=True, omit_defaults=True):
+class Memo(Record, kw_only=True, omit_defaults=True):
+    """What an issue and a tracker's row both remember of a finding."""
+
     id: str
-    former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
-    members: tuple[str, ...] = ()  # for an issue of several findings, the ids of all that it has had
+    members: tuple[str, ...] = ()  # for a group, the ids of all the findings that it has had
     kind: Kind
-    culprit: str = ""  # empty in what the first two releases stored
-    family: str = ""  # that of its finding; no finding of another family adopts the issue
-    error: str  # without its numbers
-    title: str  # the bot's own; the issue's title belongs to people
+    family: str = ""  # see `Cause`
+    error: str = ""  # as `error_gist` gives it. To save room, a tracker keeps it only for a wrong result
+    title: str  # the bot's own; an issue's title belongs to people
     gist: Gist = Gist()
     rank: Rank
+
+    @property
+    def as_cause(self) -> Cause:
+        return Cause(self.kind, "library", "", self.family, error=self.error)
+
+    def for_row(self) -> dict[str, Any]:
+        """Return these fields, to make a tracker's row from."""
+        fields = {name: getattr(self, name) for name in Memo.__struct_fields__}
+        return fields | {"error": self.error if self.kind == "wrong-result" else ""}
+
+
+class IssueState(Memo, kw_only=True):
+    former_ids: tuple[str, ...] = ()  # from before its culprit was renamed or moved
+    error: str  # always written, since the first two releases require it
+    culprit: str = ""  # empty in what the first two releases stored
     history: History
     shown: Shown
     cause: Bisected | None = None
@@ -103,15 +119,9 @@ class IssueState(Record, kw_only=True, omit_defaults=True):
         return self.returns >= 2
 
 
-class Row(Record, kw_only=True, omit_defaults=True):
+class Row(Memo, kw_only=True):
     """A finding that has no issue of its own."""
 
-    id: str
-    members: tuple[str, ...] = ()  # the ids of its findings, if it has several
-    kind: Kind
-    title: str
-    gist: Gist = Gist()
-    rank: Rank
     status: RowStatus
     reason: str
     accepted: bool = False  # by the config, which gives the reason
@@ -123,18 +133,11 @@ class Row(Record, kw_only=True, omit_defaults=True):
     cause: Bisected | None = None
 
 
-class FiledRow(Record, kw_only=True, omit_defaults=True):
+class FiledRow(Memo, kw_only=True):
     """The tracker's line for an issue. It outlasts the issue, so a deleted one is not filed again."""
 
-    id: str
     number: int | None  # None until it is created, and if it was lost with an earlier tracker
-    members: tuple[str, ...] = ()
-    kind: Kind
-    family: str = ""
     ops: tuple[str, ...] = ()  # a few short names, which identify it after its culprit is renamed
-    title: str
-    gist: Gist = Gist()
-    rank: Rank
     status: FiledStatus
     accepted: str = ""  # the reason, if the config accepted its finding after it was filed
     unproven: bool = False  # it lapsed or went stale, so its closing says nothing about a fix

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from auditbot.records.cases import CallId, Placement, Setting, Shape
 from auditbot.records.causes import Cause, name_now, namesakes, verdict_on
 from auditbot.records.findings import Sighting
-from auditbot.records.kinds import KINDS, Kind
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.replays import KERNEL_SUBJECT
 from auditbot.records.runs import Sweep
@@ -42,32 +42,32 @@ class Coverage:
     def left_out(self, op: str) -> bool:
         return op != self._library and not self.is_removed(op) and not self._by_op[self._name_now(op)]
 
-    def passes(self, kind: Kind, lane: LaneHistory) -> bool:
-        return not all(map(self.is_removed, lane.subjects)) and not self.in_doubt(kind, lane)
+    def passes(self, cause: Cause, lane: LaneHistory) -> bool:
+        return not all(map(self.is_removed, lane.subjects)) and not self.in_doubt(cause, lane)
 
-    def in_doubt(self, kind: Kind, lane: LaneHistory) -> list[str]:
+    def in_doubt(self, cause: Cause, lane: LaneHistory) -> list[str]:
         """Return the subjects that keep a finding from passing."""
         present = (op for op in lane.subjects if not self.is_removed(op))
-        return [op for op in present if self.verdict_for(kind, op, lane.sightings) != PASS]
+        return [op for op in present if self.verdict_for(cause, op, lane.sightings) != PASS]
 
-    def verdict_for(self, kind: Kind, op: str, sightings: Iterable[Sighting]) -> Verdict:
+    def verdict_for(self, cause: Cause, op: str, sightings: Iterable[Sighting]) -> Verdict:
         """Judge one subject of a finding, in all the cases in which it showed it."""
         if op == self._library:  # It could not be imported.
             return PASS if self._public else FAIL
-        name, family = self._name_now(op), next((sighting.family for sighting in sightings), "")
+        name = self._name_now(op)
         if own := [sighting for sighting in sightings if sighting.op == op]:
-            return worst(self.verdict_at(kind, sighting, self._found[name]) for sighting in own)
-        plain = [m for m in self._of_setting(name, Setting.PLAIN) if m.step == KINDS[kind].step]
-        return self._verdict(Cause(kind, "library", "", family), plain, self._found[name])
+            return worst(self.verdict_at(cause, sighting, self._found[name]) for sighting in own)
+        plain = [m for m in self._of_setting(name, Setting.PLAIN) if m.step == KINDS[cause.kind].step]
+        return self._verdict(_anywhere(cause, cause.family), plain, self._found[name])
 
-    def verdict_at(self, kind: Kind, sighting: Sighting, shown: Iterable[Cause] = ()) -> Verdict:
-        """Judge one case. With no culprit in the cause, any bug of its kind and family may be it."""
-        cause = Cause(kind, "library", "", sighting.family)
+    def verdict_at(self, cause: Cause, sighting: Sighting, shown: Iterable[Cause] = ()) -> Verdict:
+        """Judge one case."""
+        cause = _anywhere(cause, sighting.family)
         if sighting.step != "replay":
-            return self._verdict(cause, self.repeats_of(sighting), shown, sighting.inputs)
+            return self._verdict(cause, self._repeats_of(sighting), shown, sighting.inputs)
         # A replay ran the kernel alone, so what else is wrong with the op that called it does not count.
         replayed = self._replayed[sighting.placement, sighting.shape]
-        if not KINDS[kind].is_speed:
+        if not KINDS[cause.kind].is_speed:
             return verdict_on(cause, [m for m in replayed if m.code != Reason.FAILS_ON_CPU])
         is_slower = any(m.timing and m.timing.verdict == "slower" for m in replayed)
         return FAIL if is_slower else verdict_on(cause, [m for m in replayed if m.timing])
@@ -82,23 +82,22 @@ class Coverage:
             repeats = [*repeats, *(m for m in measured if m.timing or (m.confirms and m.step == step))]
         return verdict_on(cause, repeats, inputs=inputs, shown=shown)
 
-    def repeats_of(self, sighting: Sighting) -> list[Measurement]:
+    def _repeats_of(self, sighting: Sighting) -> list[Measurement]:
         """Return the measurements that ran a sighting's case again, or else its nearest equivalent."""
-        measured = self._by_op[self._name_now(sighting.op)]
-        of_calls = _of_the_same_call(
-            sighting.call, self._of_setting(self._name_now(sighting.op), sighting.setting)
-        )
+        op = self._name_now(sighting.op)
+        offered = list(enumerate(calls_of(self._by_op[op])))
+        of_calls = _of_the_same_call(sighting.call, self._of_setting(op, sighting.setting))
         if not sighting.call.source:  # The first release made no such calls, so they cannot speak for it.
-            newer = [n for n, call in enumerate(calls_of(measured)) if call.origin in ("option", "method")]
+            newer = [n for n, call in offered if call.origin in ("option", "method")]
             of_calls = [m for m in of_calls if m.case and m.case.call not in newer]
         numbers = {m.case.call for m in of_calls if m.case}
-        calls = [call for number, call in enumerate(calls_of(measured)) if number in numbers]
+        calls = [call for number, call in offered if number in numbers]
         # What the catalog no longer offers for these calls is replaced by all that it does offer.
         any_shape = bool(calls) and not any(sighting.shape in (Shape.BASE, *call.shapes) for call in calls)
-        is_withdrawn = bool(calls) and not any(sighting.placement in call.builds for call in calls)
+        is_dropped = bool(calls) and not any(sighting.placement in call.builds for call in calls)
         # Larger shapes and settings run in one placement only: the first that works, which a fix can change.
         has_one_placement = (sighting.shape, sighting.setting) != (Shape.BASE, Setting.PLAIN)
-        any_placement = has_one_placement or (is_withdrawn and bool(sighting.call.source))
+        any_placement = has_one_placement or (is_dropped and bool(sighting.call.source))
         here = [
             m
             for m in of_calls
@@ -116,6 +115,11 @@ class Coverage:
 
     def _name_now(self, op: str) -> str:
         return name_now(op, self._public) or op
+
+
+def _anywhere(cause: Cause, family: str) -> Cause:
+    """Drop a cause's place. Its culprit may have moved, so any bug of its kind and family may be it."""
+    return Cause(cause.kind, "library", "", family, error=cause.error)
 
 
 def _of_the_same_call(wanted: CallId, measurements: list[Measurement]) -> list[Measurement]:

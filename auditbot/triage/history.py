@@ -1,18 +1,21 @@
 """What an issue or a tracker's row remembers of a finding: its sightings, passes and evidence."""
 
 import re
+from typing import Literal
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from auditbot.config.schema import FilingConfig
 from auditbot.records.base import Frame, digest, error_gist
+from auditbot.records.causes import Cause
 from auditbot.records.findings import Bisected, Finding, member_ids
-from auditbot.records.kinds import Kind
-from auditbot.records.state import Gist, History, IssueState, LaneHistory, Shown
+from auditbot.records.state import Gist, History, IssueState, LaneHistory, Memo, Shown
 from auditbot.records.verdicts import PASS
 from auditbot.runs.audit import Audit
 from auditbot.runs.order import days_between, figures_of, is_older, is_superseded, library_age, moment, rank
 from auditbot.triage.board import Situation
+
+Closing = Literal["removed", "closed", "lapsed"]  # Each names the comment that is posted.
 
 # A finding that shows in one sweep of four passes three in a row 42% of the time, and twelve 3%.
 _FLAKY_FACTOR = 4
@@ -36,10 +39,9 @@ def after_sighting(history: History, finding: Finding, audit: Audit, lane_days: 
     subjects, sightings = set(old.subjects), set(old.sightings)
     if coverage := audit.coverage:
         # What this sweep did not run stays as it was.
-        subjects = set(coverage.in_doubt(finding.kind, old))
-        sightings = {
-            s for s in sightings if s.op in subjects and coverage.verdict_at(finding.kind, s) != PASS
-        }
+        cause = Cause.of_finding(finding)
+        subjects = set(coverage.in_doubt(cause, old))
+        sightings = {s for s in sightings if s.op in subjects and coverage.verdict_at(cause, s) != PASS}
     # Where the finding shows again, its newest call takes the place of the earlier one.
     shown_again = {sighting.any_call for sighting in finding.sightings}
     sightings = {sighting for sighting in sightings if sighting.any_call not in shown_again}
@@ -53,19 +55,19 @@ def after_sighting(history: History, finding: Finding, audit: Audit, lane_days: 
     return history | {name: lane}
 
 
-def is_pass(history: History, kind: Kind, now: Situation) -> bool:
+def is_pass(history: History, cause: Cause, now: Situation) -> bool:
     """Tell whether this sweep proves that the finding is gone from its lane."""
     audit, lane = now.audit, history.get(now.audit.lane or "")
     if lane is None or audit.coverage is None or audit.stamp.id == lane.seen.id:
         return False
     is_news = not is_superseded(audit.stamp, lane.latest, now.filing.lane_days)
-    return is_news and audit.coverage.passes(kind, lane)
+    return is_news and audit.coverage.passes(cause, lane)
 
 
-def after_absence(history: History, kind: Kind, now: Situation, needed: int) -> History:
+def after_absence(history: History, cause: Cause, now: Situation, needed: int) -> History:
     """Count a pass, once for each sweep and up to the number that is needed."""
     name, stamp = now.audit.lane or "", now.audit.stamp
-    if not is_pass(history, kind, now):
+    if not is_pass(history, cause, now):
         return history
     old = history[name]
     if stamp.id in old.passes or len(old.passes) >= needed:
@@ -89,30 +91,28 @@ def counting_lanes(history: History, now: Situation) -> History:
     return {name: lane for name, lane in history.items() if counts(name)}
 
 
-def has_passed(history: History, kind: Kind, now: Situation, needed: int) -> bool:
-    """Tell whether it passes in this sweep, and has passed often enough in every lane that counts."""
-    if not is_pass(history, kind, now):
-        return False
-    # It may fail only with the newer torch that showed it, so passes with an older one must wait.
-    stamp, seen = now.audit.stamp, history[now.audit.lane or ""].seen
-    if is_older(stamp, seen) and days_between(seen, stamp) < now.filing.lane_days:
-        return False
-    return all(len(lane.passes) >= needed for lane in counting_lanes(history, now).values())
+def why_closed(history: History, cause: Cause, now: Situation, needed: int) -> Closing | None:
+    """Return why this sweep closes a finding's issue or drops its row, or None if it does not."""
+    audit, name = now.audit, now.audit.lane or ""
+    if subjects_are_removed(history, audit):
+        return "removed"
+    if is_pass(history, cause, now):
+        # It may fail only with the newer torch that showed it, so passes with an older one must wait.
+        seen = history[name].seen
+        must_wait = is_older(audit.stamp, seen) and days_between(seen, audit.stamp) < now.filing.lane_days
+        has_enough = all(len(lane.passes) >= needed for lane in counting_lanes(history, now).values())
+        return "closed" if has_enough and not must_wait else None
+    if not audit.coverage or not is_abandoned(history, now):
+        return None
+    # No lane that saw it is swept any more, so the same device with torch's other channel decides.
+    device = name.rpartition("/")[0]
+    lanes = (lane for other, lane in history.items() if other.rpartition("/")[0] == device)
+    return "lapsed" if any(audit.coverage.passes(cause, lane) for lane in lanes) else None
 
 
 def is_abandoned(history: History, now: Situation) -> bool:
     """Tell whether sweeps saw the finding, and none of their lanes is swept any more."""
     return all(lane.seen.started for lane in history.values()) and not counting_lanes(history, now)
-
-
-def has_lapsed(history: History, kind: Kind, now: Situation) -> bool:
-    """Tell whether an abandoned finding passes here, on the same device with torch's other channel."""
-    audit = now.audit
-    if audit.lane is None or audit.coverage is None or not is_abandoned(history, now):
-        return False
-    device = audit.lane.rpartition("/")[0]
-    siblings = (lane for name, lane in history.items() if name.rpartition("/")[0] == device)
-    return any(audit.coverage.passes(kind, lane) for lane in siblings)
 
 
 def subjects_are_removed(history: History, audit: Audit) -> bool:
@@ -127,10 +127,6 @@ def subjects_are_removed(history: History, audit: Audit) -> bool:
         for name, lane in history.items()
     )
     return can_tell and all(map(audit.coverage.is_removed, subjects))
-
-
-def is_timed_twice(history: History) -> bool:
-    return len({sweep for lane in history.values() for sweep in lane.timed}) >= 2
 
 
 def shown(finding: Finding, audit: Audit) -> Shown:
@@ -154,22 +150,23 @@ def shown(finding: Finding, audit: Audit) -> Shown:
     return Shown(audit.lane_of(finding), finding.predicted, digest(facts), figures)
 
 
-def differs(old: Shown, new: Shown, noise_ratio: float) -> bool:
-    pairs = [(figure, new.figures[name]) for name, figure in old.figures.items() if name in new.figures]
-    return old.digest != new.digest or any(max(pair) > noise_ratio * min(pair) for pair in pairs)
+def memo_of(finding: Finding, title: str) -> Memo:
+    return Memo(
+        id=finding.id,
+        members=member_ids(finding),
+        kind=finding.kind,
+        family=finding.family,
+        error=error_gist(finding.error),
+        title=title,
+        gist=_gist_of(finding),
+        rank=rank(finding),
+    )
 
 
 def first_state(finding: Finding, title: str, history: History, audit: Audit) -> IssueState:
     return IssueState(
-        id=finding.id,
-        members=member_ids(finding),
-        kind=finding.kind,
+        **asdict(memo_of(finding, title)),
         culprit=finding.culprit or "",
-        family=finding.family,
-        error=error_gist(finding.error),
-        title=title,
-        gist=gist_of(finding),
-        rank=rank(finding),
         history=history,
         shown=shown(finding, audit),
         cause=bisection_of(finding),
@@ -177,7 +174,7 @@ def first_state(finding: Finding, title: str, history: History, audit: Audit) ->
     )
 
 
-def gist_of(finding: Finding) -> Gist:
+def _gist_of(finding: Finding) -> Gist:
     evidence = finding.evidence
     fix = next(iter(evidence.fixes), None) if evidence else None
     gain = next(iter(fix.gains), None) if fix else None

@@ -79,7 +79,7 @@ def _held_if_same_attribute(claim: Claim, with_issue: list[tuple[Finding, Filed]
 
 def _likeness(state: IssueState, ops: set[str], finding: Finding) -> Likeness:
     """Compare a finding with what an issue stored about these ops. Without ops nothing connects them."""
-    stored = Cause(state.kind, "library", state.culprit, state.family, frozenset(ops), state.error)
+    stored = dataclasses.replace(state.as_cause, culprit=state.culprit, ops=frozenset(ops))
     return stored.likeness(Cause.of_finding(finding)) if ops and finding.subjects else Likeness.OTHER
 
 
@@ -126,7 +126,7 @@ def _why_deleted(finding: Finding, now: Situation) -> str:
     """Return why a deleted or transferred issue may have had this finding, or nothing."""
     unrecorded = "an issue was deleted or moved, and the tracker's record of it is lost"
     for row in now.board.deleted:
-        is_alike = Cause(row.kind, "library", "", row.family).likeness(Cause.of_finding(finding))
+        is_alike = row.as_cause.likeness(Cause.of_finding(finding))
         ops = " ".join(row.ops) or row.title  # The first release stored only the title.
         if row.id == finding.id or (is_alike and row.id not in now.findings and _names_an_op(ops, finding)):
             filed_as = "it was filed as" if row.id == finding.id else "its ops were in"

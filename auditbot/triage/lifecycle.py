@@ -3,9 +3,9 @@
 docs/lifecycle.md has these rules as tables. The planner applies the limits afterwards.
 """
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from auditbot.records.base import Record, error_gist
+from auditbot.records.base import Record
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import Action, Change, Comment, Decision, Issue, Match, TrackerName
 from auditbot.records.kinds import Kind
@@ -16,7 +16,6 @@ from auditbot.runs.order import (
     library_age,
     moment,
     nightly_date,
-    rank,
     version,
 )
 from auditbot.triage import history
@@ -57,12 +56,7 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     if old and was_searched and is_unchecked and not old.accepted:
         status, reason, references = old.status, old.reason, old.issues
     row = Row(
-        id=finding.id,
-        members=member_ids(finding),
-        kind=finding.kind,
-        title=now.title(finding),
-        gist=history.gist_of(finding),
-        rank=rank(finding),
+        **history.memo_of(finding, now.title(finding)).for_row(),
         status=status or "held",
         reason=reason[:_MAX_REASON_CHARACTERS],
         accepted=finding.id in now.audit.accepted,
@@ -105,8 +99,9 @@ def _standing(finding: Finding, match: Match, lanes: History, now: Situation) ->
         return "listed", unwanted + doubt
     if finding.predicted and not now.filing.predicted:
         return "listed", f"not filed, since `filing.predicted` is off{doubt}"
+    is_timed_once = len({sweep for lane in lanes.values() for sweep in lane.timed}) < 2
     # A findings file is taken as it is.
-    if not status and finding.rests_on_timing and now.audit.sweep and not history.is_timed_twice(lanes):
+    if not status and finding.rests_on_timing and now.audit.sweep and is_timed_once:
         return "held", "it rests on timing, so it waits for a second sweep"
     if not status and (unpopular := why_held(finding.kind, now)):
         return "held", unpopular
@@ -178,19 +173,16 @@ def when_absent(filed: Filed, now: Situation) -> PlanStep | None:
     if filed.status != "open":
         return None
     state, needed = _noting_a_reopen(filed, now), history.passes_needed(filed.state, now.filing)
-    state = replace(state, history=history.after_absence(state.history, state.kind, now, needed))
-    if not state.keep_open:
-        closed = replace(state, closed=now.audit.stamp, reopened=False)
+    state = replace(state, history=history.after_absence(state.history, state.as_cause, now, needed))
+    if not state.keep_open and (closing := history.why_closed(state.history, state.as_cause, now, needed)):
+        reasons = {
+            "removed": "its ops were all removed",
+            "closed": f"it passed in {needed} sweeps in a row",
+            "lapsed": f"it passes here, and was seen only in {_lanes(state)}, where sweeps have stopped",
+        }
+        closed = replace(state, closed=now.audit.stamp, reopened=False, lapsed=closing == "lapsed")
         # One closing comment for each time that it is open, even if an earlier try at closing failed.
-        occasion = f"closing-{state.returns}"
-        if history.subjects_are_removed(state.history, now.audit):
-            return _write(filed, "close", "its ops were all removed", closed, Comment("removed", occasion))
-        if history.has_passed(state.history, state.kind, now, needed):
-            reason = f"it passed in {needed} sweeps in a row"
-            return _write(filed, "close", reason, closed, Comment("closed", occasion))
-        if history.has_lapsed(state.history, state.kind, now):
-            reason = f"it passes here, and was seen only in {_lanes(state)}, where sweeps have stopped"
-            return _write(filed, "close", reason, replace(closed, lapsed=True), Comment("lapsed", occasion))
+        return _write(filed, "close", reasons[closing], closed, Comment(closing, f"closing-{state.returns}"))
     reason = _why_open(state, needed, now)
     return _leave(filed, reason) if state == filed.state else _write(filed, "update", reason, state)
 
@@ -201,7 +193,7 @@ def _why_open(state: IssueState, needed: int, now: Situation) -> str:
         return "a person reopened it, so it stays open"
     if lane is None or now.audit.coverage is None:
         return f"only a sweep of {_lanes(state)} can show that it passes"
-    if ops := now.audit.coverage.in_doubt(state.kind, lane):
+    if ops := now.audit.coverage.in_doubt(state.as_cause, lane):
         others = f" and {len(ops) - 1} more" if len(ops) > 1 else ""
         return f"no pass, since {ops[0]}{others} did not run clean where it was seen"
     if len(lane.passes) >= needed:
@@ -239,11 +231,9 @@ def _came_back(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     first_good = (seen and seen.passed) or closed
     good = row.last_good.get(lane, first_good) if row else first_good
     # A lapsed issue passed only with the other channel of torch, whose version says nothing here.
-    predates_the_fix = not filed.state.lapsed and all(
-        has_older_versions(stamp, s) for s in (first_good, good)
-    )
+    predates_the_fix = all(has_older_versions(stamp, passed) for passed in (first_good, good))
     is_old = library_age(stamp) < library_age(closed) or is_superseded(stamp, good, now.filing.lane_days)
-    if predates_the_fix or is_old:
+    if (predates_the_fix and not filed.state.lapsed) or is_old:
         return _leave(filed, "it was fixed, and this sweep is older than the one that passed")
     state, whole = _reopened(filed, finding, now)
     # What was bisected before explains the bug that was fixed, and not its return.
@@ -256,17 +246,7 @@ def _went_stale(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     """Wait for a person. Reopened unasked, the issue would only go stale again."""
     state, whole = _reopened(filed, finding, now)
     reason, references = "another bot closed its issue, and it still fails", (filed.issue.reference,)
-    row = Row(
-        id=state.id,
-        kind=state.kind,
-        title=state.title,
-        gist=state.gist,
-        rank=state.rank,
-        status="held",
-        reason=reason,
-        issues=references,
-        history=state.history,
-    )
+    row = Row(**state.for_row(), status="held", reason=reason, issues=references, history=state.history)
     if not now.board.tracker("tracker").asks_to_file(finding.id):
         return PlanStep(Decision(finding.id, "own", references, "hold", reason), row.rank, row=row)
     return replace(_write(filed, "reopen", _TICKED, state, shows=whole), row=row)
@@ -323,7 +303,8 @@ def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) ->
     """Tell whether to rewrite the evidence. It stays with one lane while that fails, to save edits."""
     old, new = state.shown, history.shown(finding, now.audit)
     if old.lane == new.lane:
-        return history.differs(old, new, now.filing.noise_ratio)
+        pairs = [(figure, new.figures[name]) for name, figure in old.figures.items() if name in new.figures]
+        return old.digest != new.digest or any(max(p) > now.filing.noise_ratio * min(p) for p in pairs)
     if old.predicted != new.predicted:
         return old.predicted
     lanes = history.counting_lanes(state.history, now)
@@ -331,15 +312,9 @@ def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) ->
 
 
 def _showing(state: IssueState, finding: Finding, now: Situation) -> IssueState:
-    return replace(
-        state,
-        culprit=finding.culprit or "",
-        error=error_gist(finding.error),
-        title=now.title(finding),
-        gist=history.gist_of(finding),
-        rank=rank(finding),
-        shown=history.shown(finding, now.audit),
-    )
+    """Return the state of an issue whose evidence is rewritten to show this finding."""
+    memo = asdict(history.memo_of(finding, now.title(finding))) | {"members": state.members}
+    return replace(state, **memo, culprit=finding.culprit or "", shown=history.shown(finding, now.audit))
 
 
 def _worth_a_write(state: IssueState) -> object:

@@ -90,11 +90,10 @@ def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple
     for row in tracker.state.rows:
         if shown.intersection((row.id, *row.members)) or row.id in has_issue:
             continue
-        lanes = history.after_absence(row.history, row.kind, now, needed)
+        lanes = history.after_absence(row.history, row.as_cause, now, needed)
         if _has_moved(row, name, now):
             lanes = {lane: seen for lane, seen in lanes.items() if lane != now.audit.lane}
-        passed = history.has_passed(lanes, row.kind, now, needed) or history.has_lapsed(lanes, row.kind, now)
-        if lanes and not passed and not history.subjects_are_removed(lanes, now.audit):
+        if lanes and not history.why_closed(lanes, row.as_cause, now, needed):
             rows.append(replace(row, history=lanes))
     rows.sort(key=lambda row: (row.rank, row.id))
     return tuple(
@@ -153,19 +152,8 @@ def _filed(steps: Sequence[PlanStep], now: Situation) -> tuple[FiledRow, ...]:
 
 
 def _row(state: IssueState, number: int | None, status: FiledStatus) -> FiledRow:
-    return FiledRow(
-        id=state.id,
-        members=state.members,
-        number=number,
-        kind=state.kind,
-        family=state.family,
-        ops=tuple(sorted(set(map(short_name, state.subjects)))[:_MAX_OPS]),
-        title=state.title,
-        gist=state.gist,
-        rank=state.rank,
-        status=status,
-        unproven=state.lapsed,
-    )
+    ops = tuple(sorted(set(map(short_name, state.subjects)))[:_MAX_OPS])
+    return FiledRow(**state.for_row(), number=number, ops=ops, status=status, unproven=state.lapsed)
 
 
 def _since_closing(row: FiledRow, filed: Filed, seen: Finding | None, now: Situation) -> FiledRow:
@@ -176,7 +164,7 @@ def _since_closing(row: FiledRow, filed: Filed, seen: Finding | None, now: Situa
         failing = history.after_sighting(failing, seen, audit, days)
     elif history.subjects_are_removed(failing, audit):
         failing = {}
-    elif audit.lane and history.is_pass(state.history | failing, state.kind, now):
+    elif audit.lane and history.is_pass(state.history | failing, state.as_cause, now):
         failing = {name: lane for name, lane in failing.items() if name != audit.lane}
         newest = last_good.get(audit.lane) or state.closed
         if not newest or (audit.stamp.id != newest.id and not is_superseded(audit.stamp, newest, days)):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from auditbot.commands.compare import compare_sweeps
 from auditbot.errors import InputError
+from auditbot.records.causes import Cause
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Fault, Measurement, Timing
 from auditbot.records.replays import Replayed, ReplayTotals, Tally
@@ -36,7 +37,7 @@ def line(variant="transposed", outcome="pass", **more):
 
 def passes(finding, run, kind=None):
     lane = LaneHistory(seen=Stamp("old"), subjects=finding.subjects, sightings=finding.sightings)
-    return Coverage(run).passes(kind or finding.kind, lane)
+    return Coverage(run).passes(Cause.of_finding(replace(finding, kind=kind or finding.kind)), lane)
 
 
 def test_a_sweep_and_a_replay_of_one_kernel_are_one_finding_of_that_sweep():

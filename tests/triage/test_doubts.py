@@ -25,6 +25,20 @@ def test_no_unknown_outcome_closes_an_issue(story):
     assert story.sweep(passing=[wrong]) == ["close"]
 
 
+@pytest.mark.parametrize(("error", "state"), [("result is not finite", "closed"), ("result differs", "open")])
+def test_a_finite_result_whose_digits_are_in_doubt_closes_only_an_issue_about_nan(story, error, state):
+    filed, minor = (
+        bug("Warp", kind="wrong-result", error=error),
+        bug("Blur", kind="wrong-result", error=error),
+    )
+    story.configure(close_after=1)
+    story.sweep(filed, replace(minor, minor=True))
+    story.sweep(
+        measurements=[measurement(f.sightings[0], "unknown", code=Reason.ROUNDING) for f in (filed, minor)]
+    )
+    assert (story.issue.state, "Blur" in story.tracker.body) == (state, state == "open")
+
+
 def test_earlier_passes_do_not_close_an_issue_in_a_sweep_that_cannot_judge_it(story):
     story.sweep(SHEAR, device="cuda")
     story.sweep(SHEAR)

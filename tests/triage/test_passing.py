@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from auditbot.records.cases import CallId
+from auditbot.records.causes import Cause
 from auditbot.records.measurements import Fault, Timing
 from auditbot.records.state import LaneHistory, Stamp
 from auditbot.runs.audit import merge_sweeps
@@ -21,7 +22,7 @@ OFF_DEVICE = measurement(SEEN, "unknown", reason="no tensor reached the device",
 def passes(finding, *measurements, found=()):
     lane = LaneHistory(seen=Stamp("old"), subjects=finding.subjects, sightings=finding.sightings)
     made = replace(sweep(measurements=measurements, unrun=[finding]), findings=tuple(found))
-    return Coverage(made).passes(finding.kind, lane)
+    return Coverage(made).passes(Cause.of_finding(finding), lane)
 
 
 def failing(kind, **more):
