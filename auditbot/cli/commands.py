@@ -111,12 +111,14 @@ def check(
     """
     from auditbot.commands.check import check_ops, describe, exit_status, library_of
     from auditbot.config import load_config
+    from auditbot.render.templates import Templates
     from auditbot.terminal import say
 
     config = load_config(config_path)
     request = SweepRequest(device=device, library=library_of(ops, config.library), settings=settings)
+    templates = Templates(config.filing.templates)
     checked = check_ops(ops, request, config, against)
-    say("\n\n".join(map(describe, checked)))
+    say("\n\n".join(describe(each, templates) for each in checked))
     raise SystemExit(exit_status(checked))
 
 

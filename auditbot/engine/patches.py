@@ -1,8 +1,13 @@
-"""The stages that give an issue its failing test and its verified patch."""
+"""The stages that give an issue its failing test and its verified patches."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import dataclasses
+import queue
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
@@ -10,223 +15,203 @@ from auditbot.config import Config
 from auditbot.engine.faults import lacks_the_whole_kernel
 from auditbot.engine.findings import Symptom
 from auditbot.engine.pool import Ask, Pool
-from auditbot.protocol.cases import make_case, other_small_case, setting_job
-from auditbot.protocol.messages import (
-    Probe,
-    Propose,
-    ProposeRepairs,
-    Recheck,
-    RunTest,
-    TrySetting,
-    Verify,
-    VerifyPatch,
-    WriteTest,
-)
-from auditbot.records.cases import FAMILIES, SMALLEST_SHAPES, Call, Case, Placement, Setting, Shape
-from auditbot.records.explanations import Fix, Rewrite
+from auditbot.engine.process import Worker, run_job
+from auditbot.engine.sides import Side
+from auditbot.engine.verification import Rejected, RunJob, Verifier
+from auditbot.errors import AuditError
+from auditbot.protocol.cases import setting_job
+from auditbot.protocol.messages import Propose, RunTest, WriteTest
+from auditbot.records.base import digest
+from auditbot.records.cases import FAMILIES
+from auditbot.records.causes import Cause
+from auditbot.records.explanations import Patch, VerifiedPatch, edited
 from auditbot.records.kinds import KINDS
-from auditbot.records.measurements import Fault, Measurement, calls_of
-from auditbot.records.verdicts import Reason
+from auditbot.records.measurements import Measurement, calls_of
+from auditbot.records.runs import Environment
+from auditbot.records.verdicts import Reason, Unknown
 
 
-class Mending:
-    """It changes the first symptom of each cause, which is the one that an issue shows."""
+class PatchedCopy:
+    """A side for one patch at a time. The library itself is only read."""
 
-    def __init__(self, measured: Mapping[str, list[Measurement]], pool: Pool) -> None:
-        self._measured, self._pool = measured, pool
-        self._rounds = 0
-        faults = (fault for each in measured.values() for m in each for fault in m.faults)
-        self._known = sorted(set(map(_cause, faults)))
+    def __init__(self, original: Worker, stack: ExitStack) -> None:
+        """The copy is made for the first patch, and `stack` removes it."""
+        self.original, self._stack = original, stack
+        self._side: Side | None = None
 
-    def run(self, causes: Sequence[list[Symptom]]) -> None:
-        causes = [cause for cause in causes if cause[0].owner == "library" and not cause[0].minor]
-        candidates = {id(cause): [fix.rewrite for fix in cause[0].evidence.fixes] for cause in causes}
+    @contextmanager
+    def with_patch(self, patch: Patch, *, for_timing: bool) -> Iterator[Worker]:
+        """Yield a fresh worker that imports the patched source."""
+        side = self._side = self._side or self._open()
+        file = side.library_root.parent / patch.file
+        source = file.read_bytes()
+        side.worker.stop()
+        side.worker.use_for_timing(for_timing)
+        try:
+            _overwrite(file, edited(source.decode(), patch.edits).encode())
+            yield side.worker
+        finally:
+            side.worker.stop()
+            _overwrite(file, source)
 
-        def prepare(cause: list[Symptom], ask: Ask) -> None:
-            candidates[id(cause)] += self._prepare(cause, ask)
+    def _open(self) -> Side:
+        root = Path(self.original.start().library_root)
+        folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="auditbot-")))
+        if root.is_dir():
+            hidden = shutil.ignore_patterns(".*")
+            shutil.copytree(root, folder / root.name, ignore=hidden, ignore_dangling_symlinks=True)
+        else:
+            shutil.copy(root, folder)
+        source = dataclasses.replace(self.original.source, library=folder, is_edited=True)
+        return self._stack.enter_context(Side(self.original.config, source))
 
-        def verify(cause: list[Symptom], ask: Ask) -> None:
-            self._verify(cause, candidates[id(cause)], ask)
 
-        self._stage("Writing tests", [cause for cause in causes if _has_a_test(cause[0])], prepare)
-        self._stage("Running tests", [c for c in causes if c[0].evidence.test], _run_test, fresh=True)
-        while waiting := [cause for cause in causes if candidates[id(cause)]]:
-            self._rounds += 1  # Each patch needs a fresh process, so a round tries one for each cause.
-            self._stage(f"Verifying patches, round {self._rounds}", waiting, verify, fresh=True)
+def _overwrite(file: Path, content: bytes) -> None:
+    """Replace a copied file and drop its bytecode. The original may have been read-only."""
+    for path in (file, *file.parent.glob(f"__pycache__/{file.stem}.*")):
+        path.parent.chmod(0o700)
+        path.unlink()
+    file.write_bytes(content)
 
-    def _stage(
-        self,
-        title: str,
-        causes: list[list[Symptom]],
-        task: Callable[[list[Symptom], Ask], None],
-        *,
-        fresh: bool = False,
-    ) -> None:
-        if causes:
-            # Verifying imports much of torch, which each fresh process would do again.
-            preloads = self._rounds > 0 and fresh and len(causes) > len(self._pool.workers) * 2
-            self._pool.run(title, causes, task, confirms=fresh, preloads=preloads)
 
-    def _prepare(self, cause: list[Symptom], ask: Ask) -> tuple[Rewrite, ...]:
-        """Add the test and the stray tensor's place, and return the repairs to try."""
-        case, fault = cause[0].case, cause[0].evidence.fault
-        assert fault
-        test = ask(WriteTest(case, fault, self._job_of(case) if fault.case else None)).test
-        _add(cause, test=test)
-        if not _may_have_a_repair(case, fault):
-            return ()
-        proposed = ask(ProposeRepairs(fault.case or case, fault))
-        _add(cause, stray=proposed.stray)
-        return proposed.rewrites
+class PatchStages:
+    """A finding is the list of its symptoms here. The stages add to the first, which its issue shows."""
 
-    def _job_of(self, case: Case) -> TrySetting:
-        call = calls_of(self._measured[case.op])[case.call]
-        return setting_job(case.op, call, case.placement, case.call, case.setting)
+    def __init__(self, measured: Mapping[str, list[Measurement]], pool: Pool, on: Environment) -> None:
+        self._measured, self._pool, self._environment = measured, pool, on
+        self._config = pool.workers[0].config
+        self._known = {
+            Cause.of_fault(fault) for each in measured.values() for m in each for fault in m.faults
+        }
+        self._idle: queue.SimpleQueue[PatchedCopy] = queue.SimpleQueue()
 
-    def _verify(self, cause: list[Symptom], candidates: list[Rewrite], ask: Ask) -> None:
-        rewrite, shown = candidates.pop(0), cause[0]
-        fixes, test = shown.evidence.fixes, shown.evidence.test
-        earlier = next((fix for fix in fixes if fix.rewrite == rewrite), None)
-        if not earlier and not test:
-            candidates.clear()  # Nothing would show that it mends anything.
-            return
-        fix = ask(self._patch_job(cause, rewrite, is_compared=earlier is not None)).fix
-        if earlier:
-            kept = (_joined(each, fix) if each is earlier else each for each in fixes)
-            _add(cause, fixes=tuple(filter(None, kept)))
-        elif fix:
-            _add(cause, fixes=(fix,))
-            candidates.clear()
-
-    def _patch_job(self, cause: list[Symptom], rewrite: Rewrite, *, is_compared: bool) -> VerifyPatch:
-        shown = cause[0]
-        small = [] if is_compared else self._small_cases(shown.case)
-        return VerifyPatch(
-            shown.case,
-            rewrite=rewrite,
-            kind=shown.kind,
-            cause=_cause(shown.evidence.fault) if shown.evidence.fault else "",
-            test=shown.evidence.test.source if shown.evidence.test else None,
-            small_cases=small,
-            affected=[self._small_cases(symptom.case)[0] for symptom in cause],
-            rechecks=[recheck for symptom in cause for recheck in self._rechecks(symptom, symptom is shown)],
-            known=self._known,
+    def run(self, findings: Sequence[list[Symptom]]) -> None:
+        pool = self._pool
+        tested = [symptoms for symptoms in findings if _gets_a_test(symptoms[0])]
+        pool.run("Writing tests", tested, self._write_test)
+        pool.run(
+            "Running tests", [each for each in tested if each[0].evidence.test], _run_test, confirms=True
         )
+        patched = [symptoms for symptoms in findings if may_have_a_patch(symptoms[0])]
+        # Two processes on Apple's GPU can fail each other's work.
+        workers = pool.workers[: self._config.devices[self._config.device].max_workers or None]
+        with ExitStack() as stack:
+            copies = [PatchedCopy(worker, stack) for worker in workers]
+            proposed = self._proposed("Proposing patches", patched)
+            for copy in copies:
+                self._idle.put(copy)
+            faults = [pair for pair in proposed if pair[0][0].evidence.fault]
+            pool.run("Verifying patches", faults, lambda pair, _: self._verify_on_any(*pair))
+            losses = [pair for pair in proposed if not pair[0][0].evidence.fault]
+            pool.run_alone("Timing patches", losses, lambda pair, _: self._verify(*pair, copies[0]))
 
-    def _small_cases(self, case: Case) -> list[Case]:
+    def _write_test(self, symptoms: list[Symptom], ask: Ask) -> None:
+        case, fault = symptoms[0].case, symptoms[0].evidence.fault
+        assert fault
         call = calls_of(self._measured[case.op])[case.call]
-        other = [other_small_case(case.op, call, case.placement, case.call)] if call.sizes else []
-        return [make_case(case.op, call, case.placement, index=case.call), *other]
+        setting = setting_job(case.op, call, case.placement, case.call, case.setting) if fault.case else None
+        _add(symptoms, test=ask(WriteTest(case, fault, setting)).test)
 
-    def _rechecks(self, symptom: Symptom, is_shown: bool) -> Iterator[Recheck]:
-        """Yield the op's probes that showed the fault, and its other plain ones of that call.
+    def _proposed(
+        self, title: str, findings: Sequence[list[Symptom]]
+    ) -> list[tuple[list[Symptom], tuple[Patch, ...]]]:
+        patches: dict[Cause, tuple[Patch, ...]] = {}
 
-        The op that the issue shows also runs its other calls, and that call's settings.
-        """
-        own = _cause(symptom.evidence.fault) if symptom.evidence.fault else None
-        for m in self._measured[symptom.case.op]:
-            if not m.case or m.step != "probe" or m.confirms or not (m.faults or m.ran_to_its_end):
-                continue
-            had = [_cause(fault) for fault in m.faults]
-            is_plain, is_same_call = m.case.setting == Setting.PLAIN, m.case.call == symptom.case.call
-            is_near = (is_plain or is_same_call) if is_shown else (is_plain and is_same_call)
-            is_wanted = own in had or (is_near and m.case.shape == Shape.BASE)
-            if is_wanted and not any(fault.fatal and _cause(fault) != own for fault in m.faults):
-                yield Recheck(Probe(m.case, seeds=1) if is_plain else self._job_of(m.case), had)
+        def propose(symptoms: list[Symptom], ask: Ask) -> None:
+            shown = symptoms[0]
+            found = ask(Propose(shown.case, shown.culprit, shown.evidence.fault))
+            patches[shown.cause] = found.patches
+            _add(symptoms, stray=found.stray)
+
+        self._pool.run(title, findings, propose)
+        return [(symptoms, found) for symptoms in findings if (found := patches[symptoms[0].cause])]
+
+    def _verify_on_any(self, symptoms: list[Symptom], patches: Sequence[Patch]) -> None:
+        copy = self._idle.get()
+        try:
+            self._verify(symptoms, patches, copy)
+        finally:
+            self._idle.put(copy)
+
+    def _verify(self, symptoms: list[Symptom], patches: Sequence[Patch], copy: PatchedCopy) -> None:
+        """Try every rewrite, to offer the best. Of the repairs, the first that works is enough."""
+        verified: list[VerifiedPatch] = []
+        for patch in patches:
+            if not verified or KINDS[symptoms[0].kind].has_rewrites:
+                verified += filter(None, [self._verified(symptoms, patch, copy).fix])
+        symptoms[0] = _with_patches(symptoms[0], verified, self._config)
+
+    def _verified(self, symptoms: list[Symptom], patch: Patch, copy: PatchedCopy) -> Measurement:
+        """The journal gets one line for a patch. What a patched copy measures is not the sweep's."""
+        case, is_timed = symptoms[0].case, not symptoms[0].evidence.fault
+        key = digest((case, symptoms[0].cause.id(self._config.library), patch))
+        if earlier := self._pool.journal.get(key):
+            return earlier
+        line = Measurement(op=case.op, step="verify", outcome="pass", key=key, case=case)
+        verifier = Verifier(symptoms, self._measured, self._known, self._config, self._environment)
+        try:
+            with copy.with_patch(patch, for_timing=is_timed) as worker:
+                line = replace(line, fix=verifier.verify(patch, self._on(copy.original), self._on(worker)))
+        except Rejected as rejection:
+            line = line.as_unknown(Unknown(rejection.code, str(rejection)))
+        except (AuditError, OSError) as error:
+            line = line.as_unknown(Unknown(Reason.OTHER, f"the patched copy does not start: {error}"))
+        self._pool.journal.add(line)
+        return line
+
+    def _on(self, worker: Worker) -> RunJob:
+        return lambda job: run_job(worker, job, self._config.sweep.timeout_s, self._pool.deadline)
 
 
-def _cause(fault: Fault) -> str:
-    return f"{fault.kind} {fault.culprit.function if fault.culprit else ''}"
-
-
-def _has_a_test(symptom: Symptom) -> bool:
+def _gets_a_test(symptom: Symptom) -> bool:
     """A fallback is no error, and a test that hangs would stop a suite."""
-    fault = symptom.evidence.fault
-    return fault is not None and not fault.fallback and not fault.hung
+    fault, merits_issue = symptom.evidence.fault, symptom.owner == "library" and not symptom.minor
+    return merits_issue and fault is not None and not fault.fallback and not fault.hung
 
 
-def _may_have_a_repair(case: Case, fault: Fault) -> bool:
-    family = FAMILIES.get(case.setting)
-    is_fit = {"unsupported-dtype": family == "precision", "crash": family == "layout"}
-    return not fault.fatal and is_fit.get(fault.kind, fault.kind == "device-placement")
-
-
-def _run_test(cause: list[Symptom], ask: Ask) -> None:
+def _run_test(symptoms: list[Symptom], ask: Ask) -> None:
     """Keep the test only if a fresh process sees it fail as the finding does."""
-    test, fault = cause[0].evidence.test, cause[0].evidence.fault
+    test, fault = symptoms[0].evidence.test, symptoms[0].evidence.fault
     assert test
     assert fault
-    ran = ask(RunTest(cause[0].case, test))
-    failure = ran.test.failure if ran.test else ran.reason or ""
-    is_of_values = fault.assertion or fault.difference
-    expected = "AssertionError" if is_of_values else fault.exception
-    fails_alike = ran.code == Reason.DIED if fault.fatal else expected in failure
-    _add(cause, test=replace(test, failure=failure) if fails_alike else None)
+    ran = ask(RunTest(symptoms[0].case, test))
+    failure = ran.test.failure if ran.test else ran.detail
+    exception = "AssertionError" if fault.assertion or fault.difference else fault.exception
+    fails_alike = ran.code == Reason.DIED if fault.fatal else failure.startswith(exception)
+    _add(symptoms, test=replace(test, failure=failure) if fails_alike else None)
 
 
-def _joined(compared: Fix, on_a_copy: Fix | None) -> Fix | None:
-    """Return a rewrite that was timed and compared, if its patch passed too."""
-    if not on_a_copy:
-        return None
-    more = (text for text in on_a_copy.unchecked if text.startswith("`"))  # These name other ops.
-    return replace(compared, on_a_copy=True, unchecked=(*more, *compared.unchecked))
+def may_have_a_patch(symptom: Symptom) -> bool:
+    fault, kind = symptom.evidence.fault, symptom.kind
+    if symptom.owner != "library" or (fault and fault.fatal):
+        return False
+    if not KINDS[kind].has_rewrites:
+        family = FAMILIES.get(symptom.case.setting)
+        is_in_setting = (kind, family) in (("unsupported-dtype", "precision"), ("crash", "layout"))
+        return _gets_a_test(symptom) and (kind == "device-placement" or is_in_setting)
+    if fault:  # A detour through the CPU would also slow down every call that the kernel does take.
+        return lacks_the_whole_kernel(fault) and not fault.case
+    return kind != "slow-path" or symptom.evidence.kernel is not None
 
 
-def _add(cause: list[Symptom], **evidence: object) -> None:
-    cause[0] = replace(cause[0], evidence=replace(cause[0].evidence, **evidence))
+def _with_patches(symptom: Symptom, patches: Sequence[VerifiedPatch], config: Config) -> Symptom:
+    """Put the fastest first. One that gains much makes a minor loss worth an issue."""
 
+    def gain(patch: VerifiedPatch) -> float:
+        return patch.gains[0].sure_factor if patch.gains else 0
 
-def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tuple[list[Case], list[Case]]:
-    """Return the cases that may be slow paths; then the other losses, and the costliest at each shape."""
-    timed = [
-        (m.case, m.timing)
-        for m in measurements
-        if m.case and m.timing and not m.confirms and m.case.placement != Placement.KERNEL
-    ]
-    by_shape: dict[Shape, list[tuple[float, Case]]] = defaultdict(list)
-    for case, timing in timed:
-        by_shape[case.shape].append((median(timing.device), case))
-    least_s = config.timing.min_slow_ms / 1000
-    losses = [c for c, t in timed if t.verdict == "slower" and median(t.device) - t.floor >= least_s]
-    # A kernel's table needs every shape, but only a loss at a large one can be a slow path.
-    large_losses = {(case.op, case.call) for case in losses if case.shape not in SMALLEST_SHAPES}
-    suspects = [case for case, _ in timed if (case.op, case.call) in large_losses]
-    for pairs in by_shape.values():
-        losses += [case for _, case in sorted(pairs, key=lambda pair: -pair[0])[: config.explain.costliest]]
-    return suspects, [case for case in dict.fromkeys(losses) if case not in suspects]
-
-
-def may_have_a_fix(symptom: Symptom) -> bool:
-    fault = symptom.evidence.fault
-    # A detour through the CPU would also slow down every call that the kernel does take.
-    needs_a_detour = fault is not None and lacks_the_whole_kernel(fault) and not fault.case
-    is_fixable = KINDS[symptom.kind].has_rewrites and (not fault or needs_a_detour)
-    is_fixable = is_fixable and (symptom.kind != "slow-path" or symptom.evidence.kernel is not None)
-    return is_fixable and symptom.owner == "library" and symptom.culprit.partition(":")[2] != ""
-
-
-def find_fixes(symptom: Symptom, calls: Sequence[Call], ask: Ask) -> list[Fix]:
-    """Try each rewrite as a job of its own, so that one that crashes or hangs costs only itself."""
-    case, call = symptom.case, calls[symptom.case.call]
-    small = [make_case(case.op, call, case.placement, index=case.call)]
-    small += [other_small_case(case.op, call, case.placement, case.call)] if call.sizes else []
-    timed = None if symptom.evidence.fault else case
-    proposed = ask(Propose(case, symptom.culprit)).rewrites
-    return [fix for rewrite in proposed if (fix := ask(Verify(case, rewrite, small, timed)).fix)]
-
-
-def with_fixes(symptom: Symptom, fixes: Sequence[Fix], config: Config) -> Symptom:
-    def gain(fix: Fix) -> float:
-        return fix.gains[0].sure_factor if fix.gains else 0
-
-    def gains_much(fix: Fix) -> bool:
-        saved = (min(each.before) - median(each.after) for each in fix.gains[:1])
-        return gain(fix) >= config.explain.issue_gain and sum(saved) >= config.timing.min_lost_ms / 1000
+    def gains_much(patch: VerifiedPatch) -> bool:
+        saved_s = sum(min(each.before) - median(each.after) for each in patch.gains[:1])
+        return gain(patch) >= config.explain.issue_gain and saved_s >= config.timing.min_lost_ms / 1000
 
     if symptom.kind == "inefficient":  # The first gain decides, and waste is judged on the CPU.
-        fixes = [replace(fix, gains=fix.gains[::-1]) for fix in fixes]
-    best_first = tuple(sorted(fixes, key=gain, reverse=True))
+        patches = [replace(patch, gains=patch.gains[::-1]) for patch in patches]
+    best_first = tuple(sorted(patches, key=gain, reverse=True))
     symptom = replace(symptom, evidence=replace(symptom.evidence, fixes=best_first))
-    if symptom.minor and KINDS[symptom.kind].is_speed and any(map(gains_much, fixes)):
+    if symptom.minor and any(map(gains_much, patches)):
         return replace(symptom, minor=False, rests_on_timing=True)
     return symptom
+
+
+def _add(symptoms: list[Symptom], **evidence: object) -> None:
+    symptoms[0] = replace(symptoms[0], evidence=replace(symptoms[0].evidence, **evidence))

@@ -179,6 +179,7 @@ class Pool:
     def abort(self) -> None:
         """End the running jobs, and refuse all later ones. Any thread may call this."""
         self._is_aborted = True
+        self.deadline = -math.inf  # for tasks that run jobs on workers of their own
         for worker in self.workers:
             worker.kill()
 

@@ -57,6 +57,7 @@ class Source:
     library: Path | None = None  # the folder that holds the library's package
     torch: Path | None = None  # the folder that holds another torch, with what it needs
     python: Path = Path(sys.executable)
+    is_edited: bool = False  # the library's files change, so each new worker must read them again
 
     @property
     def folders(self) -> list[Path]:
@@ -230,7 +231,7 @@ class Worker:
             self._launcher = Launcher(self.config, self.source, for_timing=self._is_for_timing)
         self._is_running, self._requests = True, 0
         self.limit_memory()
-        start = messages.Start(self.config, self._is_for_timing, self.preloads)
+        start = messages.Start(self.config, self._is_for_timing, self.preloads, self.source.is_edited)
         reply = self._exchange(start, self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
             self._check_source(Path(reply.library_root))

@@ -1,5 +1,6 @@
 """The symptoms that counts and times amount to: launch-bound code, slow paths and waste."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from auditbot.config import Config
 from auditbot.engine.findings import Symptom
 from auditbot.records.base import Frame, Step
-from auditbot.records.cases import Case, Op, Shape
+from auditbot.records.cases import SMALLEST_SHAPES, Case, Op, Placement, Shape
 from auditbot.records.explanations import Attribution, KernelTime
 from auditbot.records.findings import Evidence, Growth, ShapeFigures, Sighting
 from auditbot.records.kinds import Kind
@@ -284,3 +285,23 @@ def _measured_shapes(wanted: Iterable[Shape], measurements: Sequence[Measurement
 
 def _with_timings(figures: ShapeFigures, timings: Sequence[Timing]) -> ShapeFigures:
     return replace(figures, timing=timings[-1], first_timing=timings[0] if len(timings) > 1 else None)
+
+
+def worth_attributing(measurements: Iterable[Measurement], config: Config) -> tuple[list[Case], list[Case]]:
+    """Return the cases that may be slow paths; then the other losses, and the costliest at each shape."""
+    timed = [
+        (m.case, m.timing)
+        for m in measurements
+        if m.case and m.timing and not m.confirms and m.case.placement != Placement.KERNEL
+    ]
+    by_shape: dict[Shape, list[tuple[float, Case]]] = defaultdict(list)
+    for case, timing in timed:
+        by_shape[case.shape].append((median(timing.device), case))
+    least_s = config.timing.min_slow_ms / 1000
+    losses = [c for c, t in timed if t.verdict == "slower" and median(t.device) - t.floor >= least_s]
+    # A kernel's table needs every shape, but only a loss at a large one can be a slow path.
+    large_losses = {(case.op, case.call) for case in losses if case.shape not in SMALLEST_SHAPES}
+    suspects = [case for case, _ in timed if (case.op, case.call) in large_losses]
+    for pairs in by_shape.values():
+        losses += [case for _, case in sorted(pairs, key=lambda pair: -pair[0])[: config.explain.costliest]]
+    return suspects, [case for case in dict.fromkeys(losses) if case not in suspects]

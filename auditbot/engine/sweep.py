@@ -1,4 +1,4 @@
-"""The stages of a sweep, most useful first: errors, counts, times, settings, then rewrites."""
+"""The stages of a sweep, most useful first: errors, counts, times, settings, then patches."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,9 +7,9 @@ from auditbot.config import Config
 from auditbot.engine.faults import accepted_arguments, fault_symptoms
 from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.known_calls import KnownCall, missing_from
-from auditbot.engine.patches import Mending, find_fixes, may_have_a_fix, with_fixes, worth_attributing
+from auditbot.engine.patches import PatchStages
 from auditbot.engine.pool import Ask, Pool
-from auditbot.engine.speed import kernel_alone, speed_symptoms
+from auditbot.engine.speed import kernel_alone, speed_symptoms, worth_attributing
 from auditbot.protocol.cases import job_for, make_case, setting_job, volume
 from auditbot.protocol.isolation import memory_limit
 from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
@@ -97,7 +97,8 @@ class SweepStages:
         self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
         causes = self._causes(confirmed=True)
         if fixes:
-            self._fix(causes)
+            with self._pool.using_the_reserve():
+                PatchStages(self._measured, self._pool, self._environment).run(causes)
         return as_findings(causes, self._ops.values(), self._environment)
 
     def _probe(self, op: Op, ask: Ask) -> None:
@@ -227,22 +228,6 @@ class SweepStages:
             causes = sorted(filter(None, timed), key=lambda cause: cause[0].minor)
             again = _asking_for(lambda symptom: [*map(Time, self._cases_like(symptom))])
             self._pool.run_alone("Confirming times", causes, again, confirms=True)
-
-    def _fix(self, causes: list[list[Symptom]]) -> None:
-        """Add a failing test and verified rewrites to the symptom that each cause shows."""
-
-        def fix(cause: list[Symptom], ask: Ask) -> None:
-            calls = calls_of(self._measured[cause[0].case.op])
-            cause[0] = with_fixes(cause[0], find_fixes(cause[0], calls, ask), self._config)
-
-        mending = Mending(self._measured, self._pool)
-        faults = [cause for cause in causes if cause[0].evidence.fault]
-        losses = [cause for cause in causes if not cause[0].evidence.fault]
-        with self._pool.using_the_reserve():  # Faults first: they are not timed, so the workers can stay.
-            self._pool.run("Trying workarounds", [cause for cause in faults if may_have_a_fix(cause[0])], fix)
-            mending.run(faults)
-            self._pool.run_alone("Trying rewrites", [c for c in losses if may_have_a_fix(c[0])], fix)
-            mending.run(losses)
 
     def _kernel_cases(self, symptom: Symptom) -> list[Case]:
         """Return the slow kernel's call alone, at each shape of the op's call."""

@@ -1,13 +1,12 @@
 """What the parent and a worker say to each other, as lines of JSON on a socket."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from auditbot.config import Config
 from auditbot.records.base import Record, Step, to_json
 from auditbot.records.cases import Case, Op
-from auditbot.records.explanations import RegressionTest, Rewrite
-from auditbot.records.kinds import Kind
-from auditbot.records.measurements import Counts, Fault, Measurement
+from auditbot.records.explanations import RegressionTest
+from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.replays import AtenCall, Replayed
 from auditbot.records.runs import Environment, LaunchCost
 from auditbot.records.verdicts import Reason, Unknown
@@ -21,6 +20,7 @@ class Start(Message):
     config: Config
     for_timing: bool
     preloads: bool  # Load what torch loads late, once for all the workers that are forked from now on.
+    imports_late: bool = False  # Import the library in each worker, and not once before forking.
 
 
 class Survey(Message):
@@ -68,18 +68,6 @@ class Attribute(CaseJob):
     step = "attribute"
 
 
-class Propose(CaseJob):
-    culprit: str
-    step = "propose"
-
-
-class Verify(CaseJob):
-    rewrite: Rewrite
-    small_cases: list[Case]
-    timed_case: Case | None
-    step = "verify"
-
-
 class WriteTest(CaseJob):
     fault: Fault
     setting: TrySetting | None  # the job that showed it
@@ -91,27 +79,24 @@ class RunTest(CaseJob):
     step = "verify"
 
 
-class ProposeRepairs(CaseJob):
-    fault: Fault
+class Propose(CaseJob):
+    culprit: str
+    fault: Fault | None  # None for a finding about speed
     step = "propose"
 
 
-class Recheck(Record):
-    job: Probe | TrySetting
-    had: list[str]  # the causes of its faults in the sweep
+class Compare(CaseJob):
+    """Save a case's values and gradients in a folder. On the edited side, compare with those there."""
 
-
-class VerifyPatch(CaseJob, kw_only=True):
-    """A cause is a fault's kind and its culprit, with a space between."""
-
-    rewrite: Rewrite
-    kind: Kind
-    cause: str  # the one to mend
-    test: str | None
-    small_cases: list[Case]  # to compare in many ways; empty if `Verify` has done that
-    affected: list[Case]  # one for each op
-    rechecks: list[Recheck]
-    known: list[str]  # all causes in the sweep
+    seed: int = 0
+    change: str = ""  # an expression of `{0}`, which replaces each input that is shaped like the image
+    dtype: str = "float32"
+    # What an edit may change. With "casts", a result may follow `dtype`. With "fixes", a NaN may become a
+    # number, and what was wrong on the device is not compared there.
+    allows: Literal["nothing", "casts", "fixes"] = "nothing"
+    device_type: str = "cpu"
+    folder: str = ""
+    is_edited: bool = False
     step = "verify"
 
 
@@ -133,14 +118,6 @@ class WriteCall(CallJob):
     """Write the call as a case that needs only torch."""
 
     before: tuple[AtenCall, ...] = ()
-
-
-class Snapshot(Message):
-    """Count and time a case. With a file, save its values and gradients there, or compare them."""
-
-    case: Case
-    save_to: str | None = None
-    compare_with: str | None = None
 
 
 class Forked(Message):
@@ -191,30 +168,16 @@ class ConditionsFound(Message):
     hazards: list[str]
 
 
-class Compared(Record):
-    is_same: bool
-    largest: float | None  # absolute difference; None if the parts, shapes or places of NaN differ
-
-
-class SnapshotTaken(Message):
-    error: str | None = None
-    is_unknown: bool = False  # the error says nothing about the code, as with a lack of memory
-    seconds: dict[str, float] = {}  # the median of one call, by device type
-    counts: Counts | None = None
-    values: Compared | None = None  # with those in the other file
-    gradients: Compared | None = None
-
-
 class Measured(Message):
     measurement: Measurement
     device_is_healthy: bool
     request: int  # which of this worker's requests it answers, counting from 1
 
 
-FixJob = Propose | Verify | WriteTest | RunTest | ProposeRepairs | VerifyPatch
-Job = FindCalls | Probe | TrySetting | Count | Time | Attribute | FixJob | Replay | TimeCall | WriteCall
-Request = Start | Survey | Conditions | Snapshot | Job
-Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | SnapshotTaken | Measured
+PatchJob = WriteTest | RunTest | Propose | Compare
+Job = FindCalls | Probe | TrySetting | Count | Time | Attribute | PatchJob | Replay | TimeCall | WriteCall
+Request = Start | Survey | Conditions | Job
+Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | Measured
 
 
 def as_line(message: Message) -> bytes:

@@ -1,10 +1,12 @@
-"""Why an op is slow or fails, the test that shows it, and the rewrites that were tried on it."""
+"""Why an op is slow or fails, the test that shows it, and the patches that were tried on it."""
 
+from collections.abc import Iterable
 from statistics import median
 from typing import Literal
 
 from auditbot.records.base import Frame, Record
 from auditbot.records.cases import Case
+from auditbot.records.verdicts import Verdict
 
 
 class KernelTime(Record, kw_only=True):
@@ -86,13 +88,36 @@ class Edit(Record, order=True):
     text: str
 
 
-class Rewrite(Record, kw_only=True):
+def edited(source: str, edits: Iterable[Edit]) -> str:
+    """Apply edits to a file's text. They take its line ends, or `git apply` would refuse the diff."""
+    lines, ending = source.encode().splitlines(keepends=True), "\r\n" if "\r\n" in source else "\n"
+    for edit in sorted(edits, reverse=True):
+        before, after = lines[edit.line - 1][: edit.column], lines[edit.end_line - 1][edit.end_column :]
+        lines[edit.line - 1 : edit.end_line] = [before + edit.text.replace("\n", ending).encode() + after]
+    return b"".join(lines).decode()
+
+
+class Patch(Record, kw_only=True):
+    """Edits of one function."""
+
     summary: str
     function: str  # "kornia.losses.total_variation:total_variation"
     file: str
     edits: tuple[Edit, ...]
     diff: str
     default: tuple[str, str] | None = None  # a parameter, and the default that the edit gives it
+    left: tuple[Frame, ...] = ()  # the function's calls that are like one which it changes, and stay
+
+
+class Compared(Record):
+    """How a case's results on one device compare with those from before an edit."""
+
+    what: str  # "values" or "gradients"
+    device_type: str
+    verdict: Verdict
+    largest: float | None = None  # absolute difference; None without numbers, or if their form differs
+    is_cast: bool = False  # a tensor has another dtype now
+    error: str = ""  # why the edited code gave no result
 
 
 class Gain(Record):
@@ -112,10 +137,10 @@ class Gain(Record):
         return min(self.before) / median(self.after)
 
 
-class Fix(Record, kw_only=True):
-    """A rewrite that gave the same values, and the same gradients, wherever it was checked."""
+class VerifiedPatch(Record, kw_only=True):
+    """A patch that gave the same values, and the same gradients, wherever it was checked."""
 
-    rewrite: Rewrite
+    rewrite: Patch
     shape: str  # of the gains
     gains: tuple[Gain, ...]
     # The largest absolute differences in float32. None if no gradient could be compared.
@@ -123,5 +148,5 @@ class Fix(Record, kw_only=True):
     gradient_difference: float | None
     checked: tuple[str, ...]
     unchecked: tuple[str, ...]
-    on_a_copy: bool = False  # it also passed as a patch of a copy of the source, in a fresh process
+    on_a_copy: bool = False  # Earlier releases checked some only inside the running process.
     left: tuple[Frame, ...] = ()  # the function's other calls of the kernel, which it does not change

@@ -10,12 +10,12 @@ from auditbot.records.base import FORMAT, DeviceType, Owner, Record, Step
 from auditbot.records.cases import FAMILIES, NO_CALL, CallId, Case, Setting
 from auditbot.records.explanations import (
     Attribution,
-    Fix,
     KernelTime,
     RegressionTest,
     Stray,
     Suspect,
     Upload,
+    VerifiedPatch,
     Waste,
 )
 from auditbot.records.kinds import Kind
@@ -78,7 +78,7 @@ class Evidence(Record, kw_only=True):
     upload: Upload | None = None
     suspect: Suspect | None = None
     imported: str | None = None  # for a library that cannot be imported, the versions in which it could
-    fixes: tuple[Fix, ...] = ()  # best first
+    fixes: tuple[VerifiedPatch, ...] = ()  # best first
     stray: Stray | None = None
     test: RegressionTest | None = None
     replay: ReplayEvidence | None = None

@@ -4,19 +4,21 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Literal
 
+from msgspec import field
 from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, Step
 from auditbot.records.cases import OWN_INPUT, Call, Case
 from auditbot.records.explanations import (
     Attribution,
+    Compared,
     Estimate,
-    Fix,
+    Patch,
     RegressionTest,
-    Rewrite,
     Stray,
     Suspect,
     Upload,
+    VerifiedPatch,
     Waste,
 )
 from auditbot.records.kinds import Kind
@@ -174,8 +176,9 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     counts: Counts | None = None
     timing: Timing | None = None
     attribution: Attribution | None = None
-    rewrites: tuple[Rewrite, ...] = ()
-    fix: Fix | None = None  # from the verify step; a rejected rewrite is unknown, with the reason
+    patches: tuple[Patch, ...] = field(default=(), name="rewrites")  # to try
+    compared: tuple[Compared, ...] = ()
+    fix: VerifiedPatch | None = None  # from the verify step; a rejected patch is unknown, with the reason
     stray: Stray | None = None
     test: RegressionTest | None = None
 

@@ -1,4 +1,4 @@
-"""General rewrites of aten calls. They only propose: `verifying` decides what is right and faster.
+"""General rewrites of aten calls. They only propose: `engine/verification.py` decides what is right.
 
 To add one, write a function like these and list it under `explain.patterns` in the config.
 """
@@ -11,8 +11,7 @@ from string import ascii_lowercase
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import classify_error
-from auditbot.rewrites.scopes import called_name, is_on_cpu_already
-from auditbot.rewrites.sites import Site, atom, edit_of
+from auditbot.rewrites.sites import Site, atom, called_name, edit_of, is_on_cpu_already
 
 Proposals = Iterator[tuple[str, str]]
 
@@ -21,7 +20,8 @@ def flatten_then_reduce(site: Site) -> Proposals:
     count = _trailing_dims(site) if site.kernel in ("sum", "mean", "amax", "amin") else 0
     if count > 1:
         reduced = f"{atom(site.operands(site.node)[0])}.flatten(-{count}).{site.kernel}(-1)"
-        yield "Flatten the trailing dims, then reduce one", reduced + _kept_dims(site, count)
+        kept = f"[...{', None' * count}]" if _keeps_dims(site) else ""
+        yield "Flatten the trailing dims, then reduce one", reduced + kept
 
 
 def pool_windows(site: Site) -> Proposals:
@@ -74,12 +74,11 @@ def round_trip(site: Site) -> Proposals:
         source = ast.unparse(on_cpu).replace("'cpu' if ", '"cpu" if ')
         return f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
 
-    nodes = list(ast.walk(site.function))
     # A list has no named parts, as in `eigh(x).eigenvalues`.
-    unfit = [site.node, *(node.value for node in nodes if isinstance(node, ast.Attribute) and not is_single)]
-    for call in (node for node in nodes if isinstance(node, ast.Call) and node not in unfit):
+    unfit = [node.value for node in site.nodes() if isinstance(node, ast.Attribute) and not is_single]
+    for call in site.calls():
         is_alike = called_name(call) == called_name(site.node) and not is_on_cpu_already(call)
-        if is_alike and len(_all_operands(site, call)) > places[-1]:
+        if is_alike and call not in (site.node, *unfit) and len(_all_operands(site, call)) > places[-1]:
             site.elsewhere.append(edit_of(call, there_and_back(call)))
     summary = f"On {device_type.upper()}, run that call on the CPU and move its result back"
     yield summary, there_and_back(site.node)
@@ -141,10 +140,6 @@ def _trailing_dims(site: Site) -> int:
 
 def _keeps_dims(site: Site) -> bool:
     return len(site.args) > 2 and site.args[2] is True
-
-
-def _kept_dims(site: Site, count: int) -> str:
-    return f"[...{', None' * count}]" if _keeps_dims(site) else ""
 
 
 def _summed_product(site: Site) -> tuple[ast.expr, ast.expr, str, str] | None:

@@ -1,9 +1,11 @@
 """General edits for a tensor on the wrong device, of the wrong dtype, or in a layout that `view` refuses.
 
-They only propose: `worker/fixes/trying_patches.py` decides what is right.
+They only propose: `engine/verification.py` decides what is right. Where the source has another
+form than a repair expects, the repair may raise.
 """
 
 import ast
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -14,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from auditbot.records.explanations import Edit
-from auditbot.rewrites.scopes import Scope, after, before, called_name, root_of
+from auditbot.rewrites.sites import Site, after, called_name, edit_of, end_of, file_text, lines_before
 
-Repairs = Iterator[tuple[str, list[Edit]]]  # a summary, and its edits of one function
+Ideas = Iterator[tuple[str, list[Edit]]]  # a summary, and its edits of one function
 
 _WORDS_OF_A_TENSOR = {"torch", "nn", "Tensor", "Parameter", "Optional", "Union", "None"}
 _READS_NO_VALUES = {"shape", "dtype", "device", "ndim", "dim", "size", "numel", "to"}
@@ -40,54 +42,70 @@ class Mismatch:
             return isinstance(value, torch.device) and value.type != "cpu"
         return isinstance(value, torch.dtype) and value in (torch.float16, torch.bfloat16)
 
-    def source_in(self, scope: Scope, line: int) -> str | None:
+    def source_in(self, site: Site, line: int) -> str | None:
         """Return an expression for the right device or dtype, which a function can use from a line on."""
-        names = scope.known_before(line)
-        sources = [*names, *map(ast.unparse, scope.attributes())]
-        right = [(source, value) for source in sources if self.is_right(value := scope.value_of(source))]
+        earlier = (s for s in site.function.body if isinstance(s, ast.Assign | ast.AnnAssign))
+        nodes = (node for statement in earlier if end_of(statement)[0] < line for node in ast.walk(statement))
+        stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+        names = [*site.parameters, *stored]
+        sources = [*names, *map(ast.unparse, _attributes(site))]
+        right = [(source, value) for source in sources if self.is_right(value := site.value_of(source))]
         right.sort(key=lambda pair: isinstance(pair[1], Tensor) or pair[0] not in names)
         return next((f"{s}.{self.attribute}" if isinstance(v, Tensor) else s for s, v in right), None)
 
 
-def tell_the_factory(scope: Scope, mismatch: Mismatch) -> Repairs:
+def _attributes(site: Site) -> list[ast.Attribute]:
+    """Return what a function reads from its parameters, such as `self.camera.height`, in order."""
+    found = (n for n in site.nodes() if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load))
+    read = (node for node in found if _root_of(node) in site.parameters)
+    return sorted(read, key=lambda node: (node.lineno, node.col_offset, node.end_col_offset))
+
+
+def _root_of(node: ast.expr) -> str | None:
+    """Return `a` for `a.b.c`, and None for any other kind of expression."""
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def tell_the_factory(site: Site, mismatch: Mismatch) -> Ideas:
     """Give `device=` or `dtype=` to the running call, and to the function's other calls like it."""
-    made, keyword = scope.running, mismatch.attribute
-    if not isinstance(made, ast.Call) or not _lacks(made, keyword, scope):
+    made, keyword = site.node, mismatch.attribute
+    if not _lacks(made, keyword, site):
         return
     name = ast.unparse(made.func)
-    calls = (node for node in scope.nodes() if isinstance(node, ast.Call))
-    alike = [call for call in calls if ast.unparse(call.func) == name and _lacks(call, keyword, scope)]
+    alike = [call for call in site.calls() if ast.unparse(call.func) == name and _lacks(call, keyword, site)]
     for chosen in (alike, [made])[: len(alike)]:
-        if source := mismatch.source_in(scope, min(call.lineno for call in chosen)):
+        if source := mismatch.source_in(site, min(call.lineno for call in chosen)):
             edits = [after(_last_argument(call), f", {keyword}={source}") for call in chosen]
             yield f"Give `{name}` its `{keyword}=`", edits
 
 
-def move_what_is_drawn(scope: Scope, mismatch: Mismatch) -> Repairs:
+def move_what_is_drawn(site: Site, mismatch: Mismatch) -> Ideas:
     """Move random numbers once they are drawn. With `device=`, a seed would give other numbers."""
-    made = scope.running
-    if isinstance(made, ast.Call) and (device := mismatch.source_in(scope, made.lineno)):
+    made = site.node
+    if device := mismatch.source_in(site, made.lineno):
         summary = f"Move what `{ast.unparse(made.func)}` draws to `{device}`, which keeps a seed's numbers"
         yield summary, [after(made, f".to({device})")]
 
 
 def _last_argument(call: ast.Call) -> ast.expr | ast.keyword:
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-    return max(arguments, key=lambda node: (node.lineno, node.col_offset))
+    return max(arguments, key=end_of)
 
 
-def _lacks(call: ast.Call, keyword: str, scope: Scope) -> bool:
+def _lacks(call: ast.Call, keyword: str, site: Site) -> bool:
     if not (call.args or call.keywords) or any(given.arg in (keyword, None) for given in call.keywords):
         return False
-    function = scope.value_of(call.func)
+    function = site.value_of(call.func)
     if inspect.isfunction(function):
         return keyword in list(inspect.signature(function).parameters)[len(call.args) :]
     return inspect.isbuiltin(function) and f"{keyword}=" in (function.__doc__ or "").strip().split("->")[0]
 
 
-def assignments(scope: Scope) -> Iterator[tuple[str, ast.expr, ast.stmt]]:
+def assignments(site: Site) -> Iterator[tuple[str, ast.expr, ast.stmt]]:
     """Yield the name, the value and the statement of each `self.name = value`."""
-    for node in scope.nodes():
+    for node in site.nodes():
         match node:
             case (
                 ast.Assign(targets=[ast.Attribute(value=ast.Name(id="self"), attr=name)], value=value)
@@ -96,25 +114,25 @@ def assignments(scope: Scope) -> Iterator[tuple[str, ast.expr, ast.stmt]]:
                 yield name, value, node
 
 
-def register_buffers(scope: Scope) -> Repairs:
+def register_buffers(site: Site) -> Ideas:
     """Register the tensors that a constructor keeps, and those that it would keep if it were given them."""
-    module, parameters = scope.variables["self"], scope.parameters
+    module, parameters = site.variables["self"], site.parameters
     spellings = ("nn.Parameter", "Parameter", "torch.nn.Parameter")
-    parameter = next((name for name in spellings if scope.value_of(name) is nn.Parameter), None)
+    parameter = next((name for name in spellings if site.value_of(name) is nn.Parameter), None)
+    as_written = functools.partial(ast.get_source_segment, file_text(site.code))
     edits, names = [], []
-    for name, value, statement in assignments(scope):
+    for name, value, statement in assignments(site):
         is_given = isinstance(value, ast.Name) and value.id in parameters
         takes_a_tensor = is_given and _is_tensor_or_none(parameters[ast.unparse(value)])
         kept = vars(module).get(name, False)
         if not (isinstance(kept, Tensor) or (kept is None and takes_a_tensor)):
             continue
-        text = f'self.register_buffer("{name}", {scope.text_of(value)}, persistent=False)'
+        text = f'self.register_buffer("{name}", {as_written(value)}, persistent=False)'
         if is_given and parameter:  # As a buffer, a Parameter would leave the state dict and the optimizer.
             test = f"if isinstance({ast.unparse(value)}, {parameter}):"
-            lines = [test, f"    {scope.text_of(statement)}", "else:", f"    {text}"]
+            lines = [test, f"    {as_written(statement)}", "else:", f"    {text}"]
             text = f"\n{' ' * statement.col_offset}".join(lines)
-        end = statement.end_lineno or 0, statement.end_col_offset or 0
-        edits.append(Edit(statement.lineno, statement.col_offset, *end, text))
+        edits.append(edit_of(statement, text))
         names.append(f"`{name}`")
     if edits:
         what = "a buffer" if len(set(names)) == 1 else "buffers"
@@ -126,10 +144,10 @@ def _is_tensor_or_none(annotation: ast.expr | None) -> bool:
     return "Tensor" in words and words <= _WORDS_OF_A_TENSOR
 
 
-def move_argument(scope: Scope, name: str, mismatch: Mismatch) -> Repairs:
+def move_argument(site: Site, name: str, mismatch: Mismatch) -> Ideas:
     """Move a parameter before its first use, with the others that also take a number or a tensor."""
-    kinds = {each: ast.unparse(node) if node else "" for each, node in scope.parameters.items()}
-    may_be_a_number = not _is_tensor_or_none(scope.parameters[name])
+    kinds = {each: ast.unparse(node) if node else "" for each, node in site.parameters.items()}
+    may_be_a_number = not _is_tensor_or_none(site.parameters[name])
     names = [n for n in kinds if n == name or (may_be_a_number and kinds[n] and kinds[n] == kinds[name])]
 
     def needs_it(statement: ast.stmt) -> bool:
@@ -137,14 +155,14 @@ def move_argument(scope: Scope, name: str, mismatch: Mismatch) -> Repairs:
             isinstance(statement, ast.If) and isinstance(statement.body[0], ast.Raise)
         )
         uses_it = any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(statement))
-        return (uses_it and not only_checks) or (statement.end_lineno or 0) >= scope.line
+        return (uses_it and not only_checks) or end_of(statement)[0] >= site.line
 
-    first = next(filter(needs_it, scope.definition.body))
-    tensor = next((each for each in ("Tensor", "torch.Tensor") if scope.value_of(each) is Tensor), None)
-    if not tensor or not (device := mismatch.source_in(scope, first.lineno)):
+    first = next(filter(needs_it, site.function.body))
+    tensor = next((each for each in ("Tensor", "torch.Tensor") if site.value_of(each) is Tensor), None)
+    if not tensor or not (device := mismatch.source_in(site, first.lineno)):
         return
     summary = f"Move {', '.join(f'`{each}`' for each in names)} to `{device}`"
-    lacks_float64 = f'{device}.type == "{scope.value_of(device).type}"'
+    lacks_float64 = f'{device}.type == "{site.value_of(device).type}"'
     for narrows in (False, True):
         lines = []
         for each in names:
@@ -155,54 +173,52 @@ def move_argument(scope: Scope, name: str, mismatch: Mismatch) -> Repairs:
             move = [*narrow * narrows, f"{each} = {each}.to({device})"]
             guarded = [f"if isinstance({each}, {tensor}):", *(f"    {line}" for line in move)]
             lines += move if kinds[each] in ("Tensor", "torch.Tensor") else guarded
-        text = "".join(f"{line}\n{' ' * first.col_offset}" for line in lines)
-        yield summary + ", in float32 where there is no float64" * narrows, [before(first, text)]
+        yield summary + ", in float32 where there is no float64" * narrows, [lines_before(first, lines)]
 
 
-def move_what_is_read(scope: Scope, mismatch: Mismatch) -> Repairs:
+def move_what_is_read(site: Site, mismatch: Mismatch) -> Ideas:
     """Move the tensors that a function reads from an object, which `.to()` of a module cannot reach."""
     untouched: list[ast.expr] = []
-    for node in scope.nodes():
+    for node in site.nodes():
         if isinstance(node, ast.Attribute) and (node.attr in _READS_NO_VALUES or node.attr.endswith("_")):
             untouched.append(node.value)
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             untouched.append(node.value)  # A write would go to the copy.
     strays = [
         node
-        for node in scope.attributes()
+        for node in _attributes(site)
         if node not in untouched
         and ast.unparse(node.value) != "self"  # That one may be None, and is better a buffer.
-        and mismatch.is_stray(scope.value_of(node))
-        and not isinstance(scope.value_of(node.value), Tensor)
+        and mismatch.is_stray(site.value_of(node))
+        and not isinstance(site.value_of(node.value), Tensor)
     ]
-    if strays and (device := mismatch.source_in(scope, strays[0].lineno)):
+    if strays and (device := mismatch.source_in(site, strays[0].lineno)):
         names = ", ".join(dict.fromkeys(f"`{ast.unparse(node)}`" for node in strays))
         yield f"Move {names} to `{device}`", [after(node, f".to({device})") for node in strays]
 
 
-def move_operand(scope: Scope, mismatch: Mismatch) -> Repairs:
+def move_operand(site: Site, mismatch: Mismatch) -> Ideas:
     """Move a tensor where it meets the others: the last resort, since it costs a copy in every call."""
-    node = scope.running
-    operands = [node.left, node.right] if isinstance(node, ast.BinOp) else node.args if node else []
-    right = (each for each in operands if root_of(each) and isinstance(scope.value_of(each), Tensor))
-    like = next((ast.unparse(each) for each in right if mismatch.is_right(scope.value_of(each))), None)
+    node = site.running
+    operands = [node.left, node.right] if isinstance(node, ast.BinOp) else node.args
+    right = (each for each in operands if _root_of(each) and isinstance(site.value_of(each), Tensor))
+    like = next((ast.unparse(each) for each in right if mismatch.is_right(site.value_of(each))), None)
     atoms = (
         each for each in operands if isinstance(each, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
     )
-    strays = [each for each in atoms if mismatch.is_stray(scope.value_of(each))]
+    strays = [each for each in atoms if mismatch.is_stray(site.value_of(each))]
     if like and strays:
         edits = [after(each, f".to({like}.device)") for each in strays]
         yield f"Move the other operand to the device of `{like}`", edits
 
 
-def reshape_for_view(scope: Scope) -> Repairs:
+def reshape_for_view(site: Site) -> Ideas:
     """Try the failing call alone first: a result that is written to has to stay a view."""
-    failing = scope.running
-    if not isinstance(failing, ast.Call) or (name := called_name(failing)) not in ("view", "view_as"):
+    if (name := called_name(site.node)) not in ("view", "view_as"):
         return
-    views = [node for node in scope.nodes() if isinstance(node, ast.Call) and called_name(node) == name]
+    views = [call for call in site.calls() if called_name(call) == name]
     new = name.replace("view", "reshape")
-    for chosen in ([failing], views)[: len(views)]:
-        ends = [(call.func.end_lineno or 0, call.func.end_col_offset or 0) for call in chosen]
+    for chosen in ([site.node], views)[: len(views)]:
+        ends = [end_of(call.func) for call in chosen]
         edits = [Edit(line, column - len(name), line, column, new) for line, column in ends]
         yield f"Use `{new}` for `{name}`, which copies only when it has to", edits

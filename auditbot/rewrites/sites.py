@@ -1,32 +1,95 @@
-"""An aten call together with the source expression that makes it: what a pattern looks at."""
+"""A library function at one moment of a call: its source, and what its names stand for.
+
+Patterns and repairs look at a site, and propose edits of its function.
+"""
 
 import ast
+import functools
 import itertools
+import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, Self
 
 from auditbot.records.explanations import Edit
 
 _MODULES = ("torch", "torch.linalg")
 
 
-@dataclass
+@dataclass(eq=False)
 class Site:
-    kernel: str  # "sum", without namespace or overload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    error: BaseException | None  # what the call raised
-    node: ast.Call
-    function: ast.AST  # the definition that holds the node
-    frame: FrameType
-    inlined: list[ast.stmt] = field(default_factory=list)
-    preamble: str | None = None  # a statement that the replacement needs before it
-    elsewhere: list[Edit] = field(default_factory=list)  # of other calls, which need the same change
+    code: CodeType
+    global_names: dict[str, Any]
+    variables: dict[str, Any]
+    instruction: int = 0  # the offset of the bytecode that is running
+    frame: FrameType | None = None
 
-    def value_of(self, node: ast.expr) -> Any:
-        return eval(ast.unparse(node), self.frame.f_globals, dict(self.frame.f_locals))
+    # For a pattern: the aten call that `node` makes.
+    kernel: str = ""  # "sum", without namespace or overload
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    error: BaseException | None = None  # what the call raised
+
+    # What a pattern's replacement needs besides.
+    inlined: list[ast.stmt] = field(default_factory=list)  # statements to drop; see `expanded`
+    preamble: str | None = None  # a statement to put before it
+    elsewhere: list[Edit] = field(default_factory=list)  # edits of other calls, which need the same change
+
+    @classmethod
+    def of(cls, frame: FrameType, instruction: int | None = None, **call: Any) -> Self:
+        at = frame.f_lasti if instruction is None else instruction
+        return cls(frame.f_code, frame.f_globals, dict(frame.f_locals), at, frame, **call)
+
+    @functools.cached_property
+    def function(self) -> ast.FunctionDef:
+        """Return the definition. Raise LookupError for code that no `def` made."""
+        return _definitions(self.code.co_filename)[self.code.co_firstlineno]
+
+    @property
+    def parameters(self) -> dict[str, ast.expr | None]:
+        """Return each named parameter with its annotation."""
+        given = self.function.args
+        return {each.arg: each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)}
+
+    @property
+    def line(self) -> int:
+        return self._position[0] or self.code.co_firstlineno
+
+    @property
+    def _position(self) -> tuple[int | None, ...]:
+        return next(itertools.islice(self.code.co_positions(), self.instruction // 2, None))
+
+    @functools.cached_property
+    def running(self) -> ast.Call | ast.BinOp:
+        """Return the call or the arithmetic that the function is in the middle of, or raise LookupError."""
+        line, end_line, column, end_column = self._position
+        nodes = (node for node in self.nodes() if isinstance(node, ast.Call | ast.BinOp))
+        ending_here = [node for node in nodes if end_of(node) == (end_line, end_column)]
+        exact = [node for node in ending_here if (node.lineno, node.col_offset) == (line, column)]
+        # Python gives a method call over several lines a later start than its node has.
+        return (exact or [node for node in ending_here if isinstance(node, ast.Call)])[0]
+
+    @property
+    def node(self) -> ast.Call:
+        """Return the running call, or raise LookupError."""
+        if not isinstance(self.running, ast.Call):
+            raise LookupError
+        return self.running
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return (node for statement in self.function.body for node in ast.walk(statement))
+
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self.nodes() if isinstance(node, ast.Call)]
+
+    def value_of(self, node: ast.expr | str) -> Any:
+        """Return None for an expression that has no value at this moment."""
+        try:
+            source = node if isinstance(node, str) else ast.unparse(node)
+            return eval(source, self.global_names, self.variables)
+        except Exception:
+            return None
 
     def operands(self, call: ast.Call) -> list[ast.expr]:
         """Return `x` and then the arguments, for `x.f(...)` as for `torch.f(x, ...)`."""
@@ -36,33 +99,55 @@ class Site:
 
     def expanded(self, node: ast.expr) -> ast.expr:
         """Return the expression behind a name, if the statement just before made it for this one use."""
-        statement = self.inlined[-1] if self.inlined else _statement_holding(self.node, self.function)
-        before = _statement_before(statement, self.function)
-        if not (isinstance(node, ast.Name) and isinstance(before, ast.Assign) and _assigns(before, node.id)):
+        statement = self.inlined[-1] if self.inlined else self._statement()
+        pairs = (pair for block in self._blocks() for pair in itertools.pairwise(block))
+        earlier = next((first for first, second in pairs if second is statement), None)
+        if not (isinstance(node, ast.Name) and isinstance(earlier, ast.Assign) and _assigns(earlier, node)):
             return node
-        later = (name for name in ast.walk(self.function) if isinstance(name, ast.Name) and name is not node)
-        is_read_later = any(name.id == node.id and name.lineno > (before.end_lineno or 0) for name in later)
-        if is_read_later and not _assigns(statement, node.id):
+        others = (name for name in self.nodes() if isinstance(name, ast.Name) and name is not node)
+        is_read_later = any(name.id == node.id and name.lineno > end_of(earlier)[0] for name in others)
+        if is_read_later and not _assigns(statement, node):
             return node
-        self.inlined.append(before)
-        return before.value
+        self.inlined.append(earlier)
+        return earlier.value
 
     def edits(self, replacement: str) -> list[Edit]:
         """Return the edits that put an expression in the node's place, and drop the statements it inlined."""
-        dropped = [Edit(done.lineno, 0, (done.end_lineno or 0) + 1, 0, "") for done in self.inlined]
+        edits = [Edit(done.lineno, 0, end_of(done)[0] + 1, 0, "") for done in self.inlined]
         if self.preamble:
-            statement = _statement_holding(self.node, self.function)
-            line, column = statement.lineno, statement.col_offset
-            dropped.append(Edit(line, column, line, column, f"{self.preamble}\n{' ' * column}"))
-        return [*dropped, *self.elsewhere, edit_of(self.node, replacement)]
+            edits.append(lines_before(self._statement(), [self.preamble]))
+        return [*edits, *self.elsewhere, edit_of(self.node, replacement)]
+
+    def _blocks(self) -> Iterator[list[ast.stmt]]:
+        for node in ast.walk(self.function):
+            for name in ("body", "orelse", "finalbody"):
+                if isinstance(block := getattr(node, name, None), list):
+                    yield block
+
+    def _statement(self) -> ast.stmt:
+        """Return the innermost statement that holds the running call."""
+        return [each for block in self._blocks() for each in block if self.node in ast.walk(each)][-1]
 
 
 # A pattern takes a site, and yields a summary and a replacement expression for each rewrite that fits.
 Pattern = Callable[[Site], Iterator[tuple[str, str]]]
 
 
-def edit_of(node: ast.expr, text: str) -> Edit:
-    return Edit(node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0, text)
+def end_of(node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
+    return node.end_lineno or 0, node.end_col_offset or 0
+
+
+def edit_of(node: ast.expr | ast.stmt, text: str) -> Edit:
+    return Edit(node.lineno, node.col_offset, *end_of(node), text)
+
+
+def after(node: ast.expr | ast.keyword, text: str) -> Edit:
+    return Edit(*end_of(node), *end_of(node), text)
+
+
+def lines_before(statement: ast.stmt, lines: list[str]) -> Edit:
+    line, column = statement.lineno, statement.col_offset
+    return Edit(line, column, line, column, "".join(f"{text}\n{' ' * column}" for text in lines))
 
 
 def atom(node: ast.expr) -> str:
@@ -71,29 +156,28 @@ def atom(node: ast.expr) -> str:
     return source if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({source})"
 
 
-def running_call(frame: FrameType, function: ast.AST) -> ast.Call | None:
-    """Return the call expression that a frame is in the middle of."""
-    _, end_line, _, end_column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
-    return next((c for c in calls if (c.end_lineno, c.end_col_offset) == (end_line, end_column)), None)
+def called_name(call: ast.Call) -> str:
+    return call.func.attr if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
 
 
-def _blocks(function: ast.AST) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(function):
-        for name in ("body", "orelse", "finalbody"):
-            if isinstance(block := getattr(node, name, None), list):
-                yield block
+def is_on_cpu_already(call: ast.Call) -> bool:
+    return any(isinstance(node, ast.Call) and called_name(node) == "cpu" for node in ast.walk(call))
 
 
-def _statement_holding(node: ast.AST, function: ast.AST) -> ast.stmt:
-    statements = (statement for block in _blocks(function) for statement in block)
-    return [statement for statement in statements if node in ast.walk(statement)][-1]
+def file_text(code: CodeType) -> str:
+    return "".join(linecache.getlines(code.co_filename))
 
 
-def _statement_before(statement: ast.stmt, function: ast.AST) -> ast.stmt | None:
-    pairs = (pair for block in _blocks(function) for pair in itertools.pairwise(block))
-    return next((before for before, after in pairs if after is statement), None)
+def _assigns(statement: ast.stmt, name: ast.Name) -> bool:
+    return isinstance(statement, ast.Assign) and [*map(ast.unparse, statement.targets)] == [name.id]
 
 
-def _assigns(statement: ast.stmt, name: str) -> bool:
-    return isinstance(statement, ast.Assign) and [*map(ast.unparse, statement.targets)] == [name]
+@functools.lru_cache(maxsize=32)
+def _definitions(path: str) -> dict[int, ast.FunctionDef]:
+    """Return a file's functions by their first line, which may be a decorator's."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
+    return {
+        min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]): node
+        for node in nodes
+        if isinstance(node, ast.FunctionDef)
+    }

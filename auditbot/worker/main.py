@@ -67,9 +67,10 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
         torch.set_num_threads(1)  # There is a worker for each core.
     threads, session = psutil.Process().num_threads(), None
     try:
-        import_library(start.config.library)
+        if not start.imports_late:
+            import_library(start.config.library)
         while True:
-            if session is None and can_start_before_forking(start.config):
+            if session is None and not start.imports_late and can_start_before_forking(start.config):
                 session = Session(start.config, channel.send)
             if start.preloads:
                 importlib.import_module("torch._dynamo")  # An optimizer would take seconds over it.
@@ -77,6 +78,7 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
             if not _can_fork(threads) or _in_forked_worker(channel, control, home):
                 break
             start = channel.open(_next_channel(control, home))
+        import_library(start.config.library)
         session = session or Session(start.config, channel.send)
     except AuditError as error:
         broken = broken_import(start.config, error.__cause__)

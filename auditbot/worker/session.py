@@ -33,16 +33,13 @@ from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.search import find_calls
 from auditbot.worker.catalog.weights import Weights
-from auditbot.worker.fixes.proposing import propose
-from auditbot.worker.fixes.regression import run_test, write_test
-from auditbot.worker.fixes.repairing import propose_repairs
-from auditbot.worker.fixes.snapshot import snapshot
-from auditbot.worker.fixes.trying_patches import verify_patch
-from auditbot.worker.fixes.verifying import verify
+from auditbot.worker.comparison import compare
 from auditbot.worker.kernel_cases import recorded_case, replay_job
 from auditbot.worker.measure.counts import count
 from auditbot.worker.measure.probe import probe
 from auditbot.worker.measure.timing import attribute, cpu_threads, launch_cost, time_case
+from auditbot.worker.proposals import propose
+from auditbot.worker.regression_tests import run_test, write_test
 from auditbot.worker.settings.trial import try_setting
 
 
@@ -72,8 +69,6 @@ class Session:
             )
         if isinstance(request, messages.Conditions):
             return messages.ConditionsFound(launch_cost(bench), bench.device.timing_hazards())
-        if isinstance(request, messages.Snapshot):
-            return snapshot(request, bench)
         assert not isinstance(request, messages.Start)
         try:
             measurement = self._measure(request)
@@ -109,7 +104,7 @@ class Session:
                 return replace(taken, timing=time_case(case, bench))
             case messages.Attribute():
                 return replace(taken, attribution=attribute(case, bench))
-        return _about_a_fix(job, bench)
+        return _about_a_patch(job, bench)
 
 
 def _about_a_call(job: messages.Replay | messages.TimeCall | messages.WriteCall, bench: Bench) -> Measurement:
@@ -121,22 +116,16 @@ def _about_a_call(job: messages.Replay | messages.TimeCall | messages.WriteCall,
     return replace(messages.answer_to(job), case=recorded_case(job))
 
 
-def _about_a_fix(job: messages.FixJob, bench: Bench) -> Measurement:
-    case, taken = job.case, messages.answer_to(job)
+def _about_a_patch(job: messages.PatchJob, bench: Bench) -> Measurement:
     match job:
-        case messages.Propose():
-            return replace(taken, rewrites=tuple(propose(case, job.culprit, bench)))
-        case messages.Verify():
-            return replace(taken, fix=verify(job.rewrite, job.small_cases, job.timed_case, bench))
         case messages.WriteTest():
-            return replace(taken, test=write_test(job, bench))
+            return replace(messages.answer_to(job), test=write_test(job, bench))
         case messages.RunTest():
-            return replace(taken, test=run_test(job.test, bench))
-        case messages.ProposeRepairs():
-            stray, rewrites = propose_repairs(case, job.fault, bench)
-            return replace(taken, stray=stray, rewrites=tuple(rewrites))
-        case messages.VerifyPatch():
-            return replace(taken, fix=verify_patch(job, bench))
+            return replace(messages.answer_to(job), test=run_test(job.test, bench))
+        case messages.Propose():
+            return propose(job, bench)
+        case messages.Compare():
+            return compare(job, bench)
 
 
 def can_start_before_forking(config: Config) -> bool:

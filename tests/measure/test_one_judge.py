@@ -6,6 +6,9 @@ import sys
 
 import pytest
 import torch
+from auditbot.worker.fixes.patching import Patch, make_rewrite
+from auditbot.worker.fixes.snapshot import snapshot
+from auditbot.worker.fixes.verifying import Rejected, verify
 
 from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest, with_request
@@ -18,9 +21,6 @@ from auditbot.records.cases import Case
 from auditbot.records.replays import Replayed
 from auditbot.rewrites.sites import edit_of
 from auditbot.worker.bench import Bench, Prepared
-from auditbot.worker.fixes.patching import Patch, make_rewrite
-from auditbot.worker.fixes.snapshot import snapshot
-from auditbot.worker.fixes.verifying import Rejected, verify
 from auditbot.worker.judge.numbers import judge
 from auditbot.worker.kernel_cases import replay_job
 from auditbot.worker.measure.probe import probe

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from auditbot.records.explanations import Attribution, Fix, Gain, KernelTime, Rewrite, Waste
+from auditbot.records.explanations import Attribution, Gain, KernelTime, Patch, VerifiedPatch, Waste
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Timing
 from tests.support.github import sweeps
@@ -28,8 +28,8 @@ def explained(name, text="pool"):
     (at,) = finding.evidence.figures
     frame = replace(at.counts.lines[0].frame, source=text)
     kernel = KernelTime(kernel="aten::mean", frame=frame, order=0, calls=1, device_s=0.04, cpu_s=0.001)
-    fix = Fix(
-        rewrite=Rewrite(summary=text, function="f", file="f.py", edits=(), diff=f"-mean\n+{text}\n"),
+    fix = VerifiedPatch(
+        rewrite=Patch(summary=text, function="f", file="f.py", edits=(), diff=f"-mean\n+{text}\n"),
         shape=at.shape,
         gains=(Gain("mps", (0.05,), (0.005,)), Gain("cpu", (0.01,), (0.02,))),
         value_difference=1e-7,

@@ -4,16 +4,20 @@ import ast
 import shutil
 import subprocess
 import sys
-from contextlib import closing
+from collections import defaultdict
+from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
 
 from auditbot.config.loading import load_config
-from auditbot.engine.process import Source, Worker, run_job
-from auditbot.protocol.messages import Probe, Recheck, VerifyPatch
-from auditbot.records.cases import Case, Placement, Shape
-from auditbot.records.explanations import Edit, Rewrite
+from auditbot.engine.findings import Symptom
+from auditbot.engine.patches import PatchedCopy
+from auditbot.engine.process import Source, run_job
+from auditbot.engine.sides import Side
+from auditbot.engine.verification import Rejected, Verifier
+from auditbot.records.causes import Cause
+from auditbot.records.explanations import Edit, Patch
 from auditbot.runs import folder
 from tests.support.sweeping import auditbot, config_with_device, environment, needs_a_missing_kernel, sweep
 
@@ -61,6 +65,25 @@ def mixed(image: Tensor):
 def flat(image: Tensor):
     rows = image.view(-1)
     return rows.view(1, -1) * 2
+
+
+def fade_(image: Tensor):
+    image.mul_(torch.linspace(0, 1, image.shape[-1]))
+
+
+def silent(image: Tensor):
+    assert (image * torch.ones(image.shape[-1])).isfinite().all()
+
+
+def opaque(image: Tensor):
+    shifted = image + torch.ones(image.shape[-1])
+    return lambda: shifted
+
+
+def partly(image: Tensor):
+    if image.numel() > 10**9:
+        return torch.channel_shuffle()
+    return torch.channel_shuffle(image, 1)
 
 
 def shuffled(image: Tensor):
@@ -190,9 +213,33 @@ def test_stale_files_go_and_a_persons_stay(audit, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def worker(home, config):
-    with closing(Worker(load_config(config), Source(home))) as started:
-        yield started
+def verify(audit, home, config):
+    """Return what tries a patch on the finding of Gain. Without its test, each other check must hold."""
+    findings, measured = folder.read_findings(audit.path / "findings.json"), defaultdict(list)
+    for measurement in folder.read_journal(audit.path):
+        measured[measurement.op].append(measurement)
+    known = {Cause.of_fault(fault) for each in measured.values() for m in each for fault in m.faults}
+    [found] = (f for f in findings if f.culprit == "mendable:Gain.forward" and not f.family)
+    symptom = Symptom(
+        kind=found.kind,
+        culprit=found.culprit,
+        location=None,
+        case=found.evidence.test.case,
+        evidence=replace(found.evidence, test=None),
+        sightings=found.sightings,
+    )
+    with ExitStack() as stack:
+        side = stack.enter_context(Side(load_config(config), Source(home)))
+        copy = PatchedCopy(side.worker, stack)
+        verifier = Verifier([symptom], measured, known, side.config, side.environment)
+
+        def verify(old, new):
+            edits = (replacing(old, new),)
+            patch = Patch(summary="", function="", file="mendable/__init__.py", edits=edits, diff="")
+            with copy.with_patch(patch, for_timing=False) as worker:
+                return verifier.verify(patch, side.run, lambda job: run_job(worker, job, timeout_s=60))
+
+        yield verify
 
 
 def replacing(old, new):
@@ -204,7 +251,6 @@ KEEPS = "self.gain = gain"
 BUFFER = 'self.register_buffer("gain", gain, persistent=False)'
 USES = "image * self.gain"
 MOVED = "image * self.gain.to(image.device)"
-SHUFFLES = "torch.channel_shuffle(image, 1)"
 
 
 @pytest.mark.parametrize(
@@ -212,41 +258,45 @@ SHUFFLES = "torch.channel_shuffle(image, 1)"
     [
         (USES, f"os.abort() or {MOVED}", "SIGABRT"),
         (USES, f"-{MOVED}", "the values differ"),
-        (USES, "image.detach() * self.gain.to(image.device)", "the gradients differ"),
+        (USES, "(2 * image - image.detach()) * self.gain.to(image.device)", "the gradients differ"),
+        (USES, "image.mul_(self.gain.to(image.device))", "the values differ, in (input|image)"),
         (USES, "self.gain * image", "then shows device-placement"),
         (USES, f"({MOVED}).cpu()", "comes back on the CPU"),
-        (KEEPS, 'self.register_buffer("gain", gain)', "changes the state dict"),
-        (KEEPS, BUFFER, "changes the state dict"),  # It drops a gain that is a Parameter.
-        (SHUFFLES, "torch.channel_shuffle(image.cpu(), 1).to(image.device)", "misses another call"),
-        (USES, MOVED, None),
+        (KEEPS, 'self.register_buffer("gain", gain)', "Parameters|with the state dict"),
+        (KEEPS, BUFFER, "Parameters|with the state dict"),  # It drops a gain that is a Parameter.
     ],
 )
-def test_planted_patches(worker, old, new, reason):
-    setup = "image = torch.rand(2, 8).to(device)\nmodule = mendable.Gain(torch.rand(8)).to(device)"
-    case = Case(
-        op="mendable.Gain",
-        placement=Placement.TO,
-        shape=Shape.BASE,
-        imports="import torch\nimport mendable",
-        setup=setup,
-        invocation="module(image)",
-    )
-    function = {KEEPS: "Gain.__init__", USES: "Gain.forward", SHUFFLES: "shuffled"}[old]
-    edits = (replacing(old, new),)
-    cause = "device-placement mendable:Gain.forward"
-    job = VerifyPatch(
-        case,
-        rewrite=Rewrite(
-            summary="", function=f"mendable:{function}", file="mendable/__init__.py", edits=edits, diff=""
-        ),
-        kind="missing-op" if old == SHUFFLES else "device-placement",
-        cause=cause,
-        test=None,
-        small_cases=[case],
-        affected=[case],
-        rechecks=[Recheck(Probe(case, seeds=1), [cause])],
-        known=[cause],
-    )
-    measured = run_job(worker, job, timeout_s=60)
-    assert (measured.fix is None) == bool(reason), measured.reason
-    assert (reason or "") in (measured.reason or "")
+def test_a_planted_patch_that_does_harm_is_rejected(verify, old, new, reason):
+    with pytest.raises(Rejected, match=reason):
+        verify(old, new)
+
+
+def test_a_sound_patch_passes_on_the_copy_that_held_the_others(verify):
+    verified = verify(USES, MOVED)
+    assert {"3 seeds", "float16", "the state dict"} <= set(verified.checked)
+    assert (verified.value_difference, verified.gradient_difference) == (0, 0)
+
+
+def rejections(audit, op):
+    tries = (m for m in audit.journal if (m["op"], m["step"]) == (f"mendable.{op}", "verify"))
+    return " ".join(m.get("reason", "") for m in tries)
+
+
+@needs_a_missing_kernel
+def test_a_detour_that_misses_a_call_of_its_kernel_is_rejected(audit):
+    assert "misses another call" in rejections(audit, "partly")
+    assert not audit.finding("missing-op", "partly")["evidence"]["fixes"]
+
+
+@pytest.mark.parametrize("op", ["opaque", "silent"])
+def test_what_cannot_be_compared_gets_no_patch_and_no_empty_test(audit, op):
+    evidence = audit.finding("device-placement", op)["evidence"]
+    assert (evidence["fixes"], evidence["test"]) == ([], None)
+    assert "cannot be compared" in rejections(audit, op)
+
+
+def test_an_op_that_only_writes_to_its_input_is_tested_on_that(audit):
+    evidence = audit.finding("device-placement", "fade_")["evidence"]
+    assert "    return image\n" in evidence["test"]["source"]
+    assert "assert_close(result.cpu(), expected" in evidence["test"]["source"]
+    assert len(evidence["fixes"]) == 1

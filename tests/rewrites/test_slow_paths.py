@@ -82,8 +82,7 @@ def test_the_fix_was_verified(audit, op, code):
 
 def test_a_faster_engine_that_refuses_a_kernel_of_another_dtype_is_rejected(audit):
     tries = [m for m in audit.journal if m["op"].endswith(".dilation") and m["step"] == "verify"]
-    assert '"convolution"' in tries[0]["fix"]["rewrite"]["diff"]
-    assert "bias type (double)" in tries[-1]["reason"]
+    assert any("bias type (double)" in each["reason"] for each in tries)
     assert not slow_path(audit, "dilation")["evidence"]["fixes"]
 
 

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.records.explanations import Edit, Gain
-from auditbot.worker.fixes.patching import edited
+from auditbot.records.explanations import Edit, Gain, edited
 from tests.support.sweeping import config_with_device, needs_a_missing_kernel, old_kornia, selecting, sweep
 
 PATTERNS = ("aborting", "hanging", "wrong_gradients", "wrong_values", "wrong_for_one_rank", "sound")
@@ -43,11 +42,7 @@ def test_only_the_sound_rewrite_is_shown(audit):
 
 
 def test_each_other_is_dropped_for_its_own_reason(audit):
-    reasons = [
-        line.get("reason", "")
-        for line in audit.journal
-        if line["step"] == "verify" and not line.get("confirms")
-    ]
+    reasons = [line.get("reason", "") for line in audit.journal if line["step"] == "verify"]
     expected = ("SIGABRT", "hangs", "the gradients differ", "the values differ", "one dim fewer", "")
     for reason, words in zip(reasons, expected, strict=True):
         assert words in reason or (words == "hangs" and "no result in 8 s" in reason)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from auditbot.devices.emulated.kernels import entries, support
 from auditbot.engine.faults import fault_symptoms
-from auditbot.engine.patches import may_have_a_fix
+from auditbot.engine.patches import may_have_a_patch
 from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
 from auditbot.records.cases import Call, Op
 from auditbot.records.measurements import Measurement
@@ -55,7 +55,7 @@ def test_a_kernel_that_refuses_some_arguments_gets_no_detour_and_behind_an_optio
         )
         catalog = Measurement(op=op.name, step="catalog", outcome="pass", calls=(call,))
         [symptom] = fault_symptoms(op, [catalog, measured], set(), on, confirmed=False)
-        assert (symptom.minor, may_have_a_fix(symptom)) == (is_listed, False)
+        assert (symptom.minor, may_have_a_patch(symptom)) == (is_listed, False)
 
 
 def test_the_table_agrees_with_the_installed_torch():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records.explanations import Fix, Gain, Rewrite
+from auditbot.records.explanations import Gain, Patch, VerifiedPatch
 from auditbot.runs import folder
 from tests.support.github import shapes
 from tests.support.github.sweeps import bug, looping, missing_kernel, slow, sweep
@@ -197,10 +197,10 @@ def test_triage_files_where_neither_torch_nor_kornia_can_be_imported(story):
 
 @pytest.mark.parametrize("after", [(), (0.0,)])
 def test_a_gain_with_no_valid_samples_is_refused(story, after):
-    rewrite = Rewrite(summary="", function="k:f", file="k.py", edits=(), diff="")
+    rewrite = Patch(summary="", function="k:f", file="k.py", edits=(), diff="")
     differences = {"value_difference": 0, "gradient_difference": 0}
     gains = (Gain("cpu", (1.0,), after),)
-    fix = Fix(rewrite=rewrite, shape="base", gains=gains, checked=(), unchecked=(), **differences)
+    fix = VerifiedPatch(rewrite=rewrite, shape="base", gains=gains, checked=(), unchecked=(), **differences)
     finding = replace(SHEAR, evidence=replace(SHEAR.evidence, fixes=(fix,)))
     result = story.cli("--dry-run", "--findings", findings_file(story, finding))
     assert result.exit_code == 2

@@ -37,9 +37,12 @@ _Site = tuple[str, Frame | None]  # a kernel, and the library's line that calls 
 
 
 def time_case(case: Case, bench: Bench) -> Timing:
-    """Sample the CPU and the device in turns, only until the verdict is clear."""
+    """Sample the CPU and the device in turns, until the verdict is clear. The emulator is not sampled."""
     limits, device = bench.config.timing, bench.device
     with timing_conditions(limits):
+        if not device.timed:
+            sample = sampler(case, CPU, bench)
+            return Timing(tuple(sample() for _ in range(limits.min_samples + 1))[1:], (), 0, "unclear")
         on_cpu, on_device = sampler(case, CPU, bench), sampler(case, device.type, bench)
         first_cpu, cold = on_cpu(), on_device()
         # With so slow a call, more samples would run into the timeout, and could not change the verdict.

@@ -90,8 +90,11 @@ def _needing_gradients(lines: Lines, suffix: str) -> Case:
     )
 
 
-def gradients_of(lines: Lines, bench: Bench) -> str | None:
-    """Return the expression for the gradients of a call's outputs, or None if it has none."""
+def gradients_of(lines: Lines, bench: Bench, *, with_weights: bool = False) -> str | None:
+    """Return the expression for the gradients of a call's outputs, or None if it has none.
+
+    They are by its inputs. By its module's weights too if `with_weights`, or if no input can have one.
+    """
     with bench.on(CPU):
         try:
             prepared = Prepared(_needing_gradients(lines, ""), CPU, 0)
@@ -106,8 +109,9 @@ def gradients_of(lines: Lines, bench: Bench) -> str | None:
         losses = [
             f"loss({name})" for name, tensor in outputs if tensor.grad_fn and tensor.is_floating_point()
         ]
-    if not leaves and isinstance(module, nn.Module) and any(p.requires_grad for p in module.parameters()):
-        leaves = ["*(p for p in module.parameters() if p.requires_grad)"]
+    has_weights = isinstance(module, nn.Module) and any(p.requires_grad for p in module.parameters())
+    if has_weights and (with_weights or not leaves):
+        leaves.append("*(p for p in module.parameters() if p.requires_grad)")
     if not losses or not leaves:
         return None
     return f"torch.autograd.grad({' + '.join(losses)}, [{', '.join(leaves)}], allow_unused=True)"

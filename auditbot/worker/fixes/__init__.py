@@ -1,1 +1,0 @@
-"""Proposes rewrites of library source, and checks them on the real call."""

@@ -1,0 +1,287 @@
+"""Proposes patches: it runs a finding's case, and shows the sites that it meets to patterns or repairs.
+
+A kernel that is slow or missing goes to the patterns. A stray tensor, which has the wrong device or
+dtype, is followed back to where it was made or kept, and that site goes to the repairs.
+"""
+
+import ast
+import difflib
+import inspect
+import pkgutil
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from auditbot.protocol.messages import Propose, answer_to
+from auditbot.records.cases import Case
+from auditbot.records.explanations import Edit, Patch, Stray, edited
+from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.rewrites import repairs
+from auditbot.rewrites.repairs import Ideas, Mismatch
+from auditbot.rewrites.sites import Pattern, Site, called_name, edit_of, end_of, file_text, is_on_cpu_already
+from auditbot.worker import aten
+from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
+from auditbot.worker.catalog.discovery import resolve
+from auditbot.worker.catalog.signatures import description
+from auditbot.worker.comparison import through_cpu
+from auditbot.worker.tensors import flat_tensors, named_tensors, storage_of
+
+_MAX_CHOICES = 5  # of an argument such as `engine`
+_MAX_REPAIRS = 4
+_NEAREST = 3  # library frames above a factory or an error
+_NO_NEWLINE = "\n\\ No newline at end of file\n"
+
+
+def propose(job: Propose, bench: Bench) -> Measurement:
+    """Return the patches to try, the likeliest first, and where a stray tensor comes from."""
+    if not job.fault or KINDS[job.fault.kind].has_rewrites:
+        return replace(answer_to(job), patches=(*_rewrites(job, bench), *_alternatives(job.case, bench)))
+    patches: list[Patch] = []
+    with bench.on(bench.device.type):
+        leads = list(_FailedRun(job.fault.case or job.case, job.fault, bench).leads())
+        for _, site, ideas in leads:
+            with suppress(Exception):  # The source is not of the form that the repair expects.
+                patches += (_patch(summary, site, edits, bench) for summary, edits in ideas)
+    distinct = tuple({patch.diff: patch for patch in patches}.values())
+    stray = next((stray for stray, _, _ in leads if stray), None)
+    return replace(answer_to(job), stray=stray, patches=distinct[:_MAX_REPAIRS])
+
+
+def _patch(summary: str, site: Site, edits: Iterable[Edit], bench: Bench) -> Patch:
+    frame, in_order = bench.source.frame_of(site.code, site.line), tuple(sorted(edits))
+    source = Path(site.code.co_filename).read_bytes().decode()
+    old, new = (re.findall(r".*\n|.+", text) for text in (source, edited(source, in_order)))
+    lines = difflib.unified_diff(old, new, f"a/{frame.file}", f"b/{frame.file}")
+    diff = "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines).removesuffix("\n")
+    return Patch(
+        summary=summary,
+        function=frame.function,
+        file=frame.file,
+        edits=in_order,
+        diff=diff,
+        left=tuple(bench.source.frame_of(site.code, line) for line in _lines_left(site, in_order)),
+    )
+
+
+def _lines_left(site: Site, edits: Iterable[Edit]) -> list[int]:
+    """Return the lines of the calls that stay, although the edits replace or rename another of that name."""
+    ends = {(edit.end_line, edit.end_column) for edit in edits}
+    changed = [call for call in site.calls() if ends & {end_of(call), end_of(call.func)}]
+    names = set(map(called_name, changed))
+    others = (call for call in site.calls() if call not in changed and not is_on_cpu_already(call))
+    return sorted({end_of(call.func)[0] for call in others if called_name(call) in names})
+
+
+def _rewrites(job: Propose, bench: Bench) -> list[Patch]:
+    """Return one patch for each pattern that fits, with all the places where it does."""
+    with bench.on(bench.device.type):
+        prepared = Prepared(job.case, bench.device.type, 0)
+        with suppress(*CASE_ERRORS), _PatternSearch(job.culprit, bench) as search:
+            prepared.invoke()
+    return [_patch(summary, search.sites[summary], edits, bench) for summary, edits in search.edits.items()]
+
+
+class _PatternSearch(aten.Watcher):
+    """Shows each aten call that the culprit makes to the patterns, once."""
+
+    def __init__(self, culprit: str, bench: Bench) -> None:
+        super().__init__()
+        self._source, self._culprit = bench.source, culprit
+        self._patterns: list[Pattern] = [pkgutil.resolve_name(name) for name in bench.config.explain.patterns]
+        self._seen: set[tuple[Any, int, Any]] = set()
+        self.edits: dict[str, set[Edit]] = defaultdict(set)  # by summary
+        self.sites: dict[str, Site] = {}  # the first of each summary
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            self._match(op, args=args, kwargs=kwargs, error=error)
+            return through_cpu(op, args, kwargs)  # Going on shows the other places that lack the kernel.
+        self._match(op, args=args, kwargs=kwargs)
+        return result
+
+    def _match(self, op: Any, **call: Any) -> None:
+        live = self._source.live_frames()
+        frames = [each for each in live if self._source.frame_of(each.f_code, 0).function == self._culprit]
+        if not frames or (place := (frames[-1].f_code, frames[-1].f_lasti, op)) in self._seen:
+            return
+        self._seen.add(place)
+        for pattern in self._patterns:
+            site = Site.of(frames[-1], kernel=aten.short_name(op), **call)
+            with suppress(Exception):  # The source is not of the form that the pattern expects.
+                site.function = Site.of(frames[0]).function  # It may run in a closure or a comprehension.
+                for summary, replacement in pattern(site):
+                    edits = site.edits(replacement)
+                    self.edits[summary].update(edits)
+                    self.sites.setdefault(summary, site)
+
+
+def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
+    """Yield the op's own documented choices, such as another `engine`, as new defaults."""
+    target = resolve(case.op)
+    function = inspect.unwrap(target.__init__ if inspect.isclass(target) else target)
+    if not inspect.isfunction(function) or not bench.source.file_of(function.__code__.co_filename):
+        return
+    site = Site(function.__code__, {}, {})
+    signature = site.function.args
+    positional = zip(reversed(signature.args), reversed(signature.defaults), strict=False)
+    for parameter, default in (*positional, *zip(signature.kwonlyargs, signature.kw_defaults, strict=True)):
+        name = parameter.arg
+        if name in bench.config.explain.alternative_arguments and isinstance(default, ast.Constant):
+            annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
+            choices = _choices(name, f"{description(target, None, name)} {annotation}", file_text(site.code))
+            for choice in (choice for choice in choices if choice != default.value):
+                summary = f'Use `{name}="{choice}"`, as an argument or as the default'
+                patch = _patch(summary, site, [edit_of(default, f'"{choice}"')], bench)
+                yield replace(patch, default=(name, choice))
+
+
+def _choices(name: str, documentation: str, source: str) -> list[str]:
+    """Return the documented words that are quoted, or that the file compares the argument with."""
+    comparisons = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Compare))
+    tests = " ".join(ast.unparse(node) for node in comparisons if name in ast.unparse(node.left))
+    quoted = re.findall(r"""[`'"](\w{1,30})[`'"]""", f"{documentation} {tests}")
+    return [word for word in dict.fromkeys(quoted) if word in documentation][:_MAX_CHOICES]
+
+
+class _Lineage(aten.Watcher):
+    """Notes which stray tensors each was computed from, and the library's stack where one began."""
+
+    def __init__(self, mismatch: Mismatch, bench: Bench) -> None:
+        super().__init__()
+        self._is_stray, self._source = mismatch.is_stray, bench.source
+        self._kept: list[Tensor] = []  # so that no address is used twice
+        self._parents: dict[int, set[int]] = {}
+        self.began: dict[int, list[Site]] = {}  # innermost first
+        self.drawn: set[int] = set()  # those of them that began as random numbers
+        self.refused: list[Tensor] = []  # the arguments of the last call, if it raised
+
+    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.refused = flat_tensors([args, list(kwargs.values())])
+        result = op(*args, **kwargs)
+        inputs, self.refused = self.refused, []
+        is_from_data = aten.short_name(op) == "lift_fresh"  # All that `torch.tensor` shows.
+        parents = set() if is_from_data else {storage_of(each) for each in inputs if self._is_stray(each)}
+        for output in filter(self._is_stray, flat_tensors(result)):
+            self._kept.append(output)
+            self._parents.setdefault(storage_of(output), set()).update(parents)
+            if not parents:
+                frames = self._source.live_frames()[: -_NEAREST - 1 : -1]
+                self.began.setdefault(storage_of(output), list(map(Site.of, frames)))
+                if aten.is_random(op, kwargs):
+                    self.drawn.add(storage_of(output))
+        return result
+
+    def ancestors(self, tensors: Iterable[Tensor]) -> set[int]:
+        found: set[int] = set()
+        waiting = set(map(storage_of, tensors))
+        while waiting:
+            found |= waiting
+            waiting = {parent for each in waiting for parent in self._parents.get(each, ())} - found
+        return found
+
+
+class _FailedRun:
+    """One run of a failing case on the device."""
+
+    def __init__(self, case: Case, fault: Fault, bench: Bench) -> None:
+        self._kind, self._source = fault.kind, bench.source
+        self._mismatch = mismatch = Mismatch("dtype" if fault.kind == "unsupported-dtype" else "device")
+        self._variables: dict[str, Any] = {}
+        self.sites: list[Site] = []  # that the error passed, innermost first
+        self._lineage = _Lineage(mismatch, bench)
+        try:
+            with self._lineage:
+                prepared = Prepared(case, bench.device.type, fault.seed)
+                self._variables = prepared.variables
+                involved = [tensor for _, tensor in named_tensors(prepared.invoke(), "", depth=2)]
+        except CASE_ERRORS as error:
+            self.sites = list(self._passed(error.__traceback__))[::-1]
+            involved = self._lineage.refused or self._checked()
+        strays = list(filter(mismatch.is_stray, involved))
+        # Most kernels take a CPU scalar, so a larger tensor is the likelier cause.
+        self._ancestors = self._lineage.ancestors([each for each in strays if each.dim()] or strays)
+
+    def _passed(self, step: TracebackType | None) -> Iterator[Site]:
+        while step:
+            if self._source.file_of(step.tb_frame.f_code.co_filename):
+                yield Site.of(step.tb_frame, step.tb_lasti)
+            step = step.tb_next
+
+    def _checked(self) -> list[Tensor]:
+        """Return the tensors that a check of the library's own may have refused."""
+        held = (flat_tensors(list(site.variables.values())) for site in self.sites)
+        return next((tensors for tensors in held if any(map(self._mismatch.is_stray, tensors))), [])
+
+    def _is_involved(self, value: Any) -> bool:
+        tensors = (tensor for _, tensor in named_tensors(value, "", depth=2))
+        return any(self._mismatch.is_stray(t) and storage_of(t) in self._ancestors for t in tensors)
+
+    def leads(self) -> Iterator[tuple[Stray | None, Site, Ideas]]:
+        """Yield each place that may be to blame, with the repairs for it."""
+        if self._kind == "crash":
+            yield from ((None, site, repairs.reshape_for_view(site)) for site in self.sites[:1])
+            return
+        yield from self._kept()
+        yield from self._given()
+        yield from self._made()
+        if self._mismatch.attribute == "device":
+            for site in self.sites[:_NEAREST]:
+                yield None, site, repairs.move_what_is_read(site, self._mismatch)
+            for site in self.sites[:1]:
+                yield None, site, repairs.move_operand(site, self._mismatch)
+
+    def _kept(self) -> Iterator[tuple[Stray, Site, Ideas]]:
+        module = self._variables.get("module")
+        for holder in module.modules() if isinstance(module, nn.Module) else ():
+            names = [name for name, value in vars(holder).items() if self._is_involved(value)]
+            for site, name, statement in self._assignments(holder, names):
+                # What a call puts into an empty container comes from where that call made it.
+                if site.code.co_name == "__init__" and not ast.unparse(statement).endswith(("= {}", "= []")):
+                    frame = self._source.frame_of(site.code, statement.lineno)
+                    is_tensor = isinstance(vars(holder)[name], Tensor)
+                    idea = repairs.register_buffers(site) if is_tensor else iter(())
+                    yield Stray(frame, "kept", f"self.{name}"), site, idea
+
+    def _assignments(self, holder: nn.Module, names: list[str]) -> Iterator[tuple[Site, str, ast.stmt]]:
+        """Yield where the library's methods set these attributes, each class's constructor first."""
+        for cls in type(holder).__mro__ if names else ():
+            members = sorted(vars(cls).items(), key=lambda item: item[0] != "__init__")
+            for method in (inspect.unwrap(member) for _, member in members if inspect.isfunction(member)):
+                if inspect.isfunction(method) and self._source.file_of(method.__code__.co_filename):
+                    site = Site(method.__code__, method.__globals__, {"self": holder})
+                    with suppress(LookupError):
+                        found = repairs.assignments(site)
+                        yield from ((site, name, node) for name, _, node in found if name in names)
+
+    def _given(self) -> Iterator[tuple[Stray, Site, Ideas]]:
+        given = [value for value in self._variables.values() if isinstance(value, Tensor)]
+        strays = {id(tensor) for tensor in given if self._is_involved(tensor)}
+        for site in reversed(self.sites) if self._mismatch.attribute == "device" else ():
+            parameters = site.code.co_varnames[: site.code.co_argcount + site.code.co_kwonlyargcount]
+            for name in (name for name in parameters if id(site.variables.get(name)) in strays):
+                stray = Stray(self._source.frame_of(site.code, site.line), "given", name)
+                yield stray, site, repairs.move_argument(site, name, self._mismatch)
+
+    def _made(self) -> Iterator[tuple[Stray, Site, Ideas]]:
+        # By place, since a loop makes many tensors. The last that was made is the nearest to the error.
+        by_place = {
+            tuple((s.code, s.instruction) for s in sites): (storage, sites)
+            for storage, sites in self._lineage.began.items()
+            if sites and storage in self._ancestors
+        }
+        for storage, sites in list(by_place.values())[: -_NEAREST - 1 : -1]:
+            stray = Stray(self._source.frame_of(sites[0].code, sites[0].line), "made")
+            # If the op raises nothing, its users already get these numbers from their seeds.
+            keeps_numbers = storage in self._lineage.drawn and not self.sites
+            repair = repairs.move_what_is_drawn if keeps_numbers else repairs.tell_the_factory
+            yield from ((stray, site, repair(site, self._mismatch)) for site in sites)
