@@ -30,7 +30,7 @@ from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import FAIL, Reason, Verdict, undecided, worst
 from auditbot.render.templates import Templates
-from auditbot.render.wording import headline, where_it_ran
+from auditbot.render.wording import where_it_ran
 from auditbot.runs.audit import accepted_reasons
 from auditbot.terminal import note
 
@@ -113,7 +113,7 @@ def check_ops(
 
 
 def describe(checked: Checked, templates: Templates) -> str:
-    return templates.render("check", checked=checked, headline=headline, where_it_ran=where_it_ran)
+    return templates.render("check", checked=checked, where_it_ran=where_it_ran)
 
 
 def exit_status(checked: Sequence[Checked]) -> int:

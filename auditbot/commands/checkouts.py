@@ -3,8 +3,6 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,19 +93,6 @@ def import_folder(path: Path, package: str) -> Path | None:
 def has_uncommitted_edits(library_root: str) -> bool:
     root = Path(library_root)
     return bool(git(root.parent, "status", "--porcelain", "--", root.name, ":(exclude)*.pyc"))
-
-
-@contextmanager
-def for_workers(first_on_path: Path | None = None) -> Iterator[None]:
-    """Workers take these variables from this process. They leave no bytecode in a checkout."""
-    before = dict(os.environ)
-    search_path = filter(None, (first_on_path, before.get("PYTHONPATH")))
-    os.environ.update(PYTHONPATH=os.pathsep.join(map(str, search_path)), PYTHONDONTWRITEBYTECODE="1")
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def git(folder: Path, *arguments: str, **variables: str) -> str | None:

@@ -82,7 +82,14 @@ class Verifier:
             ran = new(RunTest(shown.case, shown.evidence.test))
             if failure := ran.test.failure if ran.test else ran.reason:
                 raise Rejected(f"the test still fails, with {failure}", ran.code)
-        unchecked = [text for symptom in self.symptoms for text in self._run_again(symptom, new)]
+        stopped = [text for symptom in self.symptoms for text in self._run_again(symptom, new)]
+        same = self._with_same_results(patch, old, new)
+        unchecked = dict.fromkeys([*stopped, *same.unchecked, *_NEVER_CHECKED])
+        left = patch.left if shown.kind == "crash" else ()
+        return replace(same, gains=gains, unchecked=tuple(unchecked), left=left)
+
+    def _with_same_results(self, patch: Patch, old: RunJob, new: RunJob) -> VerifiedPatch:
+        unchecked: list[str] = []
         checked: dict[str, str] = {}  # each scenario's name, with any reservation
         largest: dict[str, list[float]] = {"values": [], "gradients": []}  # differences in float32
         for name, job, device_types in self._scenarios():
@@ -103,14 +110,13 @@ class Verifier:
             unchecked.append(f"a real {self.environment.device_type.upper()} device")
         return VerifiedPatch(
             rewrite=patch,
-            shape=shown.case.shape,
-            gains=gains,
+            shape=self.symptoms[0].case.shape,
+            gains=(),
             value_difference=max(largest["values"]),
             gradient_difference=max(largest["gradients"], default=None),
             checked=tuple(name + reservation for name, reservation in checked.items()),
-            unchecked=(*dict.fromkeys(unchecked), *_NEVER_CHECKED),
+            unchecked=tuple(unchecked),
             on_a_copy=True,
-            left=patch.left if shown.kind == "crash" else (),
         )
 
     def _gains(self, old: RunJob, new: RunJob) -> tuple[Gain, ...]:

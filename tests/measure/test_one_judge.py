@@ -1,25 +1,23 @@
-"""One table of right and wrong results gets the same verdict from the sweep, replay, rewrites and check."""
+"""One table of right and wrong results gets the same verdict from the sweep, replay, patches and check."""
 
-import ast
 import importlib
 import sys
 
 import pytest
 import torch
-from auditbot.worker.fixes.patching import Patch, make_rewrite
-from auditbot.worker.fixes.snapshot import snapshot
-from auditbot.worker.fixes.verifying import Rejected, verify
 
 from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.devices.emulated import hooks
 from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.engine import verification
 from auditbot.engine.recording import read_calls
 from auditbot.protocol.library_source import LibrarySource
-from auditbot.protocol.messages import Replay, Snapshot
+from auditbot.protocol.messages import Compare, Replay
 from auditbot.records.cases import Case
 from auditbot.records.replays import Replayed
-from auditbot.rewrites.sites import edit_of
+from auditbot.records.verdicts import worst
+from auditbot.worker import comparison
 from auditbot.worker.bench import Bench, Prepared
 from auditbot.worker.judge.numbers import judge
 from auditbot.worker.kernel_cases import replay_job
@@ -76,8 +74,7 @@ class Callers:
             Bench(device, LibrarySource(str(path), ()), CONFIG, lambda *_: None)
             for device in (Changing(), EmulatedMps())
         )
-        returned = ast.parse(path.read_text()).body[-1].body[-1].value
-        self.edit = make_rewrite("", "judged:turn", path.name, [edit_of(returned, change)])
+        self.edited = path.read_text().replace("return r", f"return {change}")
 
     def sweep(self):
         return probe(CASE, self.changing, seeds=1).outcome
@@ -90,20 +87,24 @@ class Callers:
         call = read_calls(self.folder)[-1].call
         return replay_job(Replay(call, Replayed("", "", ""), str(self.folder)), self.changing).outcome
 
-    def rewrites(self):
-        try:
-            verify(self.edit, [CASE], None, self.sound)
-        except Rejected as rejection:
-            return "fail" if "values differ" in str(rejection) else str(rejection)
-        return "pass"
+    def patches(self):
+        return self._after_the_edit(allows="casts")
 
     def check(self):
-        file = str(self.folder / "before.pt")
-        snapshot(Snapshot(CASE, save_to=file), self.sound)
-        with Patch(self.edit).applied():
-            return (
-                "pass" if snapshot(Snapshot(CASE, compare_with=file), self.sound).values.is_same else "fail"
-            )
+        return self._after_the_edit(allows="fixes")
+
+    def _after_the_edit(self, allows):
+        def side(source):
+            def run(job):
+                exec(source, vars(importlib.import_module("judged")))
+                return comparison.compare(job, self.sound)
+
+            return run
+
+        old, new = side((self.folder / "judged.py").read_text()), side(self.edited)
+        compared = verification.compare(old, new, Compare(CASE, allows=allows), ["cpu", "mps"])
+        assert compared
+        return worst(each.verdict for each in compared).outcome
 
 
 @pytest.mark.parametrize(("dtype", "change", "verdict"), TABLE)
@@ -112,7 +113,7 @@ def test_every_caller_gives_the_verdict(tmp_path, monkeypatch, dtype, change, ve
     monkeypatch.setattr(hooks.install()[0], "allows_float64", True)  # as CUDA does
     sys.modules.pop("judged", None)
     callers = Callers(tmp_path, dtype, change)
-    verdicts = {name: getattr(callers, name)() for name in ("sweep", "replay", "rewrites", "check")}
+    verdicts = {name: getattr(callers, name)() for name in ("sweep", "replay", "patches", "check")}
     assert verdicts == dict.fromkeys(verdicts, verdict)
 
 
