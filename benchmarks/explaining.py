@@ -9,8 +9,8 @@ from auditbot.runs.folder import read_run
 TARGET = 0.5
 # How the titles of those stages start.
 EXPLAINING = (
-    *("Confirming waste", "Attributing", "Timing kernels", "Trying rewrites", "Trying workarounds"),
-    *("Writing tests", "Running tests", "Verifying patches"),
+    *("Confirming waste", "Attributing", "Timing kernels"),
+    *("Writing tests", "Running tests", "Proposing patches", "Verifying patches", "Timing patches"),
 )
 
 

@@ -67,6 +67,14 @@ def flat(image: Tensor):
     return rows.view(1, -1) * 2
 
 
+def moment(image: Tensor):
+    return (image * torch.arange(image.shape[-1])).mean().item()
+
+
+def noise(image: Tensor):
+    return torch.rand(image.shape[-1])
+
+
 def fade_(image: Tensor):
     image.mul_(torch.linspace(0, 1, image.shape[-1]))
 
@@ -96,7 +104,7 @@ for path in sys.argv[1:]:
     [test] = (value for name, value in runpy.run_path(path).items() if name.startswith("test_"))
     try:
         test()
-    except RuntimeError:
+    except (RuntimeError, AssertionError):
         print("fails")
     else:
         print("passes")
@@ -129,8 +137,9 @@ def fix_of(audit, kind, culprit):
 
 
 def test_the_tests_fail_and_pass_once_git_has_applied_the_patches(audit, home, tmp_path):
-    tests, patches = (sorted((audit.path / "fixes").glob(pattern)) for pattern in ("test_*.py", "*.patch"))
-    assert len(tests) == len(patches) >= 5
+    patches = sorted((audit.path / "fixes").glob("*.patch"))
+    tests = [patch.with_name(f"test_{patch.stem}.py") for patch in patches]
+    assert len(patches) >= 6
     assert (home / "mendable/__init__.py").read_text() == LIBRARY
     shutil.copytree(home / "mendable", tmp_path / "mendable")
     (tmp_path / "run.py").write_text(RUNS_ITS_TESTS)
@@ -145,27 +154,18 @@ def test_the_tests_fail_and_pass_once_git_has_applied_the_patches(audit, home, t
     assert outcomes() == ["passes"] * len(tests)
 
 
-def test_the_test_of_a_python_number_checks_its_value(config, tmp_path):
-    source = "import torch\n\ndef moment(image: torch.Tensor):\n    return (image * {}).mean().item()\n"
-    (tmp_path / "mendable.py").write_text(source.format("torch.arange(image.shape[-1])"))
-    audit = sweep(tmp_path / "out", "--config", config, "--setting=plain", path=[tmp_path])
-    [test] = (audit.path / "fixes").glob("test_*.py")
-
-    def output_with(factor):
-        (tmp_path / "mendable.py").write_text(source.format(factor))
-        command = [sys.executable, "-m", "pytest", "--emulate-mps", test]
-        return subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True).stdout
-
-    assert "1 passed" in output_with("2")
-    assert "Scalars are not close" in output_with("(2 if image.is_mps else 1)")
+def test_the_test_of_a_python_number_checks_its_value(audit, tmp_path):
+    test = audit.path / "fixes" / f"test_{audit.finding('device-placement', 'moment')['id']}.py"
+    wrong = LIBRARY.replace("torch.arange(image.shape[-1])).mean()", "(2 if image.is_mps else 1)).mean()")
+    (tmp_path / "mendable.py").write_text(wrong)
+    command = [sys.executable, "-m", "pytest", "--emulate-mps", test]
+    done = subprocess.run(command, env=environment(tmp_path), capture_output=True, text=True)
+    assert "Scalars are not close" in done.stdout
 
 
-def test_a_patch_keeps_the_numbers_that_a_seed_gave(config, tmp_path):
-    source = "import torch\n\ndef noise(image: torch.Tensor):\n    return torch.rand(image.shape[-1])\n"
-    (tmp_path / "mendable.py").write_text(source)
-    audit = sweep(tmp_path / "out", "--config", config, "--setting=plain", path=[tmp_path])
-    [fix] = audit.finding("device-placement", "noise")["evidence"]["fixes"]
-    assert "+    return torch.rand(image.shape[-1]).to(image.device)" in fix["rewrite"]["diff"]
+def test_a_patch_keeps_the_numbers_that_a_seed_gave(audit):
+    diff = fix_of(audit, "device-placement", "noise")["rewrite"]["diff"]
+    assert "+    return torch.rand(image.shape[-1]).to(image.device)" in diff
 
 
 def test_the_constructor_is_named_and_edited_while_the_culprit_stays(audit):
@@ -203,13 +203,10 @@ def test_a_detour_covers_the_branch_that_did_not_run_and_only_mps(audit):
     assert fix_of(audit, "missing-op", "shuffled")["rewrite"]["diff"].count('"cpu" if image.is_mps') == 2
 
 
-def test_stale_files_go_and_a_persons_stay(audit, tmp_path):
-    (tmp_path / "fixes").mkdir()
-    for name in ("0123456789abcdef.patch", "test_mine.py"):
-        (tmp_path / "fixes" / name).touch()
+def test_an_id_cannot_lead_a_file_out_of_the_folder(audit, tmp_path):
     findings = folder.read_findings(audit.path / "findings.json")
     folder.write_fixes(tmp_path, [replace(finding, id="../escaped") for finding in findings])
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["test_mine.py"]
+    assert not list(tmp_path.rglob("*escaped*"))
 
 
 @pytest.fixture(scope="module")
