@@ -1,14 +1,42 @@
-"""Apple's GPU."""
+"""Apple's GPU, and what macOS says about the machine."""
 
 import math
+import os
+import re
+import subprocess
+from contextlib import suppress
 
 import torch
 from packaging.version import Version
 
-from auditbot.devices import macos
 from auditbot.devices.base import Device
 
 _FOR_BUFFERS = 0.75  # of a worker's memory. The rest is for torch, and the CPU's side of a case.
+_UNKNOWN = "unknown"
+_TIMEOUT_S = 5
+_COMMANDS = {
+    "macos": "sw_vers -productVersion",
+    "macos_build": "sw_vers -buildVersion",
+    "processor": "sysctl -n machdep.cpu.brand_string",
+    "model": "sysctl -n hw.model",
+    "memory_bytes": "sysctl -n hw.memsize",
+    "performance_cores": "sysctl -n hw.perflevel0.physicalcpu",
+    "load": "sysctl -n vm.loadavg",
+    "swap": "sysctl -n vm.swapusage",
+    "hypervisor": "sysctl -n kern.hv_vmm_present",
+    "rosetta": "sysctl -n sysctl.proc_translated",
+    "power_source": "pmset -g batt",
+    "power_settings": "pmset -g",
+    # `pmset -g therm` records nothing on Apple silicon, even while it throttles.
+    "thermal_pressure": "notifyutil -g com.apple.system.thermalpressurelevel",
+}
+# A question, the answer that makes times misleading, and the remedy.
+_HAZARDS = (
+    ("power_source", "Battery Power", "The Mac runs on its battery. Plug it in."),
+    ("power_settings", r"\b(low)?powermode\s+1\b", "Low Power Mode is on. Turn it off in System Settings."),
+    ("thermal_pressure", r"\s[1-4]$", "The Mac is under thermal pressure. Let it cool."),
+    ("rosetta", "^1$", "Python runs under Rosetta. Install an arm64 Python."),
+)
 
 
 class Mps(Device):
@@ -19,13 +47,13 @@ class Mps(Device):
         if not torch.backends.mps.is_built():
             return f"torch {torch.__version__} was built without MPS"
         # The wheel still installs on macOS 14, and would run without its workarounds.
-        major = macos.ask("macos").partition(".")[0]
+        major = _ask("macos").partition(".")[0]
         if major.isdigit() and int(major) < 15 and Version(torch.__version__).release >= (2, 15):
             return f"torch {torch.__version__} needs macOS 15 or later, and this is macOS {major}"
         return None if torch.backends.mps.is_available() else "torch finds no Metal GPU, or macOS is too old"
 
     def is_expected(self) -> bool:
-        return macos.ask("macos") != macos.UNKNOWN
+        return _ask("macos") != _UNKNOWN
 
     def limit_memory(self, size_bytes: float) -> None:
         recommended = torch.mps.recommended_max_memory()
@@ -33,13 +61,14 @@ class Mps(Device):
         torch.mps.set_per_process_memory_fraction(self._buffer_bytes / recommended)
 
     def start(self) -> None:
-        macos.stay_awake()
+        with suppress(OSError):  # It prevents idle sleep for as long as this process lives.
+            subprocess.Popen(["caffeinate", "-i", "-w", str(os.getpid())])
 
     def chip(self) -> str:
         try:
             return torch.backends.mps.get_name()
         except (AttributeError, RuntimeError):  # The function exists even where it cannot answer.
-            return macos.ask("processor")
+            return _ask("processor")
 
     def synchronize(self) -> None:
         torch.mps.synchronize()
@@ -51,11 +80,21 @@ class Mps(Device):
             torch.mps.empty_cache()
 
     def is_virtual(self) -> bool:
-        names = f"{self.chip()} {macos.ask('processor')}"
-        return "virtual" in names.lower() or macos.ask("hypervisor") == "1"
+        names = f"{self.chip()} {_ask('processor')}"
+        return "virtual" in names.lower() or _ask("hypervisor") == "1"
 
     def machine_state(self) -> dict[str, str]:
-        return macos.machine_state()
+        return {question: _ask(question) for question in _COMMANDS}
 
     def timing_hazards(self) -> list[str]:
-        return macos.timing_hazards()
+        return [text for question, pattern, text in _HAZARDS if re.search(pattern, _ask(question))]
+
+
+def _ask(question: str) -> str:
+    try:
+        done = subprocess.run(
+            _COMMANDS[question].split(), capture_output=True, errors="replace", timeout=_TIMEOUT_S, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return _UNKNOWN
+    return done.stdout.strip() or _UNKNOWN

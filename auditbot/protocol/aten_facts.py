@@ -1,7 +1,7 @@
 """Facts about aten ops that their schemas and tags do not record.
 
 Every key is an exact name without its overload, as in "aten::NAME". The source is each op's page
-in torch's documentation. What only the emulator needs is in `devices/emulated/facts.py`.
+in torch's documentation. What only the emulator needs is in `devices/emulated/kernels.py`.
 """
 
 # They allocate, or only relabel memory.

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from auditbot.config.schema import ReplayConfig
-from auditbot.devices.emulated import facts, kernels
+from auditbot.devices.emulated import kernels
 from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.base import MB, short_hash, to_json
@@ -58,7 +58,7 @@ def intercept_composites(
 
 def _whole_on_the_device() -> Iterator[Any]:
     with_mps_kernel = [name for name, text in kernels.entries().items() if re.search(r"\bMPS\b.*:", text)]
-    for overload in {*with_mps_kernel, *facts.FALLBACKS, *aten_facts.PICK_THEIR_KERNEL}:
+    for overload in {*with_mps_kernel, *kernels.FALLBACKS, *aten_facts.PICK_THEIR_KERNEL}:
         has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{overload}")
         if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
             yield kernels.op_of(overload)

@@ -9,7 +9,6 @@ import torch
 from msgspec.structs import replace
 
 from auditbot.config import load_config
-from auditbot.devices import macos
 from auditbot.devices.mps import Mps
 from auditbot.protocol import isolation
 from auditbot.records.base import GB
@@ -83,8 +82,8 @@ def test_a_gpu_that_only_claims_to_be_available_fails_the_preflight(tmp_path):
 
 def test_a_missing_command_means_unknown(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    assert set(macos.machine_state().values()) == {"unknown"}
-    assert macos.timing_hazards() == []
+    assert set(Mps().machine_state().values()) == {"unknown"}
+    assert Mps().timing_hazards() == []
 
 
 def test_on_a_mac_auto_says_why_it_takes_the_emulator(tmp_path, commands):
@@ -100,7 +99,7 @@ def test_on_a_mac_auto_says_why_it_takes_the_emulator(tmp_path, commands):
 )
 def test_a_macos_that_torch_has_dropped_is_refused(monkeypatch, release, system, is_refused):
     monkeypatch.setattr(torch, "__version__", release)
-    monkeypatch.setattr(macos, "ask", lambda _: system)
+    monkeypatch.setattr("auditbot.devices.mps._ask", lambda _: system)
     for question in ("is_built", "is_available"):
         monkeypatch.setattr(torch.backends.mps, question, lambda: True)
     assert ("needs macOS 15" in (Mps().absence() or "")) == is_refused

@@ -8,8 +8,7 @@ import torch
 
 from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.devices.emulated import hooks
-from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.devices.emulated.device import EmulatedMps, install
 from auditbot.engine import verification
 from auditbot.engine.recording import read_calls
 from auditbot.protocol.library_source import LibrarySource
@@ -110,7 +109,7 @@ class Callers:
 @pytest.mark.parametrize(("dtype", "change", "verdict"), TABLE)
 def test_every_caller_gives_the_verdict(tmp_path, monkeypatch, dtype, change, verdict):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(hooks.install()[0], "allows_float64", True)  # as CUDA does
+    monkeypatch.setattr(install()[0], "allows_float64", True)  # as CUDA does
     sys.modules.pop("judged", None)
     callers = Callers(tmp_path, dtype, change)
     verdicts = {name: getattr(callers, name)() for name in ("sweep", "replay", "patches", "check")}

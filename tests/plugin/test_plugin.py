@@ -14,7 +14,7 @@ import torch
 import auditbot
 from auditbot.emulate import _require_module
 from auditbot.errors import InputError
-from auditbot.pytest_plugin.known_failures import KnownFailures
+from auditbot.pytest_plugin.emulation import KnownFailures
 from tests.support.sweeping import needs_a_missing_kernel
 
 ROOT = Path(auditbot.__file__).parent.parent

@@ -1,19 +1,22 @@
-"""Runs one aten call on CPU values, under MPS's rules for placement, kernels and dtypes."""
+"""Runs one aten call on CPU values, under MPS's rules for placement, kernels, dtypes and autocast."""
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from auditbot.devices.emulated import facts, kernels, limits
-from auditbot.devices.emulated.precision import in_half, is_half
-from auditbot.devices.emulated.tensor import CARRIER, DeviceGenerator, DeviceTensor
+from auditbot.devices.emulated import kernels
+from auditbot.devices.emulated.tensor import AUTOCAST, CARRIER, MPS, DeviceGenerator, DeviceTensor
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
 
@@ -26,6 +29,8 @@ _FLOAT64 = (
 )
 _DOUBLES = (torch.float64, torch.complex128)
 _CPU = torch.device("cpu")
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_CPU_LACKS_IT = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +51,7 @@ def _traits(op: Any) -> _Traits:
     keys: tuple[DispatchKey, ...] = ()
     if support == "implicit":  # It arrives whole under inference_mode, and inside another composite.
         keys = (DispatchKey.CompositeImplicitAutograd,)
-    elif support == "explicit" and name in facts.CALL_OTHER_KERNELS:
+    elif support == "explicit" and name in kernels.CALL_OTHER_KERNELS:
         keys = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeExplicitAutogradNonFunctional)
     # Calling a key that has no kernel is a segfault.
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -56,8 +61,8 @@ def _traits(op: Any) -> _Traits:
         missing_kernel=blamed if support == "missing" else None,
         composite_key=next(filter(has_kernel, keys), None),
         written=tuple((i, arg.name) for i, arg in arguments if arg.alias_info and arg.alias_info.is_write),
-        mixes_freely=op.is_view or name in facts.CROSS_DEVICES,
-        takes_cpu_scalars=torch.Tag.pointwise in op.tags or name in facts.TAKE_CPU_SCALARS,
+        mixes_freely=op.is_view or name in kernels.CROSS_DEVICES,
+        takes_cpu_scalars=torch.Tag.pointwise in op.tags or name in kernels.TAKE_CPU_SCALARS,
     )
 
 
@@ -90,7 +95,7 @@ class _Operands:
     def _unwrap(self, value: Any) -> Any:
         if isinstance(value, DeviceTensor):
             self.wrapper_by_values[id(value.values_on_cpu)] = value
-            self.has_half |= is_half(value.values_on_cpu)
+            self.has_half |= value.values_on_cpu.dtype in _WIDER
             return value.values_on_cpu
         if isinstance(value, Tensor):
             self.on_host.append(value)
@@ -98,8 +103,8 @@ class _Operands:
 
 
 class Dispatcher:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self) -> None:
+        self.kernel: Kernel = lambda op, args, kwargs: op(*args, **kwargs)
         self.allows_float64 = False
         # Composites whose C++ takes another path on the real device.
         self.replacements: dict[Any, Callable[..., Any]] = {}
@@ -114,7 +119,7 @@ class Dispatcher:
             return self._run(op, traits, args, kwargs)
 
     def _run(self, op: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        if traits.name == facts.PACKS_SEQUENCES:
+        if traits.name == kernels.PACKS_SEQUENCES:
             return _pack_sequences(op, *args)
         operands = _Operands(args, kwargs)
         targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
@@ -123,13 +128,13 @@ class Dispatcher:
             warn_of_fallback(traits.name)
         elif traits.missing_kernel:
             _miss_kernel(traits.missing_kernel)
-        limits.check_arguments(traits.name, operands.args)
+        kernels.check_arguments(traits.name, operands.args)
         destination = kwargs.get("device")
         if destination is not None:
             if destination.type not in ("mps", CARRIER.type):
                 return self._for_the_host(op(*operands.args, **operands.kwargs), traits.name)
             operands.kwargs["device"] = _CPU
-        kernel = functools.partial(in_half, self.kernel, traits.name) if operands.has_half else self.kernel
+        kernel = functools.partial(_in_half, self.kernel, traits.name) if operands.has_half else self.kernel
         result = kernel(op, operands.args, operands.kwargs)
         for target in targets:
             if isinstance(target, DeviceTensor):
@@ -143,7 +148,7 @@ class Dispatcher:
 
     def _for_the_host(self, result: Any, name: str) -> Any:
         is_copy = name in ("_to_copy", "copy_") and not self.allows_float64
-        return limits.copied_to_host(result) if is_copy else result
+        return kernels.copied_to_host(result) if is_copy else result
 
     def _wrap(self, result: Any, operands: _Operands, targets: list[Any]) -> Any:
         if type(result) in (list, tuple):
@@ -154,7 +159,7 @@ class Dispatcher:
             return operands.wrapper_by_values[id(result)]
         if result.dtype in _DOUBLES and not self.allows_float64:
             raise TypeError(_FLOAT64)
-        limits.check_rank(result)
+        kernels.check_rank(result)
         return DeviceTensor(result)
 
 
@@ -171,7 +176,7 @@ def _check_placement(traits: _Traits, args: Any, operands: _Operands, targets: l
         raise RuntimeError("Expected a 'mps' device type for generator but found 'cpu'")
     if traits.mixes_freely or not (operands.on_host and operands.wrapper_by_values):
         return
-    if traits.name in facts.INDEXING:
+    if traits.name in kernels.INDEXING:
         _check_indexing(*args[:3])
         return
     writes_to_host = any(isinstance(target, Tensor) and target.is_cpu for target in targets)
@@ -186,3 +191,76 @@ def _check_indexing(indexed: Tensor, indices: list[Tensor | None], values: Tenso
         )
     if values is not None and values.dim() and values.is_cpu != indexed.is_cpu:
         raise RuntimeError(_MIXED)
+
+
+def _in_half(kernel: Any, name: str, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a call that has half operands: in float32 and then rounded, where the CPU cannot stand for MPS."""
+    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
+    if name not in kernels.SUM_IN_FLOAT32 or len(dtypes) > 1:
+        try:
+            return kernel(op, args, kwargs)
+        except RuntimeError as error:
+            if not _CPU_LACKS_IT.search(str(error)) or "linalg" in name or name in kernels.LINEAR_ALGEBRA:
+                raise
+    half = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
+    result = kernel(op, *tree_map_only(Tensor, lambda t: t.to(_WIDER.get(t.dtype, t.dtype)), (args, kwargs)))
+    if op._schema.is_mutable and isinstance(result, Tensor):
+        return kwargs.get("out", args[0]).copy_(result)
+    return tree_map_only(Tensor, lambda t: t.to(half) if t.dtype == torch.float32 else t, result)
+
+
+def install_autocast(library: torch.library.Library) -> None:
+    """torch's own autocast casts only tensors that C++ sees on MPS, so each of its kernels gets a wrapper."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastMPS"):
+            op = kernels.op_of(name.removeprefix("aten::"))
+            original = torch.library.get_kernel(op, "AutocastMPS")
+            library.impl(op, functools.partial(_autocast, op, original), "AutocastMPS")
+
+
+def _autocast(op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    leaves, structure = tree_flatten((args, kwargs))
+    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
+        with torch._C.DisableTorchFunction():
+            stand_ins = [
+                _StandIn(leaf.shape, leaf.dtype) if isinstance(leaf, DeviceTensor) else leaf
+                for leaf in leaves
+            ]
+            _ask_torch(original, *tree_unflatten(stand_ins, structure))
+        cast = [
+            leaf.to(stand_in.cast_to) if isinstance(stand_in, _StandIn) else leaf
+            for leaf, stand_in in zip(leaves, stand_ins, strict=True)
+        ]
+        args, kwargs = tree_unflatten(cast, structure)
+        return op(*args, **kwargs)
+
+
+def _ask_torch(original: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Let torch's kernel cast stand-ins that are on MPS, and stop it at the first op that is no cast."""
+    # In inference mode a composite op arrives whole, so its own casts are not taken for autocast's.
+    with _disable_current_modes(), torch.inference_mode(), suppress(_CastsAreDone, RuntimeError):
+        original.call_boxed(AUTOCAST, *args, **kwargs)
+
+
+class _CastsAreDone(Exception):
+    pass
+
+
+class _StandIn(Tensor):
+    cast_to: torch.dtype
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, shape: torch.Size, dtype: torch.dtype) -> "_StandIn":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=MPS)
+        self.cast_to = dtype
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is not torch.ops.aten.to.dtype:
+            raise _CastsAreDone
+        args[0].cast_to = args[1]
+        return _StandIn(args[0].shape, args[0].cast_to)

@@ -9,7 +9,7 @@ import warnings
 
 import torch
 
-from auditbot.devices.emulated import dispatch, limits
+from auditbot.devices.emulated import dispatch, kernels
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.records.verdicts import Reason
 from auditbot.worker.bench import Refused
@@ -130,7 +130,7 @@ class Metal(BrokenKernels):
     def start(self):
         super().start()
         dispatch._MIXED = "batch2 is not where this kernel looks for it"
-        limits._REFUSES_THE_COPY = True
+        kernels._REFUSES_THE_COPY = True
 
     def kernel(self, op, args, kwargs):
         if op in METAL_REASONS:
