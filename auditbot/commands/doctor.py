@@ -45,16 +45,6 @@ def problem(subject: str, error: AuditError) -> Check:
     return Check("problem", subject, str(error), error.exit_status)
 
 
-_STATE = ("power_source", "thermal_pressure")
-
-
-def check_machine(side: Side, *, was_chosen: bool) -> Iterator[Check]:
-    yield check_device(side.environment, was_chosen=was_chosen)
-    yield from check_versions(side.environment)
-    yield from _library(side)
-    yield from _conditions(side)
-
-
 def check_device(seen: Environment, *, was_chosen: bool) -> Check:
     text = f"{seen.device} ({seen.chip}) passed its test calculation"
     if seen.virtual:
@@ -93,7 +83,7 @@ def _library(side: Side) -> Iterator[Check]:
     yield from (Check("warning", "library", doubt) for doubt in side.warnings())
     yield from (Check("warning", "config", text) for text in unmatched_names(side.config, survey.ops))
     for module, error in survey.broken_modules.items():
-        remedy = "Install what it needs, or its ops are left out."
+        remedy = "Mend that, or its ops are left out."
         yield Check("warning", "library", f"{module} cannot be imported: {error}. {remedy}")
 
 
@@ -118,9 +108,12 @@ def _conditions(side: Side) -> Iterator[Check]:
     )
 
 
+_POWER = ("power_source", "thermal_pressure")
+
+
 def check_power(seen: Environment) -> Check:
     """Report a machine with no hazards as fine, unless it does not report its state at all."""
-    if any(seen.machine.get(question, "unknown") == "unknown" for question in _STATE):
+    if any(seen.machine.get(question, "unknown") == "unknown" for question in _POWER):
         return Check("skipped", "power", "this machine does not report its power and thermal state")
     return Check("ok", "power", "on mains power, with no Low Power Mode and no thermal pressure")
 
@@ -143,7 +136,7 @@ _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 def check_variables(config: Config) -> list[Check]:
     in_workers = worker_environment(config, Path())
-    checks = [*_spoilers(in_workers), *_watermarks(in_workers), *_thread_limits(in_workers, config)]
+    checks = [*_harmful_variables(in_workers), *_watermarks(in_workers), *_thread_limits(in_workers, config)]
     return checks or [Check("ok", "variables", "none would spoil a sweep")]
 
 
@@ -151,7 +144,7 @@ def _is_on(name: str, variables: Mapping[str, str]) -> bool:
     return name in variables and (variables[name] != "0" or name in _ON_EVEN_AT_ZERO)
 
 
-def _spoilers(in_workers: Mapping[str, str]) -> Iterator[Check]:
+def _harmful_variables(in_workers: Mapping[str, str]) -> Iterator[Check]:
     for name, effect in _EFFECTS.items():
         if _is_on(name, in_workers):
             remedy = "Take it out of workers.pass_variables and the device's variables in your config."
@@ -241,8 +234,8 @@ def run_doctor(device: str | None, config_path: Path | None) -> int:
 
 
 def _checks(device: str | None, config_path: Path | None) -> Iterator[Check]:
-    config, verdict = _config(config_path)
-    yield verdict
+    config, check = _config(config_path)
+    yield check
     try:
         config = with_request(config, SweepRequest(device=device))
     except InputError as error:
@@ -255,7 +248,10 @@ def _checks(device: str | None, config_path: Path | None) -> Iterator[Check]:
 def _side_checks(config: Config, *, has_planted_faults: bool) -> Iterator[Check]:
     try:
         with Side(config) as side:
-            yield from check_machine(side, was_chosen=config.device == "auto")
+            yield check_device(side.environment, was_chosen=config.device == "auto")
+            yield from check_versions(side.environment)
+            yield from _library(side)
+            yield from _conditions(side)
     except AuditError as error:
         yield problem("device" if error.exit_status == AuditError.exit_status else "setup", error)
         yield from check_variables(config)
@@ -281,8 +277,8 @@ def check_access(config: Config) -> Iterator[Check]:
             return
         with closing(Client(credentials, config.github)) as client:
             login = login_of(client)
-            yield _listing(login, config)
-            yield _home(client, login, config)
+            yield _login(login, config)
+            yield _repository(client, login, config)
             if upstream := config.for_library(config.library).repository:
                 client.get(f"/repos/{upstream}")
                 yield Check("ok", "duplicates", f"the token can read {upstream}")
@@ -290,7 +286,7 @@ def check_access(config: Config) -> Iterator[Check]:
         yield problem("GitHub", error)
 
 
-def _listing(login: str | None, config: Config) -> Check:
+def _login(login: str | None, config: Config) -> Check:
     logins = config.github.logins
     if login is None:
         return Check("ok", "login", f"an App's or an Action's token; it must write as {' or '.join(logins)}")
@@ -301,7 +297,7 @@ def _listing(login: str | None, config: Config) -> Check:
     return Check("problem" if means_to_file else "warning", "login", text, InputError.exit_status)
 
 
-def _home(client: Client, login: str | None, config: Config) -> Check:
+def _repository(client: Client, login: str | None, config: Config) -> Check:
     try:
         name = filing_repository(TriageRequest(dry_run=True), config)
         if name is None:

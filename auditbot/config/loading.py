@@ -35,13 +35,13 @@ def load_config(path: Path | None = None) -> Config:
     def beside_the_file(folder: str | None) -> str | None:
         return folder and str((path.parent / Path(folder).expanduser()).absolute())
 
-    filing = msgspec.structs.replace(config.filing, templates=beside_the_file(config.filing.templates))
-    workers = msgspec.structs.replace(config.workers, weights=beside_the_file(config.workers.weights))
+    filing = replace(config.filing, templates=beside_the_file(config.filing.templates))
+    workers = replace(config.workers, weights=beside_the_file(config.workers.weights))
     if workers.weights and not Path(workers.weights).is_dir():
         raise InputError(
             f"{path}: workers.weights names {workers.weights}, which is no folder. Correct or remove it."
         )
-    return msgspec.structs.replace(config, filing=filing, workers=workers)
+    return replace(config, filing=filing, workers=workers)
 
 
 def _convert(settings: dict[str, Any]) -> Config:

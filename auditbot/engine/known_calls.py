@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from msgspec import field
 from msgspec.structs import replace
 
 from auditbot.reading import read_json
@@ -21,7 +22,8 @@ from auditbot.runs import folder
 from auditbot.runs.order import moment
 from auditbot.terminal import note
 
-_KEPT_FOR = timedelta(days=120)  # after it last showed a finding; a flaky one needs twelve weekly passes
+# After a call last showed a finding. That covers the twelve weekly passes that close a flaky finding.
+_KEPT_FOR = timedelta(days=120)
 _MANY_OPS = 10
 
 
@@ -34,7 +36,7 @@ class KnownCall(Record):
 class KnownCalls(Record, kw_only=True):
     format: int = FORMAT
     calls: tuple[KnownCall, ...] = ()
-    merits: dict[str, tuple[str, ...]] = {}  # by op; see `_merits`
+    strengths: dict[str, tuple[str, ...]] = field(default={}, name="merits")  # by op; see `_strengths`
     imported_in: Environment | None = None  # of the last sweep in which the library could be imported
 
 
@@ -49,9 +51,9 @@ def read_known_calls(out: Path, now: datetime) -> KnownCalls:
     return replace(known, calls=tuple(c for c in known.calls if now - moment(c.shown) < _KEPT_FOR))
 
 
-def _merits(measurements: Iterable[Measurement]) -> dict[str, tuple[str, ...]]:
-    """Return what each op's calls have that a worse catalog would lose."""
-    merits = {}
+def _strengths(measurements: Iterable[Measurement]) -> dict[str, tuple[str, ...]]:
+    """Return the good properties of each op's calls, so that the next sweep can tell if some are lost."""
+    strengths = {}
     for m in measurements:
         if m.step == "catalog" and m.code not in TRANSIENT:
             has = {
@@ -59,22 +61,21 @@ def _merits(measurements: Iterable[Measurement]) -> dict[str, tuple[str, ...]]:
                 "their docstring example": any(call.origin == "example" for call in m.calls),
                 "their batch axis": any("B" in call.sizes for call in m.calls),
             }
-            merits[m.op] = tuple(name for name in has if has[name])
-    return merits
+            strengths[m.op] = tuple(name for name in has if has[name])
+    return strengths
 
 
 def poorer_calls(known: KnownCalls, measurements: Iterable[Measurement]) -> Iterator[str]:
-    """Yield a note where many ops lost the same merit. Findings would then go missing in silence."""
-    now, losers = _merits(measurements), defaultdict(list)
-    for op in sorted(now.keys() & known.merits.keys()):
-        for merit in set(known.merits[op]) - set(now[op]):
-            losers[merit].append(op)
-    for merit, ops in sorted(losers.items()):
+    """Yield a note where many ops lost the same strength. Findings would then go missing in silence."""
+    now, losers = _strengths(measurements), defaultdict(list)
+    for op in sorted(now.keys() & known.strengths.keys()):
+        for strength in set(known.strengths[op]) - set(now[op]):
+            losers[strength].append(op)
+    for strength, ops in sorted(losers.items()):
         if len(ops) >= _MANY_OPS:
             yield (
-                f"The calls are poorer than in the last sweep: {len(ops)} ops lost {merit}, "
-                f"such as {ops[0]}. "
-                "`auditbot check` shows an op's call, and a recipe can restore it."
+                f"The calls are poorer than in the last sweep: {len(ops)} ops lost {strength}, "
+                f"such as {ops[0]}. `auditbot check` shows an op's call, and a recipe can restore it."
             )
 
 
@@ -91,7 +92,11 @@ def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
         for call in measurement.calls:
             if (key := (measurement.op, call.identity(measurement.op).source)) in showing:
                 by_id[key] = KnownCall(measurement.op, call, sweep.run.started)
-    calls, merits = tuple(by_id[key] for key in sorted(by_id)), known.merits | _merits(sweep.measurements)
+    calls, strengths = (
+        tuple(by_id[key] for key in sorted(by_id)),
+        known.strengths | _strengths(sweep.measurements),
+    )
     folder.write_json(
-        out / folder.KNOWN_CALLS, KnownCalls(calls=calls, merits=merits, imported_in=sweep.run.environment)
+        out / folder.KNOWN_CALLS,
+        KnownCalls(calls=calls, strengths=strengths, imported_in=sweep.run.environment),
     )

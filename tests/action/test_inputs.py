@@ -8,7 +8,7 @@ import click
 import pytest
 
 from auditbot.action.inputs import DEVICES, NAMES, read_inputs
-from auditbot.cli.commands import sweep
+from auditbot.cli import sweep
 from auditbot.config import load_config
 from auditbot.errors import InputError
 from tests.action.runner_stand_in import ACTION, ROOT
