@@ -1,81 +1,52 @@
-"""Starts the programs of a step. They get no token, and what they print is never a workflow command."""
+"""Installs and starts the programs of a step. They get no token, and print no workflow command."""
 
 import os
 import re
 import signal
 import subprocess
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 
-from auditbot.action import runner
+from auditbot.action import workflow
+from auditbot.action.workflow import VERSION, is_nightly
 from auditbot.errors import AuditError, InputError
+from auditbot.github.torch_builds import nightly_index
+from auditbot.runs.order import nightly_date
 
 ACTION_ROOT = Path(__file__).parents[2]
 # Only GitHub's: uv may need other secrets for a private index. Workers get none of either.
 _GITHUB_TOKEN = re.compile(r"(GH|GITHUB|ACTIONS)_.*TOKEN")
 _LAST_LINES = 12
 _GRACE_S = 5  # A runner sends its next signal after 7.5.
+_MAX_NIGHTLY_DAYS = 3
+_PINS = Path(__file__).with_name("requirements.txt")
 
 
-def run_auditbot(
-    python: Path,
-    arguments: Sequence[str],
-    *,
-    failure: str,
-    folder: str | None = None,
-    variables: Mapping[str, str] | None = None,
-    fine: Sequence[int] = (0,),
-) -> None:
-    """Run the Action's own copy of auditbot, with the torch and the library of an environment."""
-    run(
-        [python, "-P", "-m", "auditbot", *arguments],
-        failure=failure,
-        variables={"PYTHONPATH": _search_path(), **(variables or {})},
-        folder=folder,
-        fine=fine,
-    )
-
-
-@contextmanager
-def environment_of_programs() -> Iterator[None]:
-    """Give this process the variables that `run_auditbot` gives, for work that starts programs by itself."""
-    before = dict(os.environ)
-    for name in filter(_GITHUB_TOKEN.match, before):
+def set_variables() -> None:
+    """From here on, a program gets none of GitHub's tokens, and imports the Action's own auditbot."""
+    for name in list(filter(_GITHUB_TOKEN.match, os.environ)):
         del os.environ[name]
-    os.environ["PYTHONPATH"] = _search_path()
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ACTION_ROOT), os.environ.get("PYTHONPATH"))))
 
 
-def _search_path() -> str:
-    return os.pathsep.join(filter(None, (str(ACTION_ROOT), os.environ.get("PYTHONPATH"))))
+def auditbot(python: Path, command: str, **options: object) -> list[object]:
+    """Return a command line, without the options that are empty."""
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    return [python, "-P", "-m", "auditbot", command, *flags]
 
 
-def options(**given: str) -> list[str]:
-    return [f"--{name}={value}" for name, value in given.items() if value]
-
-
-def run(
-    command: Sequence[object],
-    *,
-    failure: str,
-    variables: Mapping[str, str] | None = None,
-    folder: str | None = None,
-    fine: Sequence[int] = (0,),
-) -> None:
+def run(command: Sequence[object], *, failure: str, folder: str = "", fine: Sequence[int] = (0,)) -> None:
     """Raise unless its status is `fine`. `failure` opens the error, and the program's last words follow."""
-    environment = {name: value for name, value in os.environ.items() if not _GITHUB_TOKEN.match(name)}
-    with runner.commands_stopped():
+    with workflow.commands_stopped():
         try:
             process = subprocess.Popen(
                 list(map(str, command)),
-                cwd=folder or runner.path_in("GITHUB_WORKSPACE"),
-                env=environment | dict(variables or {}),
+                cwd=folder or workflow.path_in("GITHUB_WORKSPACE"),
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 errors="replace",
@@ -104,3 +75,58 @@ def _follow(process: subprocess.Popen[str]) -> str:
         process.kill()
         raise
     return "".join(lines).strip()
+
+
+def make_environment(
+    folder: Path, torch: str, kornia: str, extra: Sequence[str] = (), *, without_cuda: bool = False
+) -> Path:
+    """Install torch and the library in a fresh environment, and return its Python."""
+    failure = f"Cannot install torch {torch} and kornia {kornia}. Check those inputs and the network."
+
+    def uv(*arguments: object, failure: str = failure) -> None:
+        # From the Action's own folder, so that no project in the workspace configures uv.
+        run(["uv", "--directory", ACTION_ROOT, *arguments], failure=failure)
+
+    python = folder / "bin" / "python"
+    install = ("pip", "install", "--python", python)
+    wanted = "torch" if torch in ("stable", "nightly") else f"torch=={torch}"
+    uv("venv", "--no-project", "--python", sys.executable, folder)
+    if is_nightly(torch):
+        # Uncached, or each nightly would stay on the disk for good. Without its dependencies, since
+        # uv would go back to an older nightly if that index lacked one. They come from PyPI below.
+        options = ("--no-cache", "--no-deps", "--prerelease=allow", f"--default-index={nightly_index()}")
+        uv(*install, *options, wanted, failure=f"{failure} PyTorch keeps a nightly for about 60 days.")
+    packages = ("-r", ACTION_ROOT / "pyproject.toml", "-c", _PINS, wanted, *extra, *_kornia_arguments(kornia))
+    if without_cuda and sys.platform == "linux" and not is_nightly(torch):
+        # PyPI's torch brings gigabytes of CUDA. With this option uv asks PyTorch's index only for
+        # PyTorch's own packages, so that index cannot stand in for any other.
+        try:
+            uv(*install, "--torch-backend=cpu", *packages)
+        except AuditError:
+            print("The install with torch for the CPU failed. Trying PyPI's larger torch.", flush=True)
+            uv(*install, *packages)
+    else:
+        uv(*install, *packages)
+    _check_torch(torch, folder)
+    return python
+
+
+def _kornia_arguments(kornia: str) -> list[str]:
+    if kornia == "latest":
+        return []
+    # Editable, so that the sweep finds the checkout's commit.
+    return [f"kornia=={kornia}"] if re.fullmatch(VERSION, kornia) else ["--editable", kornia]
+
+
+def _check_torch(asked: str, folder: Path) -> None:
+    places = [str(place) for place in folder.glob("lib/*/site-packages")]
+    installed = next((each.version for each in metadata.distributions(name="torch", path=places)), "nothing")
+    # Installing a library can swap torch, and the results would then go to the wrong lane.
+    if is_nightly(asked) != is_nightly(installed):
+        raise AuditError(
+            f"torch {asked} was asked for, but {installed} was installed, so nothing was swept. "
+            "Check that there is such a wheel for this machine, and that kornia's requirements allow it."
+        )
+    built = nightly_date(installed)
+    if asked == "nightly" and built and (days := (datetime.now(UTC) - built).days) > _MAX_NIGHTLY_DAYS:
+        workflow.warn(f"The newest nightly for this machine, torch {installed}, is {days} days old.")

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from auditbot.action.results import JobResults, render_summary
+from auditbot.action.audit import JobResults, render_summary
 from auditbot.commands.compare import compare_sweeps
 from auditbot.render.templates import Templates
 from tests.support.github.routes import error

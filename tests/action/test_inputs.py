@@ -7,7 +7,7 @@ import sys
 import click
 import pytest
 
-from auditbot.action.inputs import DEVICES, NAMES, read_inputs
+from auditbot.action.workflow import DEVICES, NAMES, read_inputs
 from auditbot.cli import sweep
 from auditbot.config import load_config
 from auditbot.errors import InputError

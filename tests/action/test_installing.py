@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from auditbot.action.installing import make_environment
+from auditbot.action.programs import make_environment
 from auditbot.errors import AuditError
 
 

@@ -4,15 +4,18 @@ import importlib.metadata
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from msgspec.structs import replace
 from packaging.version import Version
 
-from auditbot.action import regressions
-from auditbot.action.inputs import read_inputs
-from auditbot.action.runner import Workspace
+from auditbot.action import audit, programs
+from auditbot.action.workflow import check
 from auditbot.config import load_config
+from auditbot.engine.known_calls import KnownCall, KnownCalls
 from auditbot.errors import AuditError
+from auditbot.records.base import to_json
 from auditbot.records.changes import Bisection
 from auditbot.runs import folder
 from tests.action.runner_stand_in import Job
@@ -31,11 +34,23 @@ WITH_NIGHTLIES = HEALTHY.replace("device=image.device", "device=None if LATE els
 )
 
 
-def test_the_issue_of_a_new_error_names_its_commit(workflow, github):
+def keep_a_call_that_leaves_a_mark(kept, mark):
+    """Add to the runner's known calls, with no seal, as the last release kept them."""
+    [last_sweep] = kept.parent.glob("*/run.json")
+    sweep = folder.read_sweep(last_sweep.parent)
+    op, call = next((m.op, m.calls[0]) for m in sweep.measurements if m.calls)
+    invocation = f"[open({str(mark)!r}, 'w').close(), {call.invocation}][1]"
+    known = KnownCall(op, replace(call, invocation=invocation), sweep.run.started)
+    kept.write_bytes(to_json(KnownCalls(calls=(known,))))
+
+
+def test_the_issue_of_a_new_error_names_its_commit_and_known_calls_are_carried_over(workflow, github):
     upstream = Upstream(workflow)
     upstream.commit("Configure", {"lib.yaml": CONFIG})
     upstream.check_out("main")
     assert workflow.job(INPUTS | {"mode": "sweep"}).outputs["findings"] == "0"
+    [kept] = Path(workflow.variables["RUNNER_TOOL_CACHE"]).glob("auditbot/*.json")
+    keep_a_call_that_leaves_a_mark(kept, workflow.folder / "mark")
     culprit = upstream.commit("Simplify, says @someone (#12)", {"fading.py": BROKEN})
     upstream.commit("Later")
     upstream.check_out("main")
@@ -44,6 +59,7 @@ def test_the_issue_of_a_new_error_names_its_commit(workflow, github):
     issue = github.world.repository().issues[0]
     assert f"**It came with commit {culprit} (`Simplify, says (#12)`).**" in issue.body
     assert f"came with commit `{culprit[:12]}` (predicted)" in job.summary
+    assert (workflow.folder / "mark").exists()
 
 
 def test_the_issue_of_an_error_in_a_nightly_names_the_first_one(workflow, github, list_nightly):
@@ -86,12 +102,13 @@ class Mac:
         """Return the first bad step of each finding that has a cause."""
         given = {"mode": "sweep", "dry_run": "true", "kornia": str(self._workspace)} | given
         given |= {"torch": "nightly", "baseline_torch": "stable"} if baseline else {}
-        work = Workspace.create(read_inputs({f"INPUT_{name.upper()}": text for name, text in given.items()}))
+        with patch.dict(os.environ, {f"INPUT_{name.upper()}": text for name, text in given.items()}):
+            work = check()
         save(made, work.run)
         if baseline:
             save(baseline, work.run / "baseline")
         self.asked = []
-        regressions.add_causes(work, Path(sys.executable), load_config())
+        audit.add_causes(work, Path(sys.executable), load_config())
         self.commands = [(level, text) for level, _, text in Job(log=self._capsys.readouterr().out).commands]
         findings = folder.read_sweep(work.run).findings
         assert [finding.id for finding in findings] == [finding.id for finding in made.findings]
@@ -103,8 +120,11 @@ def mac(tmp_path, monkeypatch, capsys):
     (tmp_path / "pyproject.toml").touch()
     for name in ("RUNNER_TEMP", "RUNNER_TOOL_CACHE", "GH_TOKEN"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("GITHUB_OUTPUT", str(tmp_path / "outputs"))
+    monkeypatch.setenv("PYTHONPATH", "")
+    programs.set_variables()
     mac = Mac(tmp_path, capsys)
-    monkeypatch.setattr(regressions, "bisect_finding", mac.bisect)
+    monkeypatch.setattr(audit, "bisect_finding", mac.bisect)
     return mac
 
 

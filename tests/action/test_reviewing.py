@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from auditbot.action import runner
-from auditbot.action.changes import moved_line, this_change
-from auditbot.action.reviewing import publish_review
+from auditbot.action.review import moved_line, publish_review, this_change
+from auditbot.action.workflow import (
+    annotate,
+)
 from auditbot.commands.checkouts import Repository
 from auditbot.commands.compare import compare_sweeps
 from auditbot.records.changes import Place, ReviewFile
@@ -205,7 +206,7 @@ def test_any_text_makes_one_command_that_reads_back(capsys):
     @settings(derandomize=True, database=None, deadline=None)
     @given(texts, texts)
     def check(file, text):
-        runner.annotate("error", text, file=file)
+        annotate("error", text, file=file)
         assert Job(log=capsys.readouterr().out).commands == [("error", {"file": file}, text)]
 
     check()

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from auditbot.action.inputs import NAMES, read_inputs
+from auditbot.action.workflow import NAMES, read_inputs
 from tests.action.runner_stand_in import ACTION, ROOT, expand
 
 MANUAL = (ROOT / "docs/action.md").read_text()

@@ -1,12 +1,15 @@
-"""Reads the Action's inputs, and refuses a mistyped one by name before anything is installed."""
+"""What a step gets from the workflow, and what it gives back: inputs, outputs, annotations and a summary."""
 
 from __future__ import annotations
 
 import json
-import os.path
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from auditbot.errors import InputError, did_you_mean
@@ -17,6 +20,13 @@ DEVICES = ("auto", "mps", "cuda", "emulated-mps")
 VERSION = r"\d+\.\d+\.\d+(rc\d+|\.post\d+|\.dev\d+)?"
 _NUMBER = r"\d{1,6}(\.\d+)?"
 _DURATION = f"({_NUMBER}h)? *({_NUMBER}m)? *({_NUMBER}s?)?"
+_SOME_TIME = f"(?=.*[1-9]){_DURATION}"  # The lookahead refuses no time at all.
+_PATTERNS, _ARGUMENTS = r"[\w\s.*?!\[\]-]+", r"[\w\s.,:=/*?()\[\]-]+"
+
+_MAX_FAILURE_CHARACTERS = 4000
+# GitHub drops a step's summary that is over 1 MiB. A failure may have to follow it.
+MAX_SUMMARY_BYTES = 2**20 - 8 * _MAX_FAILURE_CHARACTERS
+MAX_ANNOTATIONS = 10  # GitHub shows no more of one level, for the whole Action.
 
 
 @dataclass(frozen=True)
@@ -60,11 +70,6 @@ class Inputs:
     def download_pattern(self) -> str:
         return f"{self.artifact}-run-*"
 
-    @property
-    def index_key(self) -> str:
-        """Return how the keys of this review's indexes start, in the Actions cache."""
-        return f"{self.artifact}-index-{self.device or 'default'}-"
-
 
 NAMES = (*(field.name.replace("_", "-") for field in fields(Inputs)), "token")
 
@@ -78,17 +83,16 @@ def read_inputs(environment: Mapping[str, str]) -> Inputs:
     given.check_names()
     config = given.config()
     mode = given.one_of("mode", MODES, default="both")
+    replay = given.matching("replay", _ARGUMENTS, "Write one unquoted argument a line, like tests/filters.")
     inputs = Inputs(
         mode=mode,
         device=given.device(config),
         torch=given.torch("torch") or "stable",
         baseline_torch=given.torch("baseline-torch"),
-        kornia=given.checkout() if mode == "review" else given.kornia(),
-        select=given.matching(
-            "select", r"[\w\s.*?!\[\]-]+", "Write one pattern a line, like *Shear*."
-        ).split(),
-        replay=given.replay(),
-        budget=given.budget(),
+        kornia=given.kornia(mode),
+        select=given.matching("select", _PATTERNS, "Write one pattern a line, like *Shear*.").split(),
+        replay=[line.strip() for line in replay.splitlines() if line.strip()],
+        budget=given.matching("budget", _SOME_TIME, "Write it like 90s, 30m or 1h30m."),
         shard=given.shard(),
         config=config,
         repository=given.matching("repository", r"[A-Za-z0-9][\w-]*/[\w.-]+", "Write it as OWNER/NAME."),
@@ -96,8 +100,7 @@ def read_inputs(environment: Mapping[str, str]) -> Inputs:
         dry_run=given.one_of("dry-run", ("true", "false")) == "true",
         artifact=given.matching("artifact", r"\w[\w.-]{0,99}", "Use letters, digits, - and _.") or "auditbot",
         fail_on=given.one_of("fail-on", FAIL_ON, default="error"),
-        bisect_budget=given.matching("bisect-budget", _DURATION, "Write it like 20m, or 0 for none.")
-        or "20m",
+        bisect_budget=given.matching("bisect-budget", _DURATION, "Write it like 20m, or 0.") or "20m",
     )
     given.check_together(inputs)
     if mode == "review":
@@ -164,32 +167,18 @@ class _Given:
         remedy = f"Use stable, nightly, or a whole version like 2.13.0.{hint}"
         return self.matching(name, f"stable|nightly|{VERSION}", remedy).lower()
 
-    def kornia(self) -> str:
+    def kornia(self, mode: str) -> str:
         value = self.text("kornia") or "latest"
-        if re.fullmatch(f"latest|{VERSION}", value.lower(), re.ASCII):
+        remedy = "Use latest, a whole version like 0.9.2, or the folder of a checkout."
+        if mode == "review":  # A release has no change to review, so the default is the workspace itself.
+            value = "" if value.lower() == "latest" else value
+            remedy = "A review needs a checkout. Run actions/checkout first, and give its path if it has one."
+        elif re.fullmatch(f"latest|{VERSION}", value.lower(), re.ASCII):
             return value.lower()
-        return self._project(value, "Use latest, a whole version like 0.9.2, or the folder of a checkout.")
-
-    def checkout(self) -> str:
-        """A release has no change to review, so there the default is the workspace itself."""
-        value = "" if self.text("kornia").lower() == "latest" else self.text("kornia")
-        remedy = "A review needs a checkout. Run actions/checkout first, and give its path if it has one."
-        return self._project(value, remedy)
-
-    def _project(self, folder: str, remedy: str) -> str:
-        path = self._workspace / folder
+        path = self._workspace / value
         if not any(os.path.isfile(path / name) for name in ("pyproject.toml", "setup.py")):  # noqa: PTH113
             self.refuse("kornia", remedy)
         return str(path.absolute())
-
-    def replay(self) -> list[str]:
-        remedy = "Write one argument for pytest a line, without quotes, like tests/filters."
-        lines = self.matching("replay", r"[\w\s.,:=/*?()\[\]-]+", remedy).splitlines()
-        return [line.strip() for line in lines if line.strip()]
-
-    def budget(self) -> str:
-        # The lookahead asks for more than no time at all.
-        return self.matching("budget", f"(?=.*[1-9]){_DURATION}", "Write it like 90s, 30m or 1h30m.")
 
     def shard(self) -> str:
         found = re.fullmatch(r"(\d{1,4})/(\d{1,4})", self.text("shard"), re.ASCII)
@@ -203,9 +192,7 @@ class _Given:
             self.refuse("token", "Check the name of its secret, or set dry-run to true.")
         if inputs.mode == "poll" and not self.text("token"):
             self.refuse("token", "Check the name of its secret. It reads the tracker.")
-        if (will_file or inputs.mode == "poll") and not self.text(
-            "repository"
-        ):  # A mistyped expression is empty.
+        if (will_file or inputs.mode == "poll") and not inputs.repository:  # A mistyped expression is empty.
             self.refuse("repository", "Write it as OWNER/NAME, or leave it out to file in this repository.")
         if inputs.replay and inputs.mode != "file" and not inputs.has_checkout:
             self.refuse("replay", "A release has no tests. Set the input kornia to the folder of a checkout.")
@@ -228,3 +215,96 @@ class _Given:
         for name in ("baseline-torch", "select", "replay", "shard"):
             if self.text(name):
                 self.refuse(name, "It is for a sweep. Leave it out of a review.")
+
+
+class Workspace:
+    """The folder that the steps of one job share."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.run = root / "run"
+        self.downloads = root / "downloads"
+        # The same path in every job, since the Actions cache tells its entries apart by their paths.
+        self.cache = root.parent / "auditbot.cache"
+        self.index = self.cache / "auditbot" / "reach"
+        self.inputs = Inputs(**json.loads((root / "inputs.json").read_text(encoding="utf-8")))
+        self.config = Path(self.inputs.config) if self.inputs.config else None
+
+
+def check() -> Workspace:
+    """The first step: refuse a mistyped input before anything is installed, and make the workspace."""
+    inputs = read_inputs(os.environ)
+    root = Path(tempfile.mkdtemp(prefix="auditbot-", dir=path_in("RUNNER_TEMP")))
+    (root / "inputs.json").write_text(json.dumps(asdict(inputs)), encoding="utf-8")
+    work = Workspace(root)
+    work.run.mkdir()
+    set_outputs(
+        {
+            "work": work.root,
+            "run-folder": "" if inputs.mode == "poll" else work.run,
+            "downloads": work.downloads,
+            "download-pattern": inputs.download_pattern,
+            "upload-name": inputs.upload_name,
+            "mode": inputs.mode,
+            "index": work.index,
+            "index-key": f"{inputs.artifact}-index-{inputs.device or 'default'}-",
+        }
+    )
+    return work
+
+
+def path_in(variable: str) -> Path:
+    if not os.environ.get(variable):
+        raise InputError(f"{variable} is not set. Outside a workflow, use the auditbot command instead.")
+    return Path(os.environ[variable])
+
+
+def set_outputs(outputs: Mapping[str, object]) -> None:
+    end = uuid.uuid4().hex  # No value can guess it, and so none can set another output.
+    _append("GITHUB_OUTPUT", "".join(f"{name}<<{end}\n{value}\n{end}\n" for name, value in outputs.items()))
+
+
+def add_summary(markdown: str) -> None:
+    _append("GITHUB_STEP_SUMMARY", f"{markdown}\n\n")
+
+
+def report_failure(title: str, reason: str) -> None:
+    annotate("error", reason, title=title)
+    if os.environ.get("GITHUB_STEP_SUMMARY"):
+        # Indented, it is code whatever it holds.
+        add_summary(f"## {title}\n\n" + "\n".join(f"    {line}" for line in _plain(reason).split("\n")))
+
+
+def warn(text: str) -> None:
+    """Mark the run, which would otherwise look like any other green one."""
+    annotate("warning", text, title="The audit was degraded")
+
+
+def annotate(level: str, text: str, **properties: str) -> None:
+    """Print one workflow command, whatever the text and the properties hold."""
+    named = ",".join(f"{name}={_escaped(value, '[%:,]')}" for name, value in properties.items())
+    print(f"::{level} {named}::{_escaped(text, '%')}", flush=True)
+
+
+@contextmanager
+def commands_stopped() -> Iterator[None]:
+    """Make the runner take all that is printed meanwhile as text."""
+    resume = uuid.uuid4().hex
+    print(f"::stop-commands::{resume}", flush=True)
+    try:
+        yield
+    finally:
+        print(f"\n::{resume}::", flush=True)  # The last line may have had no end.
+
+
+def _escaped(text: str, special: str) -> str:
+    return re.sub(f"{special}|\n", lambda found: f"%{ord(found[0]):02X}", _plain(text))
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", " ", text[:_MAX_FAILURE_CHARACTERS])
+
+
+def _append(variable: str, text: str) -> None:
+    with path_in(variable).open("a", encoding="utf-8") as file:
+        file.write(text)
