@@ -143,7 +143,10 @@ def request_options(*names: str) -> Callable[[Command], Command]:
             }
             command(request=SweepRequest(**chosen), **given)
 
-        return functools.reduce(lambda inner, name: _REQUEST_OPTIONS[name](inner), reversed(names), run)
+        decorated: Command = run
+        for name in reversed(names):
+            decorated = _REQUEST_OPTIONS[name](decorated)
+        return decorated
 
     return decorate
 
