@@ -10,7 +10,7 @@ from auditbot.errors import InputError
 
 # No hook runs, and nothing is written to the repository's own folder.
 _GIT = ("git", "--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "core.splitIndex=false")
-_DEEPEN = "Run `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
+_DEEPEN = "This clone is shallow. Run `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,17 @@ class Repository:
     def commit(self, ref: str) -> str:
         if commit := self.find(ref):
             return commit
-        remedy = (
-            f"This clone is shallow. {_DEEPEN}" if self.is_shallow() else "Correct it, or fetch it first."
-        )
+        remedy = self._if_shallow() or "Correct it, or fetch it first."
         raise InputError(f"{ref!r:.100} is no git ref here. {remedy}")
 
     def merge_base(self, one: str, other: str) -> str:
         if commit := git(self.top, "merge-base", self.commit(one), self.commit(other)):
             return commit
-        remedy = f"This clone is shallow. {_DEEPEN}" if self.is_shallow() else "Name another ref."
+        remedy = self._if_shallow() or "Name another ref."
         raise InputError(f"{one!r:.100} and {other!r:.100} have no commit in common here. {remedy}")
 
-    def is_shallow(self) -> bool:
-        return git(self.top, "rev-parse", "--is-shallow-repository") == "true"
+    def _if_shallow(self) -> str | None:
+        return _DEEPEN if git(self.top, "rev-parse", "--is-shallow-repository") == "true" else None
 
     def export(self, commit: str, scratch: Path) -> Path | None:
         """Write a commit's files under `scratch`. Return what goes on the search path, if it has the package.
@@ -71,12 +69,9 @@ class Repository:
         """A package may need files that its build wrote and git ignores, such as `_version.py`."""
         ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--", self.package)
         for name in (git(self.folder, *ignored) or "").split("\0"):
-            if (
-                name.endswith((".py", ".so"))
-                and (target / name).parent.is_dir()
-                and not (target / name).exists()
-            ):
-                shutil.copyfile(self.folder / name, target / name)
+            copy = target / name
+            if name.endswith((".py", ".so")) and copy.parent.is_dir() and not copy.exists():
+                shutil.copyfile(self.folder / name, copy)
 
     def tracks(self, path: Path) -> bool:
         return bool(git(self.top, "--literal-pathspecs", "ls-files", "--", str(path.absolute())))

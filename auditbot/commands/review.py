@@ -16,10 +16,10 @@ from auditbot.commands.checkouts import Repository
 from auditbot.commands.compare import ComparisonFile
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine.changes import OUTSIDE, ChangedPart, Package
+from auditbot.engine.changes import OUTSIDE, ChangedPart, Diff, Package
 from auditbot.engine.findings import Symptom
 from auditbot.engine.process import Source
-from auditbot.engine.reach import Callers, Index, index_of_run, read_cached, up_to_date, write_cached
+from auditbot.engine.reach import Callers, Index, index_of_base, index_of_run
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.errors import InputError
@@ -51,9 +51,7 @@ def run_review(
     base = _main_branch(repository) if base is None else base
     commit = repository.merge_base(base, "HEAD")
     if repository.tracks(out):
-        raise InputError(
-            f"git tracks files in {out}, and a review never changes those. Choose another --out."
-        )
+        raise InputError(f"git tracks files in {out}, which a review never changes. Choose another --out.")
     with TemporaryDirectory(prefix="auditbot-") as scratch:
         index = _index_of(run, repository, config, Path(scratch, "run")) if run else None
         if not (old_folder := repository.export(commit, Path(scratch, "base"))):
@@ -62,8 +60,11 @@ def run_review(
             out /= "review"
         folder.prepare(out, folder.OF_REVIEW, hide_from_git=True)
         note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
+        diff = Diff(Package(old_folder, repository.package), Package(repository.folder, repository.package))
+        review, top = Review(library=config.library, base=commit), repository.top
         with folder.locked(out):
-            review = _review(repository, commit, old_folder, index, config, request.budget_s)
+            if diff.parts:
+                review = _review(review, diff, top, index, config, request.budget_s)
             text = templates.render_within("review", review=review)
             _write(review, text, out)
     say(text)
@@ -75,9 +76,7 @@ def run_review(
 def _main_branch(repository: Repository) -> str:
     if name := next(filter(repository.find, _MAIN_BRANCHES.split()), None):
         return name
-    raise InputError(
-        "This checkout has no branch main or master. Name the base, as in `auditbot review HEAD~1`."
-    )
+    raise InputError("There is no branch main or master here. Name the base, as in `auditbot review HEAD~1`.")
 
 
 def _index_of(run: Path, repository: Repository, config: Config, scratch: Path) -> Index | None:
@@ -94,9 +93,6 @@ def _write(review: Review, text: str, out: Path) -> None:
         new=tuple(finding.id for finding in review.new),
         fixed=tuple(finding.id for finding in review.fixed),
         unknown={finding.id: reason for finding, reason in review.undecided},
-        slower=(),
-        faster=(),
-        timed_ops=0,
         times_not_compared="a review times nothing",
     )
     summary = ReviewFile(
@@ -110,50 +106,32 @@ def _write(review: Review, text: str, out: Path) -> None:
 
 
 def _review(
-    repository: Repository,
-    commit: str,
-    old_folder: Path,
-    given: Index | None,
-    config: Config,
-    budget_s: float | None,
+    review: Review, diff: Diff, top: Path, given: Index | None, config: Config, budget_s: float | None
 ) -> Review:
-    before, after = (Package(place, repository.package) for place in (old_folder, repository.folder))
-    review = Review(library=config.library, base=commit)
-    if not (changed := after.changes_since(before)):
-        return review
     with (
-        _opened(old_folder, config, "At the base") as old,
-        _opened(repository.folder, old.config, "In this checkout") as new,  # on the same device
+        _opened(diff.before.folder, config, "At the base") as old,
+        _opened(diff.after.folder, old.config, "In this checkout") as new,  # on the same device
     ):
         _check_modules(old, new)
-        cached = given or read_cached(config)
-        index = up_to_date(cached, before, list(old.ops.values()), old.pool)
-        if not given and index != cached:
-            write_cached(index, config)
-        callers = Callers(index, [*old.ops.values(), *new.ops.values()], before)
-        names = list(dict.fromkeys([*sorted(new.ops.keys() - old.ops.keys()), *callers.in_order(changed)]))
+        index = index_of_base(diff.before, old, given)
+        callers = Callers(index, [*old.ops.values(), *new.ops.values()], diff.before)
+        added = sorted(new.ops.keys() - old.ops.keys())
         for side in (old, new):
             side.pool.set_budget(time.monotonic(), budget_s)
-            side.pool.shows_progress = False
-        review = _compared(review, old, new, names)
-    top = repository.folder.relative_to(repository.top)
-    places = {f.id: _place_of(f, changed, callers, before, after, top) for f in review.new}
-    return dataclasses.replace(
-        review,
-        places={id_: place for id_, place in places.items() if place},
-        unreached=tuple(_unreached(changed, callers, before, after)),
-    )
+            side.pool.at_once, side.pool.shows_progress = max(1, len(side.pool.workers) // 2), False
+        review = _compared(review, old, new, list(dict.fromkeys([*added, *callers.in_order(diff.parts)])))
+    places = {f.id: place for f in review.new if (place := _place_of(f, diff, callers, top))}
+    return dataclasses.replace(review, places=places, unreached=tuple(_unreached(diff, callers)))
 
 
 def _opened(place: Path, config: Config, where: str) -> Side:
-    """Open a side with half of the cores, and without the ops that the config skips."""
+    """Open a side, without the ops that the config skips."""
     try:
         side = Side(config, Source(place))
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     skip = config.for_library(config.library).skip
     side.ops = {name: op for name, op in side.ops.items() if not any(map(op.matches, skip))}
-    side.pool.at_once = max(1, len(side.pool.workers) // 2)
     return side
 
 
@@ -259,7 +237,8 @@ def _compared(review: Review, old: Side, new: Side, names: Sequence[str]) -> Rev
 
     new.pool.shows_progress = True
     found = ranked(_stages(new, begun).findings(is_new, fixes=True))
-    new.pool.shows_progress, new_ids = False, {finding.id for finding in found}
+    new.pool.shows_progress = False
+    new_ids = {finding.id for finding in found}
     found += _stages(new, begun).findings(is_undecided, fixes=False)
     accepted = accepted_reasons(found, new.config.accepted, new.environment.torch_version)
     reasons |= {id_: f"accepted: {reason}" for id_, reason in accepted.items()}
@@ -353,27 +332,19 @@ def _in_any_op(symptom: Symptom) -> Cause:
     return dataclasses.replace(symptom.cause, ops=frozenset())
 
 
-def _unreached(
-    changed: Sequence[ChangedPart], callers: Callers, before: Package, after: Package
-) -> Iterator[str]:
+def _unreached(diff: Diff, callers: Callers) -> Iterator[str]:
     """Yield the edited functions and files that no op runs. A new function has a caller that changed too."""
-    reached_files = {change.file for change in changed if callers.of(change)}
-    for change in changed:
-        if change.name == OUTSIDE and change.file in before.files.keys() & after.files.keys() - reached_files:
+    reached_files = {change.file for change in diff.parts if callers.of(change)}
+    edited_files = diff.before.files.keys() & diff.after.files.keys()
+    for change in diff.parts:
+        if change.name == OUTSIDE and change.file in edited_files - reached_files:
             yield change.file
-        elif not callers.of(change) and all(side.has_function(change) for side in (before, after)):
+        elif not callers.of(change) and diff.before.has_function(change) and diff.after.has_function(change):
             yield change.function
 
 
-def _place_of(
-    finding: Finding,
-    changed: Sequence[ChangedPart],
-    callers: Callers,
-    before: Package,
-    after: Package,
-    top: Path,
-) -> Place | None:
-    """Prefer a changed function that was running, then one that the op reaches. `top` holds the package."""
+def _place_of(finding: Finding, diff: Diff, callers: Callers, top: Path) -> Place | None:
+    """Return the changed line to blame: in a function that was running, or else one that the op reaches."""
     frames, op = _frames(finding), finding.evidence.op if finding.evidence else ""
     running = [frame.function for frame in frames] + [finding.culprit]
 
@@ -381,10 +352,11 @@ def _place_of(
         position = running.index(change.function) if change.function in running else len(running)
         return position, op not in callers.of(change), change.name == OUTSIDE
 
-    for change in sorted(changed, key=distance):
-        if lines := after.changed_lines(change, before):
+    for change in sorted(diff.parts, key=distance):
+        if lines := diff.lines_of(change):
             wanted = next((frame.line for frame in frames if frame.function == change.function), 0)
-            return Place((top / change.file).as_posix(), min(lines, key=lambda line: abs(line - wanted)))
+            file = (diff.after.folder / change.file).relative_to(top)
+            return Place(file.as_posix(), min(lines, key=lambda line: abs(line - wanted)))
     return None
 
 

@@ -110,25 +110,7 @@ def sweep_of_broken_import(how: BrokenImport, config: Config, out: Path) -> Swee
     before = _last_import(on.library, out, now)
     if not before or not fault.culprit or not _fails_again(config):
         return None
-    case = Case(
-        op=on.library,
-        placement=Placement.FUNCTION,
-        shape=Shape.BASE,
-        imports=f"import torch\nimport {on.library}",
-        setup="",
-        invocation=on.library,
-    )
     worked = f"{on.library} {before.library_version} with torch {before.torch_version}"
-    symptom = Symptom(
-        kind="crash",
-        culprit=fault.culprit.function,
-        location=fault.culprit.location,
-        case=case,
-        evidence=Evidence(
-            op=case.op, placement=case.placement, shape=case.shape, fault=fault, imported=worked
-        ),
-        sightings=(Sighting.of(case, "catalog"),),
-    )
     options = Options(timeout_s=config.sweep.timeout_s, config_digest=config_digest(config))
     run = Run(
         written_by=own_digest(),
@@ -141,7 +123,32 @@ def sweep_of_broken_import(how: BrokenImport, config: Config, out: Path) -> Swee
         broken_modules={on.library: fault.error},
         notes=(f"{on.library} cannot be imported, so no op ran. The import worked in {worked}.",),
     )
-    return Sweep(run, (), tuple(as_findings([[symptom]], (), on)))
+    return Sweep(run, (), (import_finding(how, worked),))
+
+
+def import_finding(how: BrokenImport, worked: str | None = None) -> Finding:
+    """`worked` names the versions in which the library could be imported."""
+    on, fault = how.environment, how.fault
+    assert fault.culprit
+    case = Case(
+        op=on.library,
+        placement=Placement.FUNCTION,
+        shape=Shape.BASE,
+        imports=f"import torch\nimport {on.library}",
+        setup="",
+        invocation=on.library,
+    )
+    symptom = Symptom(
+        kind="crash",
+        culprit=fault.culprit.function,
+        location=fault.culprit.location,
+        case=case,
+        evidence=Evidence(
+            op=case.op, placement=case.placement, shape=case.shape, fault=fault, imported=worked
+        ),
+        sightings=(Sighting.of(case, "catalog"),),
+    )
+    return as_findings([[symptom]], (), on)[0]
 
 
 def _last_import(library: str, out: Path, now: datetime) -> Environment | None:

@@ -25,7 +25,7 @@ class Outline(Record, array_like=True):
     """The digests of one file."""
 
     content: str
-    parts: dict[str, str]  # by name; see `_parts`
+    parts: dict[str, str]  # by the name of each function, constant and import
 
 
 @dataclass(frozen=True, order=True)
@@ -44,15 +44,17 @@ class ChangedPart:
 
 
 class Package:
+    """The Python files of the package `name` in `folder`."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        """`folder` holds the package."""
+        self.folder = folder
         paths = [folder / f"{name}.py", *sorted((folder / name).rglob("*.py"))]
         self.files = {
             path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()
         }
 
     def outlines(self, known: Mapping[str, Outline]) -> dict[str, Outline]:
-        """Outline every file. Parsing takes seconds, so those of `known` are taken where they still hold."""
+        """Outline every file. Parsing takes seconds, so an unchanged file keeps its `known` outline."""
 
         def outline(file: str, source: bytes) -> Outline:
             is_known = file in known and known[file].content == _checksum(source)
@@ -60,25 +62,19 @@ class Package:
 
         return {file: outline(file, source) for file, source in self.files.items()}
 
-    def changes_since(self, old: "Package") -> list[ChangedPart]:
-        def differing(one: Package, other: Package) -> dict[str, Outline]:
-            return {f: _outline(source) for f, source in one.files.items() if other.files.get(f) != source}
-
-        return changes(differing(old, self), differing(self, old))
-
     def has_function(self, change: ChangedPart) -> bool:
-        return any(isinstance(node, _Function) for node in self._nodes(change))
+        return any(isinstance(node, _Function) for node in self.nodes(change))
 
     def branches_on_the_setting(self, change: ChangedPart) -> bool:
         """Tell whether a function may take a path that no plain call on the CPU takes."""
-        inner = (node for part in self._nodes(change) for node in ast.walk(part))
+        inner = (node for part in self.nodes(change) for node in ast.walk(part))
         return any(
             _ABOUT_A_SETTING.search(ast.unparse(n.test)) for n in inner if isinstance(n, ast.If | ast.IfExp)
         )
 
     def users_of(self, used: ChangedPart) -> Iterator[ChangedPart]:
         """Yield the parts that name a module's function, constant or import, or that import it."""
-        if not self._nodes(used):
+        if not self.nodes(used):
             return
         for file, source in self.files.items():
             if used.name.encode() in source:
@@ -88,20 +84,29 @@ class Package:
                     if is_named or _imported(node, file) == used.function:
                         yield ChangedPart(file, name)
 
-    def _nodes(self, change: ChangedPart) -> list[ast.stmt]:
+    def nodes(self, change: ChangedPart) -> list[ast.stmt]:
         return [node for name, node in _parts_of(self.files.get(change.file, b"")) if name == change.name]
 
-    def changed_lines(self, change: ChangedPart, old: "Package") -> list[int]:
+
+class Diff:
+    """The parts in which two copies of a package differ."""
+
+    def __init__(self, before: Package, after: Package) -> None:
+        def differing(one: Package, other: Package) -> dict[str, Outline]:
+            return {f: _outline(source) for f, source in one.files.items() if other.files.get(f) != source}
+
+        self.before, self.after = before, after
+        self.parts = changes(differing(before, after), differing(after, before))
+
+    def lines_of(self, change: ChangedPart) -> list[int]:
         """Return the lines that show a change. For lines that were only deleted, it is the one before."""
-        source = self.files.get(change.file, b"")
-        matcher = difflib.SequenceMatcher(
-            None, old.files.get(change.file, b"").splitlines(), source.splitlines()
-        )
-        edits = [(start, end) for tag, _, _, start, end in matcher.get_opcodes() if tag != "equal"]
+        old, new = (package.files.get(change.file, b"").splitlines() for package in (self.before, self.after))
+        opcodes = difflib.SequenceMatcher(None, old, new).get_opcodes()
+        edits = [(start, end) for tag, _, _, start, end in opcodes if tag != "equal"]
         lines = [line for start, end in edits for line in range(start + 1, end + 1) or [max(start, 1)]]
-        own = self._nodes(change)
+        own = self.after.nodes(change)
         inside = [n for n in lines if any(node.lineno <= n <= (node.end_lineno or n) for node in own)]
-        return inside or (lines if source else [])
+        return inside or (lines if new else [])
 
 
 def changes(old: Mapping[str, Outline], new: Mapping[str, Outline]) -> list[ChangedPart]:

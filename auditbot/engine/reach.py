@@ -1,16 +1,15 @@
-"""The index of which functions each op reaches: from a run, or cached, and kept true for the base commit."""
+"""Which ops can a change affect? An index says which functions each op reaches."""
 
 import os
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from auditbot.config import Config
 from auditbot.engine.changes import OUTSIDE, ChangedPart, Outline, Package, changes
-from auditbot.engine.pool import Pool
+from auditbot.engine.sides import Side
 from auditbot.errors import InputError
 from auditbot.protocol.messages import FindCalls
 from auditbot.reading import read_json
@@ -53,55 +52,46 @@ def _reaches(measurements: Iterable[Measurement]) -> dict[str, dict[str, int]]:
     return dict(reaches)
 
 
-def _cache(config: Config) -> Path:
-    """Recipes decide what an op reaches, so each set of them has its own file."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+def index_of_base(base: Package, side: Side, given: Index | None) -> Index:
+    """Bring the given index up to date, or else the cached one. `side` runs the base."""
+    config, home = side.config, os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    # Recipes decide what an op reaches, so each set of them has its own file.
     key = unordered_digest((config.for_library(config.library), config.catalog))
-    return Path(home, "auditbot", "reach", f"{config.library}-{key}.json")
+    path, cached = Path(home, "auditbot", "reach", f"{config.library}-{key}.json"), Index()
+    if given:
+        return _up_to_date(given, base, side)
+    with suppress(InputError):  # A cache that is missing or damaged costs only time.
+        cached = read_json(path, Index, remedy="")
+    if (index := _up_to_date(cached, base, side)) != cached:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            folder.replace_file(path, to_json(index).decode())
+        except (OSError, InputError):
+            note(f"Note: the index cannot be kept in {path.parent}. Name another place in XDG_CACHE_HOME.")
+    return index
 
 
-def read_cached(config: Config) -> Index:
-    try:
-        return read_json(_cache(config), Index, remedy="")
-    except InputError:  # There is none, or it is damaged. It is only a cache.
-        return Index()
-
-
-def write_cached(index: Index, config: Config) -> None:
-    path = _cache(config)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # Two reviews may run at once.
-            Path(scratch, path.name).write_bytes(to_json(index))
-            Path(scratch, path.name).replace(path)
-    except OSError as error:
-        note(f"Note: the index cannot be kept in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME.")
-
-
-def up_to_date(index: Index, base: Package, ops: Sequence[Op], pool: Pool) -> Index:
+def _up_to_date(index: Index, base: Package, side: Side) -> Index:
     """Index again the ops that are missing, and those whose code has changed since."""
-    files = base.outlines(index.files)
-    callers = Callers(index, ops, base)
-    stale = callers.in_order(changes(index.files, files)) if index.files else []
-    wanted = [op for op in ops if op.name in stale or op.name not in index.reaches]
-    at_once = pool.at_once
-    pool.at_once = len(pool.workers) if len(wanted) > _MANY_OPS else at_once
+    files, pool = base.outlines(index.files), side.pool
+    changed = changes(index.files, files) if index.files else []
+    current = side.ops.keys() - Callers(index, side.ops.values(), base).in_order(changed)
+    kept = {op: reached for op, reached in index.reaches.items() if op in current}
+    wanted = [op for op in side.ops.values() if op.name not in kept]
+    if len(wanted) <= _MANY_OPS:
+        pool.at_once = max(1, len(pool.workers) // 2)
     pool.run("Indexing", wanted, lambda op, ask: ask(FindCalls(op)))
-    pool.at_once = at_once
-    kept = {
-        op.name: index.reaches[op.name] for op in ops if op.name in index.reaches and op.name not in stale
-    }
     return replace(index, reaches=kept | _reaches(pool.journal.measurements()), files=files)
 
 
 class Callers:
     """Which ops a change can affect, each with the number of calls that lie between."""
 
-    def __init__(self, index: Index, ops: Sequence[Op], source: Package) -> None:
+    def __init__(self, index: Index, ops: Iterable[Op], source: Package) -> None:
         self._source, self._reaches = source, index.reaches
         self._by_function: dict[str, dict[str, int]] = defaultdict(dict)
         for op in ops:
-            # An op that has no call yet still depends on its own definition.
+            # An op with no known call still depends on its own definition.
             for function, depth in (index.reaches.get(op.name, {}) | {op.definition: 0}).items():
                 self._by_function[function][op.name] = depth
         self._known: dict[ChangedPart, dict[str, int]] = {}
@@ -126,7 +116,7 @@ class Callers:
         return self._known[change]
 
     def _beyond_the_index(self, change: ChangedPart) -> dict[str, int]:
-        """The index comes from plain calls on the CPU. It lacks what is cached, or only run on a device."""
+        """Find callers that the index lacks: it misses code that is cached, or that runs only on a device."""
         owner, is_reached = change.name.rpartition(".")[0], change.function in self._by_function
         if change.name == OUTSIDE:
             return _nearest(ops for f, ops in self._by_function.items() if f.startswith(f"{change.module}:"))
@@ -138,7 +128,10 @@ class Callers:
         return {op: depth + 1 for op, depth in users.items()}
 
     def _through_users(self, change: ChangedPart, *, only_branching: bool) -> dict[str, int]:
-        """Return the ops that reach the code which names it, through any imports on the way."""
+        """Return the ops that reach code which names the change, also through imports.
+
+        With `only_branching`, that code counts only if it tests the device, the dtype or the layout.
+        """
         seen, waiting, found = {change}, [change], []
         while waiting:
             for user in set(self._source.users_of(waiting.pop())) - seen:
@@ -153,5 +146,6 @@ class Callers:
 
 
 def _nearest(groups: Iterable[dict[str, int]]) -> dict[str, int]:
+    """Join groups of ops, and keep the least depth of each."""
     deepest_first = sorted((pair for group in groups for pair in group.items()), key=lambda pair: -pair[1])
     return dict(deepest_first)

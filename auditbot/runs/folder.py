@@ -16,7 +16,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -206,15 +206,26 @@ def prepare(folder: Path, names: Iterable[str], *, hide_from_git: bool = False) 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep a second sweep out of a folder. The lock ends with this process, however that ends."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    """Keep a second sweep out of a folder."""
+    with ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(flocked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
         except BlockingIOError:
             raise InputError(
                 f"Another sweep is writing to {folder}. Wait for it, or choose another --out."
             ) from None
+        yield
+
+
+@contextmanager
+def flocked(folder: Path, how: int) -> Iterator[None]:
+    """Hold a lock on a folder. It ends with this process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, how)
+        except BlockingIOError:
+            raise
         except OSError:
             pass  # Some network file systems have no locks.
         yield

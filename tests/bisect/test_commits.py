@@ -103,6 +103,8 @@ SHOWING = """
         return image * (0 if image.dtype == torch.float16 else 2)
     def unsteady(image):
         return image * (2 if image.is_cpu else 4)
+    def chancy(image):
+        return image.view(-1) if torch.rand(()) < 2 else image
     def looped(image):
         return torch.stack([row * 2 for row in image.unbind(-2)], -2)
     def twice(image, other: bool = False):
@@ -143,6 +145,8 @@ LATER = """
         return image * (0 if image.dtype == torch.float16 else 2)
     def unsteady(image):
         return image * next(_calls)
+    def chancy(image):
+        return image.view(-1) if torch.rand(()) < 0.6 else image
     def looped(image):
         return image * 2
     def twice(image, other: bool = False):
@@ -168,6 +172,7 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
         later = {(target.op, target.finding.kind): steps.outcome(target, new) for target in targets}
         assert later.pop(("lib.zeros", "wrong-result")).state in ("present", "skipped")
         assert {key: step.state for key, step in later.items()} == {
+            ("lib.chancy", "crash"): "skipped",
             ("lib.unsteady", "wrong-result"): "skipped",
             ("lib.placed", "device-placement"): "absent",
             ("lib.renamed", "device-placement"): "present",

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.engine.changes import Package
+from auditbot.engine.changes import Diff, Package
 from auditbot.engine.reach import Callers, Index
 from auditbot.records.cases import Op
 
@@ -81,7 +81,7 @@ def test_an_edit_selects_its_callers(tmp_path, old, new, expected):
     before = package(tmp_path / "before", SOURCES)
     after = package(tmp_path / "after", {name: text.replace(old, new) for name, text in SOURCES.items()})
     ops = [Op(name, f"lib.{'other' if name == 'other' else 'ops'}:{name}", "") for name in REACHES]
-    assert Callers(Index(reaches=REACHES), ops, before).in_order(after.changes_since(before)) == expected
+    assert Callers(Index(reaches=REACHES), ops, before).in_order(Diff(before, after).parts) == expected
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -90,9 +90,9 @@ def test_any_damage_gives_lines_of_the_new_file(tmp_path_factory, start, length,
     folder, source = tmp_path_factory.mktemp("damage"), SOURCES["lib/ops.py"].encode()
     damaged = source[:start] + inserted + source[start + length :]
     before, after = package(folder / "a", SOURCES), package(folder / "b", SOURCES | {"lib/ops.py": damaged})
-    assert after.changes_since(before) == before.changes_since(after)
-    for change in after.changes_since(before):
+    assert Diff(before, after).parts == Diff(after, before).parts
+    for change in Diff(before, after).parts:
         assert change.file == "lib/ops.py"
-        lines = after.changed_lines(change, before)
+        lines = Diff(before, after).lines_of(change)
         assert lines
         assert set(lines) <= set(range(1, len(damaged.splitlines()) + 1))

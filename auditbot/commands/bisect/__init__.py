@@ -13,6 +13,7 @@ from pathlib import Path
 from auditbot.commands.bisect.histories import CommitHistory, Ends, History, TorchEnds, TorchHistory
 from auditbot.commands.bisect.steps import OutOfTime, Steps, Target, target_of
 from auditbot.commands.check import find_op
+from auditbot.commands.sweep import import_finding
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.engine.runner import source_digest
@@ -22,7 +23,6 @@ from auditbot.errors import AuditError, InputError
 from auditbot.protocol.messages import BrokenImport
 from auditbot.records.base import unordered_digest
 from auditbot.records.cases import Op
-from auditbot.records.causes import Cause
 from auditbot.records.changes import Bisection, BisectStep
 from auditbot.records.findings import Finding
 from auditbot.records.runs import Sweep
@@ -37,15 +37,11 @@ _MAX_LISTED = 12
 
 
 def bisect_op(op: str, finding_id: str | None, ends: Ends, config: Config, out: Path) -> Bisection:
-    installed = {
-        (each.metadata["Name"] or "").lower(): each.version for each in [*metadata.distributions()][::-1]
-    }
+    installed = {str(each.name): each.version for each in reversed([*metadata.distributions()])}
     history = _history(ends, config, installed.get("torch"), math.inf)
     folder.prepare(out, folder.OF_BISECT, hide_from_git=True)
     # An interrupted bisection goes on only if all of this is as it was.
-    key = unordered_digest(
-        (config, installed, _library_digest(history, config), os.environ.get("PYTHONPATH"))
-    )
+    key = unordered_digest((config, installed, _library_digest(history, config), os.getenv("PYTHONPATH")))
     with closing(Steps(history, config, math.inf, out, key)) as steps:
         bisection = Search(choose(op, finding_id, steps), steps).run()
     folder.write_json(out / folder.BISECTION, bisection)
@@ -83,9 +79,8 @@ def _library_digest(history: History, config: Config) -> str:
     """Name the source that runs with every torch, since no version number shows an edit to it."""
     if not isinstance(history, TorchHistory):
         return ""
-    package, places = config.library.partition(".")[0], history.library_folder
-    spec = PathFinder.find_spec(package, [str(places)]) if places else find_spec(package)
-    if not spec:
+    package, checkout = config.library.partition(".")[0], history.library_folder
+    if not (spec := PathFinder.find_spec(package, [str(checkout)]) if checkout else find_spec(package)):
         return ""  # The first step will say that it is missing.
     root = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
     note(f"Using {config.library} in {root}")
@@ -108,9 +103,7 @@ def choose(wanted: str, finding_id: str | None, steps: Steps) -> Target:
         others = f"Choose one of:\n{_listed(every.values())}" if every else "It has none. Try other ends."
         raise InputError(f"{wanted} has no finding {finding_id!r:.80} at either end. {others}")
     if not (at_one_end := [every[id_] for id_ in every if (id_ in at_old) != (id_ in at_new)]):
-        both = (
-            f"the same findings at both:\n{_listed(every.values())}\n" if every else "no finding at either. "
-        )
+        both = f"the same findings at both:\n{_listed(every.values())}\n" if every else "no finding. "
         raise InputError(f"The ends do not differ: {wanted} has {both}Choose ends that are further apart.")
     return _the_one_that_differs(at_one_end, steps)
 
@@ -134,9 +127,7 @@ def _the_one_that_differs(targets: Sequence[Target], steps: Steps) -> Target:
         raise InputError("\n".join(problems))
     chosen, *others = differing  # Minor ones come last.
     if others and others[0].finding.minor == chosen.finding.minor:
-        raise InputError(
-            f"Several findings differ between the ends. Choose one with --finding:\n{_listed(differing)}"
-        )
+        raise InputError(f"Several findings differ. Choose one with --finding:\n{_listed(differing)}")
     if others:
         note(f"Note: minor findings differ too. --finding chooses one:\n{_listed(others)}")
     return chosen
@@ -145,7 +136,7 @@ def _the_one_that_differs(targets: Sequence[Target], steps: Steps) -> Target:
 def _targets_at(end: str, wanted: str, steps: Steps) -> list[Target]:
     if wanted == steps.config.library:
         side = steps.side_at_end(end)
-        return [_import_target(side)] if isinstance(side, BrokenImport) else []
+        return [target_of(import_finding(side), (), steps.config)] if isinstance(side, BrokenImport) else []
     side = _imported(end, steps)
     if not (op := side.op_now(_op_at_either_end(wanted, end, steps).name)):
         return []
@@ -164,21 +155,6 @@ def _targets_at(end: str, wanted: str, steps: Steps) -> list[Target]:
         reason = next((m.reason for m in measurements if m.reason), "no call of it is known")
         note(f"Note: it did not run there: {reason}. A recipe in the config can say how to call it.")
     return [target_of(finding, measurements, side.config) for finding in findings]
-
-
-def _import_target(broken: BrokenImport) -> Target:
-    on, fault = broken.environment, broken.fault
-    finding = Finding(
-        id=Cause.of_fault(fault).id(on.library),
-        kind=fault.kind,
-        owner="library",
-        device=on.device_type,
-        subjects=(on.library,),
-        location=fault.culprit.location if fault.culprit else None,
-        error=fault.error,
-        predicted=on.predicted,
-    )
-    return Target(finding=finding, op=on.library, fault=fault)
 
 
 def _op_at_either_end(wanted: str, end: str, steps: Steps) -> Op:
@@ -250,11 +226,10 @@ class Search:
         self._target, self._steps, self._history = target, steps, steps.history
         note(f"Bisecting {_listed([target]).strip()}")
         self._old, self._new = _outcomes_at_the_ends(target, steps)
-        steps.close()
+        steps.close()  # Free the workers and files of the ends.
         self._tried = {end.name: end for end in (self._old, self._new)}
         self._order = list(self._history.steps)  # The commits of a merged branch are added.
         self._notes: list[str] = []
-        self._is_late = False
         for name, end in (("Old", self._old), ("New", self._new)):
             note(f"{name} end, {self._history.label(end.name)}: {_in_words(end)}")
 
@@ -264,7 +239,7 @@ class Search:
         while len(left) == 2 and (branch := self._branch_that_brings_it(*left)):
             left = narrowed(branch, self._is_new)
         if any(step not in tried for step in left):
-            why = "The time ran out" if self._is_late else "Too many steps were skipped"
+            why = "The time ran out" if self._steps.is_late() else "Too many steps were skipped"
             self._notes.append(f"{why}, so not every step of the range was tried.")
         if first_skipped := next((step for step in left[1:-1] if step in tried), None):
             self._notes.append(f"{label(first_skipped)} was {_in_words(tried[first_skipped])}")
@@ -308,13 +283,8 @@ class Search:
     def _is_new(self, step: str, untried: int) -> bool | None:
         if step not in self._tried:
             again = " (as before)" if self._steps.remembered(self._target, step) else ""
-            try:
+            with closing(self._steps):
                 outcome = self._steps.outcome(self._target, step)
-            except OutOfTime:
-                self._is_late = True
-                raise
-            finally:
-                self._steps.close()
             # An op that both ends have was not added or removed here. It only has another name.
             if outcome.state == "no-op" and "no-op" not in (self._old.state, self._new.state):
                 outcome = BisectStep(step, "skipped", "The library has no such op there.")

@@ -25,6 +25,7 @@ from auditbot.engine.process import Source
 from auditbot.errors import AuditError, InputError
 from auditbot.github.torch_builds import Wheel, commits_between, fitting, nightly_wheels, release_wheels
 from auditbot.records.changes import Bisection
+from auditbot.runs.folder import flocked
 from auditbot.runs.order import version
 from auditbot.terminal import note
 
@@ -150,7 +151,7 @@ class TorchHistory:
                 if folder:
                     self._install(self._wheels.get(Version(step)), folder)
                     folder.touch()
-                    in_use.enter_context(_locked(folder, fcntl.LOCK_SH))
+                    in_use.enter_context(flocked(folder, fcntl.LOCK_SH))
             except OSError as error:
                 raise AuditError(
                     f"Cannot write to {self._cache}: {error.strerror}. Name another place in XDG_CACHE_HOME."
@@ -198,7 +199,7 @@ class TorchHistory:
         is_nightly = wheel.version.is_devrelease
         wanted = ["--no-cache", f"torch @ {wheel.url}"] if is_nightly else [f"torch=={wheel.version}"]
         scratch = TemporaryDirectory(prefix="partial-", dir=folder.parent)
-        with scratch, _locked(Path(scratch.name), fcntl.LOCK_SH):
+        with scratch, flocked(Path(scratch.name), fcntl.LOCK_SH):
             target = Path(scratch.name, "packages")
             self._pip_install(f"--python={self._python}", f"--target={target}", "--no-build", *wanted)
             with suppress(OSError):  # Another bisection installed it first.
@@ -250,20 +251,7 @@ def _make_room(cache: Path) -> None:
         spare = len(folders) - (KEPT_INSTALLS - 1)
         for folder in folders:
             if spare > 0 or folder.name.startswith("partial-"):
-                with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with suppress(OSError), flocked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     # Renamed first, so that an interruption leaves nothing that passes for a whole copy.
                     shutil.rmtree(folder.rename(folder.with_name(f"partial-{folder.name}")))
                     spare -= 1
-
-
-@contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    with ExitStack() as held:
-        held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        try:
-            fcntl.flock(descriptor, how)
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass  # Some network file systems have no locks.
-        yield

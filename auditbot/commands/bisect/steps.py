@@ -23,7 +23,7 @@ from auditbot.records.causes import Cause, Likeness, namesakes, verdict_on
 from auditbot.records.changes import BisectStep, StepState
 from auditbot.records.findings import Finding, Sighting
 from auditbot.records.measurements import Fault, Measurement, calls_of
-from auditbot.records.verdicts import FAIL, PASS, Reason, Verdict, undecided
+from auditbot.records.verdicts import PASS, Reason, Verdict, undecided
 from auditbot.runs.folder import BISECT_PROGRESS, is_sealed, write_json
 from auditbot.runs.order import version
 
@@ -48,11 +48,14 @@ class Target(Record, kw_only=True):
     def cause_of(self, fault: Fault) -> Cause:
         return Cause.of_fault(fault, self.finding.family, self.finding.owner)
 
+    def key_at(self, step: str) -> str:
+        return f"{digest((self.finding.id, self.jobs))} {step}"
+
 
 def target_of(finding: Finding, measurements: Sequence[Measurement], config: Config) -> Target:
     """Find the case that showed a finding in a sweep, and make its jobs."""
     evidence = finding.evidence
-    if evidence and evidence.imported:
+    if evidence and evidence.op == config.library:  # It does not import.
         return Target(finding=finding, op=evidence.op, fault=evidence.fault)
     shown = evidence.fault if evidence else None
     own = [m for m in measurements if evidence and m.op == evidence.op]
@@ -116,13 +119,12 @@ def _verdict(side: Side, op: Op, target: Target, deadline: float) -> Verdict:
     finding, shown = target.finding, []
     for each in speed_symptoms(op, [*measured, *target.context], side.config, confirmed=False):
         # A kernel is not timed alone here, so the library's symptom stands for torch's finding too.
-        culprit = each.aten_op or "" if finding.owner == "torch" else each.culprit
+        culprit = (each.aten_op or "") if finding.owner == "torch" else each.culprit
         shown.append(Cause(each.kind, finding.owner, culprit, each.family))
     cause = Cause(finding.kind, finding.owner, finding.culprit or "", finding.family)
-    verdict, least_s = verdict_on(cause, measured, shown=shown), side.config.timing.min_slow_ms / 1000
-    if verdict != FAIL and any(
-        m.timing.verdict == "slower" and m.timing.lost >= least_s for m in measured if m.timing
-    ):
+    verdict = verdict_on(cause, measured, shown=shown)
+    lost_s = [m.timing.lost for m in measured if m.timing and m.timing.verdict == "slower"]
+    if verdict == PASS and max(lost_s, default=0) > side.config.timing.min_slow_ms / 1000:
         return undecided(Reason.OTHER, "a timing is still slow, but does not show the same cause")
     return verdict
 
@@ -131,25 +133,24 @@ def _with_names_now(job: StepJob, side: Side) -> StepJob:
     """Spell the names of the library's ops as a step has them, since ops move to other modules."""
     public = {name for op in side.ops.values() for name in (op.name, *op.aliases)}
     dotted = re.compile(rf"(?<![\w.]){re.escape(job.case.op.partition('.')[0])}(?:\.\w+)+")
-    modules: dict[str, str] = {}  # for each op that moved, its old import line and its new one
+    moved: dict[str, str] = {}  # the ops that moved, from the old name to the new
 
     def follow(found: re.Match[str]) -> str:
         parts = found[0].split(".")
         names = [".".join(parts[:length]) for length in range(len(parts), 1, -1)]  # It may end in a method.
         for name in () if public.intersection(names) else names:
             if op := side.op_now(name):
-                modules[name] = op.name
+                moved[name] = op.name
                 return op.name + found[0].removeprefix(name)
         return found[0]
 
     def renamed(case: Case) -> Case:
         op, setup, invocation = (dotted.sub(follow, text) for text in (case.op, case.setup, case.invocation))
-        stale = {f"import {name.rpartition('.')[0]}" for name in modules}
+        stale = {f"import {name.rpartition('.')[0]}" for name in moved}
         lines = [line for line in case.imports.splitlines() if line not in stale]
-        lines += [f"import {name.rpartition('.')[0]}" for name in modules.values()]
-        return replace(
-            case, op=op, imports="\n".join(dict.fromkeys(lines)), setup=setup, invocation=invocation
-        )
+        lines += [f"import {name.rpartition('.')[0]}" for name in moved.values()]
+        imports = "\n".join(dict.fromkeys(lines))
+        return replace(case, op=op, imports=imports, setup=setup, invocation=invocation)
 
     job = replace(job, case=renamed(job.case))
     return replace(job, wide=renamed(job.wide)) if isinstance(job, TrySetting) and job.wide else job
@@ -216,7 +217,7 @@ class Steps:
             raise type(error)(f"The end {self.history.label(end)} cannot be used. {error}") from None
 
     def remembered(self, target: Target, step: str) -> BisectStep | None:
-        return self.known.steps.get(_key(target, step))
+        return self.known.steps.get(target.key_at(step))
 
     def outcome(self, target: Target, step: str) -> BisectStep:
         if known := self.remembered(target, step):
@@ -233,14 +234,13 @@ class Steps:
         if outcome.state == "skipped":
             self._check_deadline()
         else:
-            self.known.steps[_key(target, step)] = outcome
+            self.known.steps[target.key_at(step)] = outcome
             self.save()
         return outcome
 
+    def is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
     def _check_deadline(self) -> None:
-        if time.monotonic() >= self._deadline:
+        if self.is_late():
             raise OutOfTime
-
-
-def _key(target: Target, step: str) -> str:
-    return f"{digest((target.finding.id, target.jobs))} {step}"

@@ -117,7 +117,9 @@ class _VariantTrial:
         if not (found := observed.fault):
             return observed
         if self._case.random and KINDS[found.kind].may_be_chance and not self._shows_with_every_seed(found):
-            return _unknown(Reason.NOT_JUDGED, f"only some seeds show it: {found.error}")
+            # An error that some seeds raise is no doubt about values: the call did not always end.
+            code = Reason.NOT_JUDGED if found.kind == "wrong-result" else Reason.OTHER
+            return _unknown(code, f"only some seeds show it: {found.error}")
         on_cpu = self._observe(CPU).fault
         is_shared = on_cpu is not None and (on_cpu.kind, on_cpu.culprit) == (found.kind, found.culprit)
         if not self._works_before(CPU if is_shared else device_type, exactly=bool(found.difference)):
