@@ -20,8 +20,9 @@ from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest
 from auditbot.errors import AuditError, InputError
 from auditbot.records.cases import Setting
+from auditbot.records.causes import Cause
 from tests.support.checkouts import files_in, git
-from tests.support.sweeping import AUDITBOT
+from tests.support.sweeping import AUDITBOT, config_with_device, environment
 
 CLEAN = "import torch\ndef shift(image):\n    return image + torch.ones(1, device=image.device)\n"
 FAULTY = CLEAN.replace(", device=image.device", "")
@@ -158,7 +159,7 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
     old = commit("Faults", __init__=SHOWING)
     config = load_config(tmp_path / "config.yaml")
     shutil.copytree(checkout / "lib", tmp_path / "installed/lib")  # No step may take this copy.
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"))
+    monkeypatch.setenv("PYTHONPATH", environment(tmp_path / "installed")["PYTHONPATH"])
     request = SweepRequest(settings=(Setting.PLAIN, Setting.FLOAT16, Setting.STRIDED))
     config = replace(config, workers=replace(config.workers, count=1))
     sweep = run_sweep(request, config, tmp_path / "run")
@@ -201,3 +202,16 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
         bisect_finding(sweep.findings[0], sweep, ends, config, deadline=0)
     with pytest.raises(InputError, match="no case"):
         bisect_finding(replace(sweep.findings[0], evidence=None), sweep, ends, config)
+
+
+def test_a_slow_kernel_is_bisected_by_its_timings(commit, bisect, tmp_path, monkeypatch):
+    """The device has a fake clock, by which `histc` is slow."""
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    timing = {"min_samples": 1, "max_samples": 1, "warm_ms": 0}
+    config_with_device(tmp_path, "m1_costs:M1", library="lib", timing=timing)
+    old = commit("Slow", __init__="def spread(image):\n    return image.histc(8)\n")
+    new = commit("Quick", __init__="def spread(image):\n    return image.sum()\n")
+
+    of_torch = Cause("slow-path", "torch", "aten::histc").id("lib")
+    done = bisect("spread", "--old", old, "--new", new, "--finding", of_torch)
+    assert f"It disappears with {new[:8]}" in done.stdout, done.output

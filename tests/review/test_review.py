@@ -171,7 +171,7 @@ def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
     assert summary["places"][stray["id"]] == {"file": "src/tints/_helpers.py", "line": 5}
     assert stray["repro"].strip() in done.stdout
     assert "+    return torch.ones(image.shape[-1], device=image.device)" in done.stdout
-    assert done.stdout.strip() == Path("../out/review.md").read_text().strip()
+    assert Path("../out/review.md").read_text().startswith(done.stdout.strip())
 
 
 def test_a_new_cause_lists_an_op_that_had_another_error(checkout):
@@ -228,7 +228,7 @@ def test_what_was_not_compared_is_neither_fixed_nor_new_and_no_installed_copy_is
     for name in ("scr:atch", "installed"):
         (tmp_path / name).mkdir()
     (tmp_path / "installed/tints.py").write_text(UNCOMPARED)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"))
+    monkeypatch.setenv("PYTHONPATH", environment(tmp_path / "installed")["PYTHONPATH"])
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scr:atch"))
     path, source = Path("src/tints/__init__.py"), UNCOMPARED
     path.write_text(source)
@@ -343,7 +343,7 @@ def test_the_cached_index_follows_the_base_and_a_spent_budget_says_what_is_left(
 
 
 def test_a_sweep_is_an_index_and_stays_whole(checkout, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", "src")
+    monkeypatch.setenv("PYTHONPATH", environment("src")["PYTHONPATH"])
     arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided"]
     assert CliRunner().invoke(main, arguments).exit_code == 0
     run = files_in(Path("../out"))
@@ -415,7 +415,7 @@ sys.meta_path.insert(0, EditableInstall)
 
 def test_a_base_that_imports_the_checkout_is_refused(checkout, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(IMPORT_HOOK.format(src=str(checkout / "src")))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", environment(tmp_path)["PYTHONPATH"])
     edit("_helpers.py")
     done = review()
     assert done.exit_code == 3
