@@ -5,7 +5,7 @@ import difflib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,16 +18,15 @@ from auditbot.errors import AuditError, InputError
 from auditbot.github.applier import Applier
 from auditbot.github.client import NO_TOKEN, Client, check_login, check_repository, find_credentials
 from auditbot.github.issues import fetch_issues, read_issues, release_date, search_torch
-from auditbot.records.findings import Finding
-from auditbot.records.issues import Action, Match, Plan, PlanFile, Write
+from auditbot.records.issues import Action, Issue, Match, Plan, PlanFile, Write
 from auditbot.records.state import IssueState
-from auditbot.render.issues import NoRoom, Renderer, is_unchanged, render_drafts, save_drafts
+from auditbot.render.issues import NoRoom, Renderer, is_unchanged, render_drafts
 from auditbot.render.report import Triaged, write_report
 from auditbot.render.selftest import rehearsed_templates
 from auditbot.render.templates import Templates
 from auditbot.render.wording import one_line, print_findings, short_name
 from auditbot.runs import folder
-from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_merged, save_findings
+from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_merged
 from auditbot.terminal import note, say
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
@@ -97,14 +96,11 @@ def _workflow_run_url() -> str | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Proposal:
+class Proposal(Triaged):
     """A plan, with the text that it would send."""
 
     renderer: Renderer
-    plan: Plan
     matches: dict[str, Match]
-    names: dict[str, str]  # finding id: a few words for the terminal
-    warnings: list[str]
     writes: list[Write]
     tracker_writes: dict[str, Write]  # by name, for those that change; they lack the new issues' numbers
 
@@ -200,10 +196,8 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
                 check_login(client, config.github.logins)
                 applier = Applier(client, repository, config)
             web_url = check_repository(client, repository) if repository else None
-        audit = dataclasses.replace(
-            _with_findings_saved(audit, request, config, out), url=_workflow_run_url()
-        )
-        audit = audit.accepting(config.accepted)
+        audit = _with_findings_saved(audit, request, config, out).accepting(config.accepted)
+        audit = dataclasses.replace(audit, url=_workflow_run_url())
         if client:
             logins = config.github.logins
             known = fetch_issues(client, audit.findings, home=repository, upstream=upstream, logins=logins)
@@ -213,16 +207,14 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
 
         def decide(settled: Mapping[str, Match]) -> Proposal:
             proposal = propose(audit, known, templates, config, repository, settled)
-            _save(proposal, out, web_url, dry_run=request.dry_run)
+            proposal = dataclasses.replace(proposal, dry_run=request.dry_run, repository_url=web_url)
+            _save(proposal, out)
             return proposal
 
         proposal = _library_then_torch(decide, audit, known, client, applier, config)
 
-    result = _result(proposal, applier, web_url, out)
-    _print_decisions(proposal)
-    if request.dry_run:
-        _print_diffs([*proposal.writes, *proposal.tracker_writes.values()])
-    _print_ending(result, audit.findings, dry_run=request.dry_run)
+    result = _result(proposal, applier, out)
+    _print(proposal, result, out)
     if applier and applier.refusal:
         raise applier.refusal
     return result
@@ -266,13 +258,30 @@ def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
     return Audit.from_sweep(read_merged(request.runs)) if request.runs else None
 
 
-def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
-    if audit:
-        sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
+def _save_given(audit: Audit, request: TriageRequest, out: Path) -> None:
+    """Write findings.json, unless it is the one source."""
+    sources = [request.findings] if request.findings else [run / folder.FINDINGS for run in request.runs]
+    given = {source.parent.resolve() / source.name for source in sources}
+    target, previous = out.resolve() / folder.FINDINGS, out / folder.PREVIOUS
+    if given == {target}:
+        return
+    folder.require_own(out / folder.FINDINGS)
+    # Another run must move away, or these findings would later be read as its own.
+    if target not in given and folder.is_own(out / folder.RUN):
+        if any(source.is_relative_to(previous.resolve()) for source in given):
+            raise InputError(
+                f"{out} holds another run, which cannot move to {previous}. Choose another --out."
+            )
+        folder.set_aside(out)
+        note(f"The run that was in {out} has moved to {previous}.")
+    folder.write_findings(out, audit.findings)
+
+
+def _with_findings_saved(given: Audit | None, request: TriageRequest, config: Config, out: Path) -> Audit:
+    if given:
         with folder.locked(out):
-            if save_findings(audit, sources, out):
-                note(f"The run that was in {out} has moved to {out / folder.PREVIOUS}.")
-        return audit
+            _save_given(given, request, out)
+        return given
     from auditbot.commands.sweep import run_sweep  # Only a sweep needs the measuring half.
 
     sweep = run_sweep(request.sweep, config, out)
@@ -280,23 +289,20 @@ def _with_findings_saved(audit: Audit | None, request: TriageRequest, config: Co
     return Audit.from_sweep(merge_sweeps({out: sweep}))  # Merging notes the shards that are missing.
 
 
-def _save(proposal: Proposal, out: Path, web_url: str | None, *, dry_run: bool) -> None:
+def _save(proposal: Proposal, out: Path) -> None:
     plan, audit = proposal.plan, proposal.renderer.audit
     if audit.sweep and any(finding.audited for finding in audit.findings):
         folder.write_findings(out, audit.findings)  # again, with their dates
     plan_file = PlanFile(decisions=plan.decisions, halted=plan.halted, problems=plan.problems)
     folder.write_json(out / folder.PLAN, plan_file)
-    save_drafts(render_drafts(proposal.renderer, plan, proposal.matches), out)
-    triaged = Triaged(
-        plan=plan, dry_run=dry_run, names=proposal.names, warnings=proposal.warnings, repository_url=web_url
-    )
-    write_report(audit, proposal.renderer.templates, out, triaged)
+    folder.write_files(out / folder.DRAFTS, render_drafts(proposal.renderer, plan, proposal.matches))
+    write_report(audit, proposal.renderer.templates, out, proposal)
     if plan.broken:
         raise AuditError(f"{plan.halted} Nothing was sent; the findings are in {out}.")
 
 
-def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, out: Path) -> TriageResult:
-    plan = proposal.plan
+def _result(proposal: Proposal, applier: Applier | None, out: Path) -> TriageResult:
+    plan, web_url = proposal.plan, proposal.repository_url
     counts = Counter(decision.action for decision in plan.decisions)
     for write in applier.skipped if applier else ():
         counts.update({write.action: -1, "none": 1})
@@ -312,21 +318,25 @@ def _result(proposal: Proposal, applier: Applier | None, web_url: str | None, ou
     )
 
 
-def _print_ending(result: TriageResult, findings: Sequence[Finding], *, dry_run: bool) -> None:
+def _print(proposal: Proposal, result: TriageResult, out: Path) -> None:
+    _print_decisions(proposal)
+    for write in (*proposal.writes, *proposal.tracker_writes.values()):
+        if proposal.dry_run and write.issue:
+            _print_diff(write.issue, write)
     for warning in result.warnings:
         note(warning)
     say(f"\nThe full report is {result.report}")
-    print_findings(findings)
+    print_findings(proposal.renderer.audit.findings)
     actions = ", ".join(f"{count} {_DONE[action]}" for action, count in result.counts.most_common())
-    if result.plan.halted and (actions or not dry_run):
+    if result.plan.halted and (actions or not proposal.dry_run):
         say(result.plan.halted)
-    if dry_run:
+    if proposal.dry_run:
         say(f"Dry run, so nothing was sent.{f' The plan: {actions}.' if actions else ''}")
     else:
         say(f"Writes to GitHub: {result.writes} ({actions or 'nothing to do'}).")
     if result.tracker_url:
         say(f"The tracker is {result.tracker_url}")
-    say(f"The drafts are in {result.report.with_name(folder.DRAFTS)}")
+    say(f"The drafts are in {out / folder.DRAFTS}")
 
 
 def _print_decisions(proposal: Proposal) -> None:
@@ -344,15 +354,10 @@ def _print_decisions(proposal: Proposal) -> None:
         say(one_line(f"list   {', '.join(names[:_NAMED])}{more}: {reason}"))
 
 
-def _print_diffs(writes: Sequence[Write]) -> None:
-    for write in writes:
-        if write.issue is None:
-            continue
-        name = write.issue.reference
-        old, new = markers.visible_text(write.issue.body), markers.visible_text(write.block)
-        lines = difflib.unified_diff(
-            old.splitlines(), new.splitlines(), name, f"{name} (planned)", lineterm=""
-        )
-        say("\n".join(lines) or f"{name}: only its hidden state changes.")
-        if write.comment:
-            say(f"A comment on {name}:\n{write.comment.rpartition('<!--')[0].strip()}")
+def _print_diff(issue: Issue, write: Write) -> None:
+    name = issue.reference
+    old, new = (markers.visible_text(text).splitlines() for text in (issue.body, write.block))
+    lines = difflib.unified_diff(old, new, name, f"{name} (planned)", lineterm="")
+    say("\n".join(lines) or f"{name}: only its hidden state changes.")
+    if write.comment:
+        say(f"A comment on {name}:\n{write.comment.rpartition('<!--')[0].strip()}")

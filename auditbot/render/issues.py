@@ -6,7 +6,6 @@ from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from markupsafe import Markup
 from msgspec.structs import replace
@@ -18,7 +17,6 @@ from auditbot.records.issues import Change, Issue, Match, Plan, TrackerName, Wri
 from auditbot.records.state import FiledRow, IssueState, Row, TrackerState
 from auditbot.render import wording
 from auditbot.render.templates import Templates
-from auditbot.runs import folder
 from auditbot.runs.audit import Audit
 from auditbot.runs.order import is_minor
 from auditbot.triage import markers
@@ -27,7 +25,7 @@ from auditbot.triage.history import after_sighting, bisection_of, first_state, p
 MAX_BODY = 65_536
 # What is left is for people's own text, and for the CRLF that an edit in a browser adds.
 _MAX_BLOCK = 60_000
-_MAX_UNLISTED = 500  # issues that a full tracker remembers without showing them
+_MAX_TRACES = 500  # issues that a full tracker remembers without showing them
 
 
 class NoRoom(AuditError):
@@ -92,24 +90,24 @@ class Renderer:
         ticks = markers.ticks_in(markers.read_block(issue.body, TrackerState).text) if issue else set()
         room = _room(issue)
 
-        def block(dropped: int, *, brief: bool = True) -> str:
-            shown, unlisted = _without_lowest(state, dropped, ticks)
+        def block(dropped: int, brief: bool) -> str:
+            shown, traces = _without_lowest(state, dropped, ticks)
             text = self._tracker_text(name, shown, ticks, brief, is_cut=dropped > 0)[1]
-            return markers.write_block(
-                name, markers.Block(text, replace(shown, filed=shown.filed + unlisted))
-            )
+            return markers.write_block(name, markers.Block(text, replace(shown, filed=shown.filed + traces)))
 
-        title, fitted = self.tracker_title(name), block(0, brief=False)
-        if len(fitted) > room:
-            minor = range(sum(is_minor(row.rank) and _box_marker(row) not in ticks for row in state.rows))
-            fits = bisect_left(minor, True, key=lambda dropped: len(block(dropped, brief=False)) <= room)
-            fitted = block(fits, brief=False)
-        if len(fitted) > room:
-            counts = range(len(state.rows) + len(state.filed))
-            fitted = block(bisect_left(counts, True, key=lambda dropped: len(block(dropped)) <= room))
-        if len(fitted) > room:
+        def fitted(most: int, *, brief: bool) -> str | None:
+            """Return the block with the fewest rows dropped, if dropping `most` is enough."""
+            if len(whole := block(0, brief)) <= room:
+                return whole
+            dropped = bisect_left(range(most), True, key=lambda count: len(block(count, brief)) <= room)
+            return text if len(text := block(dropped, brief)) <= room else None
+
+        title = self.tracker_title(name)
+        minor = sum(is_minor(row.rank) and _box_marker(row) not in ticks for row in state.rows)
+        text = fitted(minor, brief=False) or fitted(len(state.rows) + len(state.filed), brief=True)
+        if text is None:
             raise _no_room(issue, title)
-        return Write(action="update" if issue else "create", key=name, issue=issue, title=title, block=fitted)
+        return Write(action="update" if issue else "create", key=name, issue=issue, title=title, block=text)
 
     def _tracker_text(
         self, name: str, state: TrackerState, ticks: Set[str], brief: bool, is_cut: bool = False
@@ -187,9 +185,9 @@ def _without_lowest(
         rows=tuple(row for row in state.rows if id(row) not in dropped),
         filed=tuple(row for row in state.filed if id(row) not in dropped),
     )
-    unlisted = [row.trace for row in state.filed if id(row) in dropped]
-    unlisted.sort(key=lambda row: (row.status != "gone", -(row.number or 0)))
-    return shown, tuple(unlisted[:_MAX_UNLISTED])
+    traces = [row.trace for row in state.filed if id(row) in dropped]
+    traces.sort(key=lambda row: (row.status != "gone", -(row.number or 0)))
+    return shown, tuple(traces[:_MAX_TRACES])
 
 
 def _room(issue: Issue | None) -> int:
@@ -213,7 +211,7 @@ def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) 
             write = renderer.tracker(tracker.name, tracker.state, tracker.issue if tracker.send else None)
         except NoRoom:
             write = renderer.tracker(tracker.name, tracker.state, None)
-        drafts[f"{tracker.name}.md"] = f"# {write.title}\n\n{write.block}"
+        drafts[f"{tracker.name}.md"] = f"# {write.title}\n\n{write.block}\n"
     for finding in plan.findings:
         title, text = renderer.finding(finding, matches.get(finding.id))
         if finding.owner == "library":  # Its draft is the whole block, as if its issue were filed now.
@@ -221,13 +219,8 @@ def render_drafts(renderer: Renderer, plan: Plan, matches: Mapping[str, Match]) 
             change = Change(action="create", issue=None, state=state, evidence=finding)
             with suppress(NoRoom):  # What cannot be posted can still be read.
                 text = renderer.write(change, matches).block
-        drafts[_file_name(finding)] = f"# {title}\n\n{text}"
+        drafts[_file_name(finding)] = f"# {title}\n\n{text}\n"
     return drafts
-
-
-def save_drafts(drafts: Mapping[str, str], out: Path) -> None:
-    """Write the drafts and remove the stale ones. A file that is no draft of ours stays."""
-    folder.write_files(out / folder.DRAFTS, {name: f"{text}\n" for name, text in drafts.items()})
 
 
 def _file_name(finding: Finding) -> str:

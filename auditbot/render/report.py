@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -72,24 +72,15 @@ class Point:
         return self.y / self.x
 
 
-@dataclass(frozen=True)
 class Scatter:
     """Both axes are logarithmic, from 10**low to 10**high, so the diagonal is x = y."""
 
-    points: Sequence[Point]
-    low: int
-    high: int
-    floor: float | None  # No device could match a CPU time below it.
-
-    @classmethod
-    def of(cls, points: Iterable[Point], floor: float | None = None) -> "Scatter | None":
-        # The flagged points are drawn last, on top.
-        in_order = sorted(points, key=lambda point: point.flagged)
-        if not in_order:
-            return None
-        values = [value for point in in_order for value in (point.x, point.y)]
-        powers = [math.log10(value) for value in filter(None, (floor, *values))]
-        return cls(in_order, math.floor(min(powers)), math.floor(max(powers)) + 1, floor)
+    def __init__(self, points: Sequence[Point], floor: float | None = None) -> None:
+        self.points = sorted(points, key=lambda point: point.flagged)  # The flagged ones are drawn on top.
+        self.floor = floor  # No device could match a CPU time below it.
+        values = [value for point in points for value in (point.x, point.y)]
+        powers = [math.floor(math.log10(value)) for value in filter(None, (floor, *values))]
+        self.low, self.high = min(powers), max(powers) + 1
 
     def percent(self, value: float) -> float:
         return round(100 * (math.log10(value) - self.low) / (self.high - self.low), 1)
@@ -111,55 +102,52 @@ class Scatter:
 
 def time_chart(rows: Sequence[OpRow], launch_floor_s: float | None) -> Scatter | None:
     """The CPU's time against the device's. A point is flagged when the device lost beyond the noise."""
-    points = (
+    points = [
         Point(row.name, at.shape, median(t.cpu), median(t.device), flagged=t.verdict == "slower")
         for row in rows
         for at in row.figures
         if (t := at.timing)
-    )
-    return Scatter.of(points, launch_floor_s)
+    ]
+    return Scatter(points, launch_floor_s) if points else None
 
 
 def growth_chart(rows: Sequence[OpRow]) -> Scatter | None:
     """A call's launches and syncs at its smallest shape against those at each larger one."""
-    return Scatter.of(point for row in rows for point in _growth(row))
-
-
-def _growth(row: OpRow) -> Iterable[Point]:
-    has_growth = any(finding.evidence and finding.evidence.growth for finding in row.findings)
-    for _, of_call in groupby(row.figures, key=lambda at: at.call):
-        counted = [at for at in of_call if at.events > 0]
-        if small := next((at for at in counted if at.shape in SMALLEST_SHAPES), None):
-            for at in (at for at in counted if at is not small):
-                flagged = has_growth and at.events > small.events
-                yield Point(row.name, at.shape, small.events, at.events, flagged)
+    points = []
+    for row in rows:
+        has_growth = any(finding.evidence and finding.evidence.growth for finding in row.findings)
+        for _, of_call in groupby(row.figures, key=lambda at: at.call):
+            events = {at.shape: at.events for at in of_call if at.events > 0}
+            if small := next((events.pop(shape) for shape in SMALLEST_SHAPES if shape in events), None):
+                points += [
+                    Point(row.name, at, small, n, has_growth and n > small) for at, n in events.items()
+                ]
+    return Scatter(points) if points else None
 
 
 def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
     """Return the rows, worst first. `findings` are by rank."""
-    measured: dict[str, list[Measurement]] = defaultdict(list)
+    measurements: dict[str, list[Measurement]] = defaultdict(list)
     for measurement in sweep.measurements:
         if not (measurement.case and measurement.case.placement == Placement.KERNEL):
-            measured[measurement.op].append(measurement)
+            measurements[measurement.op].append(measurement)
     found: dict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         for op in finding.subjects:
             found[op].append(finding)
-    names = sweep.run.public_ops | found.keys() | measured.keys()
-    rows = [_row(name, measured[name], found[name], sweep.run.skipped.get(name)) for name in names]
+    rows = []
+    for op in sweep.run.public_ops | found.keys() | measurements.keys():
+        measured = measurements[op]
+        status, reason = _status(measured, found[op], sweep.run.skipped.get(op))
+        gaps = dict.fromkeys(
+            f"{_shape(m)}: {m.reason}"
+            for m in measured
+            if m.step in ("probe", "count", "time", "replay")
+            and m.reason not in (None, reason)
+            and m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
+        )
+        rows.append(OpRow(op, status, reason, found[op], _figures(measured), list(gaps)))
     return sorted(rows, key=lambda row: (_STATUSES.index(row.status), row.name))
-
-
-def _row(name: str, measured: list[Measurement], findings: list[Finding], skipped: str | None) -> OpRow:
-    status, reason = _status(measured, findings, skipped)
-    gaps = dict.fromkeys(
-        f"{_shape(m)}: {m.reason}"
-        for m in measured
-        if m.step in ("probe", "count", "time", "replay")
-        and m.reason not in (None, reason)
-        and m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
-    )
-    return OpRow(name, status, reason, findings, _figures(measured), list(gaps))
 
 
 def _status(
@@ -205,7 +193,7 @@ class Triaged:
     """What triage adds to the report of a sweep."""
 
     plan: Plan
-    dry_run: bool
+    dry_run: bool = True
     names: Mapping[str, str]  # of findings, by id; also of those that only an issue still holds
     warnings: Sequence[str] = ()
     repository_url: str | None = None  # of the one that is filed in

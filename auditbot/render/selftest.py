@@ -1,7 +1,7 @@
 """Renders every template with made-up findings, so that a broken one is refused before a long sweep."""
 
 from datetime import UTC, datetime
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from auditbot.triage.history import after_sighting, first_state
 from auditbot.triage.planner import plan
 
 _OP, _FRAME = "lib.area.op", Frame("lib.area:op", "lib/area.py", 1, "return x")
+_CASE = Case(op=_OP, placement=Placement.FUNCTION, shape=Shape.BASE, imports="", setup="", invocation="op()")
 _LINES = (LineCount(_FRAME, 2, 1),)
 _COUNTS = Counts(aten_calls=3, launches=2, syncs=1, tiny=1, written_bytes=1, kernels={"add": 2}, lines=_LINES)
 _TIMING = Timing((1.0,), (2.0,), 3.0, "slower")
@@ -30,48 +31,47 @@ _TIMING = Timing((1.0,), (2.0,), 3.0, "slower")
 def rehearsed_templates(filing: FilingConfig) -> Templates:
     """Return the templates, after a trial rendering if the user has replaced any."""
     templates = Templates(filing.templates)
-    if filing.templates:
-        _rehearse(templates, filing)
-    return templates
-
-
-def _rehearse(templates: Templates, filing: FilingConfig) -> None:
-    findings = [_finding(kind) for kind in get_args(Kind)]
-    findings.append(replace(_finding("missing-op"), id="kernel", owner="torch"))
-    case = Case(
-        op=_OP, placement=Placement.FUNCTION, shape=Shape.BASE, imports="", setup="", invocation="op()"
-    )
-    fault = Fault(kind="wrong-result", error="Error", assertion="assert result")
-    for name, silent in (("left-on-cpu", fault), ("setting", replace(fault, case=case))):
-        evidence = Evidence(op=_OP, placement="function", shape="base", fault=silent)
-        findings.append(replace(_finding("wrong-result"), id=name, evidence=evidence))
-    evidence = Evidence(op=_OP, placement="function", shape="base", fault=fault, imported="lib 0.9")
-    findings.append(replace(_finding("crash"), id="broken-import", evidence=evidence))
-    audit = Audit.from_sweep(Sweep(_run(), _measurements(), tuple(findings)))
+    if not filing.templates:
+        return templates
+    audit = Audit.from_sweep(Sweep(_run(), _measurements(), _findings()))
     renderer = Renderer(templates, filing, audit)
-    matches = {finding.id: Match("new") for finding in findings}
+    matches = {finding.id: Match("new") for finding in audit.findings}
     decided = plan(Situation(audit, Board(), matches, renderer.title, filing))
     render_drafts(renderer, decided, matches)
-    for triaged in (None, Triaged(plan=decided, dry_run=True, names={})):
+    for triaged in (None, Triaged(plan=decided, names={})):
         render_report(audit, templates, triaged)
 
-    state = first_state(findings[0], "title", after_sighting({}, findings[0], audit), audit)
+    finding = audit.findings[0]
+    state = first_state(finding, "title", after_sighting({}, finding, audit), audit)
     for name in get_args(Comment.__annotations__["name"]):
         comment = Comment(name, "rehearsal", audit.stamp)
         renderer.write(
-            Change(action="update", issue=None, state=state, evidence=findings[0], comment=comment), {}
+            Change(action="update", issue=None, state=state, evidence=finding, comment=comment), {}
         )
+    return templates
 
 
-def _finding(kind: Kind) -> Finding:
-    evidence = Evidence(op=_OP, placement="function", shape="base")
+def _findings() -> tuple[Finding, ...]:
+    """Return a finding for each template of an issue."""
+    return (
+        *(_finding(kind, kind) for kind in KINDS),
+        replace(_finding("torch-finding", "missing-op"), owner="torch"),
+        _finding("left-on-cpu", "wrong-result", assertion="assert result"),
+        _finding("setting", "wrong-result", assertion="assert result", case=_CASE),
+        _finding("broken-import", "crash", imported="lib 0.9"),
+    )
+
+
+def _finding(name: str, kind: Kind, imported: str | None = None, **of_fault: Any) -> Finding:
+    evidence = Evidence(op=_OP, placement="function", shape="base", imported=imported)
     if KINDS[kind].is_speed:
         figures = (ShapeFigures("base", _COUNTS, _TIMING, _TIMING),)
         evidence = replace(evidence, figures=figures, growth=Growth("syncs", "base", 1, "large", 2))
     else:
-        evidence = replace(evidence, fault=Fault(kind=kind, error="Error", frames=(_FRAME,), culprit=_FRAME))
+        fault = Fault(kind=kind, error="Error", frames=(_FRAME,), culprit=_FRAME, **of_fault)
+        evidence = replace(evidence, fault=fault)
     return Finding(
-        id=kind,
+        id=name,
         kind=kind,
         owner="library",
         device="mps",
@@ -86,14 +86,8 @@ def _finding(kind: Kind) -> Finding:
 
 
 def _measurements() -> tuple[Measurement, ...]:
-    cases = (
-        Case(op=_OP, placement=Placement.FUNCTION, shape=shape, imports="", setup="", invocation="op()")
-        for shape in (Shape.ONE_SAMPLE, Shape.BATCH)
-    )
-    return tuple(
-        Measurement(op=_OP, step="time", outcome="pass", case=case, counts=_COUNTS, timing=_TIMING)
-        for case in cases
-    )
+    timed = Measurement(op=_OP, step="time", outcome="pass", counts=_COUNTS, timing=_TIMING)
+    return tuple(replace(timed, case=replace(_CASE, shape=at)) for at in (Shape.ONE_SAMPLE, Shape.BATCH))
 
 
 def _run() -> Run:

@@ -171,26 +171,6 @@ def read_findings_file(path: Path, library: str) -> Audit:
     return Audit(library, in_order, Stamp(digest(in_order)), None)
 
 
-def save_findings(audit: Audit, sources: Sequence[Path], out: Path) -> bool:
-    """Write findings.json, unless it is the one source. Return whether another run had to make room."""
-    target = out.resolve() / folder.FINDINGS
-    given = {source.parent.resolve() / source.name for source in sources}
-    if given == {target}:
-        return False
-    folder.require_own(out / folder.FINDINGS)
-    holds_another_run = target not in given and folder.is_own(out / folder.RUN)
-    if holds_another_run:
-        # The other run moves away, or these findings would later be read as its own.
-        previous = out / folder.PREVIOUS
-        if any(source.is_relative_to(previous.resolve()) for source in given):
-            raise InputError(
-                f"{out} holds another run, which cannot move to {previous}. Choose another --out."
-            )
-        folder.set_aside(out)
-    folder.write_findings(out, audit.findings)
-    return holds_another_run
-
-
 def _check(findings: Sequence[Finding], path: Path) -> None:
     for finding_id, count in Counter(finding.id for finding in findings).items():
         if count > 1 or not finding_id.strip():
