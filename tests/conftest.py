@@ -9,6 +9,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 STATE = tempfile.TemporaryDirectory(prefix="state-")
 os.environ["XDG_STATE_HOME"] = STATE.name
 
+collect_ignore = ["data"]  # Released run folders hold tests of their own.
+
 # Their tests start real workers. Run first, they do not leave one core working alone at the end.
 SLOWEST_FOLDERS = ["sweep", "rewrites", "action", "replay", "review", "bisect", "check", "devices", "plugin"]
 

@@ -1,16 +1,20 @@
 """Nothing of the user's is lost, and nothing is run that came from elsewhere."""
 
 import json
+import math
 import os
 import shutil
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from auditbot.cli import main
+from auditbot.commands.bisect.steps import ProgressFile, Steps
+from auditbot.config import load_config
 from auditbot.errors import InputError
 from auditbot.runs import folder
 from tests.support.checkouts import files_in, git
@@ -143,7 +147,8 @@ def swept(tmp_path_factory):
         "lazy.py": "import warnings\nwarnings.warn('old')\ndef halve(image):\n    return image / 2\n"
         f"if __name__ == '__main__':\n    {mark}",
         "listed.py": "__all__ = ['double']\nprint('loading')\ndef double(image):\n    return image * 2\n",
-        "train.py": f"def main():\n    {mark}main()\n",
+        "train.py": f"def train():\n    {mark}train()\n",
+        "serve.py": f"def main():\n    {mark}if __name__ == '__main__':\n    main()\n",
         "convert.py": f"import sys\npaths = sys.argv[1:]\n{unseen}",
         **dict.fromkeys(["scripts/__init__.py", "scripts/train.py", "examples/__init__.py"], unseen),
         **dict.fromkeys(["__main__.py", "tests/__init__.py", "test_ops.py", "ops_test.py"], unseen),
@@ -158,7 +163,7 @@ def test_discovery_runs_no_script_and_no_test(swept):
     assert not (swept / "ran").exists()
     run = Folder(swept / "out").run
     assert run["exercised"] == ["tints.lazy.halve", "tints.listed.double", "tints.widen"]
-    assert set(run["broken_modules"]) == {"tints.convert", "tints.train"}
+    assert set(run["broken_modules"]) == {"tints.convert", "tints.serve", "tints.train"}
 
 
 def test_known_calls_that_were_not_sealed_here_are_not_run(swept, tmp_path):
@@ -198,3 +203,15 @@ def test_sigterm_removes_the_temporary_folders(checkout, tmp_path):
         said = review.communicate()[1]
     assert (review.returncode, list(scratch.iterdir())) == (128 + signal.SIGTERM, [])
     assert "Traceback" not in said
+
+
+def test_a_bisection_goes_on_only_from_progress_that_was_sealed_here(tmp_path):
+    def cases():
+        history = SimpleNamespace(steps=["old", "new"])
+        return Steps(history, load_config(), out=tmp_path, key="same", deadline=math.inf).known.cases
+
+    path = tmp_path / folder.BISECT_PROGRESS
+    folder.write_json(path, ProgressFile(key="same", cases={"mine": ()}))
+    assert cases() == {"mine": ()}
+    path.write_text(path.read_text().replace("mine", "theirs"))
+    assert cases() == {}

@@ -4,7 +4,6 @@ import importlib.util
 import math
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from auditbot.protocol.isolation import suite_environment
 from auditbot.reading import read_json
 from auditbot.records.base import Record
 from auditbot.records.replays import CALLS, TALLY, RecordedCall, Tally
-from auditbot.runs.folder import writing_to
+from auditbot.runs.folder import remove, writing_to
 from auditbot.terminal import Progress
 
 LOG = "pytest.log"
@@ -58,8 +57,8 @@ def record_suite(
 ) -> str | None:
     """Fill the folder, and return why the suite did not run to its end, if it did not."""
     command, variables = recording_command(arguments, config, folder)
+    remove(folder)
     with writing_to(folder):
-        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         (folder / _RUNNING).write_bytes(_spelled(arguments))
     with (folder / LOG).open("wb") as log:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from auditbot.action.audit import JobResults, render_summary
 from auditbot.commands.compare import compare_sweeps
+from auditbot.records.runs import OpTotals
 from auditbot.render.templates import Templates
 from tests.support.github.routes import error
 from tests.support.github.sweeps import bug, save, sweep
@@ -46,6 +47,13 @@ def test_a_run_that_could_not_look_for_duplicates_is_marked(workflow, github):
     assert (job.status, job.outputs["created"]) == (0, "0")
     assert warning.startswith("::warning title=The audit was degraded::Duplicates were not checked")
     assert "Refused 100%25 ::error::forged" in warning
+
+
+def test_a_broken_import_is_filed_although_no_op_ran(workflow, github):
+    made = sweep(bug("import", kind="crash", error="AttributeError: module 'torch' has no attribute 'gone'"))
+    upload(workflow, with_run(made, ops=OpTotals(0, 0, 0), exercised=()))
+    job = workflow.job(FILE)
+    assert (job.status, job.outputs["created"]) == (0, "1"), job.log
 
 
 def test_a_baseline_is_compared_but_never_filed(workflow, github):

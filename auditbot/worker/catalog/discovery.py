@@ -29,7 +29,7 @@ from auditbot.worker.bench import CASE_ERRORS
 _NOT_API = re.compile(r"_.*|conftest|setup|testing|tests?|test_.*|.*_tests?")
 _SCRIPTS = re.compile(r"bin|(benchmark|demo|example|script)s?")
 # Calls that only set a module up: `warnings.warn(...)`, `MODELS.register(...)`, `torch.manual_seed(0)`.
-_SETTING_UP = re.compile(r"warn|deprecat|register|logg|seed|setattr|\.set_", re.IGNORECASE)
+_SETTING_UP = re.compile(r"warn|deprecat|register|logg|seed|^set(attr|_)", re.IGNORECASE)
 
 
 def discover(
@@ -40,7 +40,7 @@ def discover(
     `in_manual` names the classes and functions that are public although nothing exports them.
     """
     broken: dict[str, str] = {}
-    list(_public_modules(library, {}))  # What looks like a script is none if a later module imports it.
+    list(_public_modules(library, broken))  # What looks like a script is none if a later module imports it.
     modules = {module.__name__: module for module in _public_modules(library, broken)}
     names_by_object: dict[Any, set[str]] = {}
     public, imported, defined = set(), set(), []
@@ -70,11 +70,12 @@ def _public_modules(module: ModuleType, broken: dict[str, str]) -> Iterator[Modu
     for found in pkgutil.iter_modules(getattr(module, "__path__", ())):
         name = f"{module.__name__}.{found.name}"
         is_new = name not in sys.modules
-        if _NOT_API.fullmatch(found.name) or (is_new and _SCRIPTS.fullmatch(found.name)):
+        if _NOT_API.fullmatch(found.name) or (is_new and (name in broken or _SCRIPTS.fullmatch(found.name))):
             continue
+        broken.pop(name, None)
         try:
             if is_new and not found.ispkg and (line := _script_line(name)):
-                broken[name] = f"line {line} would run it as a script. If it is no script, give it `__all__`"
+                broken[name] = f"line {line} looks like a script's. If it is no script, give it `__all__`"
                 continue
             child = importlib.import_module(name)
         except CASE_ERRORS as error:
@@ -93,19 +94,24 @@ def _script_line(name: str) -> int | None:
         return None
     for node in nodes:
         match node:
-            case ast.Expr(ast.Call(function)) if not _SETTING_UP.search(ast.unparse(function)):
+            case ast.Expr(ast.Call(function)) if not _sets_up(function):
                 return node.lineno
-            case ast.While() | ast.Attribute(attr="argv" | "parse_args" | "parse_known_args"):
+            case ast.While() | ast.FunctionDef(name="main") | ast.Attribute(attr="argv" | "parse_args"):
                 return node.lineno
     return None
 
 
+def _sets_up(function: ast.expr) -> bool:
+    names = (getattr(node, "attr", getattr(node, "id", "")) for node in ast.walk(function))
+    return any(map(_SETTING_UP.search, names))
+
+
 def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield what is outside definitions, and outside `if __name__ == "__main__"`."""
+    """Yield all but what is inside definitions, and inside `if __name__ == "__main__"`."""
     for child in ast.iter_child_nodes(node):
-        is_guarded = isinstance(child, ast.If) and "__main__" in ast.unparse(child.test)
-        if not is_guarded and not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield child
+        yield child
+        is_guard = isinstance(child, ast.If) and "__main__" in ast.unparse(child.test)
+        if not is_guard and not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             yield from _run_on_import(child)
 
 
