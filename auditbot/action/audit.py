@@ -20,7 +20,7 @@ from auditbot.action import programs, workflow
 from auditbot.action.workflow import Inputs, Workspace, is_nightly
 from auditbot.commands.bisect import bisect_finding
 from auditbot.commands.bisect.histories import CommitEnds, Ends, TorchEnds
-from auditbot.commands.compare import Comparison, compare_folders, compare_sweeps
+from auditbot.commands.compare import RunComparison, compare_folders, compare_sweeps
 from auditbot.commands.triage import TriageRequest, TriageResult, run_triage
 from auditbot.config import Config, load_config
 from auditbot.engine.known_calls import KnownCalls
@@ -296,7 +296,7 @@ def _split_finished(runs: Iterable[Path]) -> tuple[list[Path], list[Path]]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JobResults:
     sweep: Sweep
-    comparison: Comparison | None = None
+    comparison: RunComparison | None = None
     triage: TriageResult | None = None
     dry_run: bool = False
     notes: tuple[str, ...] = ()

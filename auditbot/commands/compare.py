@@ -71,7 +71,7 @@ class ComparisonFile(TimeChanges, kw_only=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class RunComparison:
     old_run: Run
     new_run: Run
     new: tuple[Finding, ...]  # by rank
@@ -91,7 +91,7 @@ class Comparison:
         )
 
 
-def run_compare(old: Path, new: Path, config: Config, out: Path) -> Comparison:
+def run_compare(old: Path, new: Path, config: Config, out: Path) -> RunComparison:
     templates = Templates(config.filing.templates)
     comparison = compare_folders([old], [new], out, config.accepted)
     say(templates.render_within("compare", comparison=comparison))
@@ -100,7 +100,7 @@ def run_compare(old: Path, new: Path, config: Config, out: Path) -> Comparison:
 
 def compare_folders(
     old: Sequence[Path], new: Sequence[Path], out: Path, accepted: Sequence[Accepted] = ()
-) -> Comparison:
+) -> RunComparison:
     """Each side is a run, or the shards of one. Write compare.json."""
     comparison = compare_sweeps(read_merged(old), read_merged(new), accepted)
     folder.prepare(out, [folder.COMPARISON])
@@ -108,7 +108,7 @@ def compare_folders(
     return comparison
 
 
-def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) -> Comparison:
+def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) -> RunComparison:
     then, now = old.run.environment, new.run.environment
     if then.library != now.library:
         raise InputError(
@@ -123,7 +123,7 @@ def compare_sweeps(old: Sweep, new: Sweep, accepted: Sequence[Accepted] = ()) ->
     added = tuple(finding for finding in appeared.findings if finding.id not in doubted)
     slow = (f for f in new.findings if f.id in reasons and KINDS[f.kind].is_speed)
     accepted_as_slow = {op for finding in slow for op in finding.subjects}
-    return Comparison(
+    return RunComparison(
         old_run=old.run,
         new_run=new.run,
         new=added,

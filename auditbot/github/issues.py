@@ -41,12 +41,12 @@ class _Label(msgspec.Struct):
     name: str | None = None
 
 
-class _Repository(msgspec.Struct):
+class _RepositoryName(msgspec.Struct):
     full_name: str | None = None
     name_with_owner: str | None = msgspec.field(default=None, name="nameWithOwner")
 
 
-class _PullRequest(msgspec.Struct):
+class _Merge(msgspec.Struct):
     merged_at: str | None = None
 
 
@@ -68,10 +68,10 @@ class _Entry(msgspec.Struct):
     gh_closed_at: datetime | None = msgspec.field(default=None, name="closedAt")
     merged_at: str | None = None
     gh_merged_at: str | None = msgspec.field(default=None, name="mergedAt")
-    pull_request: _PullRequest | None = None
+    pull_request: _Merge | None = None
     gh_is_pull_request: bool | None = msgspec.field(default=None, name="isPullRequest")
     gh_is_draft: bool | None = msgspec.field(default=None, name="isDraft")  # only `gh pr` has it
-    repository: _Repository | str | None = None
+    repository: _RepositoryName | str | None = None
     repository_url: str | None = None
     html_url: str | None = None
     url: str | None = None
@@ -166,7 +166,7 @@ def _repository(entry: _Entry) -> str | None:
     for url in (entry.repository_url, entry.html_url, entry.url):
         if url and (found := _REPOSITORY_URL.search(url)):
             return found[1]
-    if isinstance(entry.repository, _Repository):
+    if isinstance(entry.repository, _RepositoryName):
         return entry.repository.full_name or entry.repository.name_with_owner
     return entry.repository
 
