@@ -85,13 +85,7 @@ class Pool:
         self.deadline = self._budget_ends - (budget_s or 0) * self.workers[0].config.sweep.confirm_share
 
     def run(
-        self,
-        title: str,
-        items: Sequence[T],
-        task: Callable[[T, Ask], R],
-        *,
-        confirms: bool = False,
-        preloads: bool = False,
+        self, title: str, items: Sequence[T], task: Callable[[T, Ask], R], *, confirms: bool = False
     ) -> list[R]:
         """Run a task for each item, side by side. If it `confirms`, each gets a fresh process."""
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -101,7 +95,7 @@ class Pool:
         for worker in self.workers[: self.at_once][: at_once or None]:
             if items:
                 worker.use_for_timing(False)
-            if (preloads or len(items) >= _LONG_STAGE) and not worker.preloads and self._can_fork:
+            if len(items) >= _LONG_STAGE and not worker.preloads and self._can_fork:
                 worker.preloads = True
                 worker.stop()
             idle.put(worker)

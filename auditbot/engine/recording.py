@@ -32,6 +32,14 @@ _RAN_TO_ITS_END = (0, 1)  # pytest's statuses with and without failed tests
 _USAGE_ERROR = 4
 _POLL_S = 0.5
 _LOG_TAIL_BYTES, _LOG_TAIL_LINES = 4000, 8
+SETTINGS_VARIABLE = "AUDITBOT_RECORDING"  # holds the `Settings`; without it the plugin does nothing
+_REMEDY = "Leave out --resume to record the suite again."
+
+
+class Settings(Record):
+    folder: str
+    library: str
+    limits: ReplayConfig
 
 
 def require_pytest() -> None:
@@ -119,18 +127,6 @@ def log_ending(folder: Path) -> str:
     with (folder / LOG).open("rb") as log:
         lines = tail_of(log, _LOG_TAIL_BYTES).strip().splitlines()
     return "\n".join([f"{folder / LOG} ends with:", *lines[-_LOG_TAIL_LINES:]])
-
-
-# Holds the settings for the plugin, which does nothing without it.
-SETTINGS_VARIABLE = "AUDITBOT_RECORDING"
-
-_REMEDY = "Leave out --resume to record the suite again."
-
-
-class Settings(Record):
-    folder: str
-    library: str
-    limits: ReplayConfig
 
 
 def read_calls(folder: Path) -> list[RecordedCall]:

@@ -23,7 +23,7 @@ from auditbot.records.verdicts import TRANSIENT, Reason
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
 _USABLE_MEMORY = 0.4
-_MINOR_TOGETHER = 20
+_MINOR_TOGETHER = 20  # Minor faults are many and never filed, so this many share one fresh process.
 
 
 class SweepStages:
@@ -138,7 +138,7 @@ class SweepStages:
         return (entry for entry in self._working(op) if entry[1].sizes)
 
     def _for_settings(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
-        """A setting can break an op before it reaches a missing kernel, and then does so on any device."""
+        """Include the calls that only lack a kernel, since a setting can break them before they reach it."""
         return self._working(op, but_for="missing-op")
 
     def _try_settings(self, op: Op, ask: Ask) -> None:
@@ -164,19 +164,20 @@ class SweepStages:
                     # One cold call is enough here. If a cache adds calls to it, confirmation finds out.
                     self._count_one(case, ask, warm=False)
                 else:
-                    self._pool.leave_out(
-                        Count(case), Reason.OVER_BUDGET, "too much work or memory for one call"
-                    )
+                    why = "too much work or memory for one call"
+                    self._pool.leave_out(Count(case), Reason.OVER_BUDGET, why)
 
     def _count_one(self, case: Case, ask: Ask, *, warm: bool) -> Measurement:
         counted = ask(Count(case, warm))
-        # Some kernels go wrong only past a size. The emulator's are the CPU's, so its values need no check.
+        # Some kernels go wrong only past a size, so probe this shape too. On the emulator, which uses the
+        # CPU's kernels, that is needed only to explain a count that failed.
         is_sound = counted.counts and self._environment.predicted
         if not is_sound and not _was_too_big(counted) and counted.code not in TRANSIENT:
             ask(Probe(case, seeds=1))
         return counted
 
     def _would_fit(self, smallest: Measurement, factor: float) -> bool:
+        """Tell whether `factor` times the smallest shape's data stays within the limits."""
         if not smallest.counts:
             return not _was_too_big(smallest)
         limits = self._config.devices[self._config.device]
@@ -195,6 +196,8 @@ class SweepStages:
         return [case for pairs in counted for case, _ in pairs]
 
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
+        """Run the cases of the wanted causes again, each cause in a fresh process."""
+
         def again(symptom: Symptom) -> list[Job]:
             if fault := symptom.evidence.fault:
                 call = calls_of(self._measured[symptom.case.op])[symptom.case.call]
@@ -205,11 +208,8 @@ class SweepStages:
 
         causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
         causes.sort(key=lambda cause: (cause[0].minor, cause[0].evidence.fault is None))
-        # Minor faults are many and never filed, so several share a fresh process.
-        minor = [s for cause in causes for s in cause if s.evidence.fault and s.evidence.fault.minor]
-        causes = [
-            cause for cause in causes if not (cause[0].evidence.fault and cause[0].evidence.fault.minor)
-        ]
+        minor = [symptom for cause in causes for symptom in cause if _is_minor_fault(symptom)]
+        causes = [cause for cause in causes if not _is_minor_fault(cause[0])]
         causes += [minor[start : start + _MINOR_TOGETHER] for start in range(0, len(minor), _MINOR_TOGETHER)]
         with self._pool.using_the_reserve():
             self._pool.run(title, causes, _asking_for(again), confirms=True)
@@ -256,6 +256,10 @@ class SweepStages:
 
 def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom], Ask], object]:
     return lambda cause, ask: [ask(job) for symptom in cause for job in jobs(symptom)]
+
+
+def _is_minor_fault(symptom: Symptom) -> bool:
+    return bool(symptom.evidence.fault and symptom.evidence.fault.minor)
 
 
 def _was_too_big(measurement: Measurement) -> bool:

@@ -32,10 +32,9 @@ class LibrarySource:
     def file_of(self, path: str) -> str | None:
         """Return a path as issues show it, or None if it is not the library's."""
         if path not in self._file_by_path:
-            inside = Path(path).is_relative_to(self._root)
-            self._file_by_path[path] = (
-                Path(path).relative_to(self._root.parent).as_posix() if inside else None
-            )
+            is_inside = Path(path).is_relative_to(self._root)
+            file = Path(path).relative_to(self._root.parent).as_posix() if is_inside else None
+            self._file_by_path[path] = file
         return self._file_by_path[path]
 
     def frame(self, path: str, qualified_name: str, line: int) -> Frame:
@@ -69,7 +68,7 @@ class LibrarySource:
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
 
     def stack_that_places(self) -> tuple[Frame, ...]:
-        """Return the stack without the helpers whose `device` is None. Their caller left it out."""
+        """Return the stack without its innermost calls that got `device=None`: their caller is to blame."""
         frames = self.live_frames()
         while len(frames) > 1 and frames[-1].f_locals.get("device", ...) is None:
             frames.pop()
@@ -85,7 +84,7 @@ class LibrarySource:
         ]
 
     def _with_whole_statement(self, frame: Frame) -> Frame:
-        """A line such as `x = torch.stack(` does not show what went wrong."""
+        """Give a frame its whole statement, since a line such as `x = torch.stack(` shows too little."""
         for node in list(self._around(frame))[-1:]:
             if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.end_lineno != node.lineno:
                 source = textwrap.shorten(ast.unparse(node), _MAX_STATEMENT, placeholder=" ...")
@@ -102,15 +101,15 @@ class LibrarySource:
         return any(fnmatchcase(function.lower(), pattern) for pattern in self._checks)
 
     def can_be_blamed(self, frame: Frame) -> bool:
+        """Tell whether a function does work of its own, and neither only checks nor passes arguments on."""
         if frame not in self._blamable:
-            functions = [node for node in self._around(frame) if isinstance(node, _Function)]
-            forwards = functions and forwarded_call(functions[-1])
+            forwards = any(map(forwarded_call, self._functions_around(frame)[-1:]))
             self._blamable[frame] = not forwards and not self.is_check(frame.function)
         return self._blamable[frame]
 
     def innermost_culprit(self, frames: Sequence[Frame]) -> Frame | None:
         if frames and not self.is_check(frames[-1].function):
-            return frames[-1]  # What it forwards to is not the library's, so a workaround would go here.
+            return frames[-1]  # Even if it only forwards: its callee is not the library's, so fix it here.
         return next(filter(self.can_be_blamed, reversed(frames)), None)
 
     def loop_around(self, frame: Frame) -> Frame | None:
@@ -128,12 +127,13 @@ class LibrarySource:
 
     def tests_exact_type(self, frame: Frame) -> bool:
         """Tell whether a line's function asks `type(x) is Tensor`, which no subclass passes."""
-        functions = [ast.unparse(node) for node in self._around(frame) if isinstance(node, _Function)]
-        return any(map(_EXACT_TYPE.search, functions[-1:]))
+        return any(_EXACT_TYPE.search(ast.unparse(node)) for node in self._functions_around(frame)[-1:])
 
     def docstring_at(self, frame: Frame) -> str:
-        functions = [node for node in self._around(frame) if isinstance(node, _Function)]
-        return (ast.get_docstring(functions[0]) or "") if functions else ""
+        return "".join(ast.get_docstring(node) or "" for node in self._functions_around(frame)[:1])
+
+    def _functions_around(self, frame: Frame) -> list[_Function]:
+        return [node for node in self._around(frame) if isinstance(node, _Function)]
 
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
         return _statements_around(str(self._root.parent / frame.file), frame.line)
@@ -164,11 +164,8 @@ def watching_calls(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[
 def forwarded_call(function: _Function) -> ast.Call | None:
     """Return the call in a function that does nothing but pass its own arguments on."""
     body = function.body[1:] if ast.get_docstring(function) else function.body
-    if (
-        len(body) != 1
-        or not isinstance(body[0], ast.Return)
-        or not isinstance(call := body[0].value, ast.Call)
-    ):
+    call = body[0].value if len(body) == 1 and isinstance(body[0], ast.Return) else None
+    if not isinstance(call, ast.Call):
         return None
     parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     passed = [node.value if isinstance(node, ast.Starred) else node for node in call.args]

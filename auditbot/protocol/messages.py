@@ -19,7 +19,7 @@ class Message(Record, tag=True):
 class Start(Message):
     config: Config
     for_timing: bool
-    preloads: bool  # Load what torch loads late, once for all the workers that are forked from now on.
+    preloads: bool  # Import torch._dynamo before forking, so that no later worker has to.
     imports_late: bool = False  # Import the library in each worker, and not once before forking.
 
 
@@ -42,7 +42,7 @@ class CaseJob(Message):
 
 class Probe(CaseJob):
     seeds: int
-    watch_kernels: bool = False
+    watch_kernels: bool = False  # Announce each kernel, so that the parent knows in which one it died.
     step = "probe"
 
 
@@ -111,7 +111,7 @@ class Replay(CallJob):
 
 
 class TimeCall(CallJob):
-    pass
+    """Time the call on the CPU and on the device."""
 
 
 class WriteCall(CallJob):
@@ -154,7 +154,7 @@ class Trying(Message):
     """The lines of a setting that are about to run, for the reproducer if the process dies."""
 
     case: Case
-    minor: str | None = None  # why a death would be only a line in the tracker
+    minor: str | None = None  # why a death would be a minor finding
 
 
 class Surveyed(Message):
@@ -174,8 +174,8 @@ class Measured(Message):
     request: int  # which of this worker's requests it answers, counting from 1
 
 
-PatchJob = WriteTest | RunTest | Propose | Compare
-Job = FindCalls | Probe | TrySetting | Count | Time | Attribute | PatchJob | Replay | TimeCall | WriteCall
+_PatchJob = WriteTest | RunTest | Propose | Compare
+Job = FindCalls | Probe | TrySetting | Count | Time | Attribute | _PatchJob | Replay | TimeCall | WriteCall
 Request = Start | Survey | Conditions | Job
 Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | Measured
 

@@ -86,7 +86,7 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
         return
     with suppress(ConnectionError):
         _serve(session, channel)
-    _end(home)  # The parent closes a channel only after it has killed the worker, so it has gone.
+    _end(home)  # The channel was closed without this worker being killed, so the parent has died.
 
 
 def _serve(session: Session, channel: _Channel) -> None:
@@ -99,8 +99,9 @@ def _serve(session: Session, channel: _Channel) -> None:
 
 
 def _can_fork(threads_at_start: int) -> bool:
-    """A fork has none of its parent's threads, so it would hang in a thread pool or a GPU's driver.
+    """Tell whether forking is safe.
 
+    A fork has none of its parent's threads, so it would hang in a thread pool or a GPU's driver.
     On macOS the system's own libraries do not survive a fork at all.
     """
     has_new_threads = psutil.Process().num_threads() > threads_at_start

@@ -64,9 +64,8 @@ class Session:
         bench = self.bench
         if isinstance(request, messages.Survey):
             environment = describe_environment(self.library, self.root, bench)
-            return messages.Surveyed(
-                environment, *discover(self.library, bench.source, self.knowledge.in_manual)
-            )
+            ops, broken_modules = discover(self.library, bench.source, self.knowledge.in_manual)
+            return messages.Surveyed(environment, ops, broken_modules)
         if isinstance(request, messages.Conditions):
             return messages.ConditionsFound(launch_cost(bench), bench.device.timing_hazards())
         assert not isinstance(request, messages.Start)
@@ -83,49 +82,41 @@ class Session:
             bench.device.release_memory()
         return messages.Measured(measurement, is_healthy, number)
 
-    def _measure(self, job: messages.Job) -> Measurement:
-        bench = self.bench
-        if isinstance(job, messages.FindCalls):
-            return find_calls(job.op, self.knowledge, self.scripts, bench)
+    def _measure(self, job: messages.Job) -> Measurement:  # noqa: C901 - one branch for each job
+        bench, taken = self.bench, messages.answer_to(job)
         if isinstance(job, messages.CallJob):
-            return _about_a_call(job, bench)
-        case, taken = job.case, messages.answer_to(job)
-        # Import first: an import may change torch's defaults for good, and a case undoes its own changes.
-        with suppress(ImportError):
-            exec(case.imports, {})
+            bench.announce(messages.Running(CPU, None))
+        elif isinstance(job, messages.CaseJob):
+            # Import first: an import may change torch's defaults for good, and a case undoes its own changes.
+            with suppress(ImportError):
+                exec(job.case.imports, {})
         match job:
-            case messages.Probe():
+            case messages.FindCalls(op):
+                return find_calls(op, self.knowledge, self.scripts, bench)
+            case messages.Probe(case):
                 return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
             case messages.TrySetting():
                 return try_setting(job, bench)
-            case messages.Count():
+            case messages.Count(case):
                 return replace(taken, counts=count(case, bench, warm=job.warm))
-            case messages.Time():
+            case messages.Time(case):
                 return replace(taken, timing=time_case(case, bench))
-            case messages.Attribute():
+            case messages.Attribute(case):
                 return replace(taken, attribution=attribute(case, bench))
-        return _about_a_patch(job, bench)
-
-
-def _about_a_call(job: messages.Replay | messages.TimeCall | messages.WriteCall, bench: Bench) -> Measurement:
-    bench.announce(messages.Running(CPU, None))
-    if isinstance(job, messages.Replay):
-        return replay_job(job, bench)
-    if isinstance(job, messages.TimeCall):
-        return replace(messages.answer_to(job), timing=time_case(recorded_case(job), bench))
-    return replace(messages.answer_to(job), case=recorded_case(job))
-
-
-def _about_a_patch(job: messages.PatchJob, bench: Bench) -> Measurement:
-    match job:
-        case messages.WriteTest():
-            return replace(messages.answer_to(job), test=write_test(job, bench))
-        case messages.RunTest():
-            return replace(messages.answer_to(job), test=run_test(job.test, bench))
-        case messages.Propose():
-            return propose(job, bench)
-        case messages.Compare():
-            return compare(job, bench)
+            case messages.WriteTest():
+                return replace(taken, test=write_test(job, bench))
+            case messages.RunTest():
+                return replace(taken, test=run_test(job.test, bench))
+            case messages.Propose():
+                return propose(job, bench)
+            case messages.Compare():
+                return compare(job, bench)
+            case messages.Replay():
+                return replay_job(job, bench)
+            case messages.TimeCall():
+                return replace(taken, timing=time_case(recorded_case(job), bench))
+            case messages.WriteCall():
+                return replace(taken, case=recorded_case(job))
 
 
 def can_start_before_forking(config: Config) -> bool:
@@ -151,8 +142,7 @@ def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
             device.preflight()
             device.limit_memory(memory_limit(replace(config, device=name)))
         except Exception as error:
-            problem = f"it failed a test calculation with {describe(error)}"
-            passed_over[name] = problem
+            problem = passed_over[name] = f"it failed a test calculation with {describe(error)}"
         else:
             return name, device, passed_over
     raise AuditError(
