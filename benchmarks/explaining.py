@@ -10,7 +10,7 @@ TARGET = 0.5
 # How the titles of those stages start.
 EXPLAINING = (
     *("Confirming waste", "Attributing", "Timing kernels"),
-    *("Writing tests", "Running tests", "Proposing patches", "Verifying patches", "Timing patches"),
+    *("Writing tests", "Running tests", "Verifying patches", "Timing patches"),
 )
 
 

@@ -9,17 +9,17 @@ from pathlib import Path
 from pkgutil import iter_modules
 from tempfile import TemporaryDirectory
 
-from auditbot.commands.checkouts import Repository, git, has_uncommitted_edits, import_folder
+from auditbot.commands.checkouts import Repository, has_uncommitted_edits, import_folder
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
 from auditbot.engine.findings import Symptom
 from auditbot.engine.process import INSTALLED, Source
 from auditbot.engine.runner import opened
-from auditbot.engine.selection import failed_recipes, unmatched_names
+from auditbot.engine.selection import failed_recipes, find_op, unmatched_names
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.engine.verification import compare
-from auditbot.errors import AuditError, InputError, did_you_mean
+from auditbot.errors import AuditError, InputError
 from auditbot.protocol.cases import make_case
 from auditbot.protocol.messages import Compare, Count, FindCalls, Time
 from auditbot.records.cases import Case, Op, Placement, Setting, Shape
@@ -30,7 +30,6 @@ from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import FAIL, Reason, Verdict, undecided, worst
 from auditbot.render.templates import Templates
-from auditbot.render.wording import where_it_ran
 from auditbot.runs.audit import accepted_reasons
 from auditbot.terminal import note
 
@@ -113,7 +112,7 @@ def check_ops(
 
 
 def describe(checked: Checked, templates: Templates) -> str:
-    return templates.render("check", checked=checked, where_it_ran=where_it_ran)
+    return templates.render("check", checked=checked)
 
 
 def exit_status(checked: Sequence[Checked]) -> int:
@@ -197,48 +196,19 @@ def other_checkout(against: str, library: str) -> Iterator[Checkout]:
     if folder := import_folder(path, package):
         yield Checkout(Source(folder))
         return
-    commit = git(Path(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{against}^{{commit}}")
-    if not commit:
-        raise InputError(_why_unknown(against, path, package))
-    repository = Repository.here(library)
+    try:
+        repository = Repository.here(library)
+        commit = repository.commit(against)
+    except InputError as error:
+        if os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long.
+            raise InputError(f"{path} holds no {package} package. Name the root of a checkout.") from None
+        raise InputError(
+            f"--against {against!r:.100} is no folder, so it must be a git ref. {error}"
+        ) from None
     with TemporaryDirectory(prefix="auditbot-") as scratch:
         if not (folder := repository.export(commit, Path(scratch))):
             raise InputError(f"{repository.top} holds no {package} package at {against}. Name a later ref.")
         yield Checkout(Source(folder), Source(repository.folder), commit)
-
-
-def _why_unknown(against: str, path: Path, package: str) -> str:
-    if os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long.
-        return f"{path} holds no {package} package. Give --against the root of a checkout of {package}."
-    if git(Path(), "rev-parse", "--show-toplevel"):
-        return f"--against {against!r:.100} is no folder, and no git ref here. Correct it, or fetch it first."
-    return (
-        f"--against {against!r:.100} is no folder, and git finds no checkout here. "
-        f"For a git ref, install git and run this in a checkout of {package}."
-    )
-
-
-def find_op(wanted: str, ops: Sequence[Op], library: str) -> Op:
-    """Take a whole dotted name, or its end; letter case counts only where it tells ops apart."""
-
-    def ends_with(name: str, end: str) -> bool:
-        return f".{name}".endswith(f".{end}")
-
-    for matches in (
-        lambda name: name == wanted,
-        lambda name: ends_with(name, wanted),
-        lambda name: ends_with(name.lower(), wanted.lower()),
-    ):
-        found = [op for op in ops if any(map(matches, (op.name, *op.aliases)))]
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise InputError(
-                f"{wanted!r} names several ops. Choose one of {', '.join(op.name for op in found)}."
-            )
-    nearest = did_you_mean(wanted.rpartition(".")[2], (op.name.rpartition(".")[2] for op in ops))
-    hint = nearest or " For an op of another library, give its whole dotted name."
-    raise InputError(f"{library} has no public op {wanted!r}.{hint}")
 
 
 def library_of(wanted: Sequence[str], configured: str) -> str:

@@ -80,30 +80,30 @@ class PatchStages:
     def __init__(self, measured: Mapping[str, list[Measurement]], pool: Pool, on: Environment) -> None:
         self._measured, self._pool, self._environment = measured, pool, on
         self._config = pool.workers[0].config
-        self._known = {
-            Cause.of_fault(fault) for each in measured.values() for m in each for fault in m.faults
-        }
-        self._idle: queue.SimpleQueue[PatchedCopy] = queue.SimpleQueue()
+        self._known = {Cause.of_fault(f) for each in measured.values() for m in each for f in m.faults}
 
     def run(self, findings: Sequence[list[Symptom]]) -> None:
         pool = self._pool
-        tested = [symptoms for symptoms in findings if _gets_a_test(symptoms[0])]
-        pool.run("Writing tests", tested, self._write_test)
-        pool.run(
-            "Running tests", [each for each in tested if each[0].evidence.test], _run_test, confirms=True
-        )
-        patched = [symptoms for symptoms in findings if may_have_a_patch(symptoms[0])]
-        # Two processes on Apple's GPU can fail each other's work.
-        workers = pool.workers[: self._config.devices[self._config.device].max_workers or None]
+        pool.run("Writing tests", [each for each in findings if _gets_a_test(each[0])], self._write_test)
+        tested = [each for each in findings if each[0].evidence.test]
+        pool.run("Running tests", tested, _run_test, confirms=True)
+        patched = [each for each in findings if may_have_a_patch(each[0])]
+        idle: queue.LifoQueue[PatchedCopy] = queue.LifoQueue()
+
+        def patch(symptoms: list[Symptom], _: Ask) -> None:
+            copy = idle.get()
+            try:
+                self._patch(symptoms, copy)
+            finally:
+                idle.put(copy)
+
         with ExitStack() as stack:
-            copies = [PatchedCopy(worker, stack) for worker in workers]
-            proposed = self._proposed("Proposing patches", patched)
-            for copy in copies:
-                self._idle.put(copy)
-            faults = [pair for pair in proposed if pair[0][0].evidence.fault]
-            pool.run("Verifying patches", faults, lambda pair, _: self._verify_on_any(*pair))
-            losses = [pair for pair in proposed if not pair[0][0].evidence.fault]
-            pool.run_alone("Timing patches", losses, lambda pair, _: self._verify(*pair, copies[0]))
+            # Two processes on Apple's GPU can fail each other's work.
+            workers = pool.workers[: self._config.devices[self._config.device].max_workers or None]
+            for worker in reversed(workers):  # The first has started already, and is taken first.
+                idle.put(PatchedCopy(worker, stack))
+            pool.run("Verifying patches", [each for each in patched if each[0].evidence.fault], patch)
+            pool.run_alone("Timing patches", [each for each in patched if not each[0].evidence.fault], patch)
 
     def _write_test(self, symptoms: list[Symptom], ask: Ask) -> None:
         case, fault = symptoms[0].case, symptoms[0].evidence.fault
@@ -112,32 +112,13 @@ class PatchStages:
         setting = setting_job(case.op, call, case.placement, case.call, case.setting) if fault.case else None
         _add(symptoms, test=ask(WriteTest(case, fault, setting)).test)
 
-    def _proposed(
-        self, title: str, findings: Sequence[list[Symptom]]
-    ) -> list[tuple[list[Symptom], tuple[Patch, ...]]]:
-        patches: dict[Cause, tuple[Patch, ...]] = {}
-
-        def propose(symptoms: list[Symptom], ask: Ask) -> None:
-            shown = symptoms[0]
-            found = ask(Propose(shown.case, shown.culprit, shown.evidence.fault))
-            patches[shown.cause] = found.patches
-            _add(symptoms, stray=found.stray)
-
-        self._pool.run(title, findings, propose)
-        return [(symptoms, found) for symptoms in findings if (found := patches[symptoms[0].cause])]
-
-    def _verify_on_any(self, symptoms: list[Symptom], patches: Sequence[Patch]) -> None:
-        copy = self._idle.get()
-        try:
-            self._verify(symptoms, patches, copy)
-        finally:
-            self._idle.put(copy)
-
-    def _verify(self, symptoms: list[Symptom], patches: Sequence[Patch], copy: PatchedCopy) -> None:
+    def _patch(self, symptoms: list[Symptom], copy: PatchedCopy) -> None:
         """Try every rewrite, to offer the best. Of the repairs, the first that works is enough."""
-        verified: list[VerifiedPatch] = []
-        for patch in patches:
-            if not verified or KINDS[symptoms[0].kind].has_rewrites:
+        shown, verified = symptoms[0], list[VerifiedPatch]()
+        proposed = self._on(copy.original)(Propose(shown.case, shown.culprit, shown.evidence.fault))
+        _add(symptoms, stray=proposed.stray)
+        for patch in proposed.patches:
+            if not verified or KINDS[shown.kind].has_rewrites:
                 verified += filter(None, [self._verified(symptoms, patch, copy).fix])
         symptoms[0] = _with_patches(symptoms[0], verified, self._config)
 

@@ -33,6 +33,29 @@ def _reason_to_leave(op: Op, options: Options, skip: dict[str, str]) -> str | No
     return next((reason for pattern, reason in skip.items() if op.matches(pattern)), None)
 
 
+def find_op(wanted: str, ops: Sequence[Op], library: str) -> Op:
+    """Take a whole dotted name, or its end; letter case counts only where it tells ops apart."""
+
+    def ends_with(name: str, end: str) -> bool:
+        return f".{name}".endswith(f".{end}")
+
+    for matches in (
+        lambda name: name == wanted,
+        lambda name: ends_with(name, wanted),
+        lambda name: ends_with(name.lower(), wanted.lower()),
+    ):
+        found = [op for op in ops if any(map(matches, (op.name, *op.aliases)))]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise InputError(
+                f"{wanted!r} names several ops. Choose one of {', '.join(op.name for op in found)}."
+            )
+    nearest = did_you_mean(wanted.rpartition(".")[2], (op.name.rpartition(".")[2] for op in ops))
+    hint = nearest or " For an op of another library, give its whole dotted name."
+    raise InputError(f"{library} has no public op {wanted!r}.{hint}")
+
+
 def nearest_patterns(pattern: str, ops: Sequence[Op]) -> str:
     """Return a sentence, led by a space, for someone whose pattern matched nothing."""
     if any(op.matches(f"{pattern}.*") for op in ops):

@@ -93,13 +93,14 @@ class Verifier:
         checked: dict[str, str] = {}  # each scenario's name, with any reservation
         largest: dict[str, list[float]] = {"values": [], "gradients": []}  # differences in float32
         for name, job, device_types in self._scenarios():
-            if found := compare(old, new, job, device_types):
-                reservation = _reservation(name, found, patch)
+            found = compare(old, new, job, device_types)
+            reservation = _reservation(name, found, patch)
+            missed = [each for each in device_types if each not in {other.device_type for other in found}]
+            if missed and not checked:  # The first scenario is the call as it is.
+                raise Rejected(f"the unchanged op fails on {missed[0]}, so there is nothing to compare with")
+            if found:
                 checked[name] = checked.get(name) or reservation
-                reached = {each.device_type for each in found}
-                unchecked += (f"{name} on {each.upper()}" for each in device_types if each not in reached)
-            elif not checked:
-                raise Rejected("the unchanged op fails on the CPU, so there is nothing to compare with")
+                unchecked += (f"{name} on {each.upper()}" for each in missed)
             elif job.case.invocation != _STATE_DICT:  # A function has none.
                 unchecked.append(f"{name}, which the op does not take")
             for each in (each for each in found if job.dtype == "float32" and each.verdict == PASS):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from rich.table import Table
 from rich.text import Text
 
-from auditbot.records.cases import Case, Placement, Setting
+from auditbot.records.cases import Placement, Setting
 from auditbot.records.findings import Finding, Group
 from auditbot.records.runs import Environment
 from auditbot.runs.order import busiest, figures_of, ranked, slowest, time_estimated, time_lost
@@ -94,10 +94,6 @@ def condition(finding: Finding) -> str:
     if fault and fault.inputs:
         return f"with {fault.inputs.replace('`', '')}"
     return "with a default device" if needs_default_device(finding) else ""
-
-
-def where_it_ran(case: Case) -> str:
-    return f"at {case.shape}" if case.setting == Setting.PLAIN else f"in the setting {case.setting}"
 
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:

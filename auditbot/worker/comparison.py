@@ -1,6 +1,7 @@
 """Does edited code give the same results? One side saves them, and the edited side judges its own."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def _before_the_edit(job: Compare, bench: Bench) -> _Saved:
     except RuntimeError as error:
         if job.device_type == CPU or classify_error(error) != "missing-op":
             raise
-        with _CpuFallback():
+        with CpuFallback():
             results, lacked_a_kernel = _results(cases, job, bench), True
     if job.device_type == CPU:
         unsteady = {what: unsteady_parts(results[what], cases[what], job.seed, bench) for what in results}
@@ -72,7 +73,7 @@ def _load(job: Compare, device_type: str) -> _Saved:
 
 def _judged(job: Compare, bench: Bench) -> tuple[Compared, ...]:
     saved, cases = _load(job, job.device_type), _cases(job, bench)
-    with _CpuFallback() if saved.lacked_a_kernel else nullcontext():
+    with CpuFallback() if saved.lacked_a_kernel else nullcontext():
         results = _results(cases, job, bench)
 
     def judged(what: str, old: Result, new: Result | None) -> Compared:
@@ -106,20 +107,20 @@ def _cases(job: Compare, bench: Bench) -> dict[str, Case]:
         cases["values"] = lines_of(job.case).written(lambda m: cast * (m.is_float or m.tensor is None))
     with suppress(*CASE_ERRORS):  # Some ops refuse inputs that need gradients.
         # The call gets clones, since autograd lets no op write to the tensors that it differentiates by.
-        clones = (
-            f"{name}={name}.clone() if torch.is_tensor({name}) else {name}" for name in job.case.form.inputs
-        )
-        lines = lines_of(
-            replace(job.case, invocation=f"(lambda {', '.join(clones)}: {job.case.invocation})()")
-        )
+        clones = (f"{n}={n}.clone() if torch.is_tensor({n}) else {n}" for n in job.case.form.inputs)
+        on_clones = f"(lambda {', '.join(clones)}: {job.case.invocation})()"
+        lines = lines_of(replace(job.case, invocation=on_clones))
         cases["gradients"] = gradient_case(lines, gradients_of(lines, bench, with_weights=True) or "()", cast)
     return cases
 
 
 def _results(cases: dict[str, Case], job: Compare, bench: Bench) -> dict[str, Result]:
     results = {"values": result_of(cases["values"], job.device_type, job.seed, bench)}
-    with suppress(*CASE_ERRORS):
+    try:
         results["gradients"] = result_of(cases["gradients"], job.device_type, job.seed, bench)
+    except Exception as error:  # An op need not have a backward pass. Only the machine's errors count.
+        if classify_error(error) in (Reason.OUT_OF_MEMORY, Reason.MACHINE):
+            raise
     return results
 
 
@@ -148,21 +149,23 @@ def _in_narrower_dtype(result: Result, dtype: torch.dtype) -> Result:
     return result.with_parts(cast)
 
 
-def through_cpu(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run an aten call on the CPU, and return its results on the device of its inputs."""
-    like = next(tensor for tensor in flat_tensors(args) if not tensor.is_cpu)
-    on_cpu, named = map_tensors((args, kwargs), Tensor.cpu)
-    results = op(*on_cpu, **named)
-    return map_tensors(results, lambda out: like.new_empty(out.shape, dtype=out.dtype).copy_(out))
+class CpuFallback(aten.Watcher):
+    """Lets an op run although the device lacks a kernel, which it runs on the CPU instead."""
 
-
-class _CpuFallback(aten.Watcher):
-    """Lets an op run although the device lacks a kernel, so that a workaround has something to agree with."""
+    def __init__(self, listener: Callable[..., object] = lambda op, **call: None) -> None:
+        """The listener is told of each aten call once the device has tried it."""
+        super().__init__()
+        self._listener = listener
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
         except RuntimeError as error:
+            self._listener(op, args=args, kwargs=kwargs, error=error)
             if classify_error(error) != "missing-op":
                 raise
-            return through_cpu(op, args, kwargs)
+            like = next(tensor for tensor in flat_tensors(args) if not tensor.is_cpu)
+            args, kwargs = map_tensors((args, kwargs), Tensor.cpu)
+            return map_tensors(op(*args, **kwargs), lambda t: like.new_empty(t.shape, dtype=t.dtype).copy_(t))
+        self._listener(op, args=args, kwargs=kwargs)
+        return result

@@ -9,7 +9,6 @@ import difflib
 import inspect
 import pkgutil
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -31,8 +30,9 @@ from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
-from auditbot.worker.comparison import through_cpu
-from auditbot.worker.tensors import flat_tensors, named_tensors, storage_of
+from auditbot.worker.comparison import CpuFallback
+from auditbot.worker.tensors import flat_tensors, named_tensors
+from auditbot.worker.trace import Lineage, LiveCall, Node, Trace
 
 _MAX_CHOICES = 5  # of an argument such as `engine`
 _MAX_REPAIRS = 4
@@ -81,48 +81,31 @@ def _lines_left(site: Site, edits: Iterable[Edit]) -> list[int]:
 
 
 def _rewrites(job: Propose, bench: Bench) -> list[Patch]:
-    """Return one patch for each pattern that fits, with all the places where it does."""
-    with bench.on(bench.device.type):
-        prepared = Prepared(job.case, bench.device.type, 0)
-        with suppress(*CASE_ERRORS), _PatternSearch(job.culprit, bench) as search:
-            prepared.invoke()
-    return [_patch(summary, search.sites[summary], edits, bench) for summary, edits in search.edits.items()]
+    """Return one patch for each pattern that fits, with all the places in the culprit where it does."""
+    source = bench.source
+    patterns: list[Pattern] = [pkgutil.resolve_name(name) for name in bench.config.explain.patterns]
+    seen: set[tuple[Any, int, Any]] = set()
+    found: dict[str, tuple[Site, set[Edit]]] = {}  # by summary
 
-
-class _PatternSearch(aten.Watcher):
-    """Shows each aten call that the culprit makes to the patterns, once."""
-
-    def __init__(self, culprit: str, bench: Bench) -> None:
-        super().__init__()
-        self._source, self._culprit = bench.source, culprit
-        self._patterns: list[Pattern] = [pkgutil.resolve_name(name) for name in bench.config.explain.patterns]
-        self._seen: set[tuple[Any, int, Any]] = set()
-        self.edits: dict[str, set[Edit]] = defaultdict(set)  # by summary
-        self.sites: dict[str, Site] = {}  # the first of each summary
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            result = op(*args, **kwargs)
-        except Exception as error:
-            self._match(op, args=args, kwargs=kwargs, error=error)
-            return through_cpu(op, args, kwargs)  # Going on shows the other places that lack the kernel.
-        self._match(op, args=args, kwargs=kwargs)
-        return result
-
-    def _match(self, op: Any, **call: Any) -> None:
-        live = self._source.live_frames()
-        frames = [each for each in live if self._source.frame_of(each.f_code, 0).function == self._culprit]
-        if not frames or (place := (frames[-1].f_code, frames[-1].f_lasti, op)) in self._seen:
+    def match(op: Any, **call: Any) -> None:
+        frames = [f for f in source.live_frames() if source.frame_of(f.f_code, 0).function == job.culprit]
+        if not frames or (place := (frames[-1].f_code, frames[-1].f_lasti, op)) in seen:
             return
-        self._seen.add(place)
-        for pattern in self._patterns:
+        seen.add(place)
+        for pattern in patterns:
             site = Site.of(frames[-1], kernel=aten.short_name(op), **call)
             with suppress(Exception):  # The source is not of the form that the pattern expects.
                 site.function = Site.of(frames[0]).function  # It may run in a closure or a comprehension.
                 for summary, replacement in pattern(site):
                     edits = site.edits(replacement)
-                    self.edits[summary].update(edits)
-                    self.sites.setdefault(summary, site)
+                    found.setdefault(summary, (site, set()))[1].update(edits)
+
+    with bench.on(bench.device.type):
+        prepared = Prepared(job.case, bench.device.type, 0)
+        # Going on past a missing kernel shows the other places that need it.
+        with suppress(*CASE_ERRORS), CpuFallback(match):
+            prepared.invoke()
+    return [_patch(summary, site, edits, bench) for summary, (site, edits) in found.items()]
 
 
 def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
@@ -153,43 +136,6 @@ def _choices(name: str, documentation: str, source: str) -> list[str]:
     return [word for word in dict.fromkeys(quoted) if word in documentation][:_MAX_CHOICES]
 
 
-class _Lineage(aten.Watcher):
-    """Notes which stray tensors each was computed from, and the library's stack where one began."""
-
-    def __init__(self, mismatch: Mismatch, bench: Bench) -> None:
-        super().__init__()
-        self._is_stray, self._source = mismatch.is_stray, bench.source
-        self._kept: list[Tensor] = []  # so that no address is used twice
-        self._parents: dict[int, set[int]] = {}
-        self.began: dict[int, list[Site]] = {}  # innermost first
-        self.drawn: set[int] = set()  # those of them that began as random numbers
-        self.refused: list[Tensor] = []  # the arguments of the last call, if it raised
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.refused = flat_tensors([args, list(kwargs.values())])
-        result = op(*args, **kwargs)
-        inputs, self.refused = self.refused, []
-        is_from_data = aten.short_name(op) == "lift_fresh"  # All that `torch.tensor` shows.
-        parents = set() if is_from_data else {storage_of(each) for each in inputs if self._is_stray(each)}
-        for output in filter(self._is_stray, flat_tensors(result)):
-            self._kept.append(output)
-            self._parents.setdefault(storage_of(output), set()).update(parents)
-            if not parents:
-                frames = self._source.live_frames()[: -_NEAREST - 1 : -1]
-                self.began.setdefault(storage_of(output), list(map(Site.of, frames)))
-                if aten.is_random(op, kwargs):
-                    self.drawn.add(storage_of(output))
-        return result
-
-    def ancestors(self, tensors: Iterable[Tensor]) -> set[int]:
-        found: set[int] = set()
-        waiting = set(map(storage_of, tensors))
-        while waiting:
-            found |= waiting
-            waiting = {parent for each in waiting for parent in self._parents.get(each, ())} - found
-        return found
-
-
 class _FailedRun:
     """One run of a failing case on the device."""
 
@@ -198,18 +144,30 @@ class _FailedRun:
         self._mismatch = mismatch = Mismatch("dtype" if fault.kind == "unsupported-dtype" else "device")
         self._variables: dict[str, Any] = {}
         self.sites: list[Site] = []  # that the error passed, innermost first
-        self._lineage = _Lineage(mismatch, bench)
+        self._lineage: Lineage[None] = Lineage(mismatch.is_stray)
+        # For each stray tensor that came from no other: the library's stack, and whether it is random.
+        self._began: dict[Node[None], tuple[list[Site], bool]] = {}
+        self._refused: list[Tensor] = []  # the inputs of the last aten call, if it raised
         try:
-            with self._lineage:
+            with Trace(self._follow):
                 prepared = Prepared(case, bench.device.type, fault.seed)
                 self._variables = prepared.variables
                 involved = [tensor for _, tensor in named_tensors(prepared.invoke(), "", depth=2)]
         except CASE_ERRORS as error:
             self.sites = list(self._passed(error.__traceback__))[::-1]
-            involved = self._lineage.refused or self._checked()
+            involved = self._refused or self._checked()
         strays = list(filter(mismatch.is_stray, involved))
         # Most kernels take a CPU scalar, so a larger tensor is the likelier cause.
         self._ancestors = self._lineage.ancestors([each for each in strays if each.dim()] or strays)
+
+    def _follow(self, call: LiveCall) -> None:
+        self._refused = call.inputs
+        self._lineage.follow(call, lambda _: None)
+        self._refused = []
+        for node in self._lineage.nodes(call.outputs):
+            if not node.parents and node not in self._began:
+                frames = self._source.live_frames()[::-1][:_NEAREST]
+                self._began[node] = list(map(Site.of, frames)), aten.is_random(call.op, call.kwargs)
 
     def _passed(self, step: TracebackType | None) -> Iterator[Site]:
         while step:
@@ -224,7 +182,7 @@ class _FailedRun:
 
     def _is_involved(self, value: Any) -> bool:
         tensors = (tensor for _, tensor in named_tensors(value, "", depth=2))
-        return any(self._mismatch.is_stray(t) and storage_of(t) in self._ancestors for t in tensors)
+        return not self._ancestors.isdisjoint(self._lineage.nodes(tensors))
 
     def leads(self) -> Iterator[tuple[Stray | None, Site, Ideas]]:
         """Yield each place that may be to blame, with the repairs for it."""
@@ -275,13 +233,13 @@ class _FailedRun:
     def _made(self) -> Iterator[tuple[Stray, Site, Ideas]]:
         # By place, since a loop makes many tensors. The last that was made is the nearest to the error.
         by_place = {
-            tuple((s.code, s.instruction) for s in sites): (storage, sites)
-            for storage, sites in self._lineage.began.items()
-            if sites and storage in self._ancestors
+            tuple((s.code, s.instruction) for s in sites): (sites, is_random)
+            for node, (sites, is_random) in self._began.items()
+            if sites and node in self._ancestors
         }
-        for storage, sites in list(by_place.values())[: -_NEAREST - 1 : -1]:
+        for sites, is_random in list(by_place.values())[::-1][:_NEAREST]:
             stray = Stray(self._source.frame_of(sites[0].code, sites[0].line), "made")
             # If the op raises nothing, its users already get these numbers from their seeds.
-            keeps_numbers = storage in self._lineage.drawn and not self.sites
+            keeps_numbers = is_random and not self.sites
             repair = repairs.move_what_is_drawn if keeps_numbers else repairs.tell_the_factory
             yield from ((stray, site, repair(site, self._mismatch)) for site in sites)

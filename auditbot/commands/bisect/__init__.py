@@ -12,11 +12,11 @@ from pathlib import Path
 
 from auditbot.commands.bisect.histories import CommitHistory, Ends, History, TorchEnds, TorchHistory
 from auditbot.commands.bisect.steps import OutOfTime, Steps, Target, target_of
-from auditbot.commands.check import find_op
 from auditbot.commands.sweep import import_finding
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.engine.runner import source_digest
+from auditbot.engine.selection import find_op
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.errors import AuditError, InputError
