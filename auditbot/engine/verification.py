@@ -144,13 +144,13 @@ class Verifier:
                 raise Rejected(f"{op} cannot be judged with it: {ran.reason}", ran.code)
             # A case that now gets past this fault may meet another finding's.
             expected = others if own in had else had
-            for fault in ran.faults:
-                if Cause.of_fault(fault) not in expected:
-                    raise Rejected(f"{op} then shows {fault.kind}: {fault.error}")
+            has = {Cause.of_fault(fault): fault for fault in ran.faults}
+            if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
+                raise Rejected(f"{op} then shows {fault.kind}: {fault.error}")
             verdict = verdict_on(own, [ran], beside=others) if own and own in had else PASS
             if verdict.outcome == "fail" or (verdict.unknown and case == self.symptoms[0].case):
                 raise Rejected(f"{op} does not pass with it: {verdict.unknown or 'the fault remains'}")
-            if verdict.unknown:
+            if verdict.unknown or has.keys() - had:
                 yield f"`{short_name(op)}` past another finding"
 
     def _probes(self, symptom: Symptom, own: Cause | None) -> Iterator[tuple[Case, set[Cause]]]:

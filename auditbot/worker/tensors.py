@@ -69,8 +69,3 @@ def widened(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor
-
-
-def storage_of(tensor: Tensor) -> int:
-    """Return a number that a tensor shares with its views."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)

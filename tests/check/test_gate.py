@@ -14,6 +14,7 @@ from auditbot.records.cases import Setting
 from auditbot.render.templates import Templates
 from tests.support.checkouts import files_in, git
 
+TEMPLATES = Templates()
 BEFORE = """
 import torch
 
@@ -192,7 +193,7 @@ def test_a_finding_counts_unless_it_is_accepted_or_torchs(checked):
 
 
 def text_of(checked):
-    return describe(checked, Templates())
+    return describe(checked, TEMPLATES)
 
 
 def status(*checked):
