@@ -25,7 +25,7 @@ from auditbot.records.replays import (
     RecordedCall,
     Replayed,
     ReplayEvidence,
-    Variant,
+    ReplayVariant,
 )
 from auditbot.records.runs import LaunchCost, Run
 from auditbot.records.verdicts import Reason
@@ -46,7 +46,7 @@ class Trial(Record):
     """A recorded call, or a variant of one."""
 
     recorded: RecordedCall
-    variant: Variant
+    variant: ReplayVariant
     call: AtenCall
 
 
@@ -82,7 +82,7 @@ class ReplayStages:
         self._by_overload: dict[tuple[str, str], list[Trial]] = defaultdict(list)
         for recorded in calls:
             call = variants.narrowed(recorded.call)
-            variant = Variant.AS_RECORDED if call == recorded.call else Variant.IN_FLOAT32
+            variant = ReplayVariant.AS_RECORDED if call == recorded.call else ReplayVariant.IN_FLOAT32
             self._by_overload[call.name, call.overload].append(Trial(recorded, variant, call))
         # Threads add to these two, which needs no lock.
         self._candidates: list[Candidate] = []
@@ -112,7 +112,7 @@ class ReplayStages:
         return replace(run, replay=totals), as_findings(causes, ops, run.environment)
 
     def _job(self, job_type: type[_Job], trial: Trial, shrunk: AtenCall | None = None, **more: Any) -> _Job:
-        call, variant = (shrunk, Variant.SHRINKING) if shrunk else (trial.call, trial.variant)
+        call, variant = (shrunk, ReplayVariant.SHRINKING) if shrunk else (trial.call, trial.variant)
         label = Replayed(trial.recorded.signature, variant, call.shapes)
         return job_type(call, label, str(self._folder), **more)
 
@@ -234,7 +234,7 @@ def _largest(trials: list[Trial]) -> list[Trial]:
     first = largest[0]
     enlarged = variants.with_batch_past(first.call, _TIMED_ELEMENTS)
     if enlarged != first.call:
-        largest.append(Trial(first.recorded, Variant.ENLARGED_TO_TIME, enlarged))
+        largest.append(Trial(first.recorded, ReplayVariant.ENLARGED_TO_TIME, enlarged))
     return largest
 
 
@@ -244,7 +244,7 @@ def _by_cause(candidates: list[Candidate]) -> list[list[Candidate]]:
     def fitness_to_show(candidate: Candidate) -> tuple[bool, bool, float, str, str]:
         trial = candidate.trial
         weight = -candidate.timing.ratio if candidate.timing else trial.call.elements
-        is_made_up = trial.variant != Variant.AS_RECORDED
+        is_made_up = trial.variant != ReplayVariant.AS_RECORDED
         return is_made_up, not trial.recorded.frames, weight, trial.recorded.signature, trial.variant
 
     groups: dict[Cause, list[Candidate]] = defaultdict(list)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from auditbot.protocol import aten_facts
 from auditbot.records.base import Outcome
-from auditbot.records.replays import AtenCall, Constant, Item, Layout, Operand, Variant
+from auditbot.records.replays import AtenCall, Constant, Item, Layout, Operand, ReplayVariant
 
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
 _MAX_ELEMENTS = 2**20  # of an operand in a variant
@@ -34,14 +34,14 @@ def narrowed(call: AtenCall) -> AtenCall:
     return call.with_items(narrow)
 
 
-def variants(call: AtenCall) -> Iterator[tuple[Variant, AtenCall]]:
+def variants(call: AtenCall) -> Iterator[tuple[ReplayVariant, AtenCall]]:
     if not call.operands or not all(operand.layout.elements for operand in call.operands):
         return
     made = {name: _with_layouts(call, layout_for) for name, layout_for in _LAYOUTS.items()}
-    made[Variant.CPU_SCALAR] = _with_cpu_scalars(call)
-    made[Variant.MANY_ELEMENTS] = with_batch_past(call, 2**13)
-    made[Variant.LONG_DIM] = _grown(call, {-1: _LARGE_DIM})
-    made[Variant.LARGE_PLANE] = _grown(call, {-1: 257, -2: 257})
+    made[ReplayVariant.CPU_SCALAR] = _with_cpu_scalars(call)
+    made[ReplayVariant.MANY_ELEMENTS] = with_batch_past(call, 2**13)
+    made[ReplayVariant.LONG_DIM] = _grown(call, {-1: _LARGE_DIM})
+    made[ReplayVariant.LARGE_PLANE] = _grown(call, {-1: 257, -2: 257})
     for name, variant in made.items():
         if variant != call and _fits(variant):
             yield name, variant
@@ -115,13 +115,13 @@ def _rows_of_a_large_tensor(shape: tuple[int, ...]) -> Layout | None:
     return Layout(shape, strides, strides[0], size)
 
 
-_LAYOUTS: dict[Variant, Callable[[tuple[int, ...]], Layout | None]] = {
-    Variant.TRANSPOSED: _transposed,
-    Variant.WITH_GAPS: _stepped,
-    Variant.WITH_OFFSET: _offset,
-    Variant.CHANNELS_LAST_OFFSET: lambda shape: _channels_last(shape, sliced_off=0, offset=_OFFSET),
-    Variant.CHANNELS_LAST_SLICE: lambda shape: _channels_last(shape, sliced_off=1, offset=1),
-    Variant.SLICED_FROM_LARGE: _rows_of_a_large_tensor,
+_LAYOUTS: dict[ReplayVariant, Callable[[tuple[int, ...]], Layout | None]] = {
+    ReplayVariant.TRANSPOSED: _transposed,
+    ReplayVariant.WITH_GAPS: _stepped,
+    ReplayVariant.WITH_OFFSET: _offset,
+    ReplayVariant.CHANNELS_LAST_OFFSET: lambda shape: _channels_last(shape, sliced_off=0, offset=_OFFSET),
+    ReplayVariant.CHANNELS_LAST_SLICE: lambda shape: _channels_last(shape, sliced_off=1, offset=1),
+    ReplayVariant.SLICED_FROM_LARGE: _rows_of_a_large_tensor,
 }
 
 

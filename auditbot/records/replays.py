@@ -160,7 +160,7 @@ def _text(value: Argument) -> str:
 KERNEL_SUBJECT = "torch.ops.aten."
 
 
-class Variant(Code):
+class ReplayVariant(Code):
     """How a replayed call differs from the recorded one."""
 
     AS_RECORDED = "as recorded"
@@ -205,12 +205,12 @@ class Replayed(Record, array_like=True):
     """Which recorded call, in which variant, a journal line is about."""
 
     signature: str
-    variant: Variant
+    variant: ReplayVariant
     shapes: str  # "mm.default([24, 4], [4, 3])"
 
 
 class ReplayEvidence(Record, kw_only=True):
-    variant: Variant  # AS_RECORDED if the suite really makes the failing call
+    variant: ReplayVariant  # AS_RECORDED if the suite really makes the failing call
     test: str
     frame: Frame | None  # the library line that made it
     backward: bool

@@ -16,7 +16,7 @@ from auditbot.config.schema import Accepted, FilingConfig
 from auditbot.errors import InputError
 from auditbot.records.base import digest, error_gist
 from auditbot.records.findings import Finding
-from auditbot.records.replays import Variant
+from auditbot.records.replays import ReplayVariant
 from auditbot.records.runs import IN_ANOTHER_SHARD, OpTotals, Run, Sweep
 from auditbot.records.state import Stamp
 from auditbot.records.verdicts import Reason
@@ -271,7 +271,7 @@ def _missing_shards(runs: Sequence[Run]) -> list[str]:
 
 def _is_variant(finding: Finding) -> bool:
     replay = finding.evidence.replay if finding.evidence else None
-    return replay is not None and replay.variant != Variant.AS_RECORDED
+    return replay is not None and replay.variant != ReplayVariant.AS_RECORDED
 
 
 def _merge_findings(parts: Sequence[Finding]) -> Finding:

@@ -46,6 +46,7 @@ _IDENTITY = ("op", "call", "call_id", "shape", "setting")  # what a kernel's cas
 
 
 def literal(tensor: Tensor) -> str:
+    """Return an expression with a tensor's exact values. Those of a large one are compressed."""
     if not tensor.numel():
         return f"torch.empty({tuple(tensor.shape)}, dtype={tensor.dtype})"
     if tensor.numel() <= _MAX_LITERAL_VALUES:
@@ -59,15 +60,22 @@ def literal(tensor: Tensor) -> str:
 def script_of(calls: Sequence[AtenCall], read: Read, spell: Spell = literal) -> Case:
     """Return the last call as a case, which makes the others first. The operands are x0, x1 and so on."""
     *earlier, call = calls
-    lines = []
+    lines, imports = [], "import torch"
+
+    def spelled(tensor: Tensor) -> str:
+        nonlocal imports
+        if spell is literal and tensor.numel() > _MAX_LITERAL_VALUES:
+            imports = "import base64, zlib\nimport torch"
+        return spell(tensor)
+
     for other in earlier:
-        lines += [*_setup(other, read, spell), f"{_invocation(other)}  # an earlier call", ""]
-    setup = "\n".join([*lines, *_setup(call, read, spell)])
+        lines += [*_setup(other, read, spelled), f"{_invocation(other)}  # an earlier call", ""]
+    setup = "\n".join([*lines, *_setup(call, read, spelled)])
     return Case(
         op=call.kernel,
         placement=Placement.KERNEL,
         shape=Shape.BASE,
-        imports="import base64, zlib\nimport torch" if "zlib." in setup else "import torch",
+        imports=imports,
         setup=setup,
         invocation=_invocation(call),
     )

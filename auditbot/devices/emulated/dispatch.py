@@ -34,7 +34,7 @@ _CPU_LACKS_IT = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
 @dataclass(frozen=True, slots=True)
-class _Traits:
+class _OpTraits:
     name: str
     missing_kernel: str | None
     composite_key: DispatchKey | None  # its body is to run on device tensors
@@ -44,7 +44,7 @@ class _Traits:
 
 
 @functools.cache
-def _traits(op: Any) -> _Traits:
+def _traits(op: Any) -> _OpTraits:
     namespace, _, overload = op.name().partition("::")
     name = overload.partition(".")[0]
     support, blamed = kernels.support(overload) if namespace == "aten" else ("explicit", overload)
@@ -56,7 +56,7 @@ def _traits(op: Any) -> _Traits:
     # Calling a key that has no kernel is a segfault.
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     arguments = enumerate(op._schema.arguments)
-    return _Traits(
+    return _OpTraits(
         name=name,
         missing_kernel=blamed if support == "missing" else None,
         composite_key=next(filter(has_kernel, keys), None),
@@ -118,7 +118,7 @@ class Dispatcher:
                 return op._op_dk(traits.composite_key, *args, **kwargs)
             return self._run(op, traits, args, kwargs)
 
-    def _run(self, op: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: Any, traits: _OpTraits, args: Any, kwargs: dict[str, Any]) -> Any:
         if traits.name == kernels.PACKS_SEQUENCES:
             return _pack_sequences(op, *args)
         operands = _Operands(args, kwargs)
@@ -170,7 +170,7 @@ def _pack_sequences(op: Any, padded: DeviceTensor, lengths: Tensor, batch_first:
     return DeviceTensor(packed), batch_sizes
 
 
-def _check_placement(traits: _Traits, args: Any, operands: _Operands, targets: list[Any]) -> None:
+def _check_placement(traits: _OpTraits, args: Any, operands: _Operands, targets: list[Any]) -> None:
     generator = operands.kwargs.get("generator")
     if generator is not None and generator._cdata not in DeviceGenerator.known:
         raise RuntimeError("Expected a 'mps' device type for generator but found 'cpu'")

@@ -41,7 +41,7 @@ _MAX_ELEMENTS, _ELEMENTS_A_CALL, _LARGE_WEIGHT = 2**22, 2**10, 2**14
 
 def example_drafts(target: Any, bench: Bench) -> tuple[list[CallDraft], list[Arguments]]:
     """Return the calls that an op's examples make, and the arguments that they construct it with."""
-    recorder = _Recorder(target)
+    recorder = _ArgumentRecorder(target)
     methods = (
         [entry_point(target) or "", "__init__", *public_methods(target)] if inspect.isclass(target) else []
     )
@@ -58,7 +58,7 @@ def statements_in(docstring: str) -> list[str]:
     return [example.source for example in examples if not example.options.get(doctest.SKIP)]
 
 
-def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench) -> None:
+def _run(statements: list[str], target: Any, recorder: "_ArgumentRecorder", bench: Bench) -> None:
     if not statements:
         return
     library = target.__module__.partition(".")[0]
@@ -75,7 +75,7 @@ def _run(statements: list[str], target: Any, recorder: "_Recorder", bench: Bench
 class _Shortcuts(WorkLimit):
     """Only an example's arguments matter: long calls are cut off, and large weights stay empty."""
 
-    def __init__(self, recorder: "_Recorder", limit_gb: float) -> None:
+    def __init__(self, recorder: "_ArgumentRecorder", limit_gb: float) -> None:
         super().__init__(limit_gb)
         self._recorder = recorder
 
@@ -91,7 +91,7 @@ class _Shortcuts(WorkLimit):
         return super().on_call(op, args, kwargs)
 
 
-class _Recorder:
+class _ArgumentRecorder:
     def __init__(self, target: Any) -> None:
         self._target = target
         self._method_by_code: dict[CodeType, str | None] = {}
@@ -175,7 +175,7 @@ class _Recorder:
         self, values: _Values, write: Callable[[Tensor], str], sizes: dict[str, int] | None = None
     ) -> Arguments:
         def of_object(value: Any) -> str:
-            if isinstance(value, _Source):
+            if isinstance(value, _Written):
                 return value.text
             if id(value) not in self._built:
                 raise Unwritable
@@ -185,7 +185,7 @@ class _Recorder:
         def one(name: str, value: Any) -> str:
             if sizes and (grown := _growing_size(name, value, sizes)):
                 return grown
-            return source_of(map_tensors(value, lambda tensor: _Source(write(tensor))), of_object)
+            return source_of(map_tensors(value, lambda tensor: _Written(write(tensor))), of_object)
 
         return {name: one(name, value) for name, value in values.items()}
 
@@ -219,7 +219,7 @@ def _is_copy(function: Any) -> bool:
     return len({code and (code.co_filename, code.co_firstlineno) for code in codes}) == 1 and all(codes)
 
 
-class _Source:
+class _Written:
     def __init__(self, text: str) -> None:
         self.text = text
 

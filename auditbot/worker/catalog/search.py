@@ -56,7 +56,7 @@ _ADDS_NOTHING = "it repeats another, or has no tensor"
 
 
 def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> Measurement:
-    search = _Search(op, resolve(op.name), knowledge, scripts, bench)
+    search = _CallSearch(op, resolve(op.name), knowledge, scripts, bench)
     calls = search.run()
     found = Measurement(
         op=op.name,
@@ -69,7 +69,7 @@ def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> 
     return found if calls else found.as_unknown(search.obstacle)
 
 
-class _Search:
+class _CallSearch:
     def __init__(self, op: Op, target: Any, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> None:
         self._op, self._target = op, target
         self._knowledge, self._scripts, self._bench = knowledge, scripts, bench
