@@ -51,11 +51,10 @@ def test_all_that_is_imported_is_declared():
     assert {distributions[name][0].lower() for name in imported} <= declared
 
 
-def test_a_public_class_name_has_one_meaning():
-    names = Counter(
-        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
-    )
-    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+def test_a_class_name_has_one_meaning_with_an_underscore_or_without():
+    classes = (node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    names = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize(
