@@ -22,7 +22,7 @@ from auditbot.records.verdicts import Reason
 from auditbot.worker.bench import Bench
 from auditbot.worker.measure.probe import probe
 from auditbot.worker.settings.trial import try_setting
-from tests.support.results import RESULT_TYPES, library_with
+from tests.support.results import OBSTACLES, ODD_TYPES, RESULT_TYPES, library_with
 
 CONFIG = with_request(load_config(), SweepRequest(device="emulated-mps"))
 # How an op can tell that it runs in each setting.
@@ -143,20 +143,6 @@ def test_a_result_may_say_where_it_is(measure, body):
 
 def test_an_unsteady_part_does_not_excuse_another(measure):
     assert wrong_results(measure("return uuid.uuid4().hex, image * image.is_mps"))
-
-
-# Each keeps the wrong result `out`, and makes it hard to judge.
-OBSTACLES = {
-    "time": "if is_wrong: raise TimeoutError('the op gave up')",
-    "memory": "if is_wrong: raise MemoryError",
-    "ties": "out = out + image.flatten().round().argmax() * 0",
-    "order": "out = out.flatten().sort().values",
-    "random numbers": "out = out + torch.rand_like(out) * random.SystemRandom().random()",
-    "more draws": "torch.rand(3 + is_wrong)",
-    "uninitialised memory": "out = out + torch.empty_like(out).nan_to_num().clamp(0, 1)",
-    "an error on the CPU": "if not image.is_mps: raise ValueError('no CPU')",
-}
-ODD_TYPES = ["out", "lambda: out", "io.BytesIO(str(out).encode())", "itertools.repeat(out)", "out.tolist()"]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -27,6 +27,18 @@ RESULT_TYPES = {
     "buffer": "self.seen += image.mean() * (0 if is_wrong else 1)\nreturn image * 2",
     "attribute": "self.calls += 0 if is_wrong else 1\nreturn image * 2",
 }
+# Each keeps the wrong result `out`, and makes it hard to judge.
+OBSTACLES = {
+    "time": "if is_wrong: raise TimeoutError('the op gave up')",
+    "memory": "if is_wrong: raise MemoryError",
+    "ties": "out = out + image.flatten().round().argmax() * 0",
+    "order": "out = out.flatten().sort().values",
+    "random numbers": "out = out + torch.rand_like(out) * random.SystemRandom().random()",
+    "more draws": "torch.rand(3 + is_wrong)",
+    "uninitialised memory": "out = out + torch.empty_like(out).nan_to_num().clamp(0, 1)",
+    "an error on the CPU": "if not image.is_mps: raise ValueError('no CPU')",
+}
+ODD_TYPES = ["out", "lambda: out", "io.BytesIO(str(out).encode())", "itertools.repeat(out)", "out.tolist()"]
 _LIBRARY = """\
 import dataclasses, io, itertools, random, time, uuid
 import torch
