@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from enum import Enum
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -77,8 +77,7 @@ class Result:
     untouched: tuple[str, ...]  # the names of the rest
     random_state: Tensor
     used_device: bool
-    has_weights: bool
-    keeps_cpu_tensors: bool  # the module does
+    keeps_cpu_tensors: bool  # the module has tensors, and nothing at all is on the device
     on_cpu: tuple[str, ...]  # the floating results, and the large others, that were there already
 
     @functools.cached_property
@@ -101,15 +100,6 @@ class Result:
         )
         return replace(self, returned=returned, written=written, overwritten=overwritten)
 
-    def save(self, path: str) -> None:
-        torch.save(self, path)
-
-    @staticmethod
-    def load(path: str) -> "Result":
-        with torch.serialization.safe_globals([Result, Part]):
-            loaded: Result = torch.load(path, weights_only=True)
-        return loaded
-
 
 def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adjust | None = None) -> Result:
     """Run a case. `adjust` may change its variables between the setup and the call."""
@@ -117,49 +107,52 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
         prepared = Prepared(case, device_type, seed)
         if adjust:
             adjust(prepared)
-        before = _state(dict(_held_by(prepared)))
+        before = _state(_held_by(prepared))
         result = prepared.invoke()
-        values, held = dict(_Walk(consumes=True).of(result, "result")), dict(_held_by(prepared))
-        after = _state(held)
-        written = {
-            name: part
-            for name, part in after.items()
-            if (not part.holds_the_same_as(before[name]) if name in before else not is_private(name))
-        }
+        values, held = _Walk("result", result, consumes=True).values, _held_by(prepared)
+        returned, after = {name: _part(name, value) for name, value in values.items()}, _state(held)
         module = prepared.variables.get("module")
         reachable = (value for value in (*values.values(), *held.values()) if isinstance(value, Tensor))
-        return Result(
-            returned={name: _part(name, value) for name, value in values.items()},
-            written=written,
-            overwritten={name: before[name] for name in written if name in before},
-            untouched=tuple(name for name in before if name in after and name not in written),
-            random_state=torch.get_rng_state(),
-            used_device=any(not tensor.is_cpu for tensor in reachable),
-            keeps_cpu_tensors=any(t.is_cpu and t.dim() for _, t in named_tensors(module, "", depth=3)),
-            has_weights=isinstance(module, nn.Module) and any(p.numel() > _FEW for p in module.parameters()),
-            on_cpu=tuple(
-                name
-                for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
-                if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
-            ),
+        used_device = any(not tensor.is_cpu for tensor in reachable)
+        keeps_cpu_tensors = not used_device and any(t.dim() for _, t in named_tensors(module, "", depth=3))
+        on_cpu = tuple(
+            name
+            for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
+            if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
         )
+    written = {
+        name: part
+        for name, part in after.items()
+        if (not part.holds_the_same_as(before[name]) if name in before else not is_private(name))
+    }
+    return Result(
+        returned=returned,
+        written=written,
+        overwritten={name: before[name] for name in written if name in before},
+        untouched=tuple(name for name in before if name in after and name not in written),
+        random_state=torch.get_rng_state(),
+        used_device=used_device,
+        keeps_cpu_tensors=keeps_cpu_tensors,
+        on_cpu=on_cpu,
+    )
 
 
 def reachable_tensors(prepared: Prepared, result: Any) -> dict[str, Tensor]:
     """Return the tensors themselves, under the names that their copies have in a Result."""
-    values = itertools.chain(_Walk(consumes=True).of(result, "result"), _held_by(prepared))
-    return {name: value for name, value in values if isinstance(value, Tensor)}
+    values = _Walk("result", result, consumes=True).values | _held_by(prepared)
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
 
 def is_private(name: str) -> bool:
-    return re.search(r"\._(?!_getattr__)", name) is not None
+    return "._" in name.replace(".__getattr__(", "(")
 
 
-def _held_by(prepared: Prepared) -> Iterator[tuple[str, Any]]:
-    walk = _Walk(consumes=False)
+def _held_by(prepared: Prepared) -> dict[str, Any]:
+    held: dict[str, Any] = {}
     for name, value in prepared.variables.items():
         if not name.startswith("__") and name != "device":
-            yield from walk.of(value, name)
+            held |= _Walk(name, value, consumes=False).values
+    return held
 
 
 def _state(held: dict[str, Any]) -> dict[str, Part]:
@@ -181,28 +174,28 @@ class _Raised:
 
 
 class _Walk:
-    """Visits a value and all that it holds, at any depth."""
+    """Collects a value and all that it holds, at any depth, each under its expression."""
 
-    def __init__(self, *, consumes: bool) -> None:
+    def __init__(self, name: str, value: Any, *, consumes: bool) -> None:
         self._consumes = consumes  # generators, which only a result's owner may do
         self._entered: set[int] = set()
-        self._parts_left = _MAX_PARTS
+        self.values: dict[str, Any] = {}
+        self._visit(name, value, 0)
 
-    def of(self, value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-        self._parts_left -= 1
+    def _visit(self, name: str, value: Any, depth: int) -> None:
         if self._consumes and isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             value, name = _items_of(value), f"list({name})"
-        is_container = isinstance(value, Mapping | list | tuple | deque) and not _is_long_list(value)
-        yield name, value
-        if id(value) in self._entered or not (is_container or _is_plain_object(value)):
+        self.values[name] = value
+        holds = _what_it_holds(type(value))  # type: ignore[arg-type]
+        if not holds or id(value) in self._entered or _is_long_list(value):
             return
         self._entered.add(id(value))
         for step, member in members(value):
-            if depth == _MAX_DEPTH or self._parts_left <= 0:
-                yield name + step, _TooMuch()
+            if depth == _MAX_DEPTH or len(self.values) >= _MAX_PARTS:
+                self.values[name + step] = _TooMuch()
                 break
-            yield from self.of(member, name + step, depth + 1)
-        if is_container:  # It is read wherever it stands. An object is read once, as objects form cycles.
+            self._visit(name + step, member, depth + 1)
+        if holds == "items":  # A list is read wherever it stands. An object is read once: they form cycles.
             self._entered.remove(id(value))
 
 
@@ -219,35 +212,38 @@ def _is_long_list(value: Any) -> bool:
     return is_long and {type(item) for item in value} in ({float}, {int}, {bool})
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(type(value), "__array_interface__")  # NumPy's arrays and scalars, and PIL's images
+def _is_array(kind: type) -> bool:
+    return hasattr(kind, "__array_interface__")  # NumPy's arrays and scalars, and PIL's images
 
 
-def _is_plain_object(value: Any) -> bool:
-    """Tell whether its attributes are all that it holds. A class that is written in C may hide more."""
-    if isinstance(value, Enum | os.PathLike | _TooMuch | _Raised) or _is_array(value):
-        return False
-    makers = [vars(cls)["__new__"] for cls in type(value).__mro__[:-1] if "__new__" in vars(cls)]
-    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
-    is_in_python = has_attributes and all(isinstance(maker, staticmethod) for maker in makers)
-    return is_in_python or isinstance(value, SimpleNamespace)
+@functools.lru_cache(maxsize=1024)
+def _what_it_holds(kind: type) -> Literal["items", "attributes"] | None:
+    """Attributes are all that a class in Python holds. One that is written in C may hide more."""
+    if issubclass(kind, Mapping | list | tuple | deque):
+        return "items"
+    if issubclass(kind, Enum | os.PathLike | _TooMuch | _Raised) or _is_array(kind):
+        return None
+    bases = [vars(base) for base in kind.__mro__[:-1]]
+    has_attributes = any("__dict__" in base or "__slots__" in base for base in bases)
+    is_in_python = all(isinstance(base["__new__"], staticmethod) for base in bases if "__new__" in base)
+    return "attributes" if (has_attributes and is_in_python) or kind is SimpleNamespace else None
 
 
 def _part(name: str, value: Any) -> Part:
-    kind = type(value).__name__
+    kind: type = type(value)
     if isinstance(value, Tensor):
         return Part("Tensor", _copied(value))
-    if _is_array(value) or _is_long_list(value) or type(value) in (bool, int, float, complex):
-        is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
-        reading = "bytearray({}.tobytes())" if hasattr(value, "getpixel") else "{}"
-        return Part("number" if is_number else kind, _numbers(np.array(value)), reading)
+    if kind in (bool, int, float, complex) or _is_array(kind) or _is_long_list(value):
+        is_number = isinstance(value, int | float | np.number) and kind is not bool
+        reading = "bytearray({}.tobytes())" if hasattr(kind, "getpixel") else "{}"
+        return Part("number" if is_number else kind.__name__, _numbers(np.array(value)), reading)
     if isinstance(value, Mapping):
-        return Part(kind, _sorted_text(value.keys()), "set({})")
-    if isinstance(value, list | tuple | deque):
-        return Part(kind, str(len(value)), "len({})")
-    if _is_plain_object(value):
-        return Part(kind, "", "type({}).__name__")
-    return Part(kind, _text(value, is_attribute=re.search(r"\.\w+", name) is not None))
+        return Part(kind.__name__, _sorted_text(value.keys()), "set({})")
+    if _what_it_holds(kind) == "items":
+        return Part(kind.__name__, str(len(value)), "len({})")
+    if _what_it_holds(kind):
+        return Part(kind.__name__, "", "type({}).__name__")
+    return Part(kind.__name__, _text(value, is_attribute="." in name))
 
 
 def _copied(tensor: Tensor) -> Tensor | None:

@@ -62,7 +62,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         try:
             cpu = result_of(case, CPU, seed, bench)
         except CASE_ERRORS as error:
-            never_ran = _cpu_failure(error)
+            never_ran = cpu_failure(error)
             continue
         if watch_kernels:
             shadowed(case, seed, bench)
@@ -108,9 +108,13 @@ def _agreeing(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt | No
     return None
 
 
-def _cpu_failure(error: BaseException) -> Unknown:
-    is_machines = error_kinds.classify_error(error) == Reason.MACHINE
-    return Unknown(Reason.MACHINE if is_machines else Reason.FAILS_ON_CPU, error_kinds.describe(error))
+def cpu_failure(error: BaseException) -> Unknown:
+    """Tell a call that the library rejects from one that this machine could not finish."""
+    if isinstance(error, Refused):
+        return error.why
+    code = error_kinds.classify_error(error)
+    is_machines = code in (Reason.MACHINE, Reason.OUT_OF_MEMORY)
+    return Unknown(Reason(code) if is_machines else Reason.FAILS_ON_CPU, error_kinds.describe(error))
 
 
 def _attempt(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt:
@@ -149,7 +153,7 @@ def _converts(case: Case) -> bool:
 def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
     name = device.on_cpu[0]
     # If nothing at all was moved, the class is to blame, and not each of its methods.
-    was_left = device.keeps_cpu_tensors and not device.used_device
+    was_left = device.keeps_cpu_tensors
     frames = () if was_left else origin_of(case, seed, lambda tensor: tensor.is_cpu, bench)
     # With no tensor to follow, an op may be meant to draw or build on the CPU.
     form = case.form

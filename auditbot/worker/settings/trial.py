@@ -30,7 +30,7 @@ from auditbot.worker.judge.outputs import Comparison, excused, judge_on_device, 
 from auditbot.worker.judge.results import Part, Result, result_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.measure.origins import calls_any, first_wrong_line, kind_by_arguments, origin_of
-from auditbot.worker.measure.probe import fault_of
+from auditbot.worker.measure.probe import cpu_failure, fault_of
 from auditbot.worker.settings.backward import Backward
 from auditbot.worker.settings.layout import ChannelsLast, Strided
 from auditbot.worker.settings.lines import Lines, Moved
@@ -80,12 +80,12 @@ def _why_not_passed(observed: Observed) -> Reason | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _result_on_cpu(case: Case, seed: int, bench: Bench) -> Result | str:
-    """Return the result, or the error. All settings of a call share those of its plain cases."""
+def _result_on_cpu(case: Case, seed: int, bench: Bench) -> Result | Unknown:
+    """Return the result, or why there is none. All settings of a call share those of its plain cases."""
     try:
         return result_of(case, CPU, seed, bench)
     except CASE_ERRORS as error:
-        return error_kinds.describe(error)
+        return cpu_failure(error)
 
 
 def _unknown(code: Reason, detail: str = "") -> Observed:
@@ -105,10 +105,10 @@ class _VariantTrial:
         if self._case == plain_case:
             return _unknown(Reason.NOT_APPLICABLE)
         plain = self._on_cpu(plain_case)  # First, since an invalid input can upset a GPU.
-        if isinstance(plain, str):
-            return _unknown(Reason.FAILS_ON_CPU, plain)
+        if isinstance(plain, Unknown):
+            return Observed(doubt=plain)
         if not plain.is_finite:
-            return _unknown(Reason.FAILS_ON_CPU, "the plain call is not finite")
+            return _unknown(Reason.OTHER, "the plain call is not finite")
         self._bench.announce(Trying(self._case, self._unpromised()))
         if watch_kernels:
             shadowed(self._case, 0, self._bench)
@@ -128,7 +128,7 @@ class _VariantTrial:
         fault = self._located(fault)
         return Observed(replace(fault, minor=fault.minor or self._why_minor(fault)), observed.doubt)
 
-    def _on_cpu(self, case: Case, seed: int = 0) -> Result | str:
+    def _on_cpu(self, case: Case, seed: int = 0) -> Result | Unknown:
         return _result_on_cpu(replace(case, setting=Setting.PLAIN), seed, self._bench)
 
     def _shows_with_every_seed(self, fault: Fault) -> bool:
@@ -162,7 +162,7 @@ class _VariantTrial:
 
     def _compare(self, found: Result, seed: int) -> Observed:
         expected = self._on_cpu(self._reference, seed)
-        if isinstance(expected, str) or (self._is_half and not expected.is_finite):
+        if isinstance(expected, Unknown) or (self._is_half and not expected.is_finite):
             return _unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
         unsteady = functools.cache(lambda: unsteady_parts(expected, self._reference, seed, self._bench))
         if fault := self._not_finite(found, expected, unsteady):
