@@ -65,11 +65,11 @@ EDITS = {
     "number": ("float(image.mean())", "-1e9"),
     "offset": ("image.mean().item()", "image.mean().item() + 1000"),
     "truth": ("bool(image.max() > 0)", "bool(image.max() < 0)"),
-    "listed": ("image.flatten().tolist()", "image.flatten().tolist()[::-1]"),
+    "listed": ("image[0, 0, 0].tolist()", "image[0, 0, 0].tolist()[::-1]"),
     "array": ("image.cpu().numpy()", "-image.cpu().numpy()"),
     "in_dict": ("{'image': image * 2, 'score': 0.5}", "{'image': image * 2, 'score': 0.6}"),
     "in_dataclass": ("_Scored(image * 2, 1)", "_Scored(image * 2, 2)"),
-    "generated": ("(each * 2 for each in image)", "(each * 3 for each in image)"),
+    "generated": ("(each * 2 for each in image[0, 0, :2])", "(each * 3 for each in image[0, 0, :2])"),
     "deep": ("[[[[[image * 2]]]]]", "[[[[[image * 3]]]]]"),
     "text": ("f'{image.dim()} dims'", "f'{image.dim() + 1} dims'"),
     "in_place": ("_dropped(image.mul_(2))", "_dropped(image.zero_())"),
@@ -150,6 +150,7 @@ def checked(checkout, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "config.yaml"
     config.write_text(
         "workers: {count: 1}\n"
+        "timing: {cpu_threads: 1, min_samples: 1}\n"
         "devices: {emulated-mps: {work_gb: 0.001}}  # so no large shapes\n"
         "accepted: [{op: '*.deliberate', reason: it is meant}]"
     )
