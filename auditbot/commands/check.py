@@ -65,7 +65,7 @@ class Checked:
             remedy = "A recipe in the config can say how to call it"
             verdicts.append(undecided(Reason.OTHER, f"it did not run: {reason}. {remedy}"))
         if self.other_version and not self.compared:
-            verdicts.append(undecided(Reason.OTHER, "the other checkout runs no call of it"))
+            verdicts.append(undecided(Reason.OTHER, "no call of it gives a result in the other checkout"))
         return worst([*verdicts, *self.changes.values(), *(verdict for _, verdict in self.doubts)])
 
 
@@ -103,7 +103,7 @@ def check_ops(
                 [finding for finding in findings if op.name in finding.subjects],
                 accepted_reasons(findings, config.accepted, on.torch_version),
                 own,
-                list(_doubts(own, [each for each in unconfirmed if each.case.op == op.name])),
+                list(_doubts(own, [each for each in unconfirmed if each.case.op == op.name], request)),
                 table,
                 _compared(op, list(table), own, there, here) if there else {},
             )
@@ -128,13 +128,20 @@ def exit_status(checked: Sequence[Checked]) -> int:
     return int(outcome == "fail")
 
 
-def _doubts(measurements: list[Measurement], unconfirmed: list[Symptom]) -> Iterator[tuple[Case, Verdict]]:
+def _doubts(
+    measurements: list[Measurement], unconfirmed: list[Symptom], request: SweepRequest
+) -> Iterator[tuple[Case, Verdict]]:
     """Yield the cases that were not judged. A large shape counts only if it showed a fault once."""
     steps = ["probe"] if any(m.counts for m in measurements) else ["probe", "count"]
     for m in measurements:
         if m.outcome == "unknown" and m.step in steps and m.case and m.code:
             is_large_probe = m.step == "probe" and m.case.shape != Shape.BASE
-            if m.code not in (*_INVALID, *_TRIES_NOTHING) and not is_large_probe:
+            # Rounding moves most results in half precision, so it counts only in a setting that was named.
+            is_rounded = m.code == Reason.ROUNDING and m.case.setting not in (
+                Setting.PLAIN,
+                *request.settings,
+            )
+            if m.code not in (*_INVALID, *_TRIES_NOTHING) and not is_large_probe and not is_rounded:
                 yield m.case, undecided(m.code, m.detail)
     for symptom in (each for each in unconfirmed if each.evidence.fault):
         again = [m for m in measurements if m.confirms and m.case == symptom.case]

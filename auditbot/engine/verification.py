@@ -37,7 +37,7 @@ _TIMING_ROUNDS = 2  # The sides take turns, so that one busy moment cannot look 
 def compare(old: RunJob, new: RunJob, job: Compare, device_types: Sequence[str]) -> list[Compared]:
     """Compare a case's values and gradients on the CPU, which comes first, and then on the device.
 
-    Where the old code itself fails, there is nothing to compare with, and the list has no entry.
+    The list has no entry where the old code itself fails, or where neither side gives anything.
     """
     found: list[Compared] = []
     with TemporaryDirectory(prefix="auditbot-") as folder:
@@ -97,7 +97,7 @@ class Verifier:
             reservation = _reservation(name, found, patch)
             missed = [each for each in device_types if each not in {other.device_type for other in found}]
             if missed and not checked:  # The first scenario is the call as it is.
-                raise Rejected(f"the unchanged op fails on {missed[0]}, so there is nothing to compare with")
+                raise Rejected(f"it cannot be compared: the unchanged op gives no result on {missed[0]}")
             if found:
                 checked[name] = checked.get(name) or reservation
                 unchecked += (f"{name} on {each.upper()}" for each in missed)

@@ -87,11 +87,13 @@ def _judged(job: Compare, bench: Bench) -> tuple[Compared, ...]:
         verdict, largest = judge_edit(old, new, lambda: saved.unsteady.get(what, ()))
         return Compared(what, job.device_type, verdict, None if largest == torch.inf else largest, is_cast)
 
-    return tuple(
-        judged(what, old, results.get(what))
-        for what, old in saved.results.items()
-        if what == "values" or old.tensors or results.get(what, old).tensors  # An op may have no gradients.
-    )
+    pairs = ((what, old, results.get(what)) for what, old in saved.results.items())
+    return tuple(judged(what, old, new) for what, old, new in pairs if _holds_any(old) or _holds_any(new))
+
+
+def _holds_any(result: Result | None) -> bool:
+    """A method may only check its arguments, and an op may have no gradients."""
+    return bool(result and (result.written or any(p.type != "NoneType" for p in result.returned.values())))
 
 
 def _cases(job: Compare, bench: Bench) -> dict[str, Case]:
@@ -110,7 +112,9 @@ def _cases(job: Compare, bench: Bench) -> dict[str, Case]:
         clones = (f"{n}={n}.clone() if torch.is_tensor({n}) else {n}" for n in job.case.form.inputs)
         on_clones = f"(lambda {', '.join(clones)}: {job.case.invocation})()"
         lines = lines_of(replace(job.case, invocation=on_clones))
-        cases["gradients"] = gradient_case(lines, gradients_of(lines, bench, with_weights=True) or "()", cast)
+        cases["gradients"] = gradient_case(
+            lines, gradients_of(lines, bench, with_weights=True) or "None", cast
+        )
     return cases
 
 

@@ -61,6 +61,17 @@ def test_an_unknown_outcome_is_no_pass(tmp_path):
     assert "Unknown at base: `out of memory" in done.stdout
 
 
+def test_rounding_leaves_a_doubt_only_in_a_setting_that_was_named(tmp_path):
+    (tmp_path / "waves.py").write_text("def ripple(image):\n    return (image * 1000).sin()\n")
+    every, named = (
+        auditbot("check", "waves.ripple", "--device", "emulated-mps", *options, path=[tmp_path])
+        for options in ((), ("--setting", "bfloat16"))
+    )
+    assert (every.returncode, named.returncode) == (0, 3)
+    assert "too far to judge them in" in every.stdout
+    assert "Unknown in the setting bfloat16" in named.stdout
+
+
 def test_a_checkout_that_is_not_the_copy_in_use_is_pointed_out(tmp_path, monkeypatch):
     for name in ("installed", "checkout"):
         (tmp_path / name / "shades").mkdir(parents=True)

@@ -113,6 +113,13 @@ class Scale(torch.nn.Module):
 
     def forward(self, image):
         return image * {}
+
+class Guard(torch.nn.Module):
+    def forward(self, image):
+        return image * 2
+
+    def validate(self, image: torch.Tensor):
+        assert (image * 2).isfinite().all()
 """
 
 
@@ -139,7 +146,7 @@ def checkout(tmp_path_factory):
 
 
 STATUSES = {
-    **dict.fromkeys(["mended", "wrong_there", "deliberate", *UNCHANGED], 0),
+    **dict.fromkeys(["mended", "wrong_there", "deliberate", "Guard", *UNCHANGED], 0),
     **dict.fromkeys(["flipped", "option", "narrowed", *EDITS, "Counter", "Scale"], 1),
     **dict.fromkeys(["new", *NOT_COMPARABLE], 3),
 }
