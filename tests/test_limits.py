@@ -1,4 +1,4 @@
-"""Each limit in docs/formats.md#limits-on-input: what is within it is read, and what is past it is refused under a cap."""
+"""Each limit in docs/formats.md: what is within it is read, and what is past it is refused under a cap."""
 
 import json
 import subprocess
