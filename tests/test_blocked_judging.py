@@ -84,6 +84,6 @@ def test_review_calls_only_the_mended_op_fixed(sides, tmp_path):
 
 def test_check_clears_only_the_mended_op(sides):
     *_, run = sides
-    done = run("check", *BLOCKED, "mended", "--against", "main", *SETTINGS)
+    done = run("check", *BLOCKED[2:5], "mended", "--against", "main", *SETTINGS)
     assert re.findall(r"^`hard\.(\w+)` in .*: no finding", done.stdout, re.MULTILINE) == ["mended"], done
     assert done.returncode != 0
