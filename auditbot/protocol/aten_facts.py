@@ -48,8 +48,9 @@ RETURN_PLACES = {
 }
 # They put values in order, and rounding can swap two that are nearly equal.
 ORDERING = {"sort", "topk", "_unique", "_unique2", "unique_dim"}
-PICK_THE_FIRST = {"argmax", "argmin"}  # of several equal values
-LEAVE_A_CHOICE = {*DECOMPOSITIONS, *ORDERING, *PICK_THE_FIRST}
+# torch says what they do with equal values, so only rounding, which makes new ties, can change their result.
+DEPEND_ON_TIES = {"argmax", "argmin", "unique_consecutive"}
+LEAVE_A_CHOICE = {*DECOMPOSITIONS, *ORDERING}
 # They turn values into a yes or a no, on which the size of a result may then depend.
 SELECT_BY_VALUE = {"gt", "ge", "lt", "le", "eq", "ne", "nonzero", "_local_scalar_dense"}
 

@@ -141,6 +141,11 @@ def test_a_result_may_say_where_it_is(measure, body):
     assert measure(body).outcome == "pass"
 
 
+def test_ties_that_half_precision_makes_are_no_finding(measure):
+    body = "return (image.flatten() / 1000 + 1).unique_consecutive(return_inverse=True)[1]"
+    assert measure(body, Setting.BFLOAT16).code == Reason.OPEN_CHOICE
+
+
 def test_an_unsteady_part_does_not_excuse_another(measure):
     assert wrong_results(measure("return uuid.uuid4().hex, image * image.is_mps"))
 

@@ -244,8 +244,7 @@ class _VariantTrial:
             and calls_any(self._reference, aten_facts.SELECT_BY_VALUE, self._bench)
         ):
             return Unknown(Reason.ROUNDING, f"a threshold may decide what {name} holds")
-        # Half precision makes new ties. Given the same values, torch picks the first of several extremes.
-        choices = aten_facts.LEAVE_A_CHOICE - (set() if self._is_half else aten_facts.PICK_THE_FIRST)
+        choices = aten_facts.LEAVE_A_CHOICE | (aten_facts.DEPEND_ON_TIES if self._is_half else set())
         return Unknown(Reason.OPEN_CHOICE, name) if calls_any(self._reference, choices, self._bench) else None
 
     def _far_off(self, wrong: Difference) -> Fault:
