@@ -51,7 +51,7 @@ def test_a_kernel_that_refuses_some_arguments_gets_no_detour_and_behind_an_optio
             imports="",
             inputs={},
             builds={},
-            invocation="",
+            invocation="op()",
         )
         catalog = Measurement(op=op.name, step="catalog", outcome="pass", calls=(call,))
         [symptom] = fault_symptoms(op, [catalog, measured], set(), on, confirmed=False)
