@@ -92,6 +92,7 @@ def check_ops(
 
         def checked(op: Op) -> Checked:
             own = [measurement for measurement in measurements if measurement.op == op.name]
+            found = [finding for finding in findings if op.name in finding.subjects]
             table = {
                 case: [(s.run(Count(case)), s.run(Time(case))) for s in sides] for case in _first_call(own)
             }
@@ -100,10 +101,10 @@ def check_ops(
                 on,
                 _version(here),
                 _version(there, checkout.commit) if there and checkout else None,
-                [finding for finding in findings if op.name in finding.subjects],
+                found,
                 accepted_reasons(findings, config.accepted, on.torch_version),
                 own,
-                list(_doubts(own, [each for each in unconfirmed if each.case.op == op.name], request)),
+                list(_doubts(own, [each for each in unconfirmed if each.case.op == op.name], found, request)),
                 table,
                 _compared(op, list(table), own, there, here) if there else {},
             )
@@ -129,7 +130,7 @@ def exit_status(checked: Sequence[Checked]) -> int:
 
 
 def _doubts(
-    measurements: list[Measurement], unconfirmed: list[Symptom], request: SweepRequest
+    measurements: list[Measurement], unconfirmed: list[Symptom], found: list[Finding], request: SweepRequest
 ) -> Iterator[tuple[Case, Verdict]]:
     """Yield the cases that were not judged. A large shape counts only if it showed a fault once."""
     steps = ["probe"] if any(m.counts for m in measurements) else ["probe", "count"]
@@ -147,6 +148,8 @@ def _doubts(
         again = [m for m in measurements if m.confirms and m.case == symptom.case]
         if (verdict := verdict_on(symptom.cause, again)).unknown:
             yield symptom.case, verdict
+        elif verdict == FAIL and all(finding.kind != symptom.kind for finding in found):
+            yield symptom.case, undecided(Reason.HIDDEN, "a fresh process failed too, in another function")
 
 
 def _first_call(measurements: Sequence[Measurement]) -> list[Case]:

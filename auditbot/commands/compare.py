@@ -17,7 +17,7 @@ from auditbot.config import Config
 from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.base import FORMAT, Record
-from auditbot.records.cases import NO_CALL, Case
+from auditbot.records.cases import NO_CALL, NO_FORM, Case
 from auditbot.records.causes import Cause, Likeness, name_now
 from auditbot.records.findings import Finding, Sighting
 from auditbot.records.kinds import KINDS
@@ -247,9 +247,9 @@ def _machine(on: Environment) -> dict[str, object]:
 
 def _timed_cases(sweep: Sweep) -> dict[Case, _Timed]:
     cost = sweep.run.launch_cost.in_chain if sweep.run.launch_cost else None
-    # Cases are matched by their source text, since a call's number changes when its op gains an example.
+    # Cases are matched by their source text. A call's number can change, and earlier releases had no form.
     measured = [
-        (replace(m.case, call=0, call_id=NO_CALL), m)
+        (replace(m.case, call=0, call_id=NO_CALL, form=NO_FORM), m)
         for m in sweep.measurements
         if m.case and m.outcome == "pass"
     ]

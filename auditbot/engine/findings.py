@@ -9,7 +9,7 @@ from auditbot.records.cases import FAMILIES, Case, Op, Placement
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Finding, Sighting
 from auditbot.records.kinds import Kind
-from auditbot.records.measurements import NOT_FINITE, Fault
+from auditbot.records.measurements import Fault, is_about_nan
 from auditbot.records.runs import Environment
 
 _TIMING_SCRIPT = """\
@@ -89,7 +89,7 @@ def _fitness_to_show(symptom: Symptom) -> tuple[bool | int | str, ...]:
         symptom.minor,
         symptom.rests_on_timing,
         # An issue about NaN closes once all is finite, so wrong values in any op must come first.
-        bool(fault and fault.error.endswith(NOT_FINITE)),
+        is_about_nan(fault.error if fault else None),
         bool(fault and fault.inputs),  # The call's own input is the more convincing.
         case.placement not in (Placement.FUNCTION, Placement.TO, Placement.INPUTS),
         case.op.count("."),  # A name near the top is the one that users know.

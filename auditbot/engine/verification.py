@@ -11,11 +11,11 @@ from auditbot.config import Config
 from auditbot.engine.findings import Symptom
 from auditbot.protocol.cases import job_for, make_case, other_small_case
 from auditbot.protocol.messages import Compare, Job, RunTest, Time
-from auditbot.records.cases import Case, Setting, Shape
+from auditbot.records.cases import Case, Setting, Shape, family_of
 from auditbot.records.causes import Cause, short_name, verdict_on
 from auditbot.records.explanations import Compared, Gain, Patch, VerifiedPatch
 from auditbot.records.kinds import KINDS
-from auditbot.records.measurements import Measurement, calls_of
+from auditbot.records.measurements import Fault, Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import FAIL, PASS, TRANSIENT, Reason, undecided
 
@@ -143,17 +143,19 @@ class Verifier:
             if ran.outcome == "unknown" and not ran.ran_to_its_end:
                 raise Rejected(f"{op} cannot be judged with it: {ran.reason}", ran.code)
             # A case that now gets past this fault may meet another finding's.
-            expected = others if own in had else had
-            has = {Cause.of_fault(fault): fault for fault in ran.faults}
+            expected = (had.keys() - {own}) | (others if own in had else set())
+            has = _causes_of(ran, symptom)
             if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
                 raise Rejected(f"{op} then shows {fault.kind}: {fault.error}")
-            verdict = verdict_on(own, [ran], beside=others) if own and own in had else PASS
+            verdict = PASS
+            if own and own in had:
+                verdict = verdict_on(own, [ran], inputs=had[own].input_name, beside=others)
             if verdict.outcome == "fail" or (verdict.unknown and case == self.symptoms[0].case):
                 raise Rejected(f"{op} does not pass with it: {verdict.unknown or 'the fault remains'}")
-            if verdict.unknown or has.keys() - had:
+            if verdict.unknown or has.keys() - had.keys():
                 yield f"`{short_name(op)}` past another finding"
 
-    def _probes(self, symptom: Symptom, own: Cause | None) -> Iterator[tuple[Case, set[Cause]]]:
+    def _probes(self, symptom: Symptom, own: Cause | None) -> Iterator[tuple[Case, dict[Cause, Fault]]]:
         """Yield the op's cases to run again, each with the causes that it showed in the sweep.
 
         They are those that showed the fault, and the other plain ones of that call. The op that
@@ -162,7 +164,7 @@ class Verifier:
         for m in self.measured[symptom.case.op]:
             if not m.case or m.step != "probe" or m.confirms or not (m.faults or m.ran_to_its_end):
                 continue
-            had = set(map(Cause.of_fault, m.faults))
+            had = _causes_of(m, symptom)
             is_plain, is_same_call = m.case.setting == Setting.PLAIN, m.case.call == symptom.case.call
             is_near = (is_plain or is_same_call) if symptom is self.symptoms[0] else is_plain and is_same_call
             is_wanted = own in had or (is_near and m.case.shape == Shape.BASE)
@@ -189,6 +191,20 @@ class Verifier:
         yield from ((f"`{short_name(case.op)}`", replace(job, case=case), cpu) for case in cases[1:])
         for case in dict.fromkeys([*cases, *map(_with_parameters, cases)]):
             yield "the state dict", replace(job, case=replace(case, invocation=_STATE_DICT)), cpu
+
+
+def _causes_of(measurement: Measurement, symptom: Symptom) -> dict[Cause, Fault]:
+    """Return a probe's faults by cause. Only those that belong to other findings get their family.
+
+    The same function can fail in another family of settings, for another reason. A fault of the plain
+    call may show in any setting, but a minor one there is not that fault.
+    """
+    setting = measurement.case.setting if measurement.case else Setting.PLAIN
+    ours, theirs = (family_of(each, is_minor=False) for each in (symptom.case.setting, setting))
+    return {
+        Cause.of_fault(fault, theirs if theirs != ours and (ours or fault.minor) else ""): fault
+        for fault in measurement.faults
+    }
 
 
 def _reservation(scenario: str, found: Sequence[Compared], patch: Patch) -> str:

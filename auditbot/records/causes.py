@@ -12,7 +12,7 @@ from auditbot.records.base import Owner, error_gist, short_hash
 from auditbot.records.cases import MINOR_FAMILIES
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS, Kind
-from auditbot.records.measurements import NO_SIBLING, NOT_FINITE, Fault, Measurement
+from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, is_about_nan
 from auditbot.records.verdicts import (
     ABOUT_VALUES,
     FAIL,
@@ -51,8 +51,8 @@ class Cause:
     @classmethod
     def of_finding(cls, finding: Finding) -> "Cause":
         ops, error = frozenset((*finding.subjects, *finding.aliases)), error_gist(finding.error)
-        fault = finding.evidence.fault if finding.evidence else None
-        return cls(finding.kind, finding.owner, finding.culprit or "", finding.family, ops, error, fault)
+        culprit = finding.culprit or ""
+        return cls(finding.kind, finding.owner, culprit, finding.family, ops, error, finding.fault)
 
     @classmethod
     def of_fault(cls, fault: Fault, family: str = "", owner: Owner = "library") -> "Cause":
@@ -133,6 +133,16 @@ def name_now(op: str, public: Mapping[str, Collection[str]]) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
+def why_not_removed(op: str, public: Iterable[str], broken_modules: Mapping[str, str]) -> str:
+    """Return why an op that `name_now` does not find may still be in the library, or nothing."""
+    if namesakes(op, public):
+        return f"{op} is not there, and several ops have its short name"
+    for module, error in broken_modules.items():
+        if op.startswith(".".join(module.split(".")[:2])):  # Any op of its subpackage may be missing.
+            return f"{module} does not import: {_first_line(error)}"
+    return ""
+
+
 def namesakes(op: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if short_name(name) == short_name(op)]
 
@@ -190,12 +200,15 @@ def _reach_of(measurement: Measurement, cause: Cause, inputs: str) -> Verdict:
         if inputs not in measurement.by_input:
             return undecided(Reason.OTHER, f"it was not tried with {inputs}")
         code = measurement.by_input[inputs]
-    is_finite_now = cause.error.endswith(NOT_FINITE) and code in KNOWN_FINITE
+    is_finite_now = is_about_nan(cause.error) and code in KNOWN_FINITE
     if code is None or is_finite_now or (code in ABOUT_VALUES and kind != "wrong-result"):
         return PASS
     return undecided(code, measurement.detail if code == measurement.code else f"with {inputs}")
 
 
 def _in_words(fault: Fault) -> str:
-    first_line = fault.error.partition("\n")[0][:200]
-    return f"{first_line} (in {fault.culprit.location})" if fault.culprit else first_line
+    return _first_line(fault.error) + (f" (in {fault.culprit.location})" if fault.culprit else "")
+
+
+def _first_line(error: str) -> str:
+    return error.partition("\n")[0][:200]

@@ -1,5 +1,6 @@
 """One cause, with the ops that it affects and the evidence for it."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
@@ -126,8 +127,24 @@ class Finding(Record, kw_only=True):
         return next((sighting.family for sighting in self.sightings), next(of_settings, ""))
 
     @property
+    def fault(self) -> Fault | None:
+        return self.evidence.fault if self.evidence else None
+
+    @property
     def merits_issue(self) -> bool:
         return self.owner == "library" and not self.minor
+
+
+def joined(parts: Sequence[Finding]) -> Finding:
+    """Return the first finding, with the ops and the sightings of them all."""
+    return replace(
+        parts[0],
+        subjects=tuple(sorted({op for part in parts for op in part.subjects})),
+        aliases=tuple(sorted({alias for part in parts for alias in part.aliases})),
+        sightings=tuple(sorted({sighting for part in parts for sighting in part.sightings})),
+        settings=tuple(dict.fromkeys(setting for part in parts for setting in part.settings)),
+        cause=next((part.cause for part in parts if part.cause), None),
+    )
 
 
 class Group(Finding, kw_only=True):

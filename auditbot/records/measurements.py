@@ -31,6 +31,11 @@ WIDER_DTYPE = "the result only comes back in a wider dtype"
 NOT_FINITE = "is not finite"
 
 
+def is_about_nan(error: str | None) -> bool:
+    """Such a bug is gone once all is finite, while wrong values must be compared."""
+    return (error or "").endswith(NOT_FINITE)
+
+
 class Fault(Record, kw_only=True, omit_defaults=True):
     """Something that went wrong on the device, in a case whose plain call passed on the CPU."""
 

@@ -40,7 +40,7 @@ def variables(finding: Finding, environment: Environment | None) -> dict[str, ob
     return {
         "finding": finding,
         "evidence": finding.evidence,
-        "fault": finding.evidence.fault if finding.evidence else None,
+        "fault": finding.fault,
         "device": finding.device.upper(),
         "op": op,
         "name": short_name(finding),
@@ -85,14 +85,13 @@ def needs_default_device(finding: Finding) -> bool:
 
 def condition(finding: Finding) -> str:
     """Return what a call needs to show a finding, such as "in float16"; or nothing."""
-    fault = finding.evidence.fault if finding.evidence else None
     if finding.settings:
         by_phrase: dict[str, list[str]] = defaultdict(list)
         for setting in finding.settings:
             by_phrase[_PHRASES.get(setting, "in {}")].append(setting)
         return " or ".join(phrase.format(" or ".join(names)) for phrase, names in sorted(by_phrase.items()))
-    if fault and fault.inputs:
-        return f"with {fault.inputs.replace('`', '')}"
+    if finding.fault and finding.fault.inputs:
+        return f"with {finding.fault.inputs.replace('`', '')}"
     return "with a default device" if needs_default_device(finding) else ""
 
 
@@ -134,8 +133,7 @@ def headline(finding: Finding) -> str:
 
 def _error_in_short(finding: Finding) -> str:
     """Reword torch's long errors, whose point comes last, where a narrow column would cut it off."""
-    fault = finding.evidence.fault if finding.evidence else None
-    if fault and fault.fallback and finding.aten_op:
+    if finding.fault and finding.fault.fallback and finding.aten_op:
         return f"{finding.aten_op} falls back to the CPU"
     if finding.kind == "missing-op" and f"operator '{finding.aten_op}'" in (finding.error or ""):
         return f"{finding.aten_op} has no kernel"

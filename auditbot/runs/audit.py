@@ -15,7 +15,9 @@ from packaging.specifiers import SpecifierSet
 from auditbot.config.schema import Accepted, FilingConfig
 from auditbot.errors import InputError
 from auditbot.records.base import digest, error_gist
-from auditbot.records.findings import Finding
+from auditbot.records.causes import namesakes
+from auditbot.records.findings import Finding, joined
+from auditbot.records.measurements import is_about_nan
 from auditbot.records.replays import ReplayVariant
 from auditbot.records.runs import IN_ANOTHER_SHARD, OpTotals, Run, Sweep
 from auditbot.records.state import Stamp
@@ -147,10 +149,8 @@ def _covered(entry: Accepted, finding: Finding, torch_version: str | None) -> se
     if entry.torch and torch_version and version(torch_version).base_version not in SpecifierSet(entry.torch):
         return set()
 
-    def names(op: str) -> list[str]:
-        return [op, *(alias for alias in finding.aliases if alias.endswith(f".{op.rpartition('.')[2]}"))]
-
-    return {op for op in _ops(finding) if any(fnmatchcase(name, entry.op or "*") for name in names(op))}
+    names = ((op, name) for op in _ops(finding) for name in (op, *namesakes(op, finding.aliases)))
+    return {op for op, name in names if fnmatchcase(name, entry.op or "*")}
 
 
 _NAMED_SHARDS = 20
@@ -269,21 +269,12 @@ def _missing_shards(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def _is_variant(finding: Finding) -> bool:
-    replay = finding.evidence.replay if finding.evidence else None
-    return replay is not None and replay.variant != ReplayVariant.AS_RECORDED
-
-
 def _merge_findings(parts: Sequence[Finding]) -> Finding:
     """Join what several runs found under one id. Evidence that needs no timing is preferred."""
-    best = min(parts, key=lambda part: (part.minor, part.rests_on_timing, _is_variant(part), rank(part)))
-    if len(parts) == 1:
-        return best
-    return replace(
-        best,
-        subjects=tuple(sorted({op for part in parts for op in part.subjects})),
-        aliases=tuple(sorted({alias for part in parts for alias in part.aliases})),
-        sightings=tuple(sorted({sighting for part in parts for sighting in part.sightings})),
-        settings=tuple(dict.fromkeys(setting for part in (best, *parts) for setting in part.settings)),
-        cause=next((part.cause for part in (best, *parts) if part.cause), None),
-    )
+
+    def fitness_to_show(part: Finding) -> tuple[object, ...]:
+        replay = part.evidence.replay if part.evidence else None
+        is_variant = replay is not None and replay.variant != ReplayVariant.AS_RECORDED
+        return part.minor, part.rests_on_timing, is_about_nan(part.error), is_variant, rank(part)
+
+    return joined(sorted(parts, key=fitness_to_show)) if len(parts) > 1 else parts[0]

@@ -4,8 +4,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
-from auditbot.records.cases import CallId, Placement, Setting, Shape
-from auditbot.records.causes import Cause, name_now, namesakes, verdict_on
+from auditbot.records.cases import FAMILIES, CallId, Placement, Setting, Shape
+from auditbot.records.causes import Cause, name_now, verdict_on, why_not_removed
 from auditbot.records.findings import Sighting
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Measurement, calls_of
@@ -19,8 +19,7 @@ class Coverage:
     def __init__(self, sweep: Sweep) -> None:
         self._public = dict.fromkeys(sweep.run.public_ops, ())
         self._library = sweep.run.environment.library
-        # Ops of such a subpackage may be missing from the public ones, and still be in the library.
-        self._unseen = tuple(".".join(module.split(".")[:2]) for module in sweep.run.broken_modules)
+        self._broken_modules = sweep.run.broken_modules
         self._found: dict[str, list[Cause]] = defaultdict(list)
         for finding in sweep.findings:
             for op in finding.subjects:
@@ -34,10 +33,9 @@ class Coverage:
                 self._by_op[measurement.op].append(measurement)
 
     def is_removed(self, op: str) -> bool:
-        if not self._public or op == self._library or op.startswith((KERNEL_SUBJECT, *self._unseen)):
+        if not self._public or op == self._library or op.startswith(KERNEL_SUBJECT):
             return False
-        # With several namesakes it is not known where an op went, which is no proof that it is gone.
-        return op not in self._public and not namesakes(op, self._public)
+        return op not in self._public and not why_not_removed(op, self._public, self._broken_modules)
 
     def left_out(self, op: str) -> bool:
         return op != self._library and not self.is_removed(op) and not self._by_op[self._name_now(op)]
@@ -57,8 +55,11 @@ class Coverage:
         name = self._name_now(op)
         if own := [sighting for sighting in sightings if sighting.op == op]:
             return worst(self.verdict_at(cause, sighting, self._found[name]) for sighting in own)
-        plain = [m for m in self._of_setting(name, Setting.PLAIN) if m.step == KINDS[cause.kind].step]
-        return self._verdict(_anywhere(cause, cause.family), plain, self._found[name])
+        # A file of findings names no cases, so all those of the finding's family must pass.
+        settings = [each for each in FAMILIES if FAMILIES[each] == cause.family] or [Setting.PLAIN]
+        runs = [[m for m in self._of_setting(name, s) if m.step == KINDS[cause.kind].step] for s in settings]
+        repeats = [m for each in runs for m in each if m.code != Reason.NOT_APPLICABLE] if all(runs) else []
+        return self._verdict(_anywhere(cause, cause.family), repeats, self._found[name])
 
     def verdict_at(self, cause: Cause, sighting: Sighting, shown: Iterable[Cause] = ()) -> Verdict:
         """Judge one case."""
@@ -79,7 +80,10 @@ class Coverage:
         shown = [dataclasses.replace(other, owner="library") for other in shown]
         if KINDS[cause.kind].is_speed and repeats:  # It is judged over all of the op's shapes.
             step, measured = repeats[0].step, self._by_op[repeats[0].op]
+            losing = {m.case for m in repeats if m.timing and m.timing.verdict == "slower"}
             repeats = [*repeats, *(m for m in measured if m.timing or (m.confirms and m.step == step))]
+            # A loss becomes a finding only once its time is attributed to kernels.
+            repeats += [m for m in measured if m.step == "attribute" and m.case in losing]
         return verdict_on(cause, repeats, inputs=inputs, shown=shown)
 
     def _repeats_of(self, sighting: Sighting) -> list[Measurement]:

@@ -178,7 +178,7 @@ def _gist_of(finding: Finding) -> Gist:
     evidence = finding.evidence
     fix = next(iter(evidence.fixes), None) if evidence else None
     gain = next(iter(fix.gains), None) if fix else None
-    minor = evidence.fault.minor if evidence and evidence.fault else None
+    minor = finding.fault.minor if finding.fault else None
     return Gist(
         place=place_of(finding)[:_MAX_GIST],
         family=finding.family,

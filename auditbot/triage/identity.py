@@ -17,8 +17,9 @@ from msgspec.structs import asdict, replace
 
 from auditbot.records.base import error_gist
 from auditbot.records.causes import Cause, Likeness, namesakes
-from auditbot.records.findings import Finding, Group, member_ids
+from auditbot.records.findings import Finding, Group, joined, member_ids
 from auditbot.records.issues import Issue, Match
+from auditbot.records.measurements import is_about_nan
 from auditbot.records.state import IssueState
 from auditbot.runs.order import ranked
 from auditbot.triage import markers
@@ -186,24 +187,19 @@ def _may_join_a_group(claim: Claim, now: Situation) -> bool:
 
 
 def _group(group_id: str, findings: Sequence[Finding]) -> Group:
-    members = sorted(ranked(findings), key=lambda f: (f.minor, not (f.evidence and f.evidence.fixes)))
-    return replace(
-        Group(**asdict(members[0]), members=tuple(members)),
-        id=group_id,
-        subjects=tuple(sorted({op for member in members for op in member.subjects})),
-        aliases=tuple(sorted({alias for member in members for alias in member.aliases})),
-        sightings=tuple(sorted({sighting for member in members for sighting in member.sightings})),
-        settings=tuple(dict.fromkeys(setting for member in members for setting in member.settings)),
-        cause=next((member.cause for member in members if member.cause), None),
-    )
+    def fitness_to_show(finding: Finding) -> tuple[bool, ...]:
+        return finding.minor, is_about_nan(finding.error), not (finding.evidence and finding.evidence.fixes)
+
+    members = tuple(sorted(ranked(findings), key=fitness_to_show))
+    return Group(**asdict(replace(joined(members), id=group_id)), members=members)
 
 
 def _replacing(now: Situation, groups: Sequence[Group]) -> Situation:
     if not groups:
         return now
-    joined = {member_id for group in groups for member_id in member_ids(group)}
-    findings = ranked([*groups, *(finding for finding in now.audit.findings if finding.id not in joined)])
-    accepted = {key: reason for key, reason in now.audit.accepted.items() if key not in joined}
+    members = {member_id for group in groups for member_id in member_ids(group)}
+    findings = ranked([*groups, *(finding for finding in now.audit.findings if finding.id not in members)])
+    accepted = {key: reason for key, reason in now.audit.accepted.items() if key not in members}
     for group in groups:
         if all(member.id in now.audit.accepted for member in group.members):
             accepted[group.id] = now.audit.accepted[group.members[0].id]
@@ -262,7 +258,7 @@ def _kernel(finding: Finding) -> str:
 
 
 def _line(finding: Finding) -> str:
-    fault = finding.evidence.fault if finding.evidence else None
+    fault = finding.fault
     line = fault.culprit.source.strip() if fault and fault.culprit else ""
     return line if len(line) >= _MIN_LINE else ""
 
@@ -273,6 +269,5 @@ def _stray_attribute(finding: Finding) -> tuple[str, str, str | None] | None:
 
 
 def _keeps_a_cpu_tensor(finding: Finding) -> bool:
-    fault = finding.evidence.fault if finding.evidence else None
-    tensors = fault.tensors if fault else {}
+    tensors = finding.fault.tensors if finding.fault else {}
     return any(name.startswith("self.") and device == "cpu" for name, device in tensors.items())

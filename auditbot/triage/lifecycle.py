@@ -5,10 +5,11 @@ docs/lifecycle.md has these rules as tables. The planner applies the limits afte
 
 from msgspec.structs import asdict, replace
 
-from auditbot.records.base import Record
+from auditbot.records.base import Record, error_gist
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import Action, Change, Comment, Decision, Issue, Match, TrackerName
 from auditbot.records.kinds import Kind
+from auditbot.records.measurements import is_about_nan
 from auditbot.records.state import History, IssueState, Rank, Row, RowStatus, Stamp
 from auditbot.runs.order import (
     has_older_versions,
@@ -296,6 +297,8 @@ def _with_sighting(state: IssueState, finding: Finding, now: Situation) -> tuple
     members = tuple(sorted({*state.members, *member_ids(finding)}))
     cause = history.best_bisection(state.cause, finding)
     state = replace(state, id=finding.id, former_ids=former, members=members, history=lanes, cause=cause)
+    if is_about_nan(state.error):  # If it has wrong values now, finite ones are no longer enough.
+        state = replace(state, error=error_gist(finding.error))
     return state, whole
 
 
@@ -314,6 +317,9 @@ def _has_better_evidence(state: IssueState, finding: Finding, now: Situation) ->
 def _showing(state: IssueState, finding: Finding, now: Situation) -> IssueState:
     """Return the state of an issue whose evidence is rewritten to show this finding."""
     memo = asdict(history.memo_of(finding, now.title(finding))) | {"members": state.members}
+    stored = {sighting for lane in state.history.values() for sighting in lane.sightings}
+    if is_about_nan(finding.error) and (len(state.history) > 1 or stored - set(finding.sightings)):
+        memo["error"] = state.error  # What this sweep did not show may have wrong values.
     return replace(state, **memo, culprit=finding.culprit or "", shown=history.shown(finding, now.audit))
 
 

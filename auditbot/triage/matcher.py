@@ -79,7 +79,9 @@ class MatchTarget:
             self.families.add("backward")
         # What a report of it would complain of. A crash's error tells an abort from a hang.
         self.symptom = KINDS[finding.kind].complaint
-        if finding.kind == "crash" and self.error and self.error.symptom in ("abort", "hang"):
+        if finding.fault and finding.fault.hung:
+            self.symptom = "hang"
+        elif finding.kind == "crash" and self.error and self.error.symptom in ("abort", "hang"):
             self.symptom = self.error.symptom
 
 

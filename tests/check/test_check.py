@@ -82,3 +82,29 @@ def test_a_checkout_that_is_not_the_copy_in_use_is_pointed_out(tmp_path, monkeyp
     assert "typo is on PYTHONPATH, but does not exist" in done.stderr
     assert "result = shades.darken(image)" in done.stdout
     assert "busiest" not in done.stdout  # It launches nothing.
+
+
+WANDERING = """
+import os, torch
+
+def _first(image):
+    return image + torch.ones(image.shape[-1])
+
+def _later(image):
+    return image + torch.ones(image.shape[-1])
+
+def wander(image):
+    if image.is_cpu:
+        return _first(image)
+    with open(__file__ + ".pids", "a+") as pids:
+        print(os.getpid(), file=pids)
+        pids.seek(0)
+        return (_first if int(pids.readline()) == os.getpid() else _later)(image)
+"""
+
+
+def test_a_fault_that_a_fresh_process_shows_in_another_function_is_no_pass(tmp_path):
+    (tmp_path / "wandering.py").write_text(WANDERING)
+    done = auditbot("check", "wandering.wander", *EMULATED, path=[tmp_path])
+    assert done.returncode == 3, done
+    assert "a fresh process failed too" in done.stderr

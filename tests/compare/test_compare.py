@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from auditbot.cli import main
 from auditbot.commands.compare import compare_sweeps
+from auditbot.records.cases import CallForm
 from auditbot.records.findings import Sighting
 from auditbot.records.measurements import Counts, Timing
 from auditbot.records.runs import LaunchCost
@@ -182,6 +183,11 @@ def test_what_rests_on_times_is_neither_fixed_nor_new_beside_a_run_with_none():
     untimed = on(sweep(passing=[finding]), virtual=True, timed=False)
     assert compare_sweeps(sweep(finding), untimed).fixed == ()
     assert compare_sweeps(untimed, sweep(finding)).new == ()
+
+
+def test_times_are_compared_with_a_run_whose_cases_have_no_form():
+    new = [replace(m, case=replace(m.case, form=CallForm(on_module=True))) for m in twice("Median", 90)]
+    assert verdict(twice("Median", 10), new) == "slower"
 
 
 def test_a_slow_path_comes_and_goes_only_with_a_change_beyond_noise():

@@ -58,6 +58,20 @@ def weighted(image: Tensor, weight: Tensor):
     return image * weight
 
 
+class Tint(nn.Module):
+    """
+    >>> Tint(torch.rand(8))(torch.rand(2, 3, 8, 8), torch.rand(8))
+    """
+
+    def __init__(self, tint: Tensor):
+        super().__init__()
+        assert tint.shape == (8,)
+        self.tint = tint
+
+    def forward(self, image: Tensor, shift: Tensor):
+        return image * self.tint + shift
+
+
 def mixed(image: Tensor):
     return image @ torch.eye(image.shape[-1], device=image.device)
 
@@ -188,6 +202,13 @@ def test_a_factory_gets_its_device_and_a_view_that_works_is_listed(audit):
     assert [frame["source"] for frame in fix_of(audit, "crash", "flat")["left"]] == [
         "return rows.view(1, -1) * 2"
     ]
+
+
+def test_a_minor_fault_in_the_same_function_does_not_reject_a_patch(audit):
+    probes = (m["case"] for m in audit.journal if m["op"] == "mendable.Tint" and m.get("faults"))
+    assert {"plain", "side-arguments"} <= {case.get("setting", "plain") for case in probes}
+    [finding] = (f for f in audit.findings if f["subjects"] == ["mendable.Tint"] and not f["tracker_only"])
+    assert finding["evidence"]["fixes"], rejections(audit, "Tint")
 
 
 def test_a_factory_gets_its_dtype_and_a_side_argument_is_moved(audit):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from auditbot.runs.audit import merge_sweeps
-from tests.support.github.sweeps import bug, op, sweep
+from tests.support.github.sweeps import bug, measurement, op, sweep
 
 LEFT, RIGHT, BOTH = (bug(*names, culprit="shared") for names in (["Left"], ["Right"], ["Left", "Right"]))
 
@@ -87,3 +87,34 @@ def test_a_bad_folder_is_refused_by_name(story, message):
     assert (result.exit_code, story.github.log, story.out.exists()) == (2, [], False)
     assert message in result.output
     assert str(second) in result.output
+
+
+@pytest.mark.parametrize("culprits", [("shared", "shared"), ("warp2d", "warp3d")], ids=["shards", "siblings"])
+@pytest.mark.parametrize("errors", [("is not finite", "differs"), ("differs", "is not finite")])
+def test_an_issue_about_nan_and_wrong_values_needs_more_than_finite_ones(story, culprits, errors):
+    parts = [
+        bug(name, culprit=culprit, kind="wrong-result", error=f"The result {error}")
+        for name, culprit, error in zip(("Left", "Right"), culprits, errors, strict=True)
+    ]
+    story.configure(close_after=1)
+    story.triage(*shards(story, parts[:1], parts[1:]))
+    finite = [measurement(part.sightings[0], "unknown", code="rounding") for part in parts]
+    story.triage(story.measure(measurements=finite))
+    assert [issue.state for issue in story.issues] == ["open"]
+    story.triage(story.measure(passing=parts))
+    assert [issue.state for issue in story.issues] == ["closed"]
+
+
+@pytest.mark.parametrize("errors", [("is not finite", "differs"), ("differs", "is not finite")])
+def test_wrong_values_are_not_forgotten_when_another_sweep_shows_only_nan(story, errors):
+    first, second = (
+        bug(name, culprit="shared", kind="wrong-result", error=f"The result {error}")
+        for name, error in zip(("Left", "Right"), errors, strict=True)
+    )
+    story.configure(close_after=1)
+    story.sweep(first, unrun=[second])
+    story.sweep(second, unrun=[first])
+    story.sweep(
+        measurements=[measurement(f.sightings[0], "unknown", code="rounding") for f in (first, second)]
+    )
+    assert story.issue.state == "open"

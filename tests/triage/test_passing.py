@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records.cases import CallId
+from auditbot.records.cases import CallId, Setting
 from auditbot.records.causes import Cause
 from auditbot.records.measurements import Fault, Timing
 from auditbot.records.state import LaneHistory, Stamp
 from auditbot.runs.audit import merge_sweeps
 from auditbot.runs.coverage import Coverage
 from auditbot.runs.order import is_older, lane_name
-from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, sweep
+from tests.support.github.sweeps import FIRST_DAY, bug, looping, measurement, slow, sweep
 
 SHEAR, RAIN, WRONG = bug("RandomShear"), looping("Rain"), bug("Warp", kind="wrong-result")
 (SEEN,), (COUNTED,) = SHEAR.sightings, RAIN.sightings
@@ -71,6 +71,29 @@ def test_a_subject_without_sightings_needs_all_its_cases_clean():
     bare = replace(SHEAR, sightings=())
     assert passes(bare, measurement(SEEN))
     assert not passes(bare, measurement(SEEN), measurement(replace(SEEN, placement="inputs"), "unknown"))
+
+
+def test_a_finding_from_a_file_passes_only_in_the_settings_of_its_family():
+    def tried(setting, outcome="pass", **more):
+        made = measurement(SEEN, outcome, **more)
+        return replace(made, case=replace(made.case, setting=setting))
+
+    bare = replace(SHEAR, sightings=(), settings=(Setting.STRIDED,))
+    plain, strided = measurement(SEEN), tried(Setting.STRIDED)
+    no_image = tried(Setting.CHANNELS_LAST, "unknown", code="not-applicable")
+    assert not passes(bare, plain)
+    assert not passes(bare, plain, tried(Setting.CHANNELS_LAST))
+    assert not passes(bare, plain, tried(Setting.STRIDED, "unknown", code="out-of-time"), no_image)
+    assert passes(bare, plain, strided, no_image)
+
+
+@pytest.mark.parametrize(("verdict", "expected"), [("slower", False), ("not slower", True)])
+def test_a_slow_path_does_not_pass_while_its_loss_is_unexplained(verdict, expected):
+    finding = slow("Median")
+    [seen] = finding.sightings
+    timed = measurement(seen, timing=Timing((1,), (9,), 1, verdict))
+    cut_short = measurement(replace(seen, step="attribute"), "unknown", code="out-of-time")
+    assert passes(finding, timed, cut_short) == expected
 
 
 def test_an_op_that_moved_is_not_removed():

@@ -19,7 +19,7 @@ from auditbot.protocol.messages import Attribute, BrokenImport, Count, Probe, Ti
 from auditbot.reading import read_json
 from auditbot.records.base import FORMAT, Record, digest
 from auditbot.records.cases import Case, Op, Placement
-from auditbot.records.causes import Cause, Likeness, namesakes, verdict_on
+from auditbot.records.causes import Cause, Likeness, verdict_on, why_not_removed
 from auditbot.records.changes import BisectStep, StepState
 from auditbot.records.findings import Finding, Sighting
 from auditbot.records.measurements import Fault, Measurement, calls_of
@@ -54,10 +54,9 @@ class Target(Record, kw_only=True):
 
 def target_of(finding: Finding, measurements: Sequence[Measurement], config: Config) -> Target:
     """Find the case that showed a finding in a sweep, and make its jobs."""
-    evidence = finding.evidence
+    evidence, shown = finding.evidence, finding.fault
     if evidence and evidence.op == config.library:  # It does not import.
-        return Target(finding=finding, op=evidence.op, fault=evidence.fault)
-    shown = evidence.fault if evidence else None
+        return Target(finding=finding, op=evidence.op, fault=shown)
     own = [m for m in measurements if evidence and m.op == evidence.op]
     seen = {replace(sighting, family="", inputs="") for sighting in finding.sightings}
 
@@ -101,12 +100,8 @@ def state_at(side: Side | BrokenImport, target: Target, deadline: float) -> tupl
         if verdict.unknown:
             return "skipped", f"Its outcome is unknown: {verdict.unknown}"
         return "absent" if verdict == PASS else "present", ""
-    if namesakes(target.op, side.ops):
-        return "skipped", f"{target.op} is not there, and several ops have its short name"
-    for module, error in side.survey.broken_modules.items():
-        if module.split(".")[:2] == target.op.split(".")[:2]:
-            return "skipped", f"{module} does not import: {error.splitlines()[0]:.200}"
-    return "no-op", ""
+    why = why_not_removed(target.op, side.ops, side.survey.broken_modules)
+    return "skipped" if why else "no-op", why
 
 
 def _verdict(side: Side, op: Op, target: Target, deadline: float) -> Verdict:
