@@ -80,7 +80,7 @@ def check_ops(
         ops = list(dict.fromkeys(find_op(name, here.survey.ops, library) for name in wanted))
         note(f"Checking {', '.join(op.name for op in ops)} in {here.library_root}")
         there = checkout and stack.enter_context(Side(config, checkout.theirs))
-        stages = SweepStages(ops, on, here.pool, config, request.settings)
+        stages = SweepStages(here, ops, request.settings)
         findings, measurements = stages.run(), here.pool.journal.measurements()
         for text in (*unmatched_names(config, here.survey.ops), *failed_recipes(measurements)):
             note(f"Note: {text}")

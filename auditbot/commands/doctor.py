@@ -196,14 +196,13 @@ def check_planted_faults(config: Config) -> Iterator[Check]:
     config = replace(config, library="planted_faults", workers=replace(config.workers, count=1))
     try:
         with Side(config, Source(Path(__file__).with_name("planted"))) as side:
-            survey, pool = side.survey, side.pool
-            untimed = replace(survey.environment, timed=False)  # Times say nothing about these faults.
-            findings = SweepStages(survey.ops, untimed, pool, side.config, _SETTINGS).run()
+            side.environment = replace(side.environment, timed=False)  # Times say nothing about these faults.
+            findings = SweepStages(side, side.survey.ops, _SETTINGS).run()
     except AuditError as error:
         yield problem("planted", error)
         return
     for name, kind in _EXPECTED.items():
-        if kind == "unsupported-dtype" and survey.environment.device_type != "mps":
+        if kind == "unsupported-dtype" and side.environment.device_type != "mps":
             continue
         op = f"planted_faults.{name}"
         own = [
@@ -215,7 +214,7 @@ def check_planted_faults(config: Config) -> Iterator[Check]:
             yield Check("ok", "planted", f"{name}: {kind or 'no finding'}")
             continue
         found = "; ".join(f"{f.kind} for {f.owner} ({f.error})" for f in own)
-        doubts = (m.reason for m in pool.journal.measurements() if m.op == op and m.reason)
+        doubts = (m.reason for m in side.pool.journal.measurements() if m.op == op and m.reason)
         text = f"{name} should give {kind or 'no finding'}, and gave {found or next(doubts, 'none')}"
         yield Check("problem", "planted", f"{text}. Paste this whole output into a bug report for auditbot.")
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
-from auditbot.engine.pool import Pool
 from auditbot.engine.recording import (
     LOG,
     log_ending,
@@ -24,7 +23,6 @@ from auditbot.engine.runner import Runner, opened
 from auditbot.engine.variants import narrowed
 from auditbot.errors import AuditError, InputError
 from auditbot.records.base import unordered_digest
-from auditbot.records.findings import Finding
 from auditbot.records.replays import RecordedCall, ReplayTotals
 from auditbot.records.runs import Options, Run, Sweep
 from auditbot.runs import folder
@@ -52,11 +50,7 @@ def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, 
             with folder.writing_to(out):
                 (out / folder.PARTIAL_RECORDING).rename(recording)
             folder.write_json(out / folder.RUN, run)
-
-        def stages(run: Run, pool: Pool) -> tuple[Run, list[Finding]]:
-            return ReplayStages(calls, recording, pool, config).run(run, runner.side.survey.ops)
-
-        sweep = runner.measure(run, out, stages)
+        sweep = runner.measure(run, out, ReplayStages(runner.side, calls, recording).run)
     assert sweep.run.replay
     _report(sweep.run.replay, out)
     return sweep

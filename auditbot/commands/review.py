@@ -204,8 +204,7 @@ def _on_both(old: Side, new: Side, work: Callable[[Side], None]) -> None:
 
 
 def _stages(side: Side, names: Collection[str]) -> SweepStages:
-    ops = [op for op in side.ops.values() if op.name in names]
-    return SweepStages(ops, side.environment, side.pool, side.config)
+    return SweepStages(side, [op for op in side.ops.values() if op.name in names])
 
 
 def _compared(review: Review, old: Side, new: Side, names: Sequence[str]) -> Review:

@@ -11,7 +11,6 @@ from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.engine.findings import Symptom, as_findings
 from auditbot.engine.known_calls import poorer_calls, read_known_calls, write_known_calls
-from auditbot.engine.pool import Pool
 from auditbot.engine.process import ImportFailed
 from auditbot.engine.runner import Runner, config_digest, opened, own_digest, sweep_id
 from auditbot.engine.selection import choose, failed_recipes, unmatched_names, with_totals
@@ -47,7 +46,6 @@ def run_sweep(request: SweepRequest, config: Config, out: Path) -> Sweep:
 
 def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
     with opened(request, config, out) as runner:
-        config = runner.config
         run, ops = _new_run(runner)
         earlier = runner.run_to_resume(run.options, out)
         known = read_known_calls(out, run.started)
@@ -56,13 +54,11 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
         else:
             folder.set_aside(out)
 
-        def stages(run: Run, pool: Pool) -> tuple[Run, list[Finding]]:
-            findings = SweepStages(ops, run.environment, pool, config, request.settings, known.calls).run()
-            measurements = pool.journal.measurements()
-            run = replace(
-                run, notes=(*run.notes, *failed_recipes(measurements), *poorer_calls(known, measurements))
-            )
-            return with_totals(run, measurements), findings
+        def stages(run: Run) -> tuple[Run, list[Finding]]:
+            findings = SweepStages(runner.side, ops, request.settings, known.calls).run()
+            measurements = runner.side.pool.journal.measurements()
+            notes = (*run.notes, *failed_recipes(measurements), *poorer_calls(known, measurements))
+            return with_totals(replace(run, notes=notes), measurements), findings
 
         sweep = runner.measure(run, out, stages)
         folder.write_fixes(out, sweep.findings)

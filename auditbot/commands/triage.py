@@ -180,7 +180,9 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
     credentials = None if request.issues else find_credentials()
     if not request.dry_run and credentials is None:
         raise InputError(f"Cannot file: {NO_TOKEN}. Or add --dry-run for drafts only.")
-    audit = _given_audit(request, config)
+    audit = Audit.from_sweep(read_merged(request.runs)) if request.runs else None
+    if request.findings:
+        audit = read_findings_file(request.findings, config.library)
     library = audit.library if audit else request.sweep.library or config.library
     upstream = config.for_library(library).repository
     known = Known()
@@ -250,12 +252,6 @@ def _library_then_torch(
     if applier and torch_tracker.name in proposal.tracker_writes:
         applier.send_tracker(proposal.plan.trackers[1], proposal.renderer)
     return proposal
-
-
-def _given_audit(request: TriageRequest, config: Config) -> Audit | None:
-    if request.findings:
-        return read_findings_file(request.findings, config.library)
-    return Audit.from_sweep(read_merged(request.runs)) if request.runs else None
 
 
 def _save_given(audit: Audit, request: TriageRequest, out: Path) -> None:

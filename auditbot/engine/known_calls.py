@@ -92,10 +92,8 @@ def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
         for call in measurement.calls:
             if (key := (measurement.op, call.identity(measurement.op).source)) in showing:
                 by_id[key] = KnownCall(measurement.op, call, sweep.run.started)
-    calls, strengths = (
-        tuple(by_id[key] for key in sorted(by_id)),
-        known.strengths | _strengths(sweep.measurements),
-    )
+    calls = tuple(by_id[key] for key in sorted(by_id))
+    strengths = known.strengths | _strengths(sweep.measurements)
     folder.write_json(
         out / folder.KNOWN_CALLS,
         KnownCalls(calls=calls, strengths=strengths, imported_in=sweep.run.environment),

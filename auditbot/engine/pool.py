@@ -65,15 +65,14 @@ class _Aborted(Exception):
 
 
 class Pool:
-    def __init__(
-        self, first: Worker, journal: Journal, started: float = 0, budget_s: float | None = None
-    ) -> None:
-        self.workers = [first, *(first.sibling() for _ in range(worker_count(first.config) - 1))]
-        self.set_budget(started, budget_s)
+    def __init__(self, first: Worker) -> None:
+        others = (Worker(first.config, first.source) for _ in range(worker_count(first.config) - 1))
+        self.workers = [first, *others]
+        self.deadline = self._budget_ends = math.inf
         self.shows_progress = True
         self.at_once = len(self.workers)  # how many of them `run` uses
         self._timeout_s = first.config.sweep.timeout_s
-        self.journal = journal
+        self.journal = Journal(None)
         self._is_aborted = False
         self._can_fork = first.launcher.has_forked
         self.stage_seconds: dict[str, float] = {}

@@ -212,10 +212,6 @@ class Worker:
         assert self._launcher
         return self._launcher
 
-    def sibling(self) -> "Worker":
-        """Return another worker for the same copy of the library."""
-        return Worker(self.config, self.source)
-
     def use_for_timing(self, timing: bool = True) -> None:
         if self._is_for_timing != timing:
             self.close()

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from auditbot.config import Config
 from auditbot.engine import variants
 from auditbot.engine.findings import Symptom, as_findings
-from auditbot.engine.pool import Ask, Pool
+from auditbot.engine.pool import Ask
+from auditbot.engine.sides import Side
 from auditbot.protocol.messages import CallJob, Replay, TimeCall, WriteCall
 from auditbot.records.base import Outcome, Record, error_gist
 from auditbot.records.cases import Case, Op, Placement
@@ -77,8 +77,8 @@ class Reproducer(Record):
 
 
 class ReplayStages:
-    def __init__(self, calls: Sequence[RecordedCall], folder: Path, pool: Pool, config: Config) -> None:
-        self._folder, self._pool, self._config = folder, pool, config
+    def __init__(self, side: Side, calls: Sequence[RecordedCall], folder: Path) -> None:
+        self._folder, self._pool, self._config, self._ops = folder, side.pool, side.config, side.survey.ops
         self._by_overload: dict[tuple[str, str], list[Trial]] = defaultdict(list)
         for recorded in calls:
             call = variants.narrowed(recorded.call)
@@ -88,7 +88,7 @@ class ReplayStages:
         self._candidates: list[Candidate] = []
         self._confirmed: dict[Cause, Reproducer] = {}
 
-    def run(self, run: Run, ops: Sequence[Op]) -> tuple[Run, list[Finding]]:
+    def run(self, run: Run) -> tuple[Run, list[Finding]]:
         """Return the run with its totals, and the confirmed findings."""
         # An overload's calls go to one worker in their order, since a kernel may remember earlier ones.
         overloads = sorted(self._by_overload.values(), key=len)[::-1]
@@ -108,8 +108,8 @@ class ReplayStages:
         assert run.replay
         totals = replace(run.replay, outcomes=dict(sorted((+outcomes).items())), variants=sum(varied))
         groups = [group for group in _by_cause(self._candidates) if group[0].cause in self._confirmed]
-        causes = [_symptoms(self._confirmed[group[0].cause], group, ops) for group in groups]
-        return replace(run, replay=totals), as_findings(causes, ops, run.environment)
+        causes = [_symptoms(self._confirmed[group[0].cause], group, self._ops) for group in groups]
+        return replace(run, replay=totals), as_findings(causes, self._ops, run.environment)
 
     def _job(self, job_type: type[_Job], trial: Trial, shrunk: AtenCall | None = None, **more: Any) -> _Job:
         call, variant = (shrunk, ReplayVariant.SHRINKING) if shrunk else (trial.call, trial.variant)

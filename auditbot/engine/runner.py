@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import auditbot
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine.pool import Journal, Pool
+from auditbot.engine.pool import Journal
 from auditbot.engine.process import INSTALLED, Source
 from auditbot.engine.sides import Side
 from auditbot.errors import InputError
@@ -79,13 +79,13 @@ class Runner:
         notes = tuple(text for text in earlier.notes if text not in outdated)
         return replace(earlier, finished=None, notes=notes)
 
-    def measure(self, run: Run, out: Path, stages: Callable[[Run, Pool], tuple[Run, list[Finding]]]) -> Sweep:
+    def measure(self, run: Run, out: Path, stages: Callable[[Run], tuple[Run, list[Finding]]]) -> Sweep:
         """Save the run, let `stages` measure, and save it again as finished, with its findings."""
         run = self._with_conditions(run)
         folder.write_json(out / folder.RUN, run)
         with closing(self.side.pool) as pool:
             pool.journal = Journal(out)
-            run, findings = stages(run, pool)
+            run, findings = stages(run)
             if time.monotonic() < pool.deadline:
                 run = self._with_conditions(run)
         measurements = pool.journal.measurements()

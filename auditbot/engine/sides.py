@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.engine.pool import Journal, Pool
+from auditbot.engine.pool import Pool
 from auditbot.engine.process import INSTALLED, Source, Worker, run_job
 from auditbot.errors import AuditError
 from auditbot.protocol import messages
@@ -54,7 +54,7 @@ class Side:
     @property
     def pool(self) -> Pool:
         """Return its workers, one for each core. Their journal is in memory, unless the caller sets one."""
-        self._pool = self._pool or Pool(self.worker, Journal(None))
+        self._pool = self._pool or Pool(self.worker)
         return self._pool
 
     def run(self, job: messages.Job, deadline: float = math.inf) -> Measurement:
@@ -82,9 +82,8 @@ class Side:
             if not Path(part).exists():
                 yield f"{part} is on PYTHONPATH, but does not exist. The copy in use is {root}."
         for place in (Path(), Path("src")):
-            if (place / root.name / "__init__.py").is_file() and (
-                place / root.name
-            ).resolve() != root.resolve():
+            package = place / root.name
+            if (package / "__init__.py").is_file() and package.resolve() != root.resolve():
                 remedy = f"For that one, set PYTHONPATH={place}"
                 yield f"The copy in use is {root}, not the checkout here. {remedy}"
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from auditbot.config import Config
 from auditbot.engine.faults import accepted_arguments, fault_symptoms
 from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.known_calls import KnownCall, missing_from
 from auditbot.engine.patches import PatchStages
-from auditbot.engine.pool import Ask, Pool
+from auditbot.engine.pool import Ask
+from auditbot.engine.sides import Side
 from auditbot.engine.speed import kernel_alone, speed_symptoms, worth_attributing
 from auditbot.protocol.cases import job_for, make_case, setting_job, volume
 from auditbot.protocol.isolation import memory_limit
@@ -18,7 +18,6 @@ from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
-from auditbot.records.runs import Environment
 from auditbot.records.verdicts import TRANSIENT, Reason
 
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
@@ -29,17 +28,15 @@ _MINOR_TOGETHER = 20  # Minor faults are many and never filed, so this many shar
 class SweepStages:
     def __init__(
         self,
+        side: Side,
         ops: Sequence[Op],
-        environment: Environment,
-        pool: Pool,
-        config: Config,
         settings: Sequence[Setting] = (),
         known_calls: Sequence[KnownCall] = (),
     ) -> None:
         self._ops = {op.name: op for op in ops}
-        self._environment, self._known_calls = environment, known_calls
+        self._environment, self._known_calls = side.environment, known_calls
         self._settings = settings or SETTINGS
-        self._pool, self._journal, self._config = pool, pool.journal, config
+        self._pool, self._journal, self._config = side.pool, side.pool.journal, side.config
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
         self._is_of_interest: Callable[[Symptom], bool] = lambda _: True
 

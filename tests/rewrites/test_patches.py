@@ -69,6 +69,9 @@ class Tint(nn.Module):
         self.tint = tint
 
     def forward(self, image: Tensor, shift: Tensor):
+        return self._tinted(image, shift)
+
+    def _tinted(self, image, shift):
         return image * self.tint + shift
 
 

@@ -142,7 +142,7 @@ def _targets_at(end: str, wanted: str, steps: Steps) -> list[Target]:
         return []
     note(f"Sweeping {op.name} at {steps.history.label(end)}")
     side.pool.shows_progress = False
-    stages = SweepStages([op], side.environment, side.pool, side.config)
+    stages = SweepStages(side, [op])
     if side.environment.timed:
         findings = stages.run()
     else:  # The same findings, without the time that patches take.
