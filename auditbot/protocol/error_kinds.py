@@ -74,6 +74,10 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
 )
 
 
+class NotEmulated(NotImplementedError):
+    """The emulator cannot do this, though a real device may."""
+
+
 def classify(text: str) -> Kind | Reason:
     """Return the kind of an exception or a warning."""
     text = text[:MAX_ERROR_CHARACTERS]
@@ -85,6 +89,8 @@ def classify(text: str) -> Kind | Reason:
 
 def classify_error(error: BaseException) -> Kind | Reason:
     """Return the kind of an exception. A fault of the machine stays one when a library wraps it."""
+    if isinstance(error, NotEmulated):
+        return Reason.NOT_EMULATED
     chain = "".join(traceback.format_exception(error, limit=0))
     return Reason.MACHINE if re.search(_MACHINE, chain, re.IGNORECASE) else classify(describe(error))
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from auditbot.config import Config
@@ -44,7 +45,7 @@ class Prepared:
         self.variables: dict[str, Any] = {"__name__": "__main__", **given}
         self._invocation = _compiled(case.invocation, "<case>", "eval")
         self._context = case.context
-        random.seed(seed)
+        _seed_beside_torch(seed)
         exec(_compiled(case.prelude(device_type, seed), "<case>", "exec"), self.variables)
 
     def invoke(self) -> Any:
@@ -54,7 +55,12 @@ class Prepared:
     def rewind(self) -> None:
         """Make each invocation draw the same numbers, and so do the same work, at any shape."""
         torch.manual_seed(0)
-        random.seed(0)
+        _seed_beside_torch(0)
+
+
+def _seed_beside_torch(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,7 @@ def _source(case: Case, reference: Case, fault: Fault, is_half: bool, bench: Ben
         places = [f"[{index}]" for index in range(len(parts))] if len(parts) > 1 else [""]
         pairs = zip(places, parts.values(), strict=True)
         checks = [line for place, part in pairs for line in _checks(place, part, case, has_own_values)]
-        returned, are_finite = ", ".join(parts), all(map(_is_finite, parts.values()))
+        returned, are_finite = ", ".join(parts), all(part.is_finite for part in parts.values())
 
     name = f"test_{re.sub(r'[^a-z0-9]+', '_', case.op.rpartition('.')[2].lower())}()"
     runs = {"run": case} | ({} if reference == case else {"run_plainly": reference})
@@ -142,10 +142,6 @@ def _draws_on_the_device(case: Case, bench: Bench) -> bool:
     return judge_edit(next(built), next(built))[0] != PASS
 
 
-def _is_finite(part: Part) -> bool:
-    return not isinstance(part.value, Tensor) or bool(part.value.isfinite().all())
-
-
 def _checks(place: str, part: Part, case: Case, has_own_values: bool) -> list[str]:
     """Where a right result has other values than the CPU's, its form is compared."""
     found, expected = f"result{place}", f"expected{place}"
@@ -155,8 +151,8 @@ def _checks(place: str, part: Part, case: Case, has_own_values: bool) -> list[st
         found, expected = f"torch.tensor({found})", f"torch.tensor({expected})"
     if has_own_values:
         form = ".dim()" if case.random else ".shape"
-        is_finite = [f"assert {found}.isfinite().all()"] if _is_finite(part) else []
+        is_finite = [f"assert {found}.isfinite().all()"] if part.is_finite else []
         return [f"assert {found}{form} == {expected}{form}", *is_finite]
-    scale = float(part.value.abs().max()) if _is_finite(part) and part.value.is_floating_point() else 1
-    options = f"rtol=1e-3, atol={1e-3 * (scale or 1):.1g}" + ("" if _is_finite(part) else ", equal_nan=True")
+    scale = float(part.value.abs().max()) if part.is_finite and part.value.is_floating_point() else 1
+    options = f"rtol=1e-3, atol={1e-3 * (scale or 1):.1g}" + ("" if part.is_finite else ", equal_nan=True")
     return [wrapped(f"torch.testing.assert_close({found}{'.cpu()' * part.is_tensor}, {expected}, {options})")]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -28,7 +28,8 @@ def members(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | deque):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif not isinstance(value, type | ModuleType | FunctionType):
+    # A subclass of a container may have attributes beside its items.
+    if type(value) not in (dict, list, tuple) and not isinstance(value, type | ModuleType | FunctionType):
         for name, item in _attributes(value).items():
             # The layers of a Sequential are called "0", "1" and so on.
             yield (f".{name}" if str(name).isidentifier() else f".__getattr__({name!r})"), item
@@ -36,9 +37,13 @@ def members(value: Any) -> Iterator[tuple[str, Any]]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     attributes = dict(getattr(value, "__dict__", {}))
-    for slot in (name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())):
-        with suppress(AttributeError):
-            attributes[slot] = object.__getattribute__(value, slot)
+    if isinstance(value, Tensor):  # The private ones are torch's, and `values_on_cpu` is the emulator's.
+        own = {name: item for name, item in attributes.items() if name[0] != "_" and name != "values_on_cpu"}
+        return own | ({"grad": value.grad} if value.is_leaf and value.grad is not None else {})
+    for cls in (vars(cls) for cls in type(value).__mro__ if "__slots__" in vars(cls)):
+        for slot in (name for name, member in cls.items() if isinstance(member, MemberDescriptorType)):
+            with suppress(AttributeError):
+                attributes[slot] = object.__getattribute__(value, slot)
     if isinstance(value, nn.Module):
         for registry in ("_parameters", "_buffers", "_modules"):
             attributes |= attributes.get(registry, {}).items()
@@ -63,6 +68,16 @@ def flat_tensors(values: Any) -> list[Tensor]:
     if isinstance(values, list | tuple):
         return [tensor for item in values for tensor in flat_tensors(item)]
     return []
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """Return a dense copy on the CPU that torch can compute with, or None if there is none to be had."""
+    if tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor):
+        return None
+    # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
+    copy = tensor.detach().to("cpu", copy=True)
+    copy = (copy.dequantize() if copy.is_quantized else copy.to_dense()).as_subclass(Tensor)
+    return copy.float() if copy.is_floating_point() and copy.element_size() == 1 else copy
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -92,6 +92,53 @@ def test_a_wrong_result_fails_and_a_right_one_passes(measure, body, setting):
     run_reproducer(broken)  # It passes once the bug is fixed.
 
 
+@pytest.mark.parametrize("setting", [Setting.PLAIN, Setting.FLOAT16])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return (image * gain).masked_fill(image > 0.5, -1e4)",
+        "return (image * gain).to(torch.float8_e4m3fn)",
+        "return torch.quantize_per_tensor((image * gain).float().cpu(), 0.1, 0, torch.quint8)",
+        "return Mangled(image * gain)",
+        "out = Batch(image=image)\nout.extra = image * gain\nreturn out",
+        "out = image * 2\nout.scale = gain\nreturn out",
+        "self.layer.bias.grad = torch.ones_like(self.layer.bias) * gain",
+        "return collections.OrderedDict.fromkeys('ab' if gain else 'ba')",
+        "return (1 / len(row) * row * gain if n else 1 / n for n, row in zip((1, 0), image))",
+        "return image * gain + float(np.random.rand())",
+    ],
+)
+def test_a_wrong_value_is_found_in_a_rarer_place(measure, body, setting):
+    assert wrong_results(measure(f"gain = 0 if {IN_SETTING[setting]} else 2\n{body}", setting))
+    sound = measure(f"gain = 2\n{body}", setting)
+    assert (wrong_results(sound), sound.code) == ([], None)
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("return image.flatten().argsort(descending=image.is_mps)", Reason.OPEN_CHOICE),
+        ("if image.is_cpu:\n    self.total = image.sum()", Reason.UNREADABLE),
+        ("return np.ma.array(image.cpu().numpy(), mask=image.is_mps)", Reason.UNREADABLE),
+        ("return types.SimpleNamespace(later=lambda: image * image.is_mps)", Reason.UNREADABLE),
+        (
+            "return types.SimpleNamespace(later=functools.partial(abs, image * image.is_mps))",
+            Reason.UNREADABLE,
+        ),
+        # These are right.
+        ("return {str(image.device): image * 2}", Reason.UNREADABLE),
+        ("return {image.sum(): image * 2}", Reason.UNREADABLE),
+        ("return image * 2, Unloaded(a=1)", Reason.UNREADABLE),
+        ("return image.cpu().numpy().astype('>f4')", Reason.UNREADABLE),
+        ("return {'image': image * 2, 'on_gpu': not image.is_cpu}", Reason.NOT_JUDGED),
+        ("return image.to_sparse()", Reason.NOT_EMULATED),
+    ],
+)
+def test_what_the_judge_cannot_settle_neither_passes_nor_fails(measure, body, code):
+    measured = measure(body)
+    assert (measured.outcome, measured.code) == ("unknown", code), measured
+
+
 @pytest.mark.parametrize(
     "on_device",
     [
@@ -136,9 +183,17 @@ def test_what_cannot_be_compared_is_no_finding(measure, body, code, setting):
     assert measured.code == code or "empty" in body  # Fresh memory may hold anything, zeros too.
 
 
-@pytest.mark.parametrize("body", ["return str(image.device), image.device, repr(object())", "return self"])
-def test_a_result_may_say_where_it_is(measure, body):
-    assert measure(body).outcome == "pass"
+@pytest.mark.parametrize("setting", [Setting.PLAIN, Setting.FLOAT16])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return str(image.device), image.device, {image.device}, image.type(), repr(object())",
+        "return self",
+        "self.cache = {(image.device, image.dtype): image * 2}\nreturn image * 2",
+    ],
+)
+def test_a_result_may_say_where_it_is(measure, body, setting):
+    assert measure(body, setting).outcome == "pass"
 
 
 def test_ties_that_half_precision_makes_are_no_finding(measure):

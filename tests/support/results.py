@@ -40,7 +40,8 @@ OBSTACLES = {
 }
 ODD_TYPES = ["out", "lambda: out", "io.BytesIO(str(out).encode())", "itertools.repeat(out)", "out.tolist()"]
 _LIBRARY = """\
-import dataclasses, io, itertools, random, time, uuid
+import collections, dataclasses, functools, io, itertools, random, time, types, uuid
+import numpy as np
 import torch
 
 START = time.perf_counter()
@@ -55,6 +56,19 @@ class Hidden:
 
     def __init__(self, data):
         self._data = data
+
+class Mangled:
+    __slots__ = "__data"
+
+    def __init__(self, data):
+        self.__data = data
+
+class Batch(dict):
+    pass
+
+class Unloaded(collections.UserDict):
+    def __getitem__(self, key):
+        raise NotImplementedError
 
 class Op(torch.nn.Module):
     def __init__(self):

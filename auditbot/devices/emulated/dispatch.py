@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from auditbot.devices.emulated import kernels
 from auditbot.devices.emulated.tensor import AUTOCAST, CARRIER, MPS, DeviceGenerator, DeviceTensor
+from auditbot.protocol.error_kinds import NotEmulated
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
 
@@ -157,6 +158,8 @@ class Dispatcher:
             return result
         if targets and id(result) in operands.wrapper_by_values:
             return operands.wrapper_by_values[id(result)]
+        if result.layout != torch.strided:
+            raise NotEmulated(f"a tensor with the layout {result.layout}")
         if result.dtype in _DOUBLES and not self.allows_float64:
             raise TypeError(_FLOAT64)
         kernels.check_rank(result)

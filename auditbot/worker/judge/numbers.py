@@ -89,7 +89,10 @@ def _weigh(
     else:
         # A result that should be zero has no scale of its own. Rounding moves it by all that it is.
         is_zero = scale <= 10 * cpu_error or not scale
-        close = max(tolerance(expected.dtype, limits) * scale, 10 * limits.input_noise * is_zero)
+        close = max(
+            tolerance(expected.dtype, limits) * _scale_at_stake(found, expected),
+            10 * limits.input_noise * is_zero,
+        )
         close = max(close, torch.finfo(expected.dtype).tiny)
         allowed = max(close, _error_factor(expected.dtype, limits) * cpu_error)
     wrong = errors > allowed
@@ -123,8 +126,16 @@ def is_close(found: Tensor, expected: Tensor, limits: ValuesConfig) -> bool:
     """Tell whether every element is within the tolerance. It spares most results the other runs."""
     if not _has_form_of(found, expected):
         return False
-    allowed = tolerance(expected.dtype, limits)
-    return torch.equal(found, expected) or largest_difference(found, expected) <= allowed * scale_of(expected)
+    if torch.equal(found, expected):
+        return True
+    allowed = tolerance(expected.dtype, limits) * _scale_at_stake(found, expected)
+    return largest_difference(found, expected) <= allowed
+
+
+def _scale_at_stake(found: Tensor, expected: Tensor) -> float:
+    """Return the largest value, without those past 1 that are equal to the last bit, such as a mask's -1e9."""
+    scale = scale_of(expected)
+    return scale if scale <= 1 else max(scale_of(expected[found != expected]), 1)
 
 
 def tolerance(dtype: torch.dtype, limits: ValuesConfig) -> float:

@@ -5,7 +5,6 @@ import re
 import reprlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -24,16 +23,18 @@ from auditbot.records.verdicts import (
     undecided,
     worst,
 )
-from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge import numbers
 from auditbot.worker.judge.numbers import NOISY_RUNS, ON_ONE_DEVICE, TOLERANCE, NotComparable
 from auditbot.worker.judge.results import Adjust, Part, Result, is_private, result_of
 from auditbot.worker.judge.shadow import Freedom, shadowed
-from auditbot.worker.tensors import flat_tensors, map_tensors, widened
+from auditbot.worker.tensors import map_tensors, widened
+from auditbot.worker.trace import LiveCall, Trace
 
-# An op with such a word in its name may tell where or how it runs, so its answer is meant to differ.
-_TELLS_WHERE_IT_RUNS = re.compile(r"(\b|_)(devices?|mps|cuda|gpu|cpu|autocast|dtype|contiguous)(\b|_)")
+# An op or a part with such a word in its name may tell where or how it runs, and so is meant to differ.
+_TELLS_WHERE_IT_RUNS = re.compile(
+    r"(\b|_)(devices?|mps|cuda|gpu|cpu|backend|autocast|dtype|n?bytes|contiguous|strides?)(\b|_)"
+)
 _MISSING = Part("missing", "")
 _UNINITIALISED = 77  # fits every dtype, and is no value that fresh memory tends to hold
 
@@ -85,7 +86,7 @@ class Comparison:
     def _judge(self, name: str, found: Part, expected: Part) -> Verdict:
         if found.type == expected.type and (found.value is None or expected.value is None):
             return undecided(Reason.UNREADABLE, f"{name} is a {expected.type}")
-        if found is _MISSING and is_private(name):
+        if found is _MISSING and (is_private(name) or name in self.expected.written):
             return undecided(Reason.UNREADABLE, f"only one side has {name}")
         if self.doubt:
             return undecided(self.doubt.code, self.doubt.detail)
@@ -96,7 +97,7 @@ class Comparison:
             return undecided(why.code, why.detail)
         if verdict != PASS and self.may_be_reordered(name):
             as_sets = self._weigh(name, found, expected, _in_order)
-            return verdict if as_sets.wrong else as_sets
+            return verdict if as_sets.wrong else undecided(Reason.OPEN_CHOICE, f"the order of {name}")
         return verdict
 
     def _weigh(self, name: str, found: Part, expected: Part, arrange: Callable[[Tensor], Tensor]) -> Verdict:
@@ -137,8 +138,8 @@ class Comparison:
 def pairs_of(found: Result, expected: Result) -> dict[str, tuple[Part, Part]]:
     """Pair the parts of two results by name.
 
-    An input that only one side wrote to stands beside its value before the call. State that only one
-    side has at all is left out, as is a private attribute that `found` adds: either may be a cache.
+    An input that only one side wrote to stands beside its value before the call. State or a private
+    attribute that only `found` has is left out, since it may be a cache.
     """
     added = (name for name in found.returned if not is_private(name))
     pairs = {
@@ -150,8 +151,8 @@ def pairs_of(found: Result, expected: Result) -> dict[str, tuple[Part, Part]]:
             side.written.get(name) or (other.overwritten.get(name) if name in side.untouched else None)
             for side, other in ((found, expected), (expected, found))
         )
-        if ours and theirs:
-            pairs[name] = ours, theirs
+        if theirs and (ours or not is_private(name)):
+            pairs[name] = ours or _MISSING, theirs
     return pairs
 
 
@@ -184,15 +185,10 @@ def _in_order(tensor: Tensor) -> Tensor:
     return real.flatten().sort().values
 
 
-class _DirtyMemory(aten.Watcher):
-    """Fills what `torch.empty` returns, so that a result which reads it comes out different."""
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        if aten.short_name(op).removeprefix("new_").startswith("empty"):
-            for tensor in flat_tensors(result):
-                tensor.fill_(_UNINITIALISED)
-        return result
+def _fill_fresh_memory(call: LiveCall) -> None:
+    """Fill what `torch.empty` returns, so that a result which reads it comes out different."""
+    if call.name.removeprefix("new_").startswith("empty"):
+        call.run().fill_(_UNINITIALISED)
 
 
 def unsteady_parts(
@@ -200,7 +196,7 @@ def unsteady_parts(
 ) -> set[str]:
     """Run a case on the CPU again, and name the parts that differ: times, ids, uninitialised memory."""
     try:
-        with _DirtyMemory():
+        with Trace(_fill_fresh_memory):
             second = result_of(case, CPU, seed, bench, adjust)
     except CASE_ERRORS:
         return {*first.returned, *first.written}
@@ -216,8 +212,9 @@ def excused(verdict: Verdict, case: Case) -> Verdict:
         return verdict
     if not case.trusted:
         return undecided(Reason.NOT_JUDGED, "the call is a guess that may be invalid")
-    if not verdict.wrong.is_tensor and _TELLS_WHERE_IT_RUNS.search(case.called.lower()):
-        return undecided(Reason.NOT_JUDGED, "by its name, the op tells where or how it runs")
+    names = f"{case.called} {verdict.wrong.output}".lower()
+    if not verdict.wrong.is_tensor and _TELLS_WHERE_IT_RUNS.search(names):
+        return undecided(Reason.NOT_JUDGED, "by its name, the result tells where or how it runs")
     return verdict
 
 

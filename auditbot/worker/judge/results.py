@@ -5,8 +5,9 @@ import io
 import itertools
 import os
 import re
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from types import ModuleType, SimpleNamespace
@@ -14,18 +15,20 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from auditbot.records.cases import Case
-from auditbot.worker.bench import CPU, Bench, Prepared
-from auditbot.worker.tensors import members, named_tensors
+from auditbot.worker.bench import Bench, Prepared
+from auditbot.worker.tensors import flat_tensors, members, named_tensors, values_of
 
 _FEW = 64  # elements. So few integers are sizes, and so few parameters are no learnt weights.
 _MAX_PARTS, _MAX_DEPTH, _MAX_YIELDED = 50_000, 100, 1000
 _LONG_LIST = 16  # A shorter one may hold unrelated figures, each of which has its own scale.
 # What text may rightly say otherwise on another device: the device's name, and addresses.
-_WHERE_IT_IS = re.compile(r", device='[^']*'|\b(cpu|mps|cuda)(:\d+)?\b|\b0x[0-9a-f]{6,}", re.IGNORECASE)
-_FLOAT_DTYPE = re.compile(r", dtype=torch\.b?float\d+|b?float\d+")
+_WHERE_IT_IS = re.compile(
+    r", device='[^']*'|\.?\b(cpu|mps|cuda)(:\d+)?\b|, index=\d+(?=\))|\b0x[0-9a-f]{6,}", re.IGNORECASE
+)
+_FLOAT_DTYPE = re.compile(r", dtype=torch\.b?float\d+|b?float\d+|(Half|BFloat16|Float|Double)(?=Tensor)")
 
 Adjust = Callable[[Prepared], None]
 
@@ -162,13 +165,13 @@ def _state(held: dict[str, Any]) -> dict[str, Part]:
     return {name: part for name, part in parts if part.value is not None}
 
 
-class _TooMuch:
-    """Stands for what lies past the limits of a walk."""
+class _Unread:
+    """Stands for what a walk cannot enter, or what lies past its limits."""
 
 
 @dataclass(frozen=True)
 class _Raised:
-    """Stands for the items of a generator that raised."""
+    """Stands for the error with which a generator ended."""
 
     error: str
 
@@ -189,22 +192,35 @@ class _Walk:
         holds = _what_it_holds(type(value))  # type: ignore[arg-type]
         if not holds or id(value) in self._entered or _is_long_list(value):
             return
+        if (held := _members_to_pair(value)) is None:
+            self.values[name] = _Unread()
+            return
         self._entered.add(id(value))
-        for step, member in members(value):
+        for step, member in held:
             if depth == _MAX_DEPTH or len(self.values) >= _MAX_PARTS:
-                self.values[name + step] = _TooMuch()
+                self.values[name + step] = _Unread()
                 break
             self._visit(name + step, member, depth + 1)
         if holds == "items":  # A list is read wherever it stands. An object is read once: they form cycles.
             self._entered.remove(id(value))
 
 
-def _items_of(iterator: Iterator[Any]) -> list[Any] | _Raised:
+def _members_to_pair(value: Any) -> list[tuple[str, Any]] | None:
+    """Return None if reading raises, or if a key names a device or a dtype, as those of a cache do."""
+    with suppress(Exception):
+        keys = " ".join(map(repr, value)) if isinstance(value, Mapping) else ""
+        if not keys or not (_WHERE_IT_IS.search(keys) or _FLOAT_DTYPE.search(keys) or "tensor(" in keys):
+            return list(itertools.islice(members(value), _MAX_PARTS))
+    return None
+
+
+def _items_of(iterator: Iterator[Any]) -> list[Any]:
+    items: list[Any] = []
     try:
-        items = list(itertools.islice(iterator, _MAX_YIELDED))
+        items.extend(itertools.islice(iterator, _MAX_YIELDED))
     except Exception as error:
-        return _Raised(type(error).__name__)
-    return items if len(items) < _MAX_YIELDED else [*items, _TooMuch()]
+        items.append(_Raised(type(error).__name__))
+    return items if len(items) < _MAX_YIELDED else [*items, _Unread()]
 
 
 def _is_long_list(value: Any) -> bool:
@@ -219,9 +235,9 @@ def _is_array(kind: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _what_it_holds(kind: type) -> Literal["items", "attributes"] | None:
     """Attributes are all that a class in Python holds. One that is written in C may hide more."""
-    if issubclass(kind, Mapping | list | tuple | deque):
+    if issubclass(kind, Mapping | list | tuple | deque | Tensor):
         return "items"
-    if issubclass(kind, Enum | os.PathLike | _TooMuch | _Raised) or _is_array(kind):
+    if issubclass(kind, Enum | os.PathLike | _Unread | _Raised) or _is_array(kind):
         return None
     bases = [vars(base) for base in kind.__mro__[:-1]]
     has_attributes = any("__dict__" in base or "__slots__" in base for base in bases)
@@ -230,13 +246,24 @@ def _what_it_holds(kind: type) -> Literal["items", "attributes"] | None:
 
 
 def _part(name: str, value: Any) -> Part:
+    if isinstance(value, Tensor):  # An error here is one that a kernel deferred, so it is the call's.
+        return Part("Tensor", values_of(value))
+    try:
+        return _python_part(name, value)
+    except Exception:
+        return Part(type(value).__name__, None)
+
+
+def _python_part(name: str, value: Any) -> Part:
     kind: type = type(value)
-    if isinstance(value, Tensor):
-        return Part("Tensor", _copied(value))
+    if _is_array(kind) and hasattr(kind, "mask"):  # A masked array, whose values do not tell all.
+        return Part(kind.__name__, None)
     if kind in (bool, int, float, complex) or _is_array(kind) or _is_long_list(value):
         is_number = isinstance(value, int | float | np.number) and kind is not bool
         reading = "bytearray({}.tobytes())" if hasattr(kind, "getpixel") else "{}"
         return Part("number" if is_number else kind.__name__, _numbers(np.array(value)), reading)
+    if isinstance(value, OrderedDict):
+        return Part(kind.__name__, repr(list(value)), "list({})")
     if isinstance(value, Mapping):
         return Part(kind.__name__, _sorted_text(value.keys()), "set({})")
     if _what_it_holds(kind) == "items":
@@ -244,14 +271,6 @@ def _part(name: str, value: Any) -> Part:
     if _what_it_holds(kind):
         return Part(kind.__name__, "", "type({}).__name__")
     return Part(kind.__name__, _text(value, is_attribute="." in name))
-
-
-def _copied(tensor: Tensor) -> Tensor | None:
-    if tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor):
-        return None
-    # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
-    copy = tensor.detach().to(CPU, copy=True)
-    return (copy.dequantize() if copy.is_quantized else copy.to_dense()).as_subclass(Tensor)
 
 
 def _numbers(array: np.ndarray[Any, Any]) -> Tensor | str:
@@ -271,9 +290,17 @@ def _text(value: Any, *, is_attribute: bool) -> str | None:
     if isinstance(value, Set):
         return _sorted_text(value)
     # What a function does is not read. As an attribute it is only a choice, which its name tells.
-    if isinstance(value, type | ModuleType) or (callable(value) and is_attribute):
+    if isinstance(value, type | ModuleType) or (
+        callable(value) and is_attribute and not _binds_tensors(value)
+    ):
         return str(getattr(value, "__name__", ""))
     is_a_value = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]) and not callable(value)
     if is_a_value or isinstance(value, Enum | torch.dtype | torch.layout | torch.memory_format | None):
         return _WHERE_IT_IS.sub("", repr(value))
     return None
+
+
+def _binds_tensors(function: Any) -> bool:
+    if isinstance(function, functools.partial):
+        return bool(flat_tensors([*function.args, *function.keywords.values()]))
+    return bool(flat_tensors([cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]))

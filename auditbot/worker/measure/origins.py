@@ -26,7 +26,7 @@ from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.numbers import is_close
 from auditbot.worker.judge.shadow import BadKernel, shadowed
 from auditbot.worker.literals import with_short_literals
-from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors, widened
+from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors, values_of, widened
 from auditbot.worker.trace import Lineage, LiveCall, Trace, all_on_cpu
 
 _SAMPLED_VALUES = 256
@@ -144,9 +144,11 @@ def _invocations(
 
 
 def _samples(values: Any) -> list[Tensor]:
-    samples = (t.detach().flatten()[:: t.numel() // _SAMPLED_VALUES + 1] for t in flat_tensors(values))
+    samples = (
+        values_of(t.detach().flatten()[:: t.numel() // _SAMPLED_VALUES + 1]) for t in flat_tensors(values)
+    )
     # Widened, since a helper may rightly pick its dtype by device.
-    return [widened(sample.to(CPU, copy=True)) for sample in samples]
+    return [widened(sample) for sample in samples if sample is not None]
 
 
 def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Bench) -> tuple[Frame, ...]:
