@@ -184,7 +184,7 @@ def has_exact_type_test(path: str) -> bool:
 
 
 @functools.cache
-def _tree(path: str) -> ast.Module:
+def syntax_tree(path: str) -> ast.Module:
     try:
         return ast.parse("".join(linecache.getlines(path)))
     except SyntaxError:
@@ -193,7 +193,7 @@ def _tree(path: str) -> ast.Module:
 
 def _statements_around(path: str, line: int) -> Iterator[ast.AST]:
     """Yield the statements that hold a line, outermost first."""
-    nodes: list[ast.AST] = [_tree(path)]
+    nodes: list[ast.AST] = [syntax_tree(path)]
     while nodes:
         children = (child for node in nodes for child in ast.iter_child_nodes(node))
         nodes = [child for child in children if _may_hold(child, line)]

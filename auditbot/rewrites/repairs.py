@@ -7,6 +7,7 @@ form than a repair expects, the repair may raise.
 import ast
 import functools
 import inspect
+import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from auditbot.records.explanations import Edit
-from auditbot.rewrites.sites import Site, after, called_name, edit_of, end_of, file_text, lines_before
+from auditbot.rewrites.sites import Site, after, called_name, edit_of, end_of, lines_before
 
 Ideas = Iterator[tuple[str, list[Edit]]]  # a summary, and its edits of one function
 
@@ -119,7 +120,7 @@ def register_buffers(site: Site) -> Ideas:
     module, parameters = site.variables["self"], site.parameters
     spellings = ("nn.Parameter", "Parameter", "torch.nn.Parameter")
     parameter = next((name for name in spellings if site.value_of(name) is nn.Parameter), None)
-    as_written = functools.partial(ast.get_source_segment, file_text(site.code))
+    as_written = functools.partial(ast.get_source_segment, "".join(linecache.getlines(site.code.co_filename)))
     edits, names = [], []
     for name, value, statement in assignments(site):
         is_given = isinstance(value, ast.Name) and value.id in parameters

@@ -6,12 +6,12 @@ Patterns and repairs look at a site, and propose edits of its function.
 import ast
 import functools
 import itertools
-import linecache
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Self
 
+from auditbot.protocol.library_source import syntax_tree
 from auditbot.records.explanations import Edit
 
 _MODULES = ("torch", "torch.linalg")
@@ -23,7 +23,6 @@ class Site:
     global_names: dict[str, Any]
     variables: dict[str, Any]
     instruction: int = 0  # the offset of the bytecode that is running
-    frame: FrameType | None = None
 
     # For a pattern: the aten call that `node` makes.
     kernel: str = ""  # "sum", without namespace or overload
@@ -39,7 +38,7 @@ class Site:
     @classmethod
     def of(cls, frame: FrameType, instruction: int | None = None, **call: Any) -> Self:
         at = frame.f_lasti if instruction is None else instruction
-        return cls(frame.f_code, frame.f_globals, dict(frame.f_locals), at, frame, **call)
+        return cls(frame.f_code, frame.f_globals, dict(frame.f_locals), at, **call)
 
     @functools.cached_property
     def function(self) -> ast.FunctionDef:
@@ -164,10 +163,6 @@ def is_on_cpu_already(call: ast.Call) -> bool:
     return any(isinstance(node, ast.Call) and called_name(node) == "cpu" for node in ast.walk(call))
 
 
-def file_text(code: CodeType) -> str:
-    return "".join(linecache.getlines(code.co_filename))
-
-
 def _assigns(statement: ast.stmt, name: ast.Name) -> bool:
     return isinstance(statement, ast.Assign) and [*map(ast.unparse, statement.targets)] == [name.id]
 
@@ -175,9 +170,8 @@ def _assigns(statement: ast.stmt, name: ast.Name) -> bool:
 @functools.lru_cache(maxsize=32)
 def _definitions(path: str) -> dict[int, ast.FunctionDef]:
     """Return a file's functions by their first line, which may be a decorator's."""
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
     return {
         min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)]): node
-        for node in nodes
+        for node in ast.walk(syntax_tree(path))
         if isinstance(node, ast.FunctionDef)
     }

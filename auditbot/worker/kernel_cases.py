@@ -294,7 +294,7 @@ def replay_job(job: Replay, bench: Bench) -> Measurement:
 
 def _after_error(job: Replay, ran: Measurement, error: Exception) -> Measurement:
     text = error_kinds.describe(error)
-    kind = error_kinds.classify(text)
+    kind = error_kinds.classify_error(error)
     if isinstance(kind, Reason):
         return unknown(job, kind, error_kinds.first_line(error))
     # The suite ran on the CPU, so the library may place or cast this call otherwise on a device.

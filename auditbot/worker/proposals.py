@@ -18,6 +18,7 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from auditbot.protocol.library_source import syntax_tree
 from auditbot.protocol.messages import Propose, answer_to
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Edit, Patch, Stray, edited
@@ -25,7 +26,7 @@ from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.rewrites import repairs
 from auditbot.rewrites.repairs import Ideas, Mismatch
-from auditbot.rewrites.sites import Pattern, Site, called_name, edit_of, end_of, file_text, is_on_cpu_already
+from auditbot.rewrites.sites import Pattern, Site, called_name, edit_of, end_of, is_on_cpu_already
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.catalog.discovery import resolve
@@ -121,16 +122,17 @@ def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
         name = parameter.arg
         if name in bench.config.explain.alternative_arguments and isinstance(default, ast.Constant):
             annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
-            choices = _choices(name, f"{description(target, None, name)} {annotation}", file_text(site.code))
+            choices = _choices(name, f"{description(target, None, name)} {annotation}", site)
             for choice in (choice for choice in choices if choice != default.value):
                 summary = f'Use `{name}="{choice}"`, as an argument or as the default'
                 patch = _patch(summary, site, [edit_of(default, f'"{choice}"')], bench)
                 yield replace(patch, default=(name, choice))
 
 
-def _choices(name: str, documentation: str, source: str) -> list[str]:
+def _choices(name: str, documentation: str, site: Site) -> list[str]:
     """Return the documented words that are quoted, or that the file compares the argument with."""
-    comparisons = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Compare))
+    nodes = ast.walk(syntax_tree(site.code.co_filename))
+    comparisons = (node for node in nodes if isinstance(node, ast.Compare))
     tests = " ".join(ast.unparse(node) for node in comparisons if name in ast.unparse(node.left))
     quoted = re.findall(r"""[`'"](\w{1,30})[`'"]""", f"{documentation} {tests}")
     return [word for word in dict.fromkeys(quoted) if word in documentation][:_MAX_CHOICES]

@@ -18,8 +18,9 @@ def named_tensors(value: Any, name: str, depth: int = 4) -> Iterator[tuple[str, 
     if isinstance(value, Tensor):
         yield name, value
     elif depth:
-        for step, part in members(value):
-            yield from named_tensors(part, name + step, depth - 1)
+        with suppress(Exception):  # A container may load its items when asked, and fail to.
+            for step, part in members(value):
+                yield from named_tensors(part, name + step, depth - 1)
 
 
 def members(value: Any) -> Iterator[tuple[str, Any]]:

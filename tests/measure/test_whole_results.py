@@ -92,12 +92,13 @@ def test_a_wrong_result_fails_and_a_right_one_passes(measure, body, setting):
     run_reproducer(broken)  # It passes once the bug is fixed.
 
 
+@pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
 @pytest.mark.parametrize("setting", [Setting.PLAIN, Setting.FLOAT16])
 @pytest.mark.parametrize(
     "body",
     [
         "return (image * gain).masked_fill(image > 0.5, -1e4)",
-        "return (image * gain).to(torch.float8_e4m3fn)",
+        "return (image * gain).cpu().to(torch.float8_e4m3fn)",
         "return torch.quantize_per_tensor((image * gain).float().cpu(), 0.1, 0, torch.quint8)",
         "return Mangled(image * gain)",
         "out = Batch(image=image)\nout.extra = image * gain\nreturn out",
@@ -120,12 +121,10 @@ def test_a_wrong_value_is_found_in_a_rarer_place(measure, body, setting):
         ("return image.flatten().argsort(descending=image.is_mps)", Reason.OPEN_CHOICE),
         ("if image.is_cpu:\n    self.total = image.sum()", Reason.UNREADABLE),
         ("return np.ma.array(image.cpu().numpy(), mask=image.is_mps)", Reason.UNREADABLE),
-        ("return types.SimpleNamespace(later=lambda: image * image.is_mps)", Reason.UNREADABLE),
-        (
-            "return types.SimpleNamespace(later=functools.partial(abs, image * image.is_mps))",
-            Reason.UNREADABLE,
-        ),
+        ("return types.SimpleNamespace(f=lambda: image * image.is_mps)", Reason.UNREADABLE),
+        ("return types.SimpleNamespace(f=functools.partial(abs, image * image.is_mps))", Reason.UNREADABLE),
         # These are right.
+        ("return {} if image.is_cpu else {image.device: image}", Reason.UNREADABLE),
         ("return {str(image.device): image * 2}", Reason.UNREADABLE),
         ("return {image.sum(): image * 2}", Reason.UNREADABLE),
         ("return image * 2, Unloaded(a=1)", Reason.UNREADABLE),

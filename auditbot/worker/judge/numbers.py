@@ -89,11 +89,8 @@ def _weigh(
     else:
         # A result that should be zero has no scale of its own. Rounding moves it by all that it is.
         is_zero = scale <= 10 * cpu_error or not scale
-        close = max(
-            tolerance(expected.dtype, limits) * _scale_at_stake(found, expected),
-            10 * limits.input_noise * is_zero,
-        )
-        close = max(close, torch.finfo(expected.dtype).tiny)
+        least = max(10 * limits.input_noise * is_zero, torch.finfo(expected.dtype).tiny)
+        close = max(tolerance(expected.dtype, limits) * _scale_at_stake(found, expected), least)
         allowed = max(close, _error_factor(expected.dtype, limits) * cpu_error)
     wrong = errors > allowed
     if allowed and errors.numel() and float(reference.abs().median()) < allowed:
@@ -133,7 +130,7 @@ def is_close(found: Tensor, expected: Tensor, limits: ValuesConfig) -> bool:
 
 
 def _scale_at_stake(found: Tensor, expected: Tensor) -> float:
-    """Return the largest value, without those past 1 that are equal to the last bit, such as a mask's -1e9."""
+    """Return the largest value. Past 1, one that both have exactly does not count: it may be a mask."""
     scale = scale_of(expected)
     return scale if scale <= 1 else max(scale_of(expected[found != expected]), 1)
 

@@ -84,6 +84,8 @@ class Comparison:
         return found.value is not None and found.holds_the_same_as(expected)
 
     def _judge(self, name: str, found: Part, expected: Part) -> Verdict:
+        if found.was_skipped or expected.was_skipped:
+            return undecided(Reason.UNREADABLE, name)
         if found.type == expected.type and (found.value is None or expected.value is None):
             return undecided(Reason.UNREADABLE, f"{name} is a {expected.type}")
         if found is _MISSING and (is_private(name) or name in self.expected.written):

@@ -46,6 +46,11 @@ class Part:
         return self.type == "Tensor" and isinstance(self.value, Tensor)
 
     @property
+    def was_skipped(self) -> bool:
+        """Tell whether it was not read at all, so that even its type is unknown."""
+        return self.type == _Unread.__name__
+
+    @property
     def is_finite(self) -> bool:
         return not isinstance(self.value, Tensor) or bool(self.value.isfinite().all())
 
@@ -290,9 +295,8 @@ def _text(value: Any, *, is_attribute: bool) -> str | None:
     if isinstance(value, Set):
         return _sorted_text(value)
     # What a function does is not read. As an attribute it is only a choice, which its name tells.
-    if isinstance(value, type | ModuleType) or (
-        callable(value) and is_attribute and not _binds_tensors(value)
-    ):
+    is_a_choice = is_attribute and callable(value) and not _binds_tensors(value)
+    if is_a_choice or isinstance(value, type | ModuleType):
         return str(getattr(value, "__name__", ""))
     is_a_value = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1]) and not callable(value)
     if is_a_value or isinstance(value, Enum | torch.dtype | torch.layout | torch.memory_format | None):

@@ -144,11 +144,9 @@ def _invocations(
 
 
 def _samples(values: Any) -> list[Tensor]:
-    samples = (
-        values_of(t.detach().flatten()[:: t.numel() // _SAMPLED_VALUES + 1]) for t in flat_tensors(values)
-    )
+    samples = (t.detach().flatten()[:: t.numel() // _SAMPLED_VALUES + 1] for t in flat_tensors(values))
     # Widened, since a helper may rightly pick its dtype by device.
-    return [widened(sample) for sample in samples if sample is not None]
+    return [widened(sample) for sample in map(values_of, samples) if sample is not None]
 
 
 def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Bench) -> tuple[Frame, ...]:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from auditbot.protocol import error_kinds
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Placement, Shape
+from auditbot.records.causes import Cause
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.verdicts import ABOUT_VALUES, Reason, Unknown
@@ -216,10 +217,8 @@ def fault_of(error: BaseException, kind: Kind | Reason, case: Case, bench: Bench
 
 def _arose_in_torchs_python(path: str) -> bool:
     """Such code may check a tensor's exact type. Kernels raise through the two files left out."""
-    return Path(path).is_relative_to(Path(torch.__file__).parent) and Path(path).name not in (
-        "_ops.py",
-        "graph.py",
-    )
+    file = Path(path)
+    return file.is_relative_to(Path(torch.__file__).parent) and file.name not in ("_ops.py", "graph.py")
 
 
 def _fallback(case: Case, frames: tuple[Frame, ...], warning: str, seed: int, bench: Bench) -> Fault:
@@ -236,11 +235,10 @@ def _fallback(case: Case, frames: tuple[Frame, ...], warning: str, seed: int, be
 
 def _steady_faults(attempts: list[_Attempt], seeds: int) -> tuple[list[Fault], list[Unknown]]:
     """Return one fault for each cause, and doubts about those that chance can explain."""
-    by_cause: dict[tuple[str, ...], dict[int, Fault]] = {}
+    by_cause: dict[tuple[Cause, str | None], dict[int, Fault]] = {}
     for attempt in attempts:
         for fault in attempt.faults:
-            cause = (fault.kind, fault.culprit.function if fault.culprit else "", fault.aten_op or "")
-            by_cause.setdefault(cause, {}).setdefault(fault.seed, fault)
+            by_cause.setdefault((Cause.of_fault(fault), fault.aten_op), {}).setdefault(fault.seed, fault)
     faults, doubts = [], []
     for by_seed in by_cause.values():
         fault = by_seed[min(by_seed)]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from auditbot.protocol import aten_facts, error_kinds
 from auditbot.protocol.messages import Trying, TrySetting, answer_to
 from auditbot.records.cases import OWN_INPUT, Case, Setting
+from auditbot.records.causes import Cause
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import NO_SIBLING, NOT_FINITE, Fault, Measurement
 from auditbot.records.verdicts import ABOUT_VALUES, PASS, Difference, Reason, Unknown
@@ -55,7 +56,7 @@ _LIMIT = re.compile(
 
 def try_setting(job: TrySetting, bench: Bench) -> Measurement:
     rules = RULES[job.case.setting]
-    faults: dict[object, Fault] = {}
+    faults: dict[tuple[Cause, str | None], Fault] = {}
     by_input: dict[str, Reason | None] = {}
     doubt: Unknown | None = Unknown(Reason.NOT_APPLICABLE)
     for variant in rules.variants(Lines.of(job.case), job, bench):
@@ -65,7 +66,7 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
             doubt = observed.doubt
         by_input[variant.inputs or OWN_INPUT] = _why_not_passed(observed)
         if fault := observed.fault:
-            faults.setdefault((fault.kind, fault.culprit and fault.culprit.function, fault.minor), fault)
+            faults.setdefault((Cause.of_fault(fault), fault.minor), fault)
             if fault.ended_the_call or not bench.device.is_healthy():
                 break  # Other inputs would meet the same error.
     measured = replace(answer_to(job), on_device=not doubt or doubt.code in ABOUT_VALUES, by_input=by_input)
