@@ -1,7 +1,8 @@
 """Issues that releases filed for real findings. Never change their files.
 
 v1.json is from bc6eb1c, for kornia 0.8.3. The others are for the runs of their names, and hold the
-tracker too; v1-uploads.json is in the format of d0642df. In v1-settings.json, the torch versions that one issue names as its cause are made up.
+tracker too; v1-uploads.json is in the format of d0642df. In v1-settings.json, the torch versions that one
+issue names as its cause are made up.
 """
 
 import json
