@@ -78,6 +78,8 @@ def values_of(tensor: Tensor) -> Tensor | None:
     # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
     copy = tensor.detach().to("cpu", copy=True)
     copy = (copy.dequantize() if copy.is_quantized else copy.to_dense()).as_subclass(Tensor)
+    if copy.dtype == torch.complex32:
+        return copy.to(torch.complex64)
     return copy.float() if copy.is_floating_point() and copy.element_size() == 1 else copy
 
 

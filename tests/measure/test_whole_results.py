@@ -195,6 +195,14 @@ def test_a_result_may_say_where_it_is(measure, body, setting):
     assert measure(body, setting).outcome == "pass"
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "pass"), (0, "fail")])
+def test_complex_numbers_in_half_precision_are_compared(measure, factor, outcome):
+    body = f"self.z = torch.complex(image, image * ({factor} if image.itemsize == 2 else 1))\nreturn self.z"
+    measured = measure(body, Setting.FLOAT16)
+    assert (measured.outcome, len(measured.faults)) == (outcome, len(wrong_results(measured)))
+
+
 def test_ties_that_half_precision_makes_are_no_finding(measure):
     body = "return (image.flatten() / 1000 + 1).unique_consecutive(return_inverse=True)[1]"
     assert measure(body, Setting.BFLOAT16).code == Reason.OPEN_CHOICE

@@ -115,10 +115,16 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
         prepared = Prepared(case, device_type, seed)
         if adjust:
             adjust(prepared)
-        before = _state(_held_by(prepared))
+        before = dict(_state(_held_by(prepared)))
         result = prepared.invoke()
         values, held = _Walk("result", result, consumes=True).values, _held_by(prepared)
-        returned, after = {name: _part(name, value) for name, value in values.items()}, _state(held)
+        returned = {name: _part(name, value) for name, value in values.items()}
+        written, untouched = {}, []
+        for name, part in _state(held):  # One at a time, since a model's weights may barely fit twice.
+            if name in before and part.holds_the_same_as(before[name]):
+                untouched.append(name)
+            elif name in before or not is_private(name):
+                written[name] = part
         module = prepared.variables.get("module")
         reachable = (value for value in (*values.values(), *held.values()) if isinstance(value, Tensor))
         used_device = any(not tensor.is_cpu for tensor in reachable)
@@ -128,16 +134,11 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
             for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
             if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
         )
-    written = {
-        name: part
-        for name, part in after.items()
-        if (not part.holds_the_same_as(before[name]) if name in before else not is_private(name))
-    }
     return Result(
         returned=returned,
         written=written,
         overwritten={name: before[name] for name in written if name in before},
-        untouched=tuple(name for name in before if name in after and name not in written),
+        untouched=tuple(untouched),
         random_state=torch.get_rng_state(),
         used_device=used_device,
         keeps_cpu_tensors=keeps_cpu_tensors,
@@ -163,11 +164,11 @@ def _held_by(prepared: Prepared) -> dict[str, Any]:
     return held
 
 
-def _state(held: dict[str, Any]) -> dict[str, Part]:
+def _state(held: dict[str, Any]) -> Iterator[tuple[str, Part]]:
     """Read inputs and a module. Private attributes count only if they are tensors: the rest are caches."""
     counted = (pair for pair in held.items() if isinstance(pair[1], Tensor) or not is_private(pair[0]))
     parts = ((name, _part(name, value)) for name, value in counted)
-    return {name: part for name, part in parts if part.value is not None}
+    return ((name, part) for name, part in parts if part.value is not None)
 
 
 class _Unread:

@@ -24,7 +24,7 @@ def cast(lines: Lines, dtype: torch.dtype, spared: str | None = None) -> Case:
     case = lines.written(
         lambda m: _CASTS[dtype] if (m.is_float or m.tensor is None) and m.name != spared else None
     )
-    return replace(case, invocation=case.invocation.replace("dtype=torch.float32", f"dtype={dtype}"))
+    return replace(case, invocation=case.invocation.replace("torch.float32", str(dtype)))
 
 
 class HalfPrecision(SettingRules):
