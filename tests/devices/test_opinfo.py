@@ -30,6 +30,7 @@ import warnings, torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.protocol.error_kinds import NotEmulated
 
 warnings.simplefilter("ignore")
 device, found = EmulatedMps(), {}
@@ -49,6 +50,8 @@ for op in op_db:
             first, args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to("mps"), given)
             op(first, *args, **kwargs | ({"device": "mps"} if "device" in kwargs else {}))
             error = ""
+        except NotEmulated:  # It is no refusal, and makes a case unknown.
+            continue
         except Exception as caught:
             error = str(caught)[:150]
     for_mps = [d for d in op.decorators if getattr(d, "device_type", "") == "mps"]

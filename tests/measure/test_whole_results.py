@@ -156,6 +156,12 @@ def test_a_wrong_gradient_in_a_branch_for_the_device_fails(measure, on_device):
     run_reproducer(measured)
 
 
+def test_a_wrong_gradient_of_a_complex_output_fails(measure):
+    body = "wide = image.float()\nreturn wide * 2, torch.complex(wide, {})"
+    assert wrong_results(measure(body.format("wide.detach() if image.is_mps else wide"), Setting.BACKWARD))
+    assert measure(body.format("wide"), Setting.BACKWARD).outcome == "pass"
+
+
 def test_a_wrong_result_with_a_side_argument_on_the_cpu_is_seen(measure):
     body = "return image * (gain.to(image.device) if gain.device == image.device else 0)"
     call = {"setup": f"{BUILD}\ngain = torch.rand(1).to(device)", "invocation": "module(image, gain)"}

@@ -107,7 +107,9 @@ def gradients_of(lines: Lines, bench: Bench, *, with_weights: bool = False) -> s
             # An op may write to its input. Any other error is the setting's to show.
             return None if "leaf Variable" in str(error) else "output"
         losses = [
-            f"loss({name})" for name, tensor in outputs if tensor.grad_fn and tensor.is_floating_point()
+            f"loss({name}.real) + loss({name}.imag)" if tensor.is_complex() else f"loss({name})"
+            for name, tensor in outputs
+            if tensor.grad_fn
         ]
     has_weights = isinstance(module, nn.Module) and any(p.requires_grad for p in module.parameters())
     if has_weights and (with_weights or not leaves):
