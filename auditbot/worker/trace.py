@@ -21,6 +21,8 @@ from auditbot.worker.tensors import flat_tensors
 
 # A CPU does about this many multiplications of a convolution in the time that it writes one byte.
 _MULTIPLICATIONS_A_BYTE = 16
+# With a window and an image past these sizes, oneDNN in torch 2.13 takes dozens of times as long for each.
+_WIDE_WINDOW, _LARGE_PLANE, _SLOW_CONVOLUTION = 400, 2**15, 32
 
 Mark = TypeVar("Mark")
 
@@ -209,7 +211,8 @@ def _multiplications(call: LiveCall) -> int:
     if call.name == "convolution":
         image, weight, _, strides = call.args[:4]
         positions = image.numel() // max(image.shape[1], 1) // max(strides[0], 1) ** (image.dim() - 2)
-        return int(positions * weight.numel())
+        is_slow = math.prod(weight.shape[2:]) > _WIDE_WINDOW and math.prod(image.shape[2:]) > _LARGE_PLANE
+        return int(positions * weight.numel()) * (_SLOW_CONVOLUTION if is_slow else 1)
     if call.name in aten_facts.PRODUCTS:
         left, right = call.inputs[-2:]
         return left.numel() * right.shape[-1]

@@ -1,8 +1,10 @@
 """The lineage of tensors, on real aten calls."""
 
+import pytest
 import torch
 
-from auditbot.worker.trace import Lineage, Trace
+from auditbot.worker.bench import Refused
+from auditbot.worker.trace import Lineage, Trace, WorkLimit
 
 
 def test_a_mark_goes_to_views_and_to_what_is_computed_from_them():
@@ -31,3 +33,13 @@ def test_a_call_runs_once_whether_or_not_the_listener_runs_it():
         with Trace(listener):
             total.add_(1)
     assert total == 2
+
+
+def test_a_wide_window_over_a_large_image_is_refused_before_it_runs():
+    def convolve(size):
+        with WorkLimit(1.5):
+            return torch.conv2d(torch.rand(1, 3, size, size), torch.rand(15, 1, 33, 33), groups=3).shape
+
+    assert convolve(64) == (1, 15, 32, 32)
+    with pytest.raises(Refused, match="GB of work"):
+        convolve(256)
