@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Literal
 
+from msgspec import field
 from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, Step
@@ -180,7 +181,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     counts: Counts | None = None
     timing: Timing | None = None
     attribution: Attribution | None = None
-    patches: tuple[Patch, ...] = ()  # to try
+    patches: tuple[Patch, ...] = field(default=(), name="rewrites")  # to try; releases stored that key
     compared: tuple[Compared, ...] = ()
     fix: VerifiedPatch | None = None  # from the verify step; a rejected patch is unknown, with the reason
     stray: Stray | None = None
