@@ -209,8 +209,9 @@ def test_complex_numbers_in_half_precision_are_compared(measure, factor, outcome
     assert (measured.outcome, len(measured.faults)) == (outcome, len(wrong_results(measured)))
 
 
-def test_ties_that_half_precision_makes_are_no_finding(measure):
-    body = "return (image.flatten() / 1000 + 1).unique_consecutive(return_inverse=True)[1]"
+@pytest.mark.parametrize("step", ["unique_consecutive(return_inverse=True)", "min(-1)"])
+def test_ties_that_half_precision_makes_are_no_finding(measure, step):
+    body = f"return (image / 1000 + 1).{step}[1]"
     assert measure(body, Setting.BFLOAT16).code == Reason.OPEN_CHOICE
 
 

@@ -246,6 +246,8 @@ class _VariantTrial:
         ):
             return Unknown(Reason.ROUNDING, f"a threshold may decide what {name} holds")
         choices = aten_facts.LEAVE_A_CHOICE | (aten_facts.DEPEND_ON_TIES if self._is_half else set())
+        if self._is_half and isinstance(right, Tensor) and right.dtype == torch.int64:
+            choices |= aten_facts.RETURN_PLACES.keys()  # It may hold the place of one of several minima.
         return Unknown(Reason.OPEN_CHOICE, name) if calls_any(self._reference, choices, self._bench) else None
 
     def _far_off(self, wrong: Difference) -> Fault:
