@@ -250,3 +250,8 @@ def test_a_comparison_with_the_cpu_does_not_promise_a_result_on_it(measure):
         return image.cpu() * 2''')
     measured = measure(body, form=replace(CASE.form, method="forward", inputs=("image",)))
     assert [fault.kind for fault in measured.faults] == ["device-placement"]
+
+
+def test_a_half_gradient_that_overflows_on_its_way_fails_if_the_true_one_is_small(measure):
+    measured = measure("return (image - image.flip(-1)).float() * 1e6", Setting.BACKWARD)
+    assert [fault.error for fault in measured.faults] == ["a gradient is not finite"]

@@ -23,6 +23,8 @@ from auditbot.worker.tensors import named_tensors
 
 # The weights are unequal, since a plain sum hides a gradient that goes to the wrong element.
 _LOSS = "def loss(t):\n    return (t.flatten() * torch.linspace(0.5, 1.5, t.numel(), device=t.device)).sum()"
+# For half precision, where only NaN and inf count. Weights can make a gradient too large to fit at all.
+_PLAIN_SUM = "def loss(t):\n    return t.sum(dtype=torch.promote_types(t.dtype, torch.float32)).real"
 
 
 class Backward(SettingRules):
@@ -33,14 +35,15 @@ class Backward(SettingRules):
         if not gradients:
             return
         wide = functools.partial(gradient_case, gradients=gradients)
+        summed = functools.partial(wide, loss=_PLAIN_SUM)
         for name, plain in with_special_inputs(lines, job, ["zeros", "a flat input", "an identity matrix"]):
             yield Variant(plain=plain, write=wide, inputs=name, write_reference=wide)
             yield Variant(
                 plain=plain,
-                write=functools.partial(wide, suffix=".half()"),
+                write=functools.partial(summed, suffix=".half()"),
                 inputs=f"{name or 'its input'} in float16",
                 dtype=torch.float16,
-                write_reference=wide,
+                write_reference=summed,
                 write_before=functools.partial(cast, dtype=torch.float16),
             )
 
@@ -78,10 +81,10 @@ class Backward(SettingRules):
         return frames, why if is_decomposition and fault.assertion else None
 
 
-def gradient_case(lines: Lines, gradients: str, suffix: str = "") -> Case:
+def gradient_case(lines: Lines, gradients: str, suffix: str = "", loss: str = _LOSS) -> Case:
     """Return a case that makes the call in its setup, and whose invocation is `gradients`."""
     case = _needing_gradients(lines, suffix)
-    return replace(case, setup=f"{case.setup}\n{case.statement('output')}\n{_LOSS}", invocation=gradients)
+    return replace(case, setup=f"{case.setup}\n{case.statement('output')}\n{loss}", invocation=gradients)
 
 
 def _needing_gradients(lines: Lines, suffix: str) -> Case:
