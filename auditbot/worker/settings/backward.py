@@ -24,7 +24,7 @@ from auditbot.worker.tensors import named_tensors
 # The weights are unequal, since a plain sum hides a gradient that goes to the wrong element.
 _LOSS = "def loss(t):\n    return (t.flatten() * torch.linspace(0.5, 1.5, t.numel(), device=t.device)).sum()"
 # For half precision, where only NaN and inf count. Weights can make a gradient too large to fit at all.
-_PLAIN_SUM = "def loss(t):\n    return t.sum(dtype=torch.promote_types(t.dtype, torch.float32)).real"
+_PLAIN_SUM = "def loss(t):\n    return t.float().sum()"
 
 
 class Backward(SettingRules):
