@@ -12,7 +12,18 @@ os.environ["XDG_STATE_HOME"] = STATE.name
 collect_ignore = ["data"]  # Released run folders hold tests of their own.
 
 # Their tests start real workers. Run first, they do not leave one core working alone at the end.
-SLOWEST_FOLDERS = ["sweep", "rewrites", "action", "replay", "review", "bisect", "check", "devices", "plugin"]
+SLOWEST_FOLDERS = [
+    "sweep",
+    "rewrites",
+    "tests",
+    "action",
+    "replay",
+    "review",
+    "bisect",
+    "check",
+    "devices",
+    "plugin",
+]
 
 
 def pytest_collection_modifyitems(items):
