@@ -123,6 +123,8 @@ def test_a_wrong_value_is_found_in_a_rarer_place(measure, body, setting):
         ("return np.ma.array(image.cpu().numpy(), mask=image.is_mps)", Reason.UNREADABLE),
         ("return types.SimpleNamespace(f=lambda: image * image.is_mps)", Reason.UNREADABLE),
         ("return types.SimpleNamespace(f=functools.partial(abs, image * image.is_mps))", Reason.UNREADABLE),
+        ("self.sums = {'float32': image.sum() * image.is_mps}\nreturn image * 2", Reason.UNREADABLE),
+        ("self.later = lambda: image * image.is_mps\nreturn image * 2", Reason.UNREADABLE),
         # These are right.
         ("return {} if image.is_cpu else {image.device: image}", Reason.UNREADABLE),
         ("return {str(image.device): image * 2}", Reason.UNREADABLE),
@@ -154,6 +156,14 @@ def test_a_wrong_gradient_in_a_branch_for_the_device_fails(measure, on_device):
         run_reproducer(measured)
     assert measure("return image * 1", Setting.BACKWARD).outcome == "pass"
     run_reproducer(measured)
+
+
+def test_a_finite_gradient_in_float16_is_no_pass(measure):
+    body = "return image.detach() + (image - image.detach()).flip(-1) if image.itemsize == 2 else image * 1"
+    assert measure(body, Setting.BACKWARD).by_input == {
+        OWN_INPUT: None,
+        "its input in float16": Reason.ROUNDING,
+    }
 
 
 def test_a_wrong_gradient_of_a_complex_output_fails(measure):
@@ -194,7 +204,7 @@ def test_what_cannot_be_compared_is_no_finding(measure, body, code, setting):
     [
         "return str(image.device), image.device, {image.device}, image.type(), repr(object())",
         "return self",
-        "self.cache = {(image.device, image.dtype): image * 2}\nreturn image * 2",
+        "self._cache = {(image.device, image.dtype): image * 2}\nreturn image * 2",
     ],
 )
 def test_a_result_may_say_where_it_is(measure, body, setting):

@@ -26,7 +26,7 @@ from auditbot.records.verdicts import (
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge import numbers
 from auditbot.worker.judge.numbers import NOISY_RUNS, ON_ONE_DEVICE, TOLERANCE, NotComparable
-from auditbot.worker.judge.results import Adjust, Part, Result, is_private, result_of
+from auditbot.worker.judge.results import Part, Result, is_private, result_of
 from auditbot.worker.judge.shadow import Freedom, shadowed
 from auditbot.worker.tensors import map_tensors, widened
 from auditbot.worker.trace import LiveCall, Trace
@@ -69,7 +69,7 @@ class Comparison:
         for name, (found, expected) in self.differing.items():
             if not name.startswith(tuple(reshaped)):
                 verdicts.append(self._judge(name, found, expected))
-                reshaped += [f"{name}[", f"{name}."]
+                reshaped += [f"{name}[", f"{name}."] if verdicts[-1] != PASS else []
         # Of several doubts, the one that leaves the most open is reported.
         return worst(sorted(verdicts, key=lambda v: v.unknown is not None and v.unknown.code in KNOWN_FINITE))
 
@@ -193,13 +193,11 @@ def _fill_fresh_memory(call: LiveCall) -> None:
         call.run().fill_(_UNINITIALISED)
 
 
-def unsteady_parts(
-    first: Result, case: Case, seed: int, bench: Bench, adjust: Adjust | None = None
-) -> set[str]:
+def unsteady_parts(first: Result, case: Case, seed: int, bench: Bench) -> set[str]:
     """Run a case on the CPU again, and name the parts that differ: times, ids, uninitialised memory."""
     try:
         with Trace(_fill_fresh_memory):
-            second = result_of(case, CPU, seed, bench, adjust)
+            second = result_of(case, CPU, seed, bench)
     except CASE_ERRORS:
         return {*first.returned, *first.written}
     # Threads may sum a tensor in another order. Any other value has to be the same to the last bit.

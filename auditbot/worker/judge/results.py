@@ -21,7 +21,7 @@ from auditbot.records.cases import Case
 from auditbot.worker.bench import Bench, Prepared
 from auditbot.worker.tensors import flat_tensors, members, named_tensors, values_of
 
-_FEW = 64  # elements. So few integers are sizes, and so few parameters are no learnt weights.
+_FEW = 64  # elements. So few integers are sizes, which may rightly stay on the CPU.
 _MAX_PARTS, _MAX_DEPTH, _MAX_YIELDED = 50_000, 100, 1000
 _LONG_LIST = 16  # A shorter one may hold unrelated figures, each of which has its own scale.
 # What text may rightly say otherwise on another device: the device's name, and addresses.
@@ -82,7 +82,7 @@ class Result:
     returned: dict[str, Part]
     written: dict[str, Part]  # the inputs and the state that the call changed or added, as it left them
     overwritten: dict[str, Part]  # what those were before
-    untouched: tuple[str, ...]  # the names of the rest
+    untouched: frozenset[str]  # the names of the rest
     random_state: Tensor
     used_device: bool
     keeps_cpu_tensors: bool  # the module has tensors, and nothing at all is on the device
@@ -138,7 +138,7 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
         returned=returned,
         written=written,
         overwritten={name: before[name] for name in written if name in before},
-        untouched=tuple(untouched),
+        untouched=frozenset(untouched),
         random_state=torch.get_rng_state(),
         used_device=used_device,
         keeps_cpu_tensors=keeps_cpu_tensors,
@@ -167,8 +167,7 @@ def _held_by(prepared: Prepared) -> dict[str, Any]:
 def _state(held: dict[str, Any]) -> Iterator[tuple[str, Part]]:
     """Read inputs and a module. Private attributes count only if they are tensors: the rest are caches."""
     counted = (pair for pair in held.items() if isinstance(pair[1], Tensor) or not is_private(pair[0]))
-    parts = ((name, _part(name, value)) for name, value in counted)
-    return ((name, part) for name, part in parts if part.value is not None)
+    return ((name, _part(name, value)) for name, value in counted)
 
 
 class _Unread:

@@ -178,12 +178,12 @@ def origin_in_backward(case: Case, bench: Bench) -> tuple[tuple[Frame, ...], boo
     return (), False
 
 
-def calls_any(case: Case, names: set[str], bench: Bench) -> bool:
-    """Tell whether a case calls one of these aten ops on the CPU."""
+def aten_ops_of(case: Case, bench: Bench) -> set[str]:
+    """Return the names of the aten ops that a case calls on the CPU."""
     called: set[str] = set()
     with suppress(*CASE_ERRORS), Trace(lambda call: called.add(call.name)):
         bench.run(case, CPU)
-    return not called.isdisjoint(names)
+    return called
 
 
 def kind_by_arguments(case: Case, seed: int, bench: Bench) -> Kind | None:

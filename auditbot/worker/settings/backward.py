@@ -54,6 +54,8 @@ class Backward(SettingRules):
             assertion = f"assert not {name}.isnan().any()"
             return Observed(Fault(kind="wrong-result", error=f"a gradient {NOT_FINITE}", assertion=assertion))
         observed = compare()
+        if is_half and observed == Observed():  # A plain sum cannot show that each element is right.
+            return Observed(doubt=Unknown(Reason.ROUNDING, "only NaN and inf are looked for in float16"))
         if not observed.fault:
             return observed
         if not observed.fault.difference:
@@ -64,10 +66,10 @@ class Backward(SettingRules):
             return Observed(doubt=Unknown(Reason.OPEN_CHOICE, observed.fault.error))
         return observed
 
-    def judge_error(self, variant: Variant, text: str, *, reference_runs: bool) -> Observed | None:
+    def judge_error(self, variant: Variant, text: str, reference_runs: Callable[[], bool]) -> Observed | None:
         if "does not require grad" not in text:
             return None
-        if reference_runs and not variant.inputs:
+        if not variant.inputs and reference_runs():
             return Observed(
                 Fault(kind="wrong-result", error="the result has no gradient, though it has on the CPU")
             )

@@ -55,7 +55,7 @@ class SettingRules:
         """Judge a result. `compare` is the one judge's word on it, against the variant's reference."""
         return compare()
 
-    def judge_error(self, variant: Variant, text: str, *, reference_runs: bool) -> Observed | None:
+    def judge_error(self, variant: Variant, text: str, reference_runs: Callable[[], bool]) -> Observed | None:
         """Say what an error means in this setting, or return None if it is an ordinary one."""
         return None
 

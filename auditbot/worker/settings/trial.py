@@ -30,7 +30,7 @@ from auditbot.worker.judge.numbers import (
 from auditbot.worker.judge.outputs import Comparison, excused, judge_on_device, pairs_of, unsteady_parts
 from auditbot.worker.judge.results import Part, Result, result_of
 from auditbot.worker.judge.shadow import shadowed
-from auditbot.worker.measure.origins import calls_any, first_wrong_line, kind_by_arguments, origin_of
+from auditbot.worker.measure.origins import aten_ops_of, first_wrong_line, kind_by_arguments, origin_of
 from auditbot.worker.measure.probe import cpu_failure, fault_of
 from auditbot.worker.settings.backward import Backward
 from auditbot.worker.settings.layout import ChannelsLast, Strided
@@ -61,7 +61,7 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
     doubt: Unknown | None = Unknown(Reason.NOT_APPLICABLE)
     for variant in rules.variants(Lines.of(job.case), job, bench):
         observed = _VariantTrial(rules, variant, bench).run(watch_kernels=job.watch_kernels)
-        # A special input that cannot be judged takes nothing from the call's own. `by_input` keeps it.
+        # The call's own input decides the outcome. Doubts about special inputs stay in `by_input`.
         if not by_input or (observed.doubt and observed.doubt.code == Reason.MACHINE):
             doubt = observed.doubt
         by_input[variant.inputs or OWN_INPUT] = _why_not_passed(observed)
@@ -182,7 +182,7 @@ class _VariantTrial:
         verdict = excused(comparison.verdict(), self._case)
         if verdict.wrong:
             return Observed(self._far_off(verdict.wrong))
-        # The other reasons say that all is finite, which closes an issue about NaN.
+        # A doubt such as rounding closes an issue about NaN, so it must not stand for a part with NaN.
         if name := next(
             (name for name, (ours, _) in comparison.differing.items() if not ours.is_finite), None
         ):
@@ -239,16 +239,16 @@ class _VariantTrial:
             if scale_of(right) < dtype.eps:  # Beside inputs of about 1, so small a result is all rounding.
                 return Unknown(Reason.ROUNDING, f"{name} is too small for {dtype.dtype}")
         is_reshaped = not are_numbers or getattr(value, "shape", None) != getattr(right, "shape", None)
-        if (
-            self._is_half
-            and is_reshaped
-            and calls_any(self._reference, aten_facts.SELECT_BY_VALUE, self._bench)
-        ):
+        if self._is_half and is_reshaped and self._aten_ops & aten_facts.SELECT_BY_VALUE:
             return Unknown(Reason.ROUNDING, f"a threshold may decide what {name} holds")
         choices = aten_facts.LEAVE_A_CHOICE | (aten_facts.DEPEND_ON_TIES if self._is_half else set())
         if self._is_half and isinstance(right, Tensor) and right.dtype == torch.int64:
             choices |= aten_facts.RETURN_PLACES.keys()  # It may hold the place of one of several minima.
-        return Unknown(Reason.OPEN_CHOICE, name) if calls_any(self._reference, choices, self._bench) else None
+        return Unknown(Reason.OPEN_CHOICE, name) if self._aten_ops & choices else None
+
+    @functools.cached_property
+    def _aten_ops(self) -> set[str]:
+        return aten_ops_of(self._reference, self._bench)
 
     def _far_off(self, wrong: Difference) -> Fault:
         error = explain(wrong, beside="rounding the inputs moves it by")
@@ -263,8 +263,8 @@ class _VariantTrial:
     def _after_error(self, error: BaseException, device_type: str, seed: int) -> Observed:
         if isinstance(error, Refused):
             return Observed(doubt=error.why)
-        text, reference_runs = error_kinds.describe(error), isinstance(self._on_cpu(self._reference), Result)
-        if observed := self._rules.judge_error(self._variant, text, reference_runs=reference_runs):
+        text = error_kinds.describe(error)
+        if observed := self._rules.judge_error(self._variant, text, self._reference_runs):
             return observed
         kind = error_kinds.classify_error(error)
         is_about_dtypes = self._is_half and _ABOUT_DTYPES.search(text) and not error_kinds.named_kernel(text)
@@ -282,6 +282,9 @@ class _VariantTrial:
         if re.search(r"derivative for .* is not implemented", text):
             return Observed(replace(fault, minor="torch has no derivative for that step"))
         return Observed(fault)
+
+    def _reference_runs(self) -> bool:
+        return isinstance(self._on_cpu(self._reference), Result)
 
     def _located(self, fault: Fault) -> Fault:
         """Blame the line that first goes wrong."""
