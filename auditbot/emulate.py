@@ -20,7 +20,7 @@ def main(is_module: bool, target: str, arguments: tuple[str, ...]) -> None:
         click.Path(exists=True, dir_okay=False).convert(target, None, None)
     from auditbot.devices.emulated.device import EmulatedMps
 
-    device = EmulatedMps()
+    device = EmulatedMps(has_own_stream=True)
     device.start()
     sys.argv, sys.excepthook = [target, *arguments], _print_without_the_emulator
     with device.active():

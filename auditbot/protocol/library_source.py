@@ -2,14 +2,18 @@
 
 import ast
 import functools
+import io
 import linecache
+import os
 import re
+import subprocess
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -22,9 +26,10 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class LibrarySource:
-    def __init__(self, root: str, checks: Sequence[str]) -> None:
-        """`root` is the library's folder, or its only file."""
+    def __init__(self, root: str, checks: Sequence[str], prefix: str | None = None) -> None:
+        """`root` is the library's folder, or its only file. `prefix` stands before it in the paths shown."""
         self._root = Path(root)
+        self.prefix = _prefix_in_checkout(self._root) if prefix is None else prefix
         self._checks = [pattern.lower() for pattern in checks]
         self._blamable: dict[Frame, bool] = {}
         self._file_by_path: dict[str, str | None] = {}
@@ -33,13 +38,18 @@ class LibrarySource:
         """Return a path as issues show it, or None if it is not the library's."""
         if path not in self._file_by_path:
             is_inside = Path(path).is_relative_to(self._root)
-            file = Path(path).relative_to(self._root.parent).as_posix() if is_inside else None
+            file = self.prefix + Path(path).relative_to(self._root.parent).as_posix() if is_inside else None
             self._file_by_path[path] = file
         return self._file_by_path[path]
 
+    def path_of(self, file: str) -> str:
+        return str(self._root.parent / file.removeprefix(self.prefix))
+
     def frame(self, path: str, qualified_name: str, line: int) -> Frame:
         file = self.file_of(path) or path
-        module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        module = (
+            file.removeprefix(self.prefix).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        )
         # Closures and comprehensions belong to the function around them, in every Python version.
         name = qualified_name.partition(".<locals>")[0]
         return Frame(f"{module}:{name}", file, line, linecache.getline(path, line).strip())
@@ -63,6 +73,25 @@ class LibrarySource:
         while frame and not self.file_of(frame.f_code.co_filename):
             frame = frame.f_back
         return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+    @contextmanager
+    def lines_run(self) -> Iterator[set[tuple[str, int]]]:
+        """Collect the library's lines that run, each as its file and its number."""
+        lines: set[tuple[str, int]] = set()
+        earlier = sys.gettrace()
+
+        def on_event(frame: FrameType, event: str, _: object) -> Any:
+            if not (file := self.file_of(frame.f_code.co_filename)):
+                return None
+            if event == "line":
+                lines.add((file, frame.f_lineno))
+            return on_event
+
+        sys.settrace(on_event)
+        try:
+            yield lines
+        finally:
+            sys.settrace(earlier)
 
     def stack(self) -> tuple[Frame, ...]:
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
@@ -116,7 +145,7 @@ class LibrarySource:
         """Return the first line of the outermost loop that holds a line."""
         for node in self._around(frame):
             if isinstance(node, ast.For | ast.While):
-                source = linecache.getline(str(self._root.parent / frame.file), node.lineno).strip()
+                source = linecache.getline(self.path_of(frame.file), node.lineno).strip()
                 return Frame(frame.function, frame.file, node.lineno, source)
         return None
 
@@ -136,7 +165,35 @@ class LibrarySource:
         return [node for node in self._around(frame) if isinstance(node, _Function)]
 
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
-        return _statements_around(str(self._root.parent / frame.file), frame.line)
+        return statements_around(self.path_of(frame.file), frame.line)
+
+
+@functools.cache
+def _prefix_in_checkout(root: Path) -> str:
+    """Return the way from the top of a git checkout to the folder that holds the library, such as "src/"."""
+
+    def git(*arguments: str) -> bytes:
+        return subprocess.run(["git", *arguments], cwd=root.parent, capture_output=True, timeout=10).stdout
+
+    with suppress(OSError, subprocess.SubprocessError):
+        # An installed copy can lie inside another project's checkout.
+        if "site-packages" not in root.parts and not git("check-ignore", "--", root.name):
+            return os.fsdecode(git("rev-parse", "--show-prefix")).removesuffix("\n")
+    return ""
+
+
+def import_in_place_of_files(texts: Mapping[str, str]) -> None:
+    """Make Python take these texts for these paths. A copy of a package would miss its compiled parts."""
+    read_code = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        text = texts.get(loader.path)
+        return read_code(loader, name) if text is None else loader.source_to_code(text.encode(), loader.path)
+
+    for path, text in texts.items():
+        lines = io.StringIO(text.removeprefix("\ufeff"), newline=None).readlines()
+        linecache.cache[path] = (len(text), None, lines, path)  # With no time, it is never read again.
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
 def name_in_source(code: CodeType) -> str:
@@ -191,7 +248,7 @@ def syntax_tree(path: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _statements_around(path: str, line: int) -> Iterator[ast.AST]:
+def statements_around(path: str, line: int) -> Iterator[ast.AST]:
     """Yield the statements that hold a line, outermost first."""
     nodes: list[ast.AST] = [syntax_tree(path)]
     while nodes:
@@ -208,7 +265,7 @@ def _may_hold(node: ast.AST, line: int) -> bool:
 
 def _qualified_name(path: str, line: int) -> str:
     names = []
-    for node in _statements_around(path, line):
+    for node in statements_around(path, line):
         if isinstance(node, ast.ClassDef | _Function):
             names.append(node.name)
         if isinstance(node, _Function):

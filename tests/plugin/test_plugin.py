@@ -10,11 +10,13 @@ from xml.etree import ElementTree
 import click
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import auditbot
 from auditbot.emulate import _require_module
 from auditbot.errors import InputError
-from auditbot.pytest_plugin.emulation import KnownFailures
+from auditbot.pytest_plugin.known_failures import KnownFailures
 from tests.support.sweeping import needs_a_missing_kernel
 
 ROOT = Path(auditbot.__file__).parent.parent
@@ -45,6 +47,15 @@ def shout(x):
 
 def exact(x):
     assert type(x) is torch.Tensor
+
+def typo(x):
+    if type(x) is not torch.Tensor:
+        x = torch.as_tensor(x)
+    return y
+
+def too_short(x):
+    if type(x) not in (torch.Tensor, type(x)) or len(x) < 3:
+        raise ValueError("too short")
 
 def documented():
     '''
@@ -94,6 +105,12 @@ def test_export(x): torch.export.export(torch.nn.Identity(), (x,))
 def test_dlpack(x): torch.from_dlpack(x)
 def test_capsule(x): torch.utils.dlpack.to_dlpack(x)
 def test_exact(x): lib.exact(x)
+def test_typo(x): lib.typo(x)
+def test_typo_on_cpu(): lib.typo(torch.ones(2))
+def test_too_short(x): lib.too_short(x)
+def test_exact_on_cpu(): lib.exact(torch.nn.Parameter(torch.ones(2)))
+def test_same_numbers():
+    assert len({(torch.manual_seed(0), torch.rand(1, device=d).item())[1] for d in ("cpu", "mps")}) == 1
 def test_event(): torch.mps.Event()
 
 class TestCase(unittest.TestCase):
@@ -168,6 +185,29 @@ def test_what_the_emulator_cannot_do_is_skipped(first_run, test, feature):
     assert first_run[2][test].startswith(f"skipped: the emulated MPS device cannot do {feature}")
 
 
+@pytest.mark.parametrize("test", ["typo", "typo_on_cpu", "too_short", "exact_on_cpu", "same_numbers"])
+def test_a_real_failure_is_not_hidden(first_run, test):
+    assert first_run[2][f"test_{test}"].startswith("failure")
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.text('x #[]"\\@:é\n', max_size=8), st.booleans())
+def test_any_id_survives_the_file(tmp_path_factory, text, is_a_parameter):
+    path = tmp_path_factory.mktemp("ids") / "known.txt"
+    test = f"test_a.py::test_p[{text}]" if is_a_parameter else f"{text}.py::test_p"
+    KnownFailures(path, updating=True).settle([], [(test,)])
+    assert KnownFailures(path, updating=False)._tests == {test}
+
+
+def test_an_unquoted_id_that_looks_commented_hides_no_other_test(tmp_path):
+    (tmp_path / "known.txt").write_text("test_a.py::test_p[x] # y]")
+    known = KnownFailures(tmp_path / "known.txt", updating=False)
+    assert (known.holds(("test_a.py::test_p[x] # y]",)), known.holds(("test_a.py::test_p[x]",))) == (
+        True,
+        False,
+    )
+
+
 def test_failures_are_grouped_by_cause(first_run):
     lines = [line.strip() for line in first_run[1].partition("by cause")[2].splitlines()]
     assert lines[1] == "3  device-placement in lib:shift"
@@ -195,7 +235,7 @@ def test_known_failures_are_written_then_expected_then_reported_when_they_pass(t
     assert "3  device-placement in lib:shift" in output
     written = (
         "# mine\ntest_lib.py::test_value  # not run here\n"
-        "test_lib.py::test_fixture\ntest_lib.py::test_shift[a b]\ntest_lib.py::test_shift[c # d]\n"
+        '"test_lib.py::test_shift[c # d]"\ntest_lib.py::test_fixture\ntest_lib.py::test_shift[a b]\n'
     )
     assert known.read_text() == written
 

@@ -16,8 +16,18 @@ from torch.utils import _device
 
 from auditbot.devices.base import Device
 from auditbot.devices.emulated import kernels
-from auditbot.devices.emulated.dispatch import Dispatcher, install_autocast, warn_of_fallback
-from auditbot.devices.emulated.tensor import CARRIER, MPS, DeviceGenerator, DeviceTensor, rebuild, to_carrier
+from auditbot.devices.emulated.dispatch import Dispatcher, RandomStream, install_autocast, warn_of_fallback
+from auditbot.devices.emulated.tensor import (
+    CARRIER,
+    MPS,
+    DeviceGenerator,
+    DeviceTensor,
+    is_on_device,
+    move_in_place,
+    of_class,
+    rebuild,
+    to_carrier,
+)
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
 
@@ -30,6 +40,8 @@ _PICK_OWN_DTYPE = (
     *(torch.quantile, torch.nanquantile, Tensor.quantile, Tensor.nanquantile),
 )
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_new_parameter, _make_subclass = nn.Parameter.__new__, Tensor._make_subclass
 _load = torch.load
 _PLATFORM = sys.platform
 
@@ -39,6 +51,11 @@ class EmulatedMps(Device):
     predicted = True
     timed = False
     survives_fork = True
+    _stream: RandomStream | None = None
+
+    def __init__(self, *, has_own_stream: bool = False) -> None:
+        """A sweep lets the device draw the CPU's random numbers, so that results can be compared."""
+        self._stream = RandomStream() if has_own_stream else None
 
     def absence(self) -> str | None:
         return None
@@ -59,9 +76,9 @@ class EmulatedMps(Device):
     @contextmanager
     def active(self) -> Iterator[None]:
         dispatcher, _ = install()
-        dispatcher.kernel = self.kernel
+        dispatcher.kernel, dispatcher.stream = self.kernel, self._stream
         with ExitStack() as stack:
-            for owner, attributes in _replacements():
+            for owner, attributes in (*_replacements(), (torch.mps, _seeding(self._stream))):
                 stack.enter_context(patch.multiple(owner, **attributes))
             stack.enter_context(_ToCarrier(dispatcher))
             yield
@@ -131,6 +148,8 @@ class _ToCarrier(TorchFunctionMode):
         if function in _PICK_OWN_DTYPE:
             with patch.multiple(self.dispatcher, allows_float64=True):
                 return function(*args, **kwargs)
+        if function == _SET_DATA and is_on_device(args[1]) and not is_on_device(args[0]):
+            return move_in_place(*args)
         kernels.check_call(function, args, kwargs)
         if function is Tensor.to:
             args = tuple(map(to_carrier, args))
@@ -146,13 +165,25 @@ def _from_data(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """C++ reads the data of a new tensor straight from storage, and a device tensor has none."""
     position = 1 if function is Tensor.new_tensor else 0
     data = args[position] if len(args) > position else None
-    if isinstance(data, DeviceTensor) and function is not torch.as_tensor:
+    if is_on_device(data) and function is not torch.as_tensor:
         like = args[0]
         copy = data.detach().to(
             kwargs.get("device") or like.device, kwargs.get("dtype") or like.dtype, copy=True
         )
         return copy.requires_grad_(kwargs.get("requires_grad", False))
     return function(*args, **kwargs)
+
+
+def _parameter(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+    is_plain = is_on_device(data) and type(data) in (DeviceTensor, nn.Parameter)
+    return _subclass(cls, data, requires_grad) if is_plain else _new_parameter(cls, data, requires_grad)
+
+
+def _subclass(cls: Any, data: Any, require_grad: bool = False, **options: Any) -> Any:
+    if not is_on_device(data):
+        return _make_subclass(cls, data, require_grad, **options)
+    with torch._C.DisableTorchFunctionSubclass():
+        return of_class(cls, data.detach().requires_grad_(require_grad))
 
 
 def _convert_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -239,6 +270,16 @@ class _Platform(str):
         return other != ("darwin" if _is_asked_by_a_library("device") else _PLATFORM)
 
 
+def _seeding(stream: RandomStream | None) -> dict[str, Any]:
+    """Return the functions of `torch.mps` that set and read the state of its random numbers."""
+    generator = stream.generator if stream else torch.default_generator
+    return {
+        "manual_seed": stream.seed if stream else lambda seed: generator.manual_seed(int(seed)),
+        "get_rng_state": lambda device="mps": generator.get_state(),
+        "set_rng_state": lambda state, device="mps": generator.set_state(state),
+    }
+
+
 @functools.cache
 def _replacements() -> list[tuple[object, dict[str, Any]]]:
     """Return each module or class with the attributes that the emulator replaces in it."""
@@ -251,14 +292,13 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
         "device_count": lambda: 1,
         "synchronize": lambda: None,
         "empty_cache": lambda: None,
-        # The device shares the CPU's random stream, so that results can be compared.
-        "manual_seed": lambda seed: torch.default_generator.manual_seed(int(seed)),
-        "get_rng_state": lambda device="mps": torch.get_rng_state(),
-        "set_rng_state": lambda state, device="mps": torch.set_rng_state(state),
     }
     return [
         (torch, {"Generator": _AnyGenerator, "load": _load_anywhere}),
         (nn.Module, {"_apply": _convert_module}),
+        (nn.Parameter, {"__new__": staticmethod(_parameter)}),
+        # dynamo refuses to load if this has a signature of its own.
+        (Tensor, {"_make_subclass": staticmethod(lambda *args, **kwargs: _subclass(*args, **kwargs))}),
         (torch.mps, on_mps),
         (torch.backends.mps, {"is_available": _is_available}),
         told(torch.backends.mps, is_built=True),

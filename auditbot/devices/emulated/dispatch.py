@@ -3,9 +3,10 @@
 import functools
 import os
 import re
+import secrets
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from auditbot.devices.emulated import kernels
-from auditbot.devices.emulated.tensor import AUTOCAST, CARRIER, MPS, DeviceGenerator, DeviceTensor
+from auditbot.devices.emulated.tensor import (
+    AUTOCAST,
+    CARRIER,
+    MPS,
+    DeviceGenerator,
+    DeviceTensor,
+    is_on_device,
+)
 from auditbot.protocol.error_kinds import NotEmulated
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
@@ -30,6 +38,7 @@ _FLOAT64 = (
 )
 _DOUBLES = (torch.float64, torch.complex128)
 _CPU = torch.device("cpu")
+_OTHER_NUMBERS = 0x4D5053  # Any bits will do.
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _CPU_LACKS_IT = re.compile(r"not implemented for '(Half|BFloat16)'")
 
@@ -42,6 +51,7 @@ class _OpTraits:
     written: tuple[tuple[int, str], ...]  # position and name of each argument that it mutates
     mixes_freely: bool
     takes_cpu_scalars: bool
+    draws: bool  # random numbers
 
 
 @functools.cache
@@ -64,6 +74,7 @@ def _traits(op: Any) -> _OpTraits:
         written=tuple((i, arg.name) for i, arg in arguments if arg.alias_info and arg.alias_info.is_write),
         mixes_freely=op.is_view or name in kernels.CROSS_DEVICES,
         takes_cpu_scalars=torch.Tag.pointwise in op.tags or name in kernels.TAKE_CPU_SCALARS,
+        draws=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
 
@@ -94,7 +105,7 @@ class _Operands:
         self.kwargs = {name: self._unwrap(value) for name, value in kwargs.items()}
 
     def _unwrap(self, value: Any) -> Any:
-        if isinstance(value, DeviceTensor):
+        if is_on_device(value):
             self.wrapper_by_values[id(value.values_on_cpu)] = value
             self.has_half |= value.values_on_cpu.dtype in _WIDER
             return value.values_on_cpu
@@ -103,10 +114,33 @@ class _Operands:
         return [self._unwrap(item) for item in value] if type(value) in (list, tuple) else value
 
 
+class RandomStream:
+    """The device's own random numbers. As on a Mac, a seed gives other ones than on the CPU."""
+
+    def __init__(self) -> None:
+        self.generator = torch._C.Generator()
+        self.seed(secrets.randbits(32))
+
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed(int(seed) ^ _OTHER_NUMBERS)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Few kernels take a generator, so the CPU's gets this one's state for a moment."""
+        of_the_cpu = torch.default_generator.get_state()
+        torch.default_generator.set_state(self.generator.get_state())
+        try:
+            yield
+        finally:
+            self.generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(of_the_cpu)
+
+
 class Dispatcher:
     def __init__(self) -> None:
         self.kernel: Kernel = lambda op, args, kwargs: op(*args, **kwargs)
         self.allows_float64 = False
+        self.stream: RandomStream | None = None  # With none, the device draws the CPU's numbers.
         # Composites whose C++ takes another path on the real device.
         self.replacements: dict[Any, Callable[..., Any]] = {}
 
@@ -136,10 +170,11 @@ class Dispatcher:
                 return self._for_the_host(op(*operands.args, **operands.kwargs), traits.name)
             operands.kwargs["device"] = _CPU
         kernel = functools.partial(_in_half, self.kernel, traits.name) if operands.has_half else self.kernel
-        result = kernel(op, operands.args, operands.kwargs)
+        with self.stream.in_use() if self.stream and traits.draws else nullcontext():
+            result = kernel(op, operands.args, operands.kwargs)
         for target in targets:
-            if isinstance(target, DeviceTensor):
-                target.follow_geometry()
+            if is_on_device(target):
+                DeviceTensor.follow_geometry(target)
             elif traits.name == "copy_":
                 self._for_the_host(target, traits.name)
         if op.is_view and args[0].is_inference() != torch.is_inference_mode_enabled():
@@ -188,7 +223,7 @@ def _check_placement(traits: _OpTraits, args: Any, operands: _Operands, targets:
 
 
 def _check_indexing(indexed: Tensor, indices: list[Tensor | None], values: Tensor | None = None) -> None:
-    if indexed.is_cpu and any(isinstance(index, DeviceTensor) for index in indices):
+    if indexed.is_cpu and any(map(is_on_device, indices)):
         raise RuntimeError(
             "indices should be either on cpu or on the same device as the indexed tensor (cpu)"
         )
@@ -226,10 +261,7 @@ def _autocast(op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
     leaves, structure = tree_flatten((args, kwargs))
     with torch._C._ExcludeDispatchKeyGuard(AUTOCAST):
         with torch._C.DisableTorchFunction():
-            stand_ins = [
-                _StandIn(leaf.shape, leaf.dtype) if isinstance(leaf, DeviceTensor) else leaf
-                for leaf in leaves
-            ]
+            stand_ins = [_StandIn(leaf.shape, leaf.dtype) if is_on_device(leaf) else leaf for leaf in leaves]
             _ask_torch(original, *tree_unflatten(stand_ins, structure))
         cast = [
             leaf.to(stand_in.cast_to) if isinstance(stand_in, _StandIn) else leaf

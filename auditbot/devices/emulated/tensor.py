@@ -1,10 +1,12 @@
 """The tensor that stands on the emulated device."""
 
+import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
 
@@ -78,18 +80,24 @@ class DeviceTensor(Tensor):
 
     @data.setter
     def data(self, other: Any) -> None:
+        if not is_on_device(other):
+            move_in_place(self, other)
+            return
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.values_on_cpu = other.values_on_cpu
+
+    def as_subclass(self, cls: Any) -> Any:
+        return of_class(cls, _alias(self))
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         # Torch's own Python functions run with function modes off.
         named = {name: to_carrier(value) for name, value in kwargs.items()}
-        return super().to(*map(to_carrier, args), **named)
+        return Tensor.to(self, *map(to_carrier, args), **named)
 
     def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if dtype is None:
             return self.values_on_cpu.type().replace("torch.", "torch.mps.")
-        return super().type(dtype, *args, **kwargs)
+        return Tensor.type(self, dtype, *args, **kwargs)
 
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
@@ -118,18 +126,80 @@ class DeviceTensor(Tensor):
         return f"{repr(self.detach().cpu()).removesuffix(')')}, device='mps:0')"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+        copy = memo[id(self)] = rebuild(self.values_on_cpu.clone(), self.requires_grad, type(self))
+        return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return rebuild, (self.values_on_cpu, self.requires_grad)
+        own_class = () if type(self) is DeviceTensor else (type(self),)
+        return rebuild, (self.values_on_cpu, self.requires_grad, *own_class)
 
 
 DeviceTensor.__name__ = "Tensor"  # Python's errors name the class, and should read as on a Mac.
 
 
-def rebuild(values: Tensor, requires_grad: bool) -> Tensor:
-    return DeviceTensor(values).requires_grad_(requires_grad)
+def is_on_device(value: object) -> TypeGuard[DeviceTensor]:
+    """Also a Parameter, or a tensor of a library's own class, can stand on the device."""
+    return isinstance(value, Tensor) and "values_on_cpu" in vars(value)
+
+
+def rebuild(values: Tensor, requires_grad: bool, cls: type[Tensor] = Tensor) -> Tensor:
+    return of_class(cls, DeviceTensor(values).requires_grad_(requires_grad))
+
+
+def of_class(cls: type[Tensor], tensor: Tensor) -> Tensor:
+    """Give a device tensor another Python class, such as Parameter."""
+    if cls not in (Tensor, DeviceTensor):
+        _teach(cls)
+        # torch looks this up on the object. On the class it would reach the CPU's tensors too.
+        vars(tensor)["__torch_dispatch__"] = DeviceTensor.__torch_dispatch__
+    tensor.__class__ = DeviceTensor if cls is Tensor else cls
+    return tensor
+
+
+def move_in_place(tensor: Tensor, data: Tensor) -> None:
+    """Do `tensor.data = data` between the CPU and the device, for which torch needs a real one."""
+    cls = Tensor if type(tensor) is DeviceTensor else type(tensor)
+    gradient = tensor.grad if tensor.is_leaf else None
+    with torch._C.DisableTorchFunctionSubclass():
+        moved = data.detach().requires_grad_(tensor.requires_grad)
+    torch._C._swap_tensor_impl(tensor, moved)
+    if is_on_device(moved):
+        vars(of_class(cls, tensor))["values_on_cpu"] = moved.values_on_cpu
+    else:
+        tensor.__class__ = cls
+        for name in ("values_on_cpu", "__torch_dispatch__"):
+            vars(tensor).pop(name, None)
+    if gradient is not None and gradient.shape == data.shape:
+        tensor.grad = gradient.to(data.device, data.dtype)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        alias: Tensor = torch.ops.aten.alias(tensor)
+    return alias
+
+
+class _OnEitherDevice:
+    """An attribute of a tensor class. For a tensor on the device it is that of DeviceTensor."""
+
+    def __init__(self, on_device: Any, elsewhere: Any) -> None:
+        self._on_device, self._elsewhere = on_device, elsewhere
+
+    def __get__(self, tensor: Tensor | None, cls: type | None = None) -> Any:
+        return (self._on_device if is_on_device(tensor) else self._elsewhere).__get__(tensor, cls)
+
+    def __set__(self, tensor: Tensor, value: Any) -> None:
+        (self._on_device if is_on_device(tensor) else self._elsewhere).__set__(tensor, value)
+
+
+@functools.cache
+def _teach(cls: type[Tensor]) -> None:
+    """Let a class hold device tensors. What a library's own class overrides stays as it is."""
+    for name, ours in vars(DeviceTensor).items():
+        if (inspect.isfunction(ours) or isinstance(ours, property)) and hasattr(Tensor, name):
+            theirs = inspect.getattr_static(cls, name)
+            if any(theirs is inspect.getattr_static(base, name) for base in (Tensor, nn.Parameter)):
+                setattr(cls, name, _OnEitherDevice(ours, theirs))
 
 
 class DeviceGenerator(torch.Generator):
