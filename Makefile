@@ -44,7 +44,7 @@ lint-actions: .venv/dev | $(LINTERS)
 
 # The versions that the Action installs. Run it after changing a dependency.
 pins: .venv/dev
-	printf 'torch\nkornia\nnumpy\n' > .venv/not-for-filing.txt
+	printf 'torch\nkornia\nnumpy\nruff\n' > .venv/not-for-filing.txt
 	$(BIN)/uv pip compile --quiet pyproject.toml --excludes .venv/not-for-filing.txt --universal \
 		--python-version 3.11 --no-annotate --custom-compile-command 'make pins' \
 		--output-file auditbot/action/requirements.txt

@@ -51,7 +51,9 @@ inputs:
     description: How the names of the artifacts start. Give each audit in one workflow its own.
     default: auditbot
   fail-on:
-    description: The new findings that fail a review. error (one that merits an issue), any, or never.
+    description: >-
+      What fails a review. error (a new error that merits an issue, a broken op, or an edit that could not
+      be compared), any (any other new finding too), or never.
     default: error
   bisect-budget:
     description: The time limit for bisecting a sweep's new errors, or 0 to bisect none.
@@ -157,15 +159,6 @@ runs:
         cd "$GITHUB_ACTION_PATH"
         exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action file
 
-    # It takes the newest of this pull request, or else of its base branch or the default branch.
-    - name: Fetch the index
-      if: steps.check.outputs.mode == 'review'
-      uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
-      with:
-        path: ${{ steps.check.outputs.index }}
-        key: ${{ steps.check.outputs.index-key }}
-        restore-keys: ${{ steps.check.outputs.index-key }}
-
     - name: Review
       id: review
       if: steps.check.outputs.mode == 'review'
@@ -175,13 +168,6 @@ runs:
       run: |
         cd "$GITHUB_ACTION_PATH"
         exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action review
-
-    - name: Keep the index, if it changed
-      if: always() && steps.review.outputs.index-digest != ''
-      uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
-      with:
-        path: ${{ steps.check.outputs.index }}
-        key: ${{ steps.check.outputs.index-key }}${{ steps.review.outputs.index-digest }}
 
     - name: Look for a new nightly
       id: poll

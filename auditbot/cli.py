@@ -232,12 +232,12 @@ def review(base: str | None, run: Path | None, request: SweepRequest, config: Co
     """Show what the changes in this checkout break or fix on the device.
 
     It compares with the commit at which the branch left BASE_REF, by default the main branch.
-    The exit status is 1 if a finding is new.
+    The exit status is 1 if a finding is new or an op is broken, and 3 if an edit could not be compared.
     """
-    from auditbot.commands.review import run_review
+    from auditbot.commands.review import exit_status, run_review
 
-    if run_review(base, run, request, config, out).new:
-        raise SystemExit(1)
+    if status := exit_status(run_review(base, run, request, config, out)):
+        raise SystemExit(status)
 
 
 @main.command(short_help="Find the commit or torch version that did it.")

@@ -1,6 +1,5 @@
 """The step that reviews a pull request or a push. It runs their code, and so holds no token."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from auditbot.action import programs, workflow
 from auditbot.action.workflow import Workspace
@@ -24,7 +24,7 @@ from auditbot.render.wording import headline, short_name
 from auditbot.runs import folder
 
 _HUNK = re.compile(r"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
-_NEW_FINDING = 1  # the status of `auditbot review`, and of this step
+_FAILED, _NOT_COMPARED = 1, 3  # statuses of `auditbot review`, and of this step
 _REMEDY = "Check the log of the review."
 
 
@@ -120,23 +120,18 @@ def review(work: Workspace) -> int:
     python = programs.make_environment(
         work.root / "environment", inputs.torch, inputs.kornia, without_cuda=no_cuda
     )
-    restored = _digest(work.index)
-    os.environ["XDG_CACHE_HOME"] = str(work.cache)  # Only now, or uv's cache would go there too.
     options = {"device": inputs.device, "budget": inputs.budget, "config": inputs.config}
     command = [*programs.auditbot(python, "review", out=work.run, **options), change.base]
-    programs.run(command, failure="The review did not finish.", folder=inputs.kornia, fine=(0, _NEW_FINDING))
+    try:
+        programs.run(command, failure="The review did not finish.", folder=inputs.kornia, fine=(0, _FAILED))
+    except AuditError:
+        if not (
+            work.run / folder.REVIEW_TEXT
+        ).exists():  # With a report, it finished but compared too little.
+            raise
     if not (work.run / folder.REVIEW).exists():  # Python itself exits 1 too.
         raise AuditError(f"The review ended without a result. {_REMEDY}")
-    if (built := _digest(work.index)) != restored:
-        workflow.set_outputs({"index-digest": built})
     return publish_review(work.run, change, inputs.fail_on)
-
-
-def _digest(index: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(filter(Path.is_file, index.rglob("*"))):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def publish_review(out: Path, change: ChangeToReview, fail_on: str) -> int:
@@ -150,9 +145,20 @@ def publish_review(out: Path, change: ChangeToReview, fail_on: str) -> int:
             f"The budget ran out, and left out {len(reviewed.left_out)} of the ops. Raise the budget."
         )
     failing = [finding for finding in findings if _fails(finding, fail_on)]
-    _annotate("error", failing, reviewed, change)
-    _annotate("warning", [finding for finding in findings if finding not in failing], reviewed, change)
-    return _NEW_FINDING if failing else 0
+    broken = [
+        _Remark(op, "Broken on every device", f"{op}: {text[:1000]}") for op, text in reviewed.broken.items()
+    ]
+    if reviewed.uncompared:
+        names = ", ".join(reviewed.uncompared[:3])
+        broken.append(_Remark("", "Not compared", f"No op was compared for {names}. The summary says why."))
+    errors, warnings = (broken, []) if fail_on != "never" else ([], broken)
+    _annotate("error", [*errors, *map(_remark_on, failing)], reviewed, change)
+    _annotate(
+        "warning", [*warnings, *(_remark_on(f) for f in findings if f not in failing)], reviewed, change
+    )
+    if failing or (errors and reviewed.broken):
+        return _FAILED
+    return _NOT_COMPARED if errors else 0
 
 
 def _fails(finding: Finding, fail_on: str) -> bool:
@@ -161,16 +167,26 @@ def _fails(finding: Finding, fail_on: str) -> bool:
     )
 
 
-def _annotate(level: str, findings: Sequence[Finding], reviewed: ReviewFile, change: ChangeToReview) -> None:
-    for finding in findings[: workflow.MAX_ANNOTATIONS]:
+class _Remark(NamedTuple):
+    about: str  # a finding's id, or an op
+    title: str
+    text: str
+
+
+def _remark_on(finding: Finding) -> _Remark:
+    more = f" and {len(finding.subjects) - 1} more" if len(finding.subjects) > 1 else ""
+    title = f"New {finding.kind} on {finding.device.upper()}{' (predicted)' if finding.predicted else ''}"
+    blame = " It lies in torch itself." if finding.owner == "torch" else ""
+    text = (
+        f"{short_name(finding)}{more}: {headline(finding)[:1000]}\n"
+        f"The job's summary has the reproducer of finding {finding.id}.{blame}"
+    )
+    return _Remark(finding.id, title, text)
+
+
+def _annotate(level: str, remarks: Sequence[_Remark], reviewed: ReviewFile, change: ChangeToReview) -> None:
+    for about, title, text in remarks[: workflow.MAX_ANNOTATIONS]:
         where = {}
-        if place := reviewed.places.get(finding.id):
+        if place := reviewed.places.get(about):
             where = {"file": place.file, "line": str(change.line_on_github(place.file, place.line))}
-        more = f" and {len(finding.subjects) - 1} more" if len(finding.subjects) > 1 else ""
-        title = f"New {finding.kind} on {finding.device.upper()}{' (predicted)' if finding.predicted else ''}"
-        blame = " It lies in torch itself." if finding.owner == "torch" else ""
-        text = (
-            f"{short_name(finding)}{more}: {headline(finding)[:1000]}\n"
-            f"The job's summary has the reproducer of finding {finding.id}.{blame}"
-        )
         workflow.annotate(level, text, title=title, **where)

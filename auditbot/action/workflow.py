@@ -224,9 +224,6 @@ class Workspace:
         self.root = root
         self.run = root / "run"
         self.downloads = root / "downloads"
-        # The same path in every job, since the Actions cache tells its entries apart by their paths.
-        self.cache = root.parent / "auditbot.cache"
-        self.index = self.cache / "auditbot" / "reach"
         self.inputs = Inputs(**json.loads((root / "inputs.json").read_text(encoding="utf-8")))
         self.config = Path(self.inputs.config) if self.inputs.config else None
 
@@ -246,8 +243,6 @@ def check() -> Workspace:
             "download-pattern": inputs.download_pattern,
             "upload-name": inputs.upload_name,
             "mode": inputs.mode,
-            "index": work.index,
-            "index-key": f"{inputs.artifact}-index-{inputs.device or 'default'}-",
         }
     )
     return work

@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import iter_modules
 from tempfile import TemporaryDirectory
 
-from auditbot.commands.checkouts import Repository, has_uncommitted_edits, import_folder
+from auditbot.commands.checkouts import Repository, git, has_uncommitted_edits, import_folder
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
 from auditbot.engine.findings import Symptom
@@ -80,6 +80,11 @@ def check_ops(
         ops = list(dict.fromkeys(find_op(name, here.survey.ops, library) for name in wanted))
         note(f"Checking {', '.join(op.name for op in ops)} in {here.library_root}")
         there = checkout and stack.enter_context(Side(config, checkout.theirs))
+        if there and there.library_root.resolve() == here.library_root.resolve():
+            raise InputError(
+                f"--against names {here.library_root}, which is the copy being checked. "
+                "Name another checkout, or a git ref such as HEAD."
+            )
         stages = SweepStages(here, ops, request.settings)
         findings, measurements = stages.run(), here.pool.journal.measurements()
         for text in (*unmatched_names(config, here.survey.ops), *failed_recipes(measurements)):
@@ -204,6 +209,11 @@ def other_checkout(against: str, library: str) -> Iterator[Checkout]:
     if not against.strip():
         raise InputError("--against is empty. Give it the root of a checkout, or a git ref.")
     if folder := import_folder(path, package):
+        if git(Path(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{against}^{{commit}}"):
+            raise InputError(
+                f"--against {against!r} is ambiguous: it names a folder and a git ref. "
+                f"Write ./{against} for the folder, or refs/heads/{against} for a branch."
+            )
         yield Checkout(Source(folder))
         return
     try:
@@ -218,7 +228,7 @@ def other_checkout(against: str, library: str) -> Iterator[Checkout]:
     with TemporaryDirectory(prefix="auditbot-") as scratch:
         if not (folder := repository.export(commit, Path(scratch))):
             raise InputError(f"{repository.top} holds no {package} package at {against}. Name a later ref.")
-        yield Checkout(Source(folder), Source(repository.folder), commit)
+        yield Checkout(Source(folder, prefix=repository.prefix), Source(repository.folder), commit)
 
 
 def library_of(wanted: Sequence[str], configured: str) -> str:

@@ -1,6 +1,7 @@
 """The checkout in the current folder, and copies of its commits. Nothing here writes to it."""
 
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -50,17 +51,16 @@ class Repository:
     def _if_shallow(self) -> str | None:
         return _DEEPEN if git(self.top, "rev-parse", "--is-shallow-repository") == "true" else None
 
-    def export(self, commit: str, scratch: Path) -> Path | None:
-        """Write a commit's files under `scratch`. Return what goes on the search path, if it has the package.
+    @property
+    def prefix(self) -> str:
+        """Return the way from the top to the folder that holds the package, such as "src/"."""
+        return "".join(f"{name}/" for name in self.folder.relative_to(self.top).parts)
 
-        It goes through an index of our own, since `git archive` would leave some files out.
-        """
+    def export(self, commit: str, scratch: Path) -> Path | None:
+        """Write a commit's files under `scratch`. Return the folder that holds the package, if any does."""
         scratch.mkdir(parents=True, exist_ok=True)
-        variables = {"GIT_INDEX_FILE": str(scratch / "index"), "GIT_LFS_SKIP_SMUDGE": "1"}
-        for command in (("read-tree", commit), ("checkout-index", "--all", f"--prefix={scratch}/files/")):
-            if git(self.top, *command, **variables) is None:
-                raise InputError(f"git cannot read the files of {commit}. Fetch that commit in full.")
-        places = (scratch / "files" / self.folder.relative_to(self.top), scratch / "files")
+        _write_files(self.top, commit, scratch / "files", scratch / "index")
+        places = (scratch / "files" / self.prefix, scratch / "files")
         if folder := next(filter(None, (import_folder(place, self.package) for place in places)), None):
             self._copy_built_files(folder)
         return folder
@@ -70,11 +70,34 @@ class Repository:
         ignored = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--", self.package)
         for name in (git(self.folder, *ignored) or "").split("\0"):
             copy = target / name
-            if name.endswith((".py", ".so")) and copy.parent.is_dir() and not copy.exists():
-                shutil.copyfile(self.folder / name, copy)
+            if name and not name.endswith(".pyc") and not os.path.lexists(copy):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                (shutil.copyfile if name.endswith(".py") else os.symlink)(self.folder / name, copy)
+
+    def changed_submodules(self, commit: str) -> list[str]:
+        """Return the package's submodules that differ from a commit's, as paths from `folder`."""
+        differing = git(
+            self.folder, "diff-index", "--name-only", "--relative", "-z", commit, "--", self.package
+        )
+        return [name for name in (differing or "").split("\0") if name and (self.folder / name).is_dir()]
 
     def tracks(self, path: Path) -> bool:
         return bool(git(self.top, "--literal-pathspecs", "ls-files", "--", str(path.absolute())))
+
+
+def _write_files(top: Path, commit: str, target: Path, index: Path) -> None:
+    """Write a commit's files, with those of the submodules that are checked out.
+
+    It goes through an index of our own, since `git archive` would leave some files out.
+    """
+    variables = {"GIT_INDEX_FILE": str(index), "GIT_LFS_SKIP_SMUDGE": "1"}
+    for command in (("read-tree", commit), ("checkout-index", "--all", f"--prefix={target}/")):
+        if git(top, *command, **variables) is None:
+            raise InputError(f"git cannot read the files of {commit} in {top}. Fetch that commit in full.")
+    entries = git(top, "ls-tree", "-r", "-z", commit) or ""
+    for its_commit, name in re.findall(r"(?:^|\0)160000 commit (\w+)\t([^\0]+)", entries):
+        if (top / name / ".git").exists():
+            _write_files(top / name, its_commit, target / name, index)
 
 
 def import_folder(path: Path, package: str) -> Path | None:

@@ -1,37 +1,27 @@
-"""What differs between two copies of a package, by function. Comments and docstrings are no difference."""
+"""What differs between two copies of a package, part by part. Comments and docstrings are no difference."""
 
 import ast
+import copy
 import difflib
+import filecmp
 import functools
-import hashlib
-import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 
-from auditbot.records.base import Record, digest
+OUTSIDE = "<module>"  # stands for the statements of a file that define no name
 
-OUTSIDE = "<module>"  # stands for all of a file that is in no function
-
-_ABOUT_A_SETTING = re.compile(
-    r"is_(mps|cpu|cuda)|\bmps|device\.type|dtype (==|!=|in|not in)|float16|half|_grad|contiguous|autocast"
-)
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-class Outline(Record, array_like=True):
-    """The digests of one file."""
-
-    content: str
-    parts: dict[str, str]  # by the name of each function, constant and import
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+_NEVER_READ = (".pyc", ".pyi", ".md", ".rst", "py.typed")
 
 
 @dataclass(frozen=True, order=True)
-class ChangedPart:
+class SourcePart:
     file: str  # "kornia/image/draw.py"
-    name: str  # "draw_line", "Shear.forward", a constant, an imported name, or OUTSIDE
+    name: str = OUTSIDE  # "draw_line", "Shear.forward", a class, a constant or an imported name
 
     @property
     def module(self) -> str:
@@ -42,83 +32,71 @@ class ChangedPart:
         """Return its name as a frame has it."""
         return f"{self.module}:{self.name}"
 
+    @property
+    def is_data(self) -> bool:
+        return not self.file.endswith(".py")
+
 
 class Package:
-    """The Python files of the package `name` in `folder`."""
+    """The files of the package `name` in `folder`."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self.folder = folder
-        paths = [folder / f"{name}.py", *sorted((folder / name).rglob("*.py"))]
-        self.files = {
-            path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()
+        self.folder, self.name = folder, name
+        paths = filter(Path.is_file, [folder / f"{name}.py", *sorted((folder / name).rglob("*"))])
+        names = [path.relative_to(folder).as_posix() for path in paths]
+        self.files = {file: (folder / file).read_bytes() for file in names if file.endswith(".py")}
+        self.data_files = {f for f in names if not f.endswith((".py", *_NEVER_READ)) and "/." not in f}
+
+    def parts_in(self, file: str) -> list[tuple[SourcePart, ast.stmt]]:
+        return [(SourcePart(file, name), node) for name, node in _parts_of(self.files.get(file, b""))]
+
+    def nodes(self, part: SourcePart) -> list[ast.stmt]:
+        return [node for name, node in _parts_of(self.files.get(part.file, b"")) if name == part.name]
+
+    def has_function(self, part: SourcePart) -> bool:
+        return any(isinstance(node, Function) for node in self.nodes(part))
+
+    def lines_of_code(self, part: SourcePart) -> set[int]:
+        """Return the lines of a function that run when it is called."""
+        bodies = (node.body for node in self.nodes(part) if isinstance(node, Function))
+        spans = [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in bodies]
+        return {
+            line for line in _lines_of_code(self.files.get(part.file, b"")) if any(line in s for s in spans)
         }
-
-    def outlines(self, known: Mapping[str, Outline]) -> dict[str, Outline]:
-        """Outline every file. Parsing takes seconds, so an unchanged file keeps its `known` outline."""
-
-        def outline(file: str, source: bytes) -> Outline:
-            is_known = file in known and known[file].content == _checksum(source)
-            return known[file] if is_known else _outline(source)
-
-        return {file: outline(file, source) for file, source in self.files.items()}
-
-    def has_function(self, change: ChangedPart) -> bool:
-        return any(isinstance(node, _Function) for node in self.nodes(change))
-
-    def branches_on_the_setting(self, change: ChangedPart) -> bool:
-        """Tell whether a function may take a path that no plain call on the CPU takes."""
-        inner = (node for part in self.nodes(change) for node in ast.walk(part))
-        return any(
-            _ABOUT_A_SETTING.search(ast.unparse(n.test)) for n in inner if isinstance(n, ast.If | ast.IfExp)
-        )
-
-    def users_of(self, used: ChangedPart) -> Iterator[ChangedPart]:
-        """Yield the parts that name a module's function, constant or import, or that import it."""
-        if not self.nodes(used):
-            return
-        for file, source in self.files.items():
-            if used.name.encode() in source:
-                is_in_scope = file == used.file or b"import *" in source
-                for name, node in _parts_of(source):
-                    is_named = used.name in _names(node, in_scope=is_in_scope)
-                    if is_named or _imported(node, file) == used.function:
-                        yield ChangedPart(file, name)
-
-    def nodes(self, change: ChangedPart) -> list[ast.stmt]:
-        return [node for name, node in _parts_of(self.files.get(change.file, b"")) if name == change.name]
 
 
 class Diff:
     """The parts in which two copies of a package differ."""
 
-    def __init__(self, before: Package, after: Package) -> None:
-        def differing(one: Package, other: Package) -> dict[str, Outline]:
-            return {f: _outline(source) for f, source in one.files.items() if other.files.get(f) != source}
-
+    def __init__(self, before: Package, after: Package, submodules: Iterable[str] = ()) -> None:
+        """`submodules` are the folders of those that git says have changed."""
         self.before, self.after = before, after
-        self.parts = changes(differing(before, after), differing(after, before))
+        files = {file for file, _ in before.files.items() ^ after.files.items()}
+        outlines = {file: [_outline(side.files.get(file, b"")) for side in (before, after)] for file in files}
+        parts = {SourcePart(f, name) for f, (old, new) in outlines.items() for name, _ in old ^ new}
+        shared = before.data_files & after.data_files
+        same = filecmp.cmpfiles(before.folder, after.folder, shared, shallow=False)[0]
+        data = (before.data_files | after.data_files) - set(same)
+        # A submodule that is checked out shows in its files.
+        absent = (name for name in submodules if not any((after.folder / name).glob("*")))
+        self.parts = sorted(parts | set(map(SourcePart, (*data, *absent))))
 
-    def lines_of(self, change: ChangedPart) -> list[int]:
+    def lines_of(self, part: SourcePart) -> list[int]:
         """Return the lines that show a change. For lines that were only deleted, it is the one before."""
-        old, new = (package.files.get(change.file, b"").splitlines() for package in (self.before, self.after))
-        opcodes = difflib.SequenceMatcher(None, old, new).get_opcodes()
-        edits = [(start, end) for tag, _, _, start, end in opcodes if tag != "equal"]
-        lines = [line for start, end in edits for line in range(start + 1, end + 1) or [max(start, 1)]]
-        own = self.after.nodes(change)
+        lines = [line for _, new in self.edits(part.file) for line in new or [max(new.start - 1, 1)]]
+        own = self.after.nodes(part)
         inside = [n for n in lines if any(node.lineno <= n <= (node.end_lineno or n) for node in own)]
-        return inside or (lines if new else [])
+        return inside or (lines if self.after.files.get(part.file) else [])
+
+    def edits(self, file: str) -> list[tuple[range, range]]:
+        """Return the numbers of the lines that each edit took out, and of those that it put in."""
+        return _edits(*(side.files.get(file, b"") for side in (self.before, self.after)))
 
 
-def changes(old: Mapping[str, Outline], new: Mapping[str, Outline]) -> list[ChangedPart]:
-    found = set()
-    for file in {*old, *new}:
-        before, after = (side[file].parts if file in side else {} for side in (old, new))
-        found |= {ChangedPart(file, name) for name, _ in before.items() ^ after.items()}
-    return sorted(found)
-
-
-def _checksum(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:16]
+@functools.lru_cache(maxsize=256)
+def _edits(old: bytes, new: bytes) -> list[tuple[range, range]]:
+    opcodes = difflib.SequenceMatcher(None, old.splitlines(), new.splitlines()).get_opcodes()
+    return [(range(a + 1, b + 1), range(c + 1, d + 1)) for tag, a, b, c, d in opcodes if tag != "equal"]
 
 
 def _parse(source: bytes) -> ast.Module:
@@ -127,19 +105,28 @@ def _parse(source: bytes) -> ast.Module:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([ast.Raise(ast.Constant(source))], [])
+        return ast.fix_missing_locations(ast.Module([ast.Expr(ast.Constant(source))], []))
 
 
-def _outline(source: bytes) -> Outline:
+@functools.lru_cache(maxsize=256)
+def _lines_of_code(source: bytes) -> set[int]:
+    def lines_in(code: CodeType) -> Iterator[int]:
+        yield from (line for _, _, line in code.co_lines() if line)
+        for inner in code.co_consts:
+            yield from lines_in(inner) if isinstance(inner, CodeType) else ()
+
+    with warnings.catch_warnings(action="ignore"):
+        return set(lines_in(compile(_parse(source), "<source>", "exec", dont_inherit=True)))
+
+
+def _outline(source: bytes) -> set[tuple[str, str]]:
+    """Return each part's name with its syntax."""
     tree = _parse(source)
     _drop(tree, lambda node: isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", 0), str))
-    dumps = defaultdict(list)  # A property has several functions of one name.
-    for name, node in _parts(tree):
-        dumps[name].append(ast.dump(node))
-    _drop(tree, lambda node: isinstance(node, _Function))
-    if tree.body:
-        dumps[OUTSIDE].append(ast.dump(tree))
-    return Outline(_checksum(source), {name: digest(texts) for name, texts in dumps.items()})
+    dumps: dict[str, str] = defaultdict(str)  # A property has several functions of one name.
+    for name, node in _parts(tree.body):
+        dumps[name] += ast.dump(node)
+    return set(dumps.items())
 
 
 def _drop(tree: ast.AST, is_unwanted: Callable[[ast.AST], bool]) -> None:
@@ -149,45 +136,54 @@ def _drop(tree: ast.AST, is_unwanted: Callable[[ast.AST], bool]) -> None:
                 value[:] = [child for child in value if not is_unwanted(child)]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def _parts_of(source: bytes) -> list[tuple[str, ast.stmt]]:
-    return list(_parts(_parse(source)))
+    return list(_parts(_parse(source).body))
 
 
-def _parts(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.stmt]]:
-    """Yield the functions and methods, and the module's constants and imported names.
+def _parts(statements: Iterable[ast.stmt]) -> Iterator[tuple[str, ast.stmt]]:
+    """Yield each statement of a module under the names that it defines or changes.
 
-    A closure is part of its function, and `TABLE[key] = value` is part of `TABLE`.
+    A closure is part of its function, and `TABLE[key] = value` is part of `TABLE`. A statement such as
+    `if` is part of all that it holds.
     """
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, _Function):
-            yield prefix + child.name, child
-        elif isinstance(child, ast.ClassDef):
-            yield from _parts(child, f"{prefix}{child.name}.")
-        elif isinstance(child, ast.ImportFrom) and not prefix:
-            for alias in child.names:
-                alone = ast.ImportFrom(child.module, [alias], child.level)
-                yield alias.asname or alias.name, ast.copy_location(alone, child)
-        elif isinstance(child, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr) and not prefix:
-            start = re.match(r"(?!__)\w+", ast.unparse(child))
-            yield from [(start[0], child)] if start else ()
+    for statement in statements:
+        if isinstance(statement, Function):
+            yield statement.name, statement
+        elif isinstance(statement, ast.ClassDef):
+            yield from _parts_of_class(statement)
+        elif isinstance(statement, ast.Import | ast.ImportFrom):
+            for alias in statement.names:
+                alone = copy.copy(statement)
+                alone.names = [alias]
+                yield alias.asname or alias.name.partition(".")[0], alone
+        elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            names = (node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name))
+            yield from ((name, statement) for name in names)
+        elif held := list(_parts(_statements_in(statement))):
+            yield from held
+            yield from ((name, _head_of(statement)) for name in dict(held))
         else:
-            yield from _parts(child, prefix)
+            yield OUTSIDE, statement
 
 
-def _imported(node: ast.stmt, file: str) -> str | None:
-    """Return what an import takes, as "module:name"."""
-    if not isinstance(node, ast.ImportFrom):
-        return None
-    package = file.split("/")[: -node.level] if node.level else []
-    return f"{'.'.join(filter(None, (*package, node.module)))}:{node.names[0].name}"
+def _parts_of_class(node: ast.ClassDef) -> Iterator[tuple[str, ast.stmt]]:
+    """Each method is a part. The class's own is what is left: its bases, decorators and attributes."""
+    rest = copy.copy(node)
+    rest.body = [statement for statement in node.body if not isinstance(statement, Function | ast.ClassDef)]
+    yield node.name, rest
+    members = _parts(statement for statement in node.body if statement not in rest.body)
+    yield from ((f"{node.name}.{name}", member) for name, member in members)
 
 
-@functools.lru_cache(maxsize=32768)
-def _names(node: ast.stmt, *, in_scope: bool) -> frozenset[str]:
-    """Return the attributes that code names, and with `in_scope` the names that stand by themselves.
+def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(node):
+        yield from [child] if isinstance(child, ast.stmt) else _statements_in(child)
 
-    It is cached because a large change asks about the same code thousands of times.
-    """
-    fields = ("attr", "id") if in_scope else ("attr",)
-    return frozenset(getattr(inner, field, "") for inner in ast.walk(node) for field in fields)
+
+def _head_of(statement: ast.stmt) -> ast.stmt:
+    """Return what decides whether the statements inside run, such as the test of an `if`."""
+    holders = [statement, *getattr(statement, "items", ()), *getattr(statement, "handlers", ())]
+    tests = [child for node in holders for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    return ast.copy_location(ast.Expr(ast.Tuple(tests, ast.Load())), statement)

@@ -2,84 +2,77 @@
 
 import dataclasses
 import queue
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.engine.faults import lacks_the_whole_kernel
 from auditbot.engine.findings import Symptom
-from auditbot.engine.pool import Ask, Pool
+from auditbot.engine.patched_source import PatchedSource
+from auditbot.engine.pool import Ask
 from auditbot.engine.process import Worker, run_job
 from auditbot.engine.sides import Side
 from auditbot.engine.verification import Rejected, RunJob, Verifier
 from auditbot.errors import AuditError
 from auditbot.protocol.cases import setting_job
+from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.messages import Propose, RunTest, WriteTest
 from auditbot.records.base import digest
-from auditbot.records.cases import FAMILIES
+from auditbot.records.cases import FAMILIES, Setting
 from auditbot.records.causes import Cause
-from auditbot.records.explanations import Patch, VerifiedPatch, edited
+from auditbot.records.explanations import VerifiedPatch
 from auditbot.records.kinds import KINDS
-from auditbot.records.measurements import Measurement, calls_of
-from auditbot.records.runs import Environment
+from auditbot.records.measurements import Fault, Measurement, calls_of
 from auditbot.records.verdicts import Reason, Unknown
+
+_MAX_TRIES = 12  # of patches for one finding, counting each that one more step has extended
 
 
 class PatchedCopy:
     """A side for one patch at a time. The library itself is only read."""
 
     def __init__(self, original: Worker, stack: ExitStack) -> None:
-        """The copy is made for the first patch, and `stack` removes it."""
+        """The side is opened for the first patch, and `stack` closes it."""
         self.original, self._stack = original, stack
         self._side: Side | None = None
 
+    @property
+    def unpatched(self) -> PatchedSource:
+        ready = self.original.start()
+        return PatchedSource(LibrarySource(ready.library_root, (), ready.prefix))
+
     @contextmanager
-    def with_patch(self, patch: Patch, *, for_timing: bool) -> Iterator[Worker]:
+    def running(self, patched: PatchedSource, *, for_timing: bool) -> Iterator[Worker]:
         """Yield a fresh worker that imports the patched source."""
-        side = self._side = self._side or self._open()
-        file = side.library_root.parent / patch.file
-        source = file.read_bytes()
+        texts = tuple((patched.source.path_of(file), text) for file, text in patched.texts.items())
+        source = dataclasses.replace(self.original.source, edited=texts)
+        side = self._side = self._side or self._stack.enter_context(Side(self.original.config, source))
+        side.worker.source = source
         side.worker.stop()
         side.worker.use_for_timing(for_timing)
         try:
-            _overwrite(file, edited(source.decode(), patch.edits).encode())
             yield side.worker
         finally:
             side.worker.stop()
-            _overwrite(file, source)
-
-    def _open(self) -> Side:
-        root = Path(self.original.start().library_root)
-        folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="auditbot-")))
-        if root.is_dir():
-            hidden = shutil.ignore_patterns(".*")
-            shutil.copytree(root, folder / root.name, ignore=hidden, ignore_dangling_symlinks=True)
-        else:
-            shutil.copy(root, folder)
-        source = dataclasses.replace(self.original.source, library=folder, is_edited=True)
-        return self._stack.enter_context(Side(self.original.config, source))
-
-
-def _overwrite(file: Path, content: bytes) -> None:
-    """Replace a copied file and drop its bytecode. The original may have been read-only."""
-    for path in (file, *file.parent.glob(f"__pycache__/{file.stem}.*")):
-        path.parent.chmod(0o700)
-        path.unlink()
-    file.write_bytes(content)
 
 
 class PatchStages:
     """A finding is the list of its symptoms here. The stages add to the first, which its issue shows."""
 
-    def __init__(self, measured: Mapping[str, list[Measurement]], pool: Pool, on: Environment) -> None:
-        self._measured, self._pool, self._environment = measured, pool, on
-        self._config = pool.workers[0].config
+    def __init__(self, measured: Mapping[str, list[Measurement]], side: Side) -> None:
+        self._measured, self._pool, self._environment, self._config = (
+            measured,
+            side.pool,
+            side.environment,
+            side.config,
+        )
+        skip = side.config.for_library(side.config.library).skip
+        self._is_partial = any(
+            op.name not in measured and not any(map(op.matches, skip)) for op in side.ops.values()
+        )
         self._known = {Cause.of_fault(f) for each in measured.values() for m in each for f in m.faults}
 
     def run(self, findings: Sequence[list[Symptom]]) -> None:
@@ -113,32 +106,56 @@ class PatchStages:
         _add(symptoms, test=ask(WriteTest(case, fault, setting)).test)
 
     def _patch(self, symptoms: list[Symptom], copy: PatchedCopy) -> None:
-        """Try every rewrite, to offer the best. Of the repairs, the first that works is enough."""
+        """Try every rewrite, to offer the best. Of the repairs, the first that works is enough.
+
+        Where a patch gets a call further, and the call then fails in the same way, it grows by a step.
+        """
         shown, verified = symptoms[0], list[VerifiedPatch]()
         proposed = self._on(copy.original)(Propose(shown.case, shown.culprit, shown.evidence.fault))
         _add(symptoms, stray=proposed.stray)
-        for patch in proposed.patches:
-            if not verified or KINDS[shown.kind].has_rewrites:
-                verified += filter(None, [self._verified(symptoms, patch, copy).fix])
+        waiting = [(copy.unpatched, step, shown.evidence.fault) for step in proposed.patches]
+        for _ in range(_MAX_TRIES):
+            if not waiting or (verified and not KINDS[shown.kind].has_rewrites):
+                break
+            earlier, step, fault = waiting.pop(0)
+            try:
+                patched = earlier.with_step(step)
+            except (OSError, ValueError):
+                continue
+            tried = self._tried(symptoms, patched, copy)
+            verified += filter(None, [tried.fix])
+            further = [(patched, each, tried.faults[0]) for each in tried.patches]
+            has_moved_on = (
+                bool(further) and bool(fault) and tried.faults[0].frames != getattr(fault, "frames", ())
+            )
+            waiting = further + waiting if has_moved_on else waiting + further
         symptoms[0] = _with_patches(symptoms[0], verified, self._config)
 
-    def _verified(self, symptoms: list[Symptom], patch: Patch, copy: PatchedCopy) -> Measurement:
+    def _tried(self, symptoms: list[Symptom], patched: PatchedSource, copy: PatchedCopy) -> Measurement:
         """The journal gets one line for a patch. What a patched copy measures is not the sweep's."""
-        case, is_timed = symptoms[0].case, not symptoms[0].evidence.fault
+        case, is_timed, patch = symptoms[0].case, not symptoms[0].evidence.fault, patched.patch
         key = digest((case, symptoms[0].cause.id(self._config.library), patch))
-        if earlier := self._pool.journal.get(key):
+        if (earlier := self._pool.journal.get(key)) and not earlier.patches:
             return earlier
         line = Measurement(op=case.op, step="verify", outcome="pass", key=key, case=case)
-        verifier = Verifier(symptoms, self._measured, self._known, self._config, self._environment)
+        verifier = Verifier(
+            symptoms, self._measured, self._known, self._config, self._environment, self._is_partial
+        )
+        remaining: tuple[Fault, ...] = ()
         try:
-            with copy.with_patch(patch, for_timing=is_timed) as worker:
-                line = replace(line, fix=verifier.verify(patch, self._on(copy.original), self._on(worker)))
-        except Rejected as rejection:
-            line = line.as_unknown(Unknown(rejection.code, str(rejection)))
+            with copy.running(patched, for_timing=is_timed) as worker:
+                try:
+                    line = replace(
+                        line, fix=verifier.verify(patch, self._on(copy.original), self._on(worker))
+                    )
+                except Rejected as rejection:
+                    line = line.as_unknown(Unknown(rejection.code, str(rejection)))
+                    if (job := rejection.next_step) and job.fault:
+                        line, remaining = replace(line, patches=self._on(worker)(job).patches), (job.fault,)
         except (AuditError, OSError) as error:
             line = line.as_unknown(Unknown(Reason.OTHER, f"the patched copy does not start: {error}"))
         self._pool.journal.add(line)
-        return line
+        return replace(line, faults=remaining)
 
     def _on(self, worker: Worker) -> RunJob:
         return lambda job: run_job(worker, job, self._config.sweep.timeout_s, self._pool.deadline)
@@ -169,7 +186,8 @@ def may_have_a_patch(symptom: Symptom) -> bool:
     if not KINDS[kind].has_rewrites:
         family = FAMILIES.get(symptom.case.setting)
         is_in_setting = (kind, family) in (("unsupported-dtype", "precision"), ("crash", "layout"))
-        return _gets_a_test(symptom) and (kind == "device-placement" or is_in_setting)
+        is_float64 = kind == "unsupported-dtype" and symptom.case.setting == Setting.PLAIN
+        return _gets_a_test(symptom) and (kind == "device-placement" or is_float64 or is_in_setting)
     if fault:  # A detour through the CPU would also slow down every call that the kernel does take.
         return lacks_the_whole_kernel(fault) and not fault.case
     return kind != "slow-path" or symptom.evidence.kernel is not None

@@ -73,6 +73,8 @@ class Pool:
         self.at_once = len(self.workers)  # how many of them `run` uses
         self._timeout_s = first.config.sweep.timeout_s
         self.journal = Journal(None)
+        self._busy: set[Worker] = set()  # with a job from `ask`
+        self._a_worker_is_free = threading.Condition()
         self._is_aborted = False
         self._can_fork = first.launcher.has_forked
         self.stage_seconds: dict[str, float] = {}
@@ -112,6 +114,19 @@ class Pool:
 
         with self._stage(title, len(items)) as progress:
             return self._in_threads(run_one, items)
+
+    def ask(self, job: Job) -> Measurement:
+        """Run one job past the journal, as soon as a worker is free. Any thread may call this."""
+        workers = self.workers[: self.at_once]
+        with self._a_worker_is_free:
+            worker = self._a_worker_is_free.wait_for(lambda: [w for w in workers if w not in self._busy])[0]
+            self._busy.add(worker)
+        try:
+            return run_job(worker, job, self._timeout_s, self.deadline)
+        finally:
+            with self._a_worker_is_free:
+                self._busy.remove(worker)
+                self._a_worker_is_free.notify()
 
     def run_alone(
         self, title: str, items: Sequence[T], task: Callable[[T, Ask], object], *, confirms: bool = False
@@ -182,12 +197,10 @@ class Pool:
             return finished
         if self._is_aborted:
             raise _Aborted
-        started = time.monotonic()
         measurement = run_job(worker, job, self._timeout_s, self.deadline)
         if self._is_aborted:  # We killed its worker, which says nothing about the case.
             raise _Aborted
-        seconds = round(time.monotonic() - started, 3)
-        measurement = replace(measurement, key=key, confirms=confirms, seconds=seconds)
+        measurement = replace(measurement, key=key, confirms=confirms)
         self.journal.add(measurement)
         return measurement
 

@@ -57,7 +57,9 @@ class Source:
     library: Path | None = None  # the folder that holds the library's package
     torch: Path | None = None  # the folder that holds another torch, with what it needs
     python: Path = Path(sys.executable)
-    is_edited: bool = False  # the library's files change, so each new worker must read them again
+    # What stands before the package in the paths that are shown, such as "src/". By default git is asked.
+    prefix: str | None = None
+    edited: tuple[tuple[str, str], ...] = ()  # paths, each with the text to import in place of the file's
 
     @property
     def folders(self) -> list[Path]:
@@ -227,7 +229,10 @@ class Worker:
             self._launcher = Launcher(self.config, self.source, for_timing=self._is_for_timing)
         self._is_running, self._requests = True, 0
         self.limit_memory()
-        start = messages.Start(self.config, self._is_for_timing, self.preloads, self.source.is_edited)
+        source = self.source
+        start = messages.Start(
+            self.config, self._is_for_timing, self.preloads, source.prefix, dict(source.edited)
+        )
         reply = self._exchange(start, self.config.workers.start_timeout_s)
         if isinstance(reply, messages.Ready):
             self._check_source(Path(reply.library_root))
@@ -249,7 +254,7 @@ class Worker:
         """An import hook, as of an editable install, can win over the search path."""
         if (wanted := self.source.library) and imported.parent.resolve() != wanted.resolve():
             self.close()
-            raise AuditError(
+            raise InputError(
                 f"Python imports {imported}, and not the copy in {wanted}. "
                 f"Uninstall {self.config.library} from this environment, and try again."
             )
@@ -335,18 +340,21 @@ def run_job(
     left_s = deadline - time.monotonic()
     if left_s <= 0:
         return messages.unknown(job, Reason.OUT_OF_TIME)
+    worker.start()
+    started = time.monotonic()
     reply = worker.ask(job, min(timeout_s, left_s))
+    seconds = round(time.monotonic() - started, 3)
     if isinstance(reply, Death):
         if reply.cause == "memory" and reply.had_leftovers:
             return run_job(worker, job, timeout_s, deadline)  # A fresh process may have room for it.
         if reply.cause == "timeout" and left_s < timeout_s:
             return messages.unknown(job, Reason.OUT_OF_TIME)
-        return _after_death(reply, worker, job, timeout_s)
+        return replace(_after_death(reply, worker, job, timeout_s), seconds=seconds)
     assert isinstance(reply, messages.Measured)
     measurement = _after_reply(reply, worker, job)
     if measurement.code == Reason.MACHINE and not is_retry:  # Another process may have upset the GPU.
         return run_job(worker, job, timeout_s, deadline, is_retry=True)
-    return measurement
+    return replace(measurement, seconds=seconds)
 
 
 def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) -> Measurement:
@@ -386,7 +394,8 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
         return messages.unknown(job, Reason.OVER_BUDGET, f"no result in {timeout_s:g} s")
     if (excuse := excuse_for_death(worker.log)) or not on_device:
         return messages.unknown(job, excuse or Reason.FAILS_ON_CPU, error)
-    source = LibrarySource(worker.ready.library_root, worker.config.for_library(worker.config.library).checks)
+    checks = worker.config.for_library(worker.config.library).checks
+    source = LibrarySource(worker.ready.library_root, checks, worker.ready.prefix)
     frames = source.printed_frames(worker.log)[::-1]  # faulthandler prints the innermost first.
     kernel = death.running.kernel if death.running else None
     fault = Fault(

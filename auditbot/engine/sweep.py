@@ -34,7 +34,7 @@ class SweepStages:
         known_calls: Sequence[KnownCall] = (),
     ) -> None:
         self._ops = {op.name: op for op in ops}
-        self._environment, self._known_calls = side.environment, known_calls
+        self._side, self._environment, self._known_calls = side, side.environment, known_calls
         self._settings = settings or SETTINGS
         self._pool, self._journal, self._config = side.pool, side.pool.journal, side.config
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
@@ -95,7 +95,7 @@ class SweepStages:
         causes = self._causes(confirmed=True)
         if fixes:
             with self._pool.using_the_reserve():
-                PatchStages(self._measured, self._pool, self._environment).run(causes)
+                PatchStages(self._measured, self._side).run(causes)
         return as_findings(causes, self._ops.values(), self._environment)
 
     def _probe(self, op: Op, ask: Ask) -> None:

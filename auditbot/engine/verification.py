@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.engine.findings import Symptom
-from auditbot.protocol.cases import job_for, make_case, other_small_case
-from auditbot.protocol.messages import Compare, Job, RunTest, Time
-from auditbot.records.cases import Case, Setting, Shape, family_of
+from auditbot.protocol.cases import at_sizes, job_for, make_case, other_small_case
+from auditbot.protocol.messages import Compare, Job, Probe, Propose, RunTest, Time
+from auditbot.records.cases import Case, Placement, Setting, Shape, family_of
 from auditbot.records.causes import Cause, short_name, verdict_on
 from auditbot.records.explanations import Compared, Gain, Patch, VerifiedPatch
 from auditbot.records.kinds import KINDS
@@ -23,14 +23,17 @@ RunJob = Callable[[Job], Measurement]  # on one side
 
 # With these the code itself raised, died or hung.
 _BROKEN = (Reason.FAILS_ON_CPU, Reason.HIDDEN, Reason.DIED, Reason.TIMED_OUT)
-_NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "other values of the op's arguments")
+_NEVER_CHECKED = ("torch.compile", "TorchScript and ONNX export", "arguments that no known call has")
 _STATE_DICT = "[*module.state_dict()], [name for name, _ in module.named_parameters()]"
 _CHANGES = {
     # Rewrites that agree on random values often part ways on ties and at zero.
     "tied values": "(({0}) * 4).round() / 4",
     "one dim fewer": "({0})[0]",
     "one dim more": "torch.stack([{0}, ({0}).flip(-1)])",
+    "integers": "(({0}) * 255).to(torch.uint8)",
 }
+_MAX_OPS = 60  # that reach the edited code. With more, verifying would take as long as a sweep.
+_HANG_RATIO = 3  # A timeout is a hang once the edited code had this many times the old code's time.
 _TIMING_ROUNDS = 2  # The sides take turns, so that one busy moment cannot look like a gain.
 
 
@@ -39,26 +42,43 @@ def compare(old: RunJob, new: RunJob, job: Compare, device_types: Sequence[str])
 
     The list has no entry where the old code itself fails, or where neither side gives anything.
     """
-    found: list[Compared] = []
+    found = list(_compared(old, new, job, device_types))
+    if any(each.verdict.wrong for each in found):
+        return list(_compared(old, new, replace(job, runs_twice=True), device_types))
+    return found
+
+
+def _compared(old: RunJob, new: RunJob, job: Compare, device_types: Sequence[str]) -> Iterator[Compared]:
     with TemporaryDirectory(prefix="auditbot-") as folder:
         for device_type in device_types:
             job = replace(job, device_type=device_type, folder=folder)
-            ran = old(job)
-            if ran.code in _BROKEN or (device_type != "cpu" and ran.code not in (None, *TRANSIENT)):
-                break
-            ran = ran if ran.code else new(replace(job, is_edited=True))
-            if ran.code:
-                verdict = FAIL if ran.code in _BROKEN else undecided(ran.code, ran.detail)
-                return [*found, Compared("values", device_type, verdict, error=ran.detail)]
-            found += ran.compared
-    return found
+            before = old(job)
+            if before.code in _BROKEN or (device_type != "cpu" and before.code not in (None, *TRANSIENT)):
+                return
+            after = before if before.code else new(replace(job, is_edited=True))
+            for each in [_without_a_result(before, after, device_type)] if after.code else after.compared:
+                yield replace(each, lines=after.lines, lines_before=before.lines)
+            if after.code:
+                return
+
+
+def _without_a_result(before: Measurement, after: Measurement, device_type: str) -> Compared:
+    assert after.code
+    if after.code == Reason.OVER_BUDGET and after.seconds > _HANG_RATIO * before.seconds:
+        return Compared("values", device_type, FAIL, error=f"The call hangs: {after.detail}")
+    if after.code not in _BROKEN:
+        return Compared("values", device_type, undecided(after.code, after.detail))
+    frames = after.faults[0].frames if after.faults else ()
+    return Compared("values", device_type, FAIL, error=after.detail, frames=frames)
 
 
 class Rejected(Exception):
     """A patch failed a check, or the check could not be made. Its text says which."""
 
-    def __init__(self, text: str, code: Reason | None = None) -> None:
+    def __init__(self, text: str, code: Reason | None = None, next_step: Propose | None = None) -> None:
+        """`next_step` is for a call that had the fault, and still has one of that sort."""
         super().__init__(text[:400])
+        self.next_step = next_step
         self.code = code if code in TRANSIENT else Reason.OTHER  # so that --resume tries it again
 
 
@@ -71,28 +91,45 @@ class Verifier:
     known: Collection[Cause]  # of all its faults
     config: Config
     environment: Environment
+    is_partial: bool = False  # the library has ops that the sweep did not take
 
     def verify(self, patch: Patch, old: RunJob, new: RunJob) -> VerifiedPatch:
         """Raise Rejected unless the patch mends the finding, and changes nothing else."""
-        shown = self.symptoms[0]
-        if patch.left and shown.kind == "missing-op":
-            raise Rejected(f"it misses another call of that kernel, at {patch.file}:{patch.left[0].line}")
+        shown, ops = self.symptoms[0], self._ops_reaching(patch)
         gains = () if shown.evidence.fault else self._gains(old, new)
+        # The quick checks come first: most patches fail one of them.
+        stopped = self._run_again(ops, new, with_the_fault=True)
         if shown.evidence.test:
             ran = new(RunTest(shown.case, shown.evidence.test))
             if failure := ran.test.failure if ran.test else ran.reason:
                 raise Rejected(f"the test still fails, with {failure}", ran.code)
-        stopped = [text for symptom in self.symptoms for text in self._run_again(symptom, new)]
-        same = self._with_same_results(patch, old, new)
-        unchecked = dict.fromkeys([*stopped, *same.unchecked, *_NEVER_CHECKED])
-        left = patch.left if shown.kind == "crash" else ()
-        return replace(same, gains=gains, unchecked=tuple(unchecked), left=left)
+        if self._is_about_float64:
+            self._check_float32(new)
+        same = self._with_same_results(patch, ops, old, new)
+        stopped += self._run_again(ops, new, with_the_fault=False)
+        unchecked = dict.fromkeys([*stopped, *same.unchecked, *self._not_in_this_run(), *_NEVER_CHECKED])
+        return replace(same, gains=gains, unchecked=tuple(unchecked), left=patch.left)
 
-    def _with_same_results(self, patch: Patch, old: RunJob, new: RunJob) -> VerifiedPatch:
+    @property
+    def _is_about_float64(self) -> bool:
+        return (self.symptoms[0].kind, self.symptoms[0].case.setting) == ("unsupported-dtype", Setting.PLAIN)
+
+    def _ops_reaching(self, patch: Patch) -> list[str]:
+        functions = {patch.function, *patch.other_functions}
+        others = (op for op, all_ in self.measured.items() if any(functions & m.reaches.keys() for m in all_))
+        ops = list(dict.fromkeys([*(symptom.case.op for symptom in self.symptoms), *others]))
+        if len(ops) > _MAX_OPS:
+            raise Rejected(f"{len(ops)} ops reach the edited code, and at most {_MAX_OPS} are verified")
+        return ops
+
+    def _not_in_this_run(self) -> list[str]:
+        return ["ops that this run did not select"] if self.is_partial else []
+
+    def _with_same_results(self, patch: Patch, ops: Sequence[str], old: RunJob, new: RunJob) -> VerifiedPatch:
         unchecked: list[str] = []
         checked: dict[str, str] = {}  # each scenario's name, with any reservation
-        largest: dict[str, list[float]] = {"values": [], "gradients": []}  # differences in float32
-        for name, job, device_types in self._scenarios():
+        compared: list[Compared] = []  # in float32
+        for name, job, device_types in self._scenarios(ops):
             found = compare(old, new, job, device_types)
             reservation = _reservation(name, found, patch)
             missed = [each for each in device_types if each not in {other.device_type for other in found}]
@@ -101,24 +138,49 @@ class Verifier:
             if found:
                 checked[name] = checked.get(name) or reservation
                 unchecked += (f"{name} on {each.upper()}" for each in missed)
-            elif job.case.invocation != _STATE_DICT:  # A function has none.
+            elif job.case.invocation != _STATE_DICT and name not in checked:  # A function has no state dict.
                 unchecked.append(f"{name}, which the op does not take")
-            for each in (each for each in found if job.dtype == "float32" and each.verdict == PASS):
-                largest[each.what].append(each.largest or 0)
-        if not largest["gradients"]:
+            compared += (each for each in found if job.dtype == "float32")
+        ran = {line for each in compared for line in each.lines_before}
+        if frame := next((each for each in patch.must_run if (each.file, each.line) not in ran), None):
+            raise Rejected(f"it may do harm at {frame.file}:{frame.line}, which no call runs")
+        largest = {
+            what: max((c.largest or 0 for c in compared if (c.what, c.verdict) == (what, PASS)), default=None)
+            for what in ("values", "gradients")
+        }
+        if largest["gradients"] is None:
             unchecked.append("gradients")
         if self.environment.predicted:
             unchecked.append(f"a real {self.environment.device_type.upper()} device")
         return VerifiedPatch(
-            rewrite=patch,
+            rewrite=replace(patch, must_run=()),
             shape=self.symptoms[0].case.shape,
             gains=(),
-            value_difference=max(largest["values"]),
-            gradient_difference=max(largest["gradients"], default=None),
+            value_difference=largest["values"] or 0,
+            gradient_difference=largest["gradients"],
             checked=tuple(name + reservation for name, reservation in checked.items()),
             unchecked=tuple(unchecked),
             on_a_copy=True,
         )
+
+    def _check_float32(self, new: RunJob) -> None:
+        """float64 is often there for long sums, or for values far from zero."""
+        shown = self.symptoms[0].case
+        call = calls_of(self.measured[shown.op])[shown.call]
+        shifted = {
+            name: f"{text} + 1000" for name, text in call.inputs.items() if text.startswith("torch.rand(")
+        }
+        far = replace(call, inputs=call.inputs | shifted)
+        large = {symbol: 256 for symbol in call.sizes if symbol != "B"}
+        for each, sizes in ((call, {}), (call, large), (far, {})):
+            ran = new(Probe(at_sizes(shown.op, each, shown.placement, shown.call, sizes), seeds=1))
+            if any(fault.difference for fault in ran.faults) or ran.code in (
+                Reason.ROUNDING,
+                Reason.NOT_JUDGED,
+            ):
+                raise Rejected(
+                    f"the result is not within float32's tolerance: {ran.reason or ran.faults[0].error}"
+                )
 
     def _gains(self, old: RunJob, new: RunJob) -> tuple[Gain, ...]:
         device, cpu = Gain(self.environment.device_type, (), ()), Gain("cpu", (), ())
@@ -134,44 +196,44 @@ class Verifier:
             raise Rejected("it is no faster")
         return gains
 
-    def _run_again(self, symptom: Symptom, new: RunJob) -> Iterator[str]:
-        """Run an op's probes with the patch. Yield a line for each that another finding still stops."""
-        own = Cause.of_fault(symptom.evidence.fault) if symptom.evidence.fault else None
-        op, others = symptom.case.op, {cause for cause in self.known if cause != own}
-        for case, had in self._probes(symptom, own):
-            ran = new(job_for(case, calls_of(self.measured[op])[case.call]))
-            if ran.outcome == "unknown" and not ran.ran_to_its_end:
-                raise Rejected(f"{op} cannot be judged with it: {ran.reason}", ran.code)
-            # A case that now gets past this fault may meet another finding's.
-            expected = (had.keys() - {own}) | (others if own in had else set())
-            has = _causes_of(ran, symptom)
-            if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
-                raise Rejected(f"{op} then shows {fault.kind}: {fault.error}")
-            verdict = PASS
-            if own and own in had:
-                verdict = verdict_on(own, [ran], inputs=had[own].input_name, beside=others)
-            if verdict.outcome == "fail" or (verdict.unknown and case == self.symptoms[0].case):
-                raise Rejected(f"{op} does not pass with it: {verdict.unknown or 'the fault remains'}")
-            if verdict.unknown or has.keys() - had.keys():
-                yield f"`{short_name(op)}` past another finding"
+    def _run_again(self, ops: Sequence[str], new: RunJob, *, with_the_fault: bool) -> list[str]:
+        """Run the cases that showed the fault with the patch, or else all others of these ops.
 
-    def _probes(self, symptom: Symptom, own: Cause | None) -> Iterator[tuple[Case, dict[Cause, Fault]]]:
-        """Yield the op's cases to run again, each with the causes that it showed in the sweep.
-
-        They are those that showed the fault, and the other plain ones of that call. The op that
-        the issue shows also runs its other calls, and that call's settings.
+        Return a line for each op that another finding still stops.
         """
-        for m in self.measured[symptom.case.op]:
-            if not m.case or m.step != "probe" or m.confirms or not (m.faults or m.ran_to_its_end):
+        shown, stopped = self.symptoms[0], []
+        causes = {s.case.op: Cause.of_fault(s.evidence.fault) for s in self.symptoms if s.evidence.fault}
+        for before in (m for op in ops for m in self.measured[op] if _is_worth_repeating(m)):
+            assert before.case
+            case, own, had = before.case, causes.get(before.op), _causes_of(before, shown)
+            if (own in had) != with_the_fault or not (with_the_fault or case.shape == Shape.BASE):
                 continue
-            had = _causes_of(m, symptom)
-            is_plain, is_same_call = m.case.setting == Setting.PLAIN, m.case.call == symptom.case.call
-            is_near = (is_plain or is_same_call) if symptom is self.symptoms[0] else is_plain and is_same_call
-            is_wanted = own in had or (is_near and m.case.shape == Shape.BASE)
-            if is_wanted and not any(fault.fatal for fault in m.faults):
-                yield m.case, had
+            ran = new(job_for(case, calls_of(self.measured[case.op])[case.call]))
+            if ran.outcome == "unknown" and (not ran.ran_to_its_end or before.outcome == "pass"):
+                raise Rejected(f"{case.op} cannot be judged with it: {ran.reason}", ran.code)
+            has, others = _causes_of(ran, shown), {cause for cause in self.known if cause != own}
+            # A case that now gets past this fault may meet another finding's.
+            expected = (had.keys() - {own}) | (others if with_the_fault else set())
+            if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
+                is_alike = with_the_fault and (
+                    fault.kind == shown.kind or case.placement == Placement.DEFAULT_DEVICE
+                )
+                job = Propose(case, fault.culprit.function if fault.culprit else "", fault)
+                raise Rejected(
+                    f"{case.op} then shows {fault.kind}: {fault.error}", next_step=job if is_alike else None
+                )
+            verdict = (
+                verdict_on(own, [ran], inputs=had[own].input_name, beside=others)
+                if own and own in had
+                else PASS
+            )
+            if verdict.outcome == "fail" or (verdict.unknown and case == shown.case):
+                raise Rejected(f"{case.op} does not pass with it: {verdict.unknown or 'the fault remains'}")
+            if verdict.unknown or has.keys() - had.keys():
+                stopped.append(f"`{short_name(case.op)}` past another finding")
+        return stopped
 
-    def _scenarios(self) -> Iterator[tuple[str, Compare, Sequence[str]]]:
+    def _scenarios(self, ops: Sequence[str]) -> Iterator[tuple[str, Compare, Sequence[str]]]:
         """Yield each way in which results are compared: its name, its job and its device types."""
         shown, seeds = self.symptoms[0].case, self.config.sweep.seeds
         calls = [(s.case, calls_of(self.measured[s.case.op])[s.case.call]) for s in self.symptoms]
@@ -188,9 +250,21 @@ class Verifier:
         for dtype in ("float64", "float16", "bfloat16"):
             yield dtype, replace(job, dtype=dtype), both
         yield "tensors as Parameters", replace(job, case=_with_parameters(job.case)), cpu
-        yield from ((f"`{short_name(case.op)}`", replace(job, case=case), cpu) for case in cases[1:])
+        every_call = [(op, call) for op in ops for call in calls_of(self.measured[op])]
+        name = (
+            f"all {len(every_call)} known calls of the {len(ops)} ops that reach the edit"
+            if len(ops) > 1
+            else "each known call of the op"
+        )
+        for op, each in every_call:
+            yield name, replace(job, case=make_case(op, each, next(iter(each.builds)))), cpu
         for case in dict.fromkeys([*cases, *map(_with_parameters, cases)]):
             yield "the state dict", replace(job, case=replace(case, invocation=_STATE_DICT)), cpu
+
+
+def _is_worth_repeating(m: Measurement) -> bool:
+    is_a_first_probe = m.case is not None and m.step == "probe" and not m.confirms
+    return is_a_first_probe and (bool(m.faults) or m.ran_to_its_end) and not any(f.fatal for f in m.faults)
 
 
 def _causes_of(measurement: Measurement, symptom: Symptom) -> dict[Cause, Fault]:

@@ -20,7 +20,8 @@ class Start(Message):
     config: Config
     for_timing: bool
     preloads: bool  # Import torch._dynamo before forking, so that no later worker has to.
-    imports_late: bool = False  # Import the library in each worker, and not once before forking.
+    prefix: str | None = None  # as in `Source`
+    edited: dict[str, str] = {}  # as in `Source`. With any, each worker imports the library itself.
 
 
 class Survey(Message):
@@ -97,6 +98,7 @@ class Compare(CaseJob):
     device_type: str = "cpu"
     folder: str = ""
     is_edited: bool = False
+    runs_twice: bool = False  # before the edit, to learn which parts differ by themselves
     step = "verify"
 
 
@@ -129,6 +131,7 @@ class Forked(Message):
 class Ready(Message):
     device: str  # the one that `auto` chose
     library_root: str
+    prefix: str
     passed_over: dict[str, str]  # the devices that `auto` found unfit, each with its problem
 
 

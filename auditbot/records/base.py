@@ -19,6 +19,7 @@ Outcome = Literal["pass", "fail", "unknown"]
 # count: launches and syncs. attribute: where the time goes. propose and verify: rewrites.
 # replay: a recorded aten call.
 Step = Literal["catalog", "probe", "count", "time", "attribute", "propose", "verify", "replay"]
+SourceLines = frozenset[tuple[str, int]]  # each is a file, as a frame has it, and a number
 
 
 # msgspec passes `frozen` on to subclasses; this tells type checkers so.
@@ -44,7 +45,7 @@ class Frame(Record):
     """A line of the audited library."""
 
     function: str  # "kornia.image.draw:draw_line"
-    file: str  # "kornia/image/draw.py"
+    file: str  # "kornia/image/draw.py"; from the top of the checkout, if the library is in one
     line: int
     source: str
 

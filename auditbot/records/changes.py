@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from auditbot.records.base import FORMAT, Record
+from auditbot.records.cases import Call, Case
+from auditbot.records.explanations import Compared
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import Kind
 from auditbot.records.runs import Environment
@@ -57,9 +59,23 @@ class Place(Record):
 class ReviewFile(Record, kw_only=True):
     format: int = FORMAT
     base: str  # the commit that was compared with
-    places: dict[str, Place] = {}  # by the id of a new finding, the changed line that is nearest to it
+    places: dict[str, Place] = {}  # by new finding's id and by broken op, the changed line that is nearest
     reviewed: tuple[str, ...] = ()  # ops, most direct callers first
-    left_out: tuple[str, ...] = ()  # ops that the change reaches, and that were not finished
+    left_out: tuple[str, ...] = ()  # ops that the change may reach, and that were not finished
+    broken: dict[str, str] = {}  # ops that now fail on every device, with the error
+    not_run: tuple[str, ...] = ()  # edited functions, lines and files that no comparison was seen to run
+    uncompared: tuple[str, ...] = ()  # what an op reaches, and no op was compared for. It makes the status 3
+
+
+@dataclass(frozen=True)
+class OpChange:
+    """One comparison of an op in the checkout with the base."""
+
+    op: str
+    call: Call
+    case: Case
+    dtype: str
+    compared: Compared
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +85,14 @@ class Review:
     environment: Environment | None = None  # None if no code changed, so that no worker started
     new: tuple[Finding, ...] = ()  # by rank
     fixed: tuple[Finding, ...] = ()
-    undecided: tuple[tuple[Finding, str], ...] = ()  # each with why it is not called new
+    undecided: tuple[tuple[Finding, str], ...] = ()  # each with why it is not called new or fixed
+    broken: tuple[OpChange, ...] = ()
+    changed: tuple[OpChange, ...] = ()
+    unchecked: dict[str, str] = field(default_factory=dict)  # ops that were not wholly compared, with why
+    cut_short: tuple[str, ...] = ()  # ops with an error on the device, which may hide others
+    # These are as in `ReviewFile`.
     places: dict[str, Place] = field(default_factory=dict)
     reviewed: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
-    not_called: tuple[str, ...] = ()  # ops with no call that runs on the device
-    fail_on_cpu: tuple[str, ...] = ()  # ops with a call that the change breaks on every device
-    unreached: tuple[str, ...] = ()  # edited functions that no op runs
+    not_run: tuple[str, ...] = ()
+    uncompared: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from statistics import median
 from typing import Literal
 
-from auditbot.records.base import Frame, Record
+from auditbot.records.base import Frame, Record, SourceLines
 from auditbot.records.cases import Case
 from auditbot.records.verdicts import Verdict
 
@@ -98,15 +98,17 @@ def edited(source: str, edits: Iterable[Edit]) -> str:
 
 
 class Patch(Record, kw_only=True):
-    """Edits of one function."""
+    """As it is proposed, edits of one function. As it is offered, the diff of one or more of those."""
 
     summary: str
     function: str  # "kornia.losses.total_variation:total_variation"
     file: str
     edits: tuple[Edit, ...]
-    diff: str
+    diff: str = ""
+    other_functions: tuple[str, ...] = ()  # that it edits too
+    must_run: tuple[Frame, ...] = ()  # lines on which it may do harm, so that verification has to run them
     default: tuple[str, str] | None = None  # a parameter, and the default that the edit gives it
-    left: tuple[Frame, ...] = ()  # the function's calls that are like one which it changes, and stay
+    left: tuple[Frame, ...] = ()  # lines that are like one which it changes, and stay
 
 
 class Compared(Record):
@@ -118,6 +120,10 @@ class Compared(Record):
     largest: float | None = None  # absolute difference; None without numbers, or if their form differs
     is_cast: bool = False  # a tensor has another dtype now
     error: str = ""  # why the edited code gave no result
+    frames: tuple[Frame, ...] = ()  # the library's that the error passed, outermost first
+    lost_in: Case | None = None  # lines that gave a gradient before the edit, where now there is none at all
+    lines: SourceLines = frozenset()  # of the library, that ran in the edited code
+    lines_before: SourceLines = frozenset()
 
 
 class Gain(Record):
@@ -149,4 +155,4 @@ class VerifiedPatch(Record, kw_only=True):
     checked: tuple[str, ...]
     unchecked: tuple[str, ...]
     on_a_copy: bool = False  # Earlier releases checked some only inside the running process.
-    left: tuple[Frame, ...] = ()  # the function's other calls of the kernel, which it does not change
+    left: tuple[Frame, ...] = ()  # lines like those that it changes, which no call showed to be wrong

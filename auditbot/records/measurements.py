@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import field
 from msgspec.structs import force_setattr, replace
 
-from auditbot.records.base import Frame, Outcome, Record, Step
+from auditbot.records.base import Frame, Outcome, Record, SourceLines, Step
 from auditbot.records.cases import OWN_INPUT, Call, Case
 from auditbot.records.explanations import (
     Attribution,
@@ -183,6 +183,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     attribution: Attribution | None = None
     patches: tuple[Patch, ...] = field(default=(), name="rewrites")  # to try; releases stored that key
     compared: tuple[Compared, ...] = ()
+    lines: SourceLines = frozenset()  # of the library, that a comparison ran
     fix: VerifiedPatch | None = None  # from the verify step; a rejected patch is unknown, with the reason
     stray: Stray | None = None
     test: RegressionTest | None = None

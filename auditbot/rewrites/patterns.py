@@ -11,7 +11,7 @@ from string import ascii_lowercase
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import classify_error
-from auditbot.rewrites.sites import Site, atom, called_name, edit_of, is_on_cpu_already
+from auditbot.rewrites.sites import Site, atom
 
 Proposals = Iterator[tuple[str, str]]
 
@@ -59,7 +59,6 @@ def contract_before_gathering(site: Site) -> Proposals:
 
 
 def round_trip(site: Site) -> Proposals:
-    """It edits the function's other calls of that name too, since a branch that did not run would raise."""
     if site.error is None or classify_error(site.error) != "missing-op":
         return
     values = [site.value_of(node) for node in _all_operands(site, site.node)]
@@ -67,21 +66,11 @@ def round_trip(site: Site) -> Proposals:
     if not places:
         return
     device_type = values[places[0]].device.type
-    is_single = isinstance(site.value_of(_on_cpu(site, site.node, places, device_type)[0]), Tensor)
-
-    def there_and_back(call: ast.Call) -> str:
-        on_cpu, device = _on_cpu(site, call, places, device_type)
-        source = ast.unparse(on_cpu).replace("'cpu' if ", '"cpu" if ')
-        return f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
-
-    # A list has no named parts, as in `eigh(x).eigenvalues`.
-    unfit = [node.value for node in site.nodes() if isinstance(node, ast.Attribute) and not is_single]
-    for call in site.calls():
-        is_alike = called_name(call) == called_name(site.node) and not is_on_cpu_already(call)
-        if is_alike and call not in (site.node, *unfit) and len(_all_operands(site, call)) > places[-1]:
-            site.elsewhere.append(edit_of(call, there_and_back(call)))
+    on_cpu, device = _on_cpu(site, site.node, places, device_type)
+    source = ast.unparse(on_cpu).replace("'cpu' if ", '"cpu" if ')
+    is_single = isinstance(site.value_of(on_cpu), Tensor)
     summary = f"On {device_type.upper()}, run that call on the CPU and move its result back"
-    yield summary, there_and_back(site.node)
+    yield summary, f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
 
 
 def _all_operands(site: Site, call: ast.Call) -> list[ast.expr]:

@@ -1,28 +1,40 @@
 """General edits for a tensor on the wrong device, of the wrong dtype, or in a layout that `view` refuses.
 
-They only propose: `engine/verification.py` decides what is right. Where the source has another
-form than a repair expects, the repair may raise.
+Each changes only what a failing call showed to be wrong, and `engine/verification.py` decides whether
+it is right. A repair raises where it is not safe, or where the source has another form than it expects.
 """
 
 import ast
-import functools
 import inspect
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from auditbot.records.explanations import Edit
+from auditbot.rewrites import safety
+from auditbot.rewrites.safety import Flow, Line, Types, Unsafe, names_a_tensor, root_of
 from auditbot.rewrites.sites import Site, after, called_name, edit_of, end_of, lines_before
 
-Ideas = Iterator[tuple[str, list[Edit]]]  # a summary, and its edits of one function
+_CONVERSIONS = {
+    "device": ("cpu", "cuda", "to"),
+    "dtype": ("double", "float", "half", "to", "type", "type_as"),
+}
+_PROMISES_A_VIEW = re.compile(r"\b(views?|in.?place|shares?|alias)\b", re.IGNORECASE)
 
-_WORDS_OF_A_TENSOR = {"torch", "nn", "Tensor", "Parameter", "Optional", "Union", "None"}
-_READS_NO_VALUES = {"shape", "dtype", "device", "ndim", "dim", "size", "numel", "to"}
+
+class Idea(NamedTuple):
+    summary: str
+    edits: list[Edit]  # of one function
+    must_run: Collection[Line] = ()  # lines on which it may do harm
+    left: Collection[int] = ()  # lines of the function that are like an edited one, and stay
+
+
+Ideas = Iterator[Idea]
 
 
 @dataclass(frozen=True)
@@ -43,7 +55,7 @@ class Mismatch:
             return isinstance(value, torch.device) and value.type != "cpu"
         return isinstance(value, torch.dtype) and value in (torch.float16, torch.bfloat16)
 
-    def source_in(self, site: Site, line: int) -> str | None:
+    def source_in(self, site: Site, line: int) -> str:
         """Return an expression for the right device or dtype, which a function can use from a line on."""
         earlier = (s for s in site.function.body if isinstance(s, ast.Assign | ast.AnnAssign))
         nodes = (node for statement in earlier if end_of(statement)[0] < line for node in ast.walk(statement))
@@ -52,42 +64,90 @@ class Mismatch:
         sources = [*names, *map(ast.unparse, _attributes(site))]
         right = [(source, value) for source in sources if self.is_right(value := site.value_of(source))]
         right.sort(key=lambda pair: isinstance(pair[1], Tensor) or pair[0] not in names)
-        return next((f"{s}.{self.attribute}" if isinstance(v, Tensor) else s for s, v in right), None)
+        for source, value in right:
+            if self._is_steady(source, value, site, line):
+                return f"{source}.{self.attribute}" if isinstance(value, Tensor) else source
+        raise Unsafe
+
+    def _is_steady(self, source: str, value: Any, site: Site, line: int) -> bool:
+        """Tell whether it is there in every call, and is not converted further down."""
+        name, scope = source.partition(".")[0], site.scope
+        if not isinstance(value, Tensor) and source == name:
+            return True
+        annotation = scope.parameters.get(name)
+        may_be_a_number = source == name and annotation and not names_a_tensor(annotation, or_none=True)
+        if may_be_a_number or (scope.may_be_none(name) and not scope.stores_of(name)):
+            return False
+        later = [store for store in scope.stores_of(name) if store.lineno >= line]
+        statements = (scope.parents[store] for store in later)
+        if self.attribute == "dtype":  # Even `x / 255` converts.
+            statements = (scope.parents[use] for use in scope.uses_of(name, after_line=line))
+            return not later and all(
+                getattr(node, "attr", "") not in _CONVERSIONS["dtype"] for node in statements
+            )
+        inner = (node for statement in statements for node in ast.walk(statement))
+        return all(getattr(node, "attr", "") not in _CONVERSIONS["device"] for node in inner)
+
+    def flow_in(self, site: Site) -> Flow:
+        known = site.variables | site.at_the_error
+        right = [name for name, value in known.items() if isinstance(value, Tensor) and self.is_right(value)]
+        return Flow(type(site.variables["self"]) if "self" in site.variables else None, right)
 
 
 def _attributes(site: Site) -> list[ast.Attribute]:
     """Return what a function reads from its parameters, such as `self.camera.height`, in order."""
     found = (n for n in site.nodes() if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load))
-    read = (node for node in found if _root_of(node) in site.parameters)
+    read = (node for node in found if _is_simple(node) and root_of(node) in site.parameters)
     return sorted(read, key=lambda node: (node.lineno, node.col_offset, node.end_col_offset))
 
 
-def _root_of(node: ast.expr) -> str | None:
-    """Return `a` for `a.b.c`, and None for any other kind of expression."""
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
+def _is_simple(node: ast.expr) -> bool:
+    """Tell whether it is a name such as `a.b.c`, which costs nothing to write twice."""
+    return _is_simple(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def _lines_at_risk(site: Site, mismatch: Mismatch, *changed: ast.expr) -> set[Line]:
+    flow = mismatch.flow_in(site)
+    for node in changed:
+        flow.follow(node, site.scope)
+    return flow.lines
+
+
+def _types(site: Site, *, or_none: bool) -> Types:
+    def class_of(node: ast.expr) -> type | None:
+        value = site.value_of(node) if _is_simple(node) else None
+        return None if value is None or isinstance(value, Tensor) else type(value)
+
+    return Types(or_none=or_none, class_of=class_of)
 
 
 def tell_the_factory(site: Site, mismatch: Mismatch) -> Ideas:
-    """Give `device=` or `dtype=` to the running call, and to the function's other calls like it."""
-    made, keyword = site.node, mismatch.attribute
-    if not _lacks(made, keyword, site):
-        return
-    name = ast.unparse(made.func)
-    alike = [call for call in site.calls() if ast.unparse(call.func) == name and _lacks(call, keyword, site)]
-    for chosen in (alike, [made])[: len(alike)]:
-        if source := mismatch.source_in(site, min(call.lineno for call in chosen)):
-            edits = [after(_last_argument(call), f", {keyword}={source}") for call in chosen]
-            yield f"Give `{name}` its `{keyword}=`", edits
+    """Give `device=` or `dtype=` to the running call."""
+    keyword, name = mismatch.attribute, ast.unparse(site.node.func)
+    if _lacks(site.node, keyword, site):
+        edit = after(_last_argument(site.node), f", {keyword}={mismatch.source_in(site, site.node.lineno)}")
+        at_risk = _lines_at_risk(site, mismatch, site.node)
+        yield Idea(f"Give `{name}` its `{keyword}=`", [edit], at_risk, _others_lacking(keyword, site))
+
+
+def keep_on_the_cpu(site: Site) -> Ideas:
+    """Keep a helper tensor where it is without a default device, so that nothing else can change."""
+    if _lacks(site.node, "device", site):
+        summary = (
+            f'Give `{ast.unparse(site.node.func)}` `device="cpu"`, so that a default device leaves it there'
+        )
+        yield Idea(
+            summary,
+            [after(_last_argument(site.node), ', device="cpu"')],
+            left=_others_lacking("device", site),
+        )
 
 
 def move_what_is_drawn(site: Site, mismatch: Mismatch) -> Ideas:
     """Move random numbers once they are drawn. With `device=`, a seed would give other numbers."""
-    made = site.node
-    if device := mismatch.source_in(site, made.lineno):
-        summary = f"Move what `{ast.unparse(made.func)}` draws to `{device}`, which keeps a seed's numbers"
-        yield summary, [after(made, f".to({device})")]
+    made, device = site.node, mismatch.source_in(site, site.node.lineno)
+    summary = f"Move what `{ast.unparse(made.func)}` draws to `{device}`, which keeps a seed's numbers"
+    yield Idea(summary, [after(made, f".to({device})")], _lines_at_risk(site, mismatch, made))
 
 
 def _last_argument(call: ast.Call) -> ast.expr | ast.keyword:
@@ -104,6 +164,38 @@ def _lacks(call: ast.Call, keyword: str, site: Site) -> bool:
     return inspect.isbuiltin(function) and f"{keyword}=" in (function.__doc__ or "").strip().split("->")[0]
 
 
+def _others_lacking(keyword: str, site: Site) -> list[int]:
+    alike = (call for call in site.calls() if ast.unparse(call.func) == ast.unparse(site.node.func))
+    return [call.lineno for call in alike if call is not site.node and _lacks(call, keyword, site)]
+
+
+def float32_on_mps(site: Site) -> Ideas:
+    """Compute in float32 where there is no float64. Other devices stay as they are."""
+    call, summary = site.node, "On MPS, which has no float64, use float32"
+    if site.value_of("torch") is not torch:
+        return
+    operands = [*site.operands(call), *(keyword.value for keyword in call.keywords)]
+    simple = [ast.Name(root_of(each) or "") if not _is_simple(each) else each for each in operands]
+    on_device = (ast.unparse(each) for each in simple if Mismatch("device").is_right(site.value_of(each)))
+    if not (like := next(on_device, None)):
+        like = Mismatch("device").source_in(site, call.lineno)
+    is_tensor = isinstance(site.value_of(like.removesuffix(".device")), Tensor)
+    is_mps = f"{like.removesuffix('.device')}.is_mps" if is_tensor else f'{like}.type == "mps"'
+    doubles = [each for each in operands if _is_simple(each) and site.value_of(each) is torch.float64]
+    if called_name(call) == "double":
+        line, column = end_of(call.func)
+        choice = f"to(torch.float32 if {is_mps} else torch.float64)"
+        yield Idea(summary, [Edit(line, column - len("double"), *end_of(call), choice)])
+    elif doubles:
+        name = ast.unparse(doubles[0])
+        is_constant = site.scope.global_behind(doubles[0]) is torch.float64
+        test = is_mps if is_constant else f"{is_mps} and {name} == torch.float64"
+        yield Idea(summary, [edit_of(doubles[0], f"torch.float32 if {test} else {name}")])
+    elif called_name(call) == "to" and len(operands) == 2 and _is_simple(operands[0]):
+        test = f"{is_mps} and {ast.unparse(operands[0])}.dtype == torch.float64"
+        yield Idea(summary, [after(_last_argument(call), f", dtype=torch.float32 if {test} else None")])
+
+
 def assignments(site: Site) -> Iterator[tuple[str, ast.expr, ast.stmt]]:
     """Yield the name, the value and the statement of each `self.name = value`."""
     for node in site.nodes():
@@ -115,111 +207,119 @@ def assignments(site: Site) -> Iterator[tuple[str, ast.expr, ast.stmt]]:
                 yield name, value, node
 
 
-def register_buffers(site: Site) -> Ideas:
-    """Register the tensors that a constructor keeps, and those that it would keep if it were given them."""
-    module, parameters = site.variables["self"], site.parameters
+def register_buffer(site: Site, name: str) -> Ideas:
+    """Register a tensor that a constructor keeps. It must be set once there, and be a tensor everywhere."""
+    cls, types = type(site.variables["self"]), _types(site, or_none=True)
+    [(value, statement)] = ((kept, node) for each, kept, node in assignments(site) if each == name)
+    if not types.is_tensor_attribute(cls, name):
+        raise Unsafe
+    flow = Flow(cls)
+    flow.follow_attribute(name)
+    written = ast.get_source_segment("".join(linecache.getlines(site.code.co_filename)), statement) or ""
+    text = f'self.register_buffer("{name}", {written.partition("=")[2].strip()}, persistent=False)'
     spellings = ("nn.Parameter", "Parameter", "torch.nn.Parameter")
-    parameter = next((name for name in spellings if site.value_of(name) is nn.Parameter), None)
-    as_written = functools.partial(ast.get_source_segment, "".join(linecache.getlines(site.code.co_filename)))
-    edits, names = [], []
-    for name, value, statement in assignments(site):
-        is_given = isinstance(value, ast.Name) and value.id in parameters
-        takes_a_tensor = is_given and _is_tensor_or_none(parameters[ast.unparse(value)])
-        kept = vars(module).get(name, False)
-        if not (isinstance(kept, Tensor) or (kept is None and takes_a_tensor)):
-            continue
-        text = f'self.register_buffer("{name}", {as_written(value)}, persistent=False)'
-        if is_given and parameter:  # As a buffer, a Parameter would leave the state dict and the optimizer.
-            test = f"if isinstance({ast.unparse(value)}, {parameter}):"
-            lines = [test, f"    {as_written(statement)}", "else:", f"    {text}"]
-            text = f"\n{' ' * statement.col_offset}".join(lines)
-        edits.append(edit_of(statement, text))
-        names.append(f"`{name}`")
-    if edits:
-        what = "a buffer" if len(set(names)) == 1 else "buffers"
-        yield f"Register {', '.join(dict.fromkeys(names))} as {what}, outside the state dict", edits
-
-
-def _is_tensor_or_none(annotation: ast.expr | None) -> bool:
-    words = set(re.findall(r"\w+", ast.unparse(annotation))) if annotation else set()
-    return "Tensor" in words and words <= _WORDS_OF_A_TENSOR
+    parameter = next((each for each in spellings if site.value_of(each) is nn.Parameter), None)
+    # As a buffer, a Parameter would leave the state dict and the optimizer.
+    if parameter and ast.unparse(value) in site.parameters:
+        lines = [
+            f"if isinstance({ast.unparse(value)}, {parameter}):",
+            f"    {written}",
+            "else:",
+            f"    {text}",
+        ]
+        text = f"\n{' ' * statement.col_offset}".join(lines)
+    others = (
+        entry for entry in assignments(site) if entry[0] != name and not isinstance(entry[1], ast.Constant)
+    )
+    left = [node.lineno for _, kept, node in others if _types(site, or_none=True).is_tensor(kept, site.scope)]
+    summary = f"Register `{name}` as a buffer, which only a scripted module has in its state dict"
+    yield Idea(summary, [edit_of(statement, text)], {*flow.lines, (site.scope.path, statement.lineno)}, left)
 
 
 def move_argument(site: Site, name: str, mismatch: Mismatch) -> Ideas:
-    """Move a parameter before its first use, with the others that also take a number or a tensor."""
-    kinds = {each: ast.unparse(node) if node else "" for each, node in site.parameters.items()}
-    may_be_a_number = not _is_tensor_or_none(site.parameters[name])
-    names = [n for n in kinds if n == name or (may_be_a_number and kinds[n] and kinds[n] == kinds[name])]
+    """Move a parameter before its first use. A write to it would go to the copy."""
 
     def needs_it(statement: ast.stmt) -> bool:
         only_checks = isinstance(statement, ast.Expr | ast.Assert) or (
             isinstance(statement, ast.If) and isinstance(statement.body[0], ast.Raise)
         )
-        uses_it = any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(statement))
+        uses_it = any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(statement))
         return (uses_it and not only_checks) or end_of(statement)[0] >= site.line
 
     first = next(filter(needs_it, site.function.body))
-    tensor = next((each for each in ("Tensor", "torch.Tensor") if site.value_of(each) is Tensor), None)
-    if not tensor or not (device := mismatch.source_in(site, first.lineno)):
-        return
-    summary = f"Move {', '.join(f'`{each}`' for each in names)} to `{device}`"
-    lacks_float64 = f'{device}.type == "{site.value_of(device).type}"'
+    tensor = next(each for each in ("Tensor", "torch.Tensor") if site.value_of(each) is Tensor)
+    if safety.variable_is_written_to(name, site.scope, first.lineno - 1):
+        raise Unsafe
+    device = mismatch.source_in(site, first.lineno)
+    at_risk = _lines_at_risk(site, mismatch, *site.scope.uses_of(name, after_line=first.lineno - 1))
+    is_tensor = names_a_tensor(site.parameters[name], or_none=False) and not site.scope.may_be_none(name)
+    lacks_float64 = f'{name}.dtype == torch.float64 and {device}.type == "{site.value_of(device).type}"'
     for narrows in (False, True):
-        lines = []
-        for each in names:
-            narrow = [
-                f"if {each}.dtype == torch.float64 and {lacks_float64}:",
-                f"    {each} = {each}.float()",
-            ]
-            move = [*narrow * narrows, f"{each} = {each}.to({device})"]
-            guarded = [f"if isinstance({each}, {tensor}):", *(f"    {line}" for line in move)]
-            lines += move if kinds[each] in ("Tensor", "torch.Tensor") else guarded
-        yield summary + ", in float32 where there is no float64" * narrows, [lines_before(first, lines)]
+        move = [f"if {lacks_float64}:", f"    {name} = {name}.float()"] * narrows + [
+            f"{name} = {name}.to({device})"
+        ]
+        lines = (
+            move if is_tensor else [f"if isinstance({name}, {tensor}):", *(f"    {line}" for line in move)]
+        )
+        summary = f"Move `{name}` to `{device}`" + ", in float32 where there is no float64" * narrows
+        yield Idea(summary, [lines_before(first, lines)], at_risk)
 
 
-def move_what_is_read(site: Site, mismatch: Mismatch) -> Ideas:
+def move_what_is_read(site: Site, mismatch: Mismatch, took_part: Callable[[ast.expr], bool]) -> Ideas:
     """Move the tensors that a function reads from an object, which `.to()` of a module cannot reach."""
-    untouched: list[ast.expr] = []
-    for node in site.nodes():
-        if isinstance(node, ast.Attribute) and (node.attr in _READS_NO_VALUES or node.attr.endswith("_")):
-            untouched.append(node.value)
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            untouched.append(node.value)  # A write would go to the copy.
     strays = [
         node
         for node in _attributes(site)
-        if node not in untouched
-        and ast.unparse(node.value) != "self"  # That one may be None, and is better a buffer.
-        and mismatch.is_stray(site.value_of(node))
+        if getattr(site.scope.parents[node], "attr", "") not in (*safety.READS_NO_VALUES, "to")
+        and ast.unparse(node.value) != "self"  # That one is better a buffer.
         and not isinstance(site.value_of(node.value), Tensor)
+        and mismatch.is_stray(site.value_of(node))
+        and took_part(node)
     ]
-    if strays and (device := mismatch.source_in(site, strays[0].lineno)):
-        names = ", ".join(dict.fromkeys(f"`{ast.unparse(node)}`" for node in strays))
-        yield f"Move {names} to `{device}`", [after(node, f".to({device})") for node in strays]
+    device = mismatch.source_in(site, strays[0].lineno)
+    for node in strays:
+        if safety.is_written_to(node, site.scope) or not _types(site, or_none=False).is_tensor(
+            node, site.scope
+        ):
+            raise Unsafe
+    names = ", ".join(dict.fromkeys(f"`{ast.unparse(node)}`" for node in strays))
+    edits = [after(node, f".to({device})") for node in strays]
+    yield Idea(f"Move {names} to `{device}`", edits, _lines_at_risk(site, mismatch, *strays))
 
 
 def move_operand(site: Site, mismatch: Mismatch) -> Ideas:
     """Move a tensor where it meets the others: the last resort, since it costs a copy in every call."""
     node = site.running
     operands = [node.left, node.right] if isinstance(node, ast.BinOp) else node.args
-    right = (each for each in operands if _root_of(each) and isinstance(site.value_of(each), Tensor))
-    like = next((ast.unparse(each) for each in right if mismatch.is_right(site.value_of(each))), None)
+    right = (each for each in operands if _is_simple(each) and isinstance(site.value_of(each), Tensor))
+    like = next(each for each in right if mismatch.is_right(site.value_of(each)))
     atoms = (
         each for each in operands if isinstance(each, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
     )
     strays = [each for each in atoms if mismatch.is_stray(site.value_of(each))]
-    if like and strays:
-        edits = [after(each, f".to({like}.device)") for each in strays]
-        yield f"Move the other operand to the device of `{like}`", edits
+    # Arithmetic on None fails as it is, while a function may take None.
+    types = [_types(site, or_none=isinstance(node, ast.BinOp)) for _ in strays]
+    if strays and all(each.is_tensor(stray, site.scope) for each, stray in zip(types, strays, strict=True)):
+        edits = [after(each, f".to({ast.unparse(like)}.device)") for each in strays]
+        yield Idea(f"Move the other operand to the device of `{ast.unparse(like)}`", edits)
 
 
 def reshape_for_view(site: Site) -> Ideas:
-    """Try the failing call alone first: a result that is written to has to stay a view."""
-    if (name := called_name(site.node)) not in ("view", "view_as"):
+    """A copy would lose a write to the view, and miss a later one to its base."""
+    call, scope = site.node, site.scope
+    if (name := called_name(call)) not in ("view", "view_as"):
         return
-    views = [call for call in site.calls() if called_name(call) == name]
-    new = name.replace("view", "reshape")
-    for chosen in ([site.node], views)[: len(views)]:
-        ends = [end_of(call.func) for call in chosen]
-        edits = [Edit(line, column - len(name), line, column, new) for line, column in ends]
-        yield f"Use `{new}` for `{name}`, which copies only when it has to", edits
+    is_a_cast = any(isinstance(site.value_of(each), torch.dtype) for each in call.args)
+    is_promised = site.function.name.endswith("_") and not site.function.name.endswith("__")
+    is_promised = is_promised or bool(_PROMISES_A_VIEW.search(ast.get_docstring(site.function) or ""))
+    is_written = safety.is_written_to(call, scope) or safety.variable_is_written_to(
+        root_of(call) or "", scope, end_of(call)[0]
+    )
+    if is_a_cast or is_promised or is_written:
+        raise Unsafe
+    new, (line, column) = name.replace("view", "reshape"), end_of(call.func)
+    left = [
+        end_of(other.func)[0] for other in site.calls() if other is not call and called_name(other) == name
+    ]
+    edit = Edit(line, column - len(name), line, column, new)
+    yield Idea(f"Use `{new}` for `{name}`, which copies only when it has to", [edit], left=left)

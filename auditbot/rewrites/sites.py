@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from auditbot.protocol.library_source import syntax_tree
 from auditbot.records.explanations import Edit
+from auditbot.rewrites.safety import Scope
 
 _MODULES = ("torch", "torch.linalg")
 
@@ -23,6 +24,7 @@ class Site:
     global_names: dict[str, Any]
     variables: dict[str, Any]
     instruction: int = 0  # the offset of the bytecode that is running
+    at_the_error: dict[str, Any] = field(default_factory=dict)  # the variables, if it ran until a later error
 
     # For a pattern: the aten call that `node` makes.
     kernel: str = ""  # "sum", without namespace or overload
@@ -33,7 +35,6 @@ class Site:
     # What a pattern's replacement needs besides.
     inlined: list[ast.stmt] = field(default_factory=list)  # statements to drop; see `expanded`
     preamble: str | None = None  # a statement to put before it
-    elsewhere: list[Edit] = field(default_factory=list)  # edits of other calls, which need the same change
 
     @classmethod
     def of(cls, frame: FrameType, instruction: int | None = None, **call: Any) -> Self:
@@ -45,11 +46,13 @@ class Site:
         """Return the definition. Raise LookupError for code that no `def` made."""
         return _definitions(self.code.co_filename)[self.code.co_firstlineno]
 
+    @functools.cached_property
+    def scope(self) -> Scope:
+        return Scope(self.function, self.global_names, self.code.co_filename)
+
     @property
     def parameters(self) -> dict[str, ast.expr | None]:
-        """Return each named parameter with its annotation."""
-        given = self.function.args
-        return {each.arg: each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)}
+        return self.scope.parameters
 
     @property
     def line(self) -> int:
@@ -115,7 +118,7 @@ class Site:
         edits = [Edit(done.lineno, 0, end_of(done)[0] + 1, 0, "") for done in self.inlined]
         if self.preamble:
             edits.append(lines_before(self._statement(), [self.preamble]))
-        return [*edits, *self.elsewhere, edit_of(self.node, replacement)]
+        return [*edits, edit_of(self.node, replacement)]
 
     def _blocks(self) -> Iterator[list[ast.stmt]]:
         for node in ast.walk(self.function):

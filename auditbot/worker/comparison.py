@@ -2,19 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.messages import Compare, answer_to, unknown
+from auditbot.records.base import to_json
 from auditbot.records.cases import Case
 from auditbot.records.explanations import Compared
-from auditbot.records.measurements import Measurement
+from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.verdicts import FAIL, PASS, Reason
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench
@@ -24,6 +26,8 @@ from auditbot.worker.settings.backward import gradient_case, gradients_of
 from auditbot.worker.settings.lines import Lines
 from auditbot.worker.tensors import flat_tensors, map_tensors
 
+_NO_GRADIENT = 1e-7
+
 
 @dataclasses.dataclass(frozen=True)
 class _Saved:
@@ -32,37 +36,57 @@ class _Saved:
     results: dict[str, Result]  # "values", and "gradients" unless the backward pass failed
     unsteady: dict[str, set[str]]  # of each, the parts that differ between two runs on the CPU
     lacked_a_kernel: bool
+    gradient_case: str  # as JSON
 
 
 def compare(job: Compare, bench: Bench) -> Measurement:
-    try:
-        if job.is_edited:
-            return replace(answer_to(job), compared=_judged(job, bench))
-        torch.save(_before_the_edit(job, bench), Path(job.folder, job.device_type))
-    except (Exception, SystemExit) as error:
-        code = classify_error(error)
-        raised = Reason.FAILS_ON_CPU if job.device_type == CPU else Reason.HIDDEN
-        return unknown(job, code if isinstance(code, Reason) else raised, describe(error))
-    return answer_to(job)
+    """Only an error in running the case is the code's own. One in saving or judging is left to the caller."""
+    saved = _load(job, job.device_type) if job.is_edited else None
+    with bench.source.lines_run() as lines:
+        try:
+            cases = _cases(job, bench)
+            results, lacked_a_kernel = _results_past_missing_kernels(cases, job, bench, saved)
+        except (Exception, SystemExit) as error:
+            return replace(_failure(job, error, bench), lines=frozenset(lines))
+    if saved:
+        return replace(answer_to(job), compared=_judged(job, saved, results), lines=frozenset(lines))
+    before = _Saved(results, {}, lacked_a_kernel, to_json(cases.get("gradients")).decode())
+    torch.save(_worth_comparing(before, cases, job, bench), Path(job.folder, job.device_type))
+    return replace(answer_to(job), lines=frozenset(lines))
 
 
-def _before_the_edit(job: Compare, bench: Bench) -> _Saved:
-    cases = _cases(job, bench)
-    try:
-        results, lacked_a_kernel = _results(cases, job, bench), False
-    except RuntimeError as error:
-        if job.device_type == CPU or classify_error(error) != "missing-op":
-            raise
-        with CpuFallback():
-            results, lacked_a_kernel = _results(cases, job, bench), True
+def _failure(job: Compare, error: BaseException, bench: Bench) -> Measurement:
+    code, frames = classify_error(error), tuple(frame for _, frame in bench.source.raised_through(error))
+    raised = Reason.FAILS_ON_CPU if job.device_type == CPU else Reason.HIDDEN
+    answer = unknown(job, code if isinstance(code, Reason) else raised, describe(error))
+    return replace(answer, faults=(Fault(kind="crash", error=describe(error), frames=frames),))
+
+
+def _results_past_missing_kernels(
+    cases: dict[str, Case], job: Compare, bench: Bench, saved: _Saved | None
+) -> tuple[dict[str, Result], bool]:
+    """The CPU serves a kernel that the old code lacks, on both sides. Tell whether it had to."""
+    if not (saved and saved.lacked_a_kernel):
+        try:
+            return _results(cases, job, bench), False
+        except RuntimeError as error:
+            if saved or job.device_type == CPU or classify_error(error) != "missing-op":
+                raise
+    with CpuFallback():
+        return _results(cases, job, bench), True
+
+
+def _worth_comparing(saved: _Saved, cases: dict[str, Case], job: Compare, bench: Bench) -> _Saved:
+    results = saved.results
     if job.device_type == CPU:
-        unsteady = {what: unsteady_parts(results[what], cases[what], job.seed, bench) for what in results}
-        return _Saved(results, unsteady, lacked_a_kernel)
+        again = results if job.runs_twice else {}
+        unsteady = {what: unsteady_parts(results[what], cases[what], job.seed, bench) for what in again}
+        return dataclasses.replace(saved, unsteady=unsteady)
     on_cpu = _load(job, CPU)
     if job.allows == "fixes":  # Keep only what was right on the device. A fix is meant to change the rest.
         shared = results.keys() & on_cpu.results.keys()
         results = {w: results[w] for w in shared if judge_edit(on_cpu.results[w], results[w])[0] == PASS}
-    return _Saved(results, on_cpu.unsteady, lacked_a_kernel)
+    return dataclasses.replace(saved, results=results, unsteady=on_cpu.unsteady)
 
 
 def _load(job: Compare, device_type: str) -> _Saved:
@@ -71,11 +95,7 @@ def _load(job: Compare, device_type: str) -> _Saved:
     return saved
 
 
-def _judged(job: Compare, bench: Bench) -> tuple[Compared, ...]:
-    saved, cases = _load(job, job.device_type), _cases(job, bench)
-    with CpuFallback() if saved.lacked_a_kernel else nullcontext():
-        results = _results(cases, job, bench)
-
+def _judged(job: Compare, saved: _Saved, results: dict[str, Result]) -> tuple[Compared, ...]:
     def judged(what: str, old: Result, new: Result | None) -> Compared:
         if new is None:
             return Compared(what, job.device_type, FAIL, error="the backward pass fails")
@@ -85,10 +105,18 @@ def _judged(job: Compare, bench: Bench) -> tuple[Compared, ...]:
         elif job.allows == "casts" and job.dtype != "float32":
             old, new = (_in_narrower_dtype(each, getattr(torch, job.dtype)) for each in (old, new))
         verdict, largest = judge_edit(old, new, lambda: saved.unsteady.get(what, ()))
-        return Compared(what, job.device_type, verdict, None if largest == torch.inf else largest, is_cast)
+        found = Compared(what, job.device_type, verdict, None if largest == torch.inf else largest, is_cast)
+        if what == "gradients" and verdict.wrong and _has_a_gradient(old) and not _has_a_gradient(new):
+            return replace(found, lost_in=msgspec.json.decode(saved.gradient_case, type=Case))
+        return found
 
     pairs = ((what, old, results.get(what)) for what, old in saved.results.items())
     return tuple(judged(what, old, new) for what, old, new in pairs if _holds_any(old) or _holds_any(new))
+
+
+def _has_a_gradient(result: Result) -> bool:
+    """Rounding leaves a trace of one where the true gradient is zero."""
+    return any(not (tensor.abs() <= _NO_GRADIENT).all() for tensor in result.tensors.values())
 
 
 def _holds_any(result: Result | None) -> bool:

@@ -30,6 +30,7 @@ import torch
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import refuse_network
+from auditbot.protocol.library_source import import_in_place_of_files
 from auditbot.worker.bench import Refused
 from auditbot.worker.session import Session, broken_import, can_start_before_forking, import_library
 
@@ -67,19 +68,20 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
         torch.set_num_threads(1)  # There is a worker for each core.
     threads, session = psutil.Process().num_threads(), None
     try:
-        if not start.imports_late:
+        if not start.edited:
             import_library(start.config.library)
         while True:
-            if session is None and not start.imports_late and can_start_before_forking(start.config):
-                session = Session(start.config, channel.send)
+            if session is None and not start.edited and can_start_before_forking(start.config):
+                session = Session(start, channel.send)
             if start.preloads:
                 importlib.import_module("torch._dynamo")  # An optimizer would take seconds over it.
             gc.freeze()
             if not _can_fork(threads) or _in_forked_worker(channel, control, home):
                 break
             start = channel.open(_next_channel(control, home))
+        import_in_place_of_files(start.edited)
         import_library(start.config.library)
-        session = session or Session(start.config, channel.send)
+        session = session or Session(start, channel.send)
     except AuditError as error:
         broken = broken_import(start.config, error.__cause__)
         channel.send(messages.Unusable(str(error), isinstance(error, InputError), broken))

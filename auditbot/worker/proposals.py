@@ -5,13 +5,12 @@ dtype, is followed back to where it was made or kept, and that site goes to the 
 """
 
 import ast
-import difflib
+import functools
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -20,12 +19,12 @@ from torch import Tensor, nn
 
 from auditbot.protocol.library_source import syntax_tree
 from auditbot.protocol.messages import Propose, answer_to
-from auditbot.records.cases import Case
-from auditbot.records.explanations import Edit, Patch, Stray, edited
+from auditbot.records.cases import Case, Placement, Setting
+from auditbot.records.explanations import Edit, Patch, Stray
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.rewrites import repairs
-from auditbot.rewrites.repairs import Ideas, Mismatch
+from auditbot.rewrites.repairs import Idea, Ideas, Mismatch
 from auditbot.rewrites.sites import Pattern, Site, called_name, edit_of, end_of, is_on_cpu_already
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
@@ -38,7 +37,8 @@ from auditbot.worker.trace import Lineage, LiveCall, Node, Trace
 _MAX_CHOICES = 5  # of an argument such as `engine`
 _MAX_REPAIRS = 4
 _NEAREST = 3  # library frames above a factory or an error
-_NO_NEWLINE = "\n\\ No newline at end of file\n"
+
+Lead = tuple[Stray | None, Site, Ideas]
 
 
 def propose(job: Propose, bench: Bench) -> Measurement:
@@ -47,28 +47,43 @@ def propose(job: Propose, bench: Bench) -> Measurement:
         return replace(answer_to(job), patches=(*_rewrites(job, bench), *_alternatives(job.case, bench)))
     patches: list[Patch] = []
     with bench.on(bench.device.type):
-        leads = list(_FailedRun(job.fault.case or job.case, job.fault, bench).leads())
+        leads = list(_leads(job.fault.case or job.case, job.fault, bench))
         for _, site, ideas in leads:
-            with suppress(Exception):  # The source is not of the form that the repair expects.
-                patches += (_patch(summary, site, edits, bench) for summary, edits in ideas)
-    distinct = tuple({patch.diff: patch for patch in patches}.values())
+            with suppress(Exception):  # It is not safe, or the source is not of the form that it expects.
+                patches += (_patch(idea, site, bench) for idea in ideas)
+    distinct = tuple({(patch.file, patch.edits): patch for patch in patches}.values())
     stray = next((stray for stray, _, _ in leads if stray), None)
     return replace(answer_to(job), stray=stray, patches=distinct[:_MAX_REPAIRS])
 
 
-def _patch(summary: str, site: Site, edits: Iterable[Edit], bench: Bench) -> Patch:
-    frame, in_order = bench.source.frame_of(site.code, site.line), tuple(sorted(edits))
-    source = Path(site.code.co_filename).read_bytes().decode()
-    old, new = (re.findall(r".*\n|.+", text) for text in (source, edited(source, in_order)))
-    lines = difflib.unified_diff(old, new, f"a/{frame.file}", f"b/{frame.file}")
-    diff = "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines).removesuffix("\n")
+def _leads(case: Case, fault: Fault, bench: Bench) -> Iterator[Lead]:
+    """Yield each place that may be to blame, with the repairs for it."""
+    has_float64 = fault.kind == "unsupported-dtype" and case.setting == Setting.PLAIN
+    mismatch = Mismatch("dtype" if fault.kind == "unsupported-dtype" and not has_float64 else "device")
+    if case.placement == Placement.DEFAULT_DEVICE:  # It may have dragged along a tensor that the CPU needs.
+        run = _FailedRun(
+            case, fault.seed, bench, lambda value: isinstance(value, Tensor) and not value.is_cpu
+        )
+        made = [sites[0] for sites, _ in run.origins() if not has_float64]
+        yield from ((None, site, repairs.keep_on_the_cpu(site)) for site in (*run.sites[:1], *made))
+    run = _FailedRun(case, fault.seed, bench, mismatch.is_stray)
+    if has_float64:
+        yield from ((None, site, repairs.float32_on_mps(site)) for site in run.sites[:1])
+    elif fault.kind == "crash":
+        yield from ((None, site, repairs.reshape_for_view(site)) for site in run.sites[:1])
+    else:
+        yield from run.leads(mismatch)
+
+
+def _patch(idea: Idea, site: Site, bench: Bench) -> Patch:
+    frame = bench.source.frame_of(site.code, site.line)
     return Patch(
-        summary=summary,
+        summary=idea.summary,
         function=frame.function,
         file=frame.file,
-        edits=in_order,
-        diff=diff,
-        left=tuple(bench.source.frame_of(site.code, line) for line in _lines_left(site, in_order)),
+        edits=tuple(sorted(idea.edits)),
+        must_run=tuple(bench.source.frame(path, "", line) for path, line in sorted(idea.must_run)),
+        left=tuple(bench.source.frame_of(site.code, line) for line in sorted(set(idea.left))),
     )
 
 
@@ -106,7 +121,10 @@ def _rewrites(job: Propose, bench: Bench) -> list[Patch]:
         # Going on past a missing kernel shows the other places that need it.
         with suppress(*CASE_ERRORS), CpuFallback(match):
             prepared.invoke()
-    return [_patch(summary, site, edits, bench) for summary, (site, edits) in found.items()]
+    ideas = (
+        (Idea(text, [*edits], left=_lines_left(site, edits)), site) for text, (site, edits) in found.items()
+    )
+    return [_patch(idea, site, bench) for idea, site in ideas]
 
 
 def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
@@ -125,7 +143,7 @@ def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
             choices = _choices(name, f"{description(target, None, name)} {annotation}", site)
             for choice in (choice for choice in choices if choice != default.value):
                 summary = f'Use `{name}="{choice}"`, as an argument or as the default'
-                patch = _patch(summary, site, [edit_of(default, f'"{choice}"')], bench)
+                patch = _patch(Idea(summary, [edit_of(default, f'"{choice}"')]), site, bench)
                 yield replace(patch, default=(name, choice))
 
 
@@ -141,24 +159,23 @@ def _choices(name: str, documentation: str, site: Site) -> list[str]:
 class _FailedRun:
     """One run of a failing case on the device."""
 
-    def __init__(self, case: Case, fault: Fault, bench: Bench) -> None:
-        self._kind, self._source = fault.kind, bench.source
-        self._mismatch = mismatch = Mismatch("dtype" if fault.kind == "unsupported-dtype" else "device")
+    def __init__(self, case: Case, seed: int, bench: Bench, is_stray: Callable[[Any], bool]) -> None:
+        self._source, self._is_stray = bench.source, is_stray
         self._variables: dict[str, Any] = {}
         self.sites: list[Site] = []  # that the error passed, innermost first
-        self._lineage: Lineage[None] = Lineage(mismatch.is_stray)
+        self._lineage: Lineage[None] = Lineage(is_stray)
         # For each stray tensor that came from no other: the library's stack, and whether it is random.
         self._began: dict[Node[None], tuple[list[Site], bool]] = {}
         self._refused: list[Tensor] = []  # the inputs of the last aten call, if it raised
         try:
-            with Trace(self._follow):
-                prepared = Prepared(case, bench.device.type, fault.seed)
+            with Trace(self._follow), bench.source.lines_run() as self._lines_run:
+                prepared = Prepared(case, bench.device.type, seed)
                 self._variables = prepared.variables
                 involved = [tensor for _, tensor in named_tensors(prepared.invoke(), "", depth=2)]
         except CASE_ERRORS as error:
             self.sites = list(self._passed(error.__traceback__))[::-1]
             involved = self._refused or self._checked()
-        strays = list(filter(mismatch.is_stray, involved))
+        strays = list(filter(is_stray, involved))
         # Most kernels take a CPU scalar, so a larger tensor is the likelier cause.
         self._ancestors = self._lineage.ancestors([each for each in strays if each.dim()] or strays)
 
@@ -180,27 +197,32 @@ class _FailedRun:
     def _checked(self) -> list[Tensor]:
         """Return the tensors that a check of the library's own may have refused."""
         held = (flat_tensors(list(site.variables.values())) for site in self.sites)
-        return next((tensors for tensors in held if any(map(self._mismatch.is_stray, tensors))), [])
+        return next((tensors for tensors in held if any(map(self._is_stray, tensors))), [])
 
     def _is_involved(self, value: Any) -> bool:
         tensors = (tensor for _, tensor in named_tensors(value, "", depth=2))
         return not self._ancestors.isdisjoint(self._lineage.nodes(tensors))
 
-    def leads(self) -> Iterator[tuple[Stray | None, Site, Ideas]]:
-        """Yield each place that may be to blame, with the repairs for it."""
-        if self._kind == "crash":
-            yield from ((None, site, repairs.reshape_for_view(site)) for site in self.sites[:1])
-            return
-        yield from self._kept()
-        yield from self._given()
-        yield from self._made()
-        if self._mismatch.attribute == "device":
-            for site in self.sites[:_NEAREST]:
-                yield None, site, repairs.move_what_is_read(site, self._mismatch)
-            for site in self.sites[:1]:
-                yield None, site, repairs.move_operand(site, self._mismatch)
+    def _took_part(self, site: Site, node: ast.expr) -> bool:
+        line = (self._source.file_of(site.code.co_filename), node.lineno)
+        return line in self._lines_run and self._is_involved(site.value_of(node))
 
-    def _kept(self) -> Iterator[tuple[Stray, Site, Ideas]]:
+    def leads(self, mismatch: Mismatch) -> Iterator[Lead]:
+        yield from self._kept()
+        if mismatch.attribute == "device":
+            yield from self._given(mismatch)
+        yield from self._made(mismatch)
+        if mismatch.attribute == "device":
+            for site in self.sites[:_NEAREST]:
+                yield (
+                    None,
+                    site,
+                    repairs.move_what_is_read(site, mismatch, functools.partial(self._took_part, site)),
+                )
+            for site in self.sites[:1]:
+                yield None, site, repairs.move_operand(site, mismatch)
+
+    def _kept(self) -> Iterator[Lead]:
         module = self._variables.get("module")
         for holder in module.modules() if isinstance(module, nn.Module) else ():
             names = [name for name, value in vars(holder).items() if self._is_involved(value)]
@@ -209,7 +231,7 @@ class _FailedRun:
                 if site.code.co_name == "__init__" and not ast.unparse(statement).endswith(("= {}", "= []")):
                     frame = self._source.frame_of(site.code, statement.lineno)
                     is_tensor = isinstance(vars(holder)[name], Tensor)
-                    idea = repairs.register_buffers(site) if is_tensor else iter(())
+                    idea = repairs.register_buffer(site, name) if is_tensor else iter(())
                     yield Stray(frame, "kept", f"self.{name}"), site, idea
 
     def _assignments(self, holder: nn.Module, names: list[str]) -> Iterator[tuple[Site, str, ast.stmt]]:
@@ -223,25 +245,32 @@ class _FailedRun:
                         found = repairs.assignments(site)
                         yield from ((site, name, node) for name, _, node in found if name in names)
 
-    def _given(self) -> Iterator[tuple[Stray, Site, Ideas]]:
+    def _given(self, mismatch: Mismatch) -> Iterator[Lead]:
         given = [value for value in self._variables.values() if isinstance(value, Tensor)]
         strays = {id(tensor) for tensor in given if self._is_involved(tensor)}
-        for site in reversed(self.sites) if self._mismatch.attribute == "device" else ():
+        for site in reversed(self.sites):
             parameters = site.code.co_varnames[: site.code.co_argcount + site.code.co_kwonlyargcount]
             for name in (name for name in parameters if id(site.variables.get(name)) in strays):
                 stray = Stray(self._source.frame_of(site.code, site.line), "given", name)
-                yield stray, site, repairs.move_argument(site, name, self._mismatch)
+                yield stray, site, repairs.move_argument(site, name, mismatch)
 
-    def _made(self) -> Iterator[tuple[Stray, Site, Ideas]]:
+    def origins(self) -> list[tuple[list[Site], bool]]:
+        """Return where the tensors that took part were made, and whether they are random."""
         # By place, since a loop makes many tensors. The last that was made is the nearest to the error.
         by_place = {
             tuple((s.code, s.instruction) for s in sites): (sites, is_random)
             for node, (sites, is_random) in self._began.items()
             if sites and node in self._ancestors
         }
-        for sites, is_random in list(by_place.values())[::-1][:_NEAREST]:
+        return list(by_place.values())[::-1][:_NEAREST]
+
+    def _made(self, mismatch: Mismatch) -> Iterator[Lead]:
+        at_the_error = {site.code: site.variables for site in self.sites}
+        for sites, is_random in self.origins():
             stray = Stray(self._source.frame_of(sites[0].code, sites[0].line), "made")
             # If the op raises nothing, its users already get these numbers from their seeds.
             keeps_numbers = is_random and not self.sites
             repair = repairs.move_what_is_drawn if keeps_numbers else repairs.tell_the_factory
-            yield from ((stray, site, repair(site, self._mismatch)) for site in sites)
+            for site in sites:
+                site.at_the_error = at_the_error.get(site.code, {})
+                yield stray, site, repair(site, mismatch)

@@ -155,4 +155,5 @@ def _checks(place: str, part: Part, case: Case, has_own_values: bool) -> list[st
         return [f"assert {found}{form} == {expected}{form}", *is_finite]
     scale = float(part.value.abs().max()) if part.is_finite and part.value.is_floating_point() else 1
     options = f"rtol=1e-3, atol={1e-3 * (scale or 1):.1g}" + ("" if part.is_finite else ", equal_nan=True")
+    options += ", check_dtype=False" * (part.is_tensor and part.value.dtype == torch.float64)  # MPS has none.
     return [wrapped(f"torch.testing.assert_close({found}{'.cpu()' * part.is_tensor}, {expected}, {options})")]

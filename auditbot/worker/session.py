@@ -44,13 +44,15 @@ from auditbot.worker.settings.trial import try_setting
 
 
 class Session:
-    def __init__(self, config: Config, announce: Callable[[messages.Message], None]) -> None:
-        name, device, self.passed_over = open_device(config)
-        config = replace(config, device=name)
+    def __init__(self, start: messages.Start, announce: Callable[[messages.Message], None]) -> None:
+        name, device, self.passed_over = open_device(start.config)
+        config = replace(start.config, device=name)
         self.library = import_library(config.library)
         self.root = Path(root_of(sys.modules[config.library.partition(".")[0]]))
         settings = config.for_library(config.library)
-        self.bench = Bench(device, LibrarySource(str(self.root), settings.checks), config, announce)
+        self.bench = Bench(
+            device, LibrarySource(str(self.root), settings.checks, start.prefix), config, announce
+        )
         Weights(config.workers.weights).install(config.library.partition(".")[0])
         self.scripts = Scripts(config.library, settings)
         self.knowledge = Knowledge(config.library, settings)
@@ -58,7 +60,9 @@ class Session:
             _load(pattern, "explain.patterns")
 
     def ready(self) -> messages.Ready:
-        return messages.Ready(self.bench.config.device, str(self.root), self.passed_over)
+        return messages.Ready(
+            self.bench.config.device, str(self.root), self.bench.source.prefix, self.passed_over
+        )
 
     def answer(self, request: messages.Request, number: int) -> messages.Message:
         bench = self.bench

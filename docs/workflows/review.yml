@@ -1,7 +1,7 @@
-# Reviews each pull request. A push to main keeps the index ready for all of them.
+# Reviews each pull request.
 # OWNER is the account that holds auditbot, and COMMIT a whole commit hash.
 name: MPS review
-on: { pull_request: {}, push: { branches: [main] } }
+on: pull_request
 permissions: { contents: read }
 jobs:
   review:

@@ -1,4 +1,4 @@
-"""Runs the steps of action.yml as a runner would. Scripts are real; artifacts and caches are folders."""
+"""Runs the steps of action.yml as a runner would. Scripts are real; artifacts are folders."""
 
 import json
 import os
@@ -87,7 +87,6 @@ class Workflow:
             (tools / name).chmod(0o755)
         (tools / "touch").symlink_to(shutil.which("touch"))  # so that an injected command would work
         (tools / "git").symlink_to(shutil.which("git"))
-        self.caches = {}  # the folder of each key, oldest first
         self._bash = shutil.which("bash")
         self.variables = {
             "PATH": str(tools),  # with no `gh`
@@ -159,11 +158,6 @@ class Workflow:
     def _use(self, action, given):
         if action.startswith("actions/upload-artifact@") and any(Path(given["path"]).iterdir()):
             shutil.copytree(given["path"], self.artifacts / given["name"], dirs_exist_ok=True)
-        if action.startswith("actions/cache/save@") and given["key"] not in self.caches:
-            self.caches[given["key"]] = shutil.copytree(given["path"], self.folder / given["key"])
-        if action.startswith("actions/cache/restore@"):
-            for key in [key for key in self.caches if key.startswith(given["restore-keys"])][-1:]:
-                shutil.copytree(self.caches[key], given["path"])
         if action.startswith("actions/download-artifact@"):
             found = list(self.artifacts.glob(given["pattern"]))
             for artifact in found:

@@ -50,7 +50,7 @@ def open_pull_request(workflow, upstream, files, meanwhile_on_main=None):
     send_event(workflow, "pull_request", pull_request={"base": {"sha": base}, "head": {"sha": head}})
 
 
-def test_a_push_keeps_the_index_and_a_pull_request_fails_on_its_own_line(workflow, upstream, github):
+def test_a_push_passes_and_a_pull_request_fails_on_its_own_line(workflow, upstream, github):
     workflow.variables["GH_TOKEN"] = "of the job"
     others = HEALTHY.replace(
         "torch\n\n\n", 'torch\n\n\ndef spoil(image):\n    """>>> spoil(torch.rand(2))"""\n    return {}\n\n\n'
@@ -61,7 +61,6 @@ def test_a_push_keeps_the_index_and_a_pull_request_fails_on_its_own_line(workflo
     send_event(workflow, "push", before=before)
     pushed = workflow.job(INPUTS)
     assert (pushed.status, pushed.outputs["new"], pushed.commands) == (0, "0", []), pushed.log
-    assert len(workflow.caches) == 1
     assert not any(call["tokens"] for call in workflow.uv_calls[2:])
     assert "--torch-backend=cpu" in workflow.uv_calls[-1]["arguments"]
 
@@ -79,20 +78,15 @@ def test_a_push_keeps_the_index_and_a_pull_request_fails_on_its_own_line(workflo
     assert "```python" in job.summary
     assert "spoil" not in job.summary
     assert (workflow.artifacts / "auditbot-review/review.json").exists()
-    assert len(workflow.caches) == 2  # The base has moved, and a failed job keeps its index too.
     assert github.log == []
 
 
-def test_a_change_to_no_code_passes_and_saves_no_index_even_without_the_cpu_index(workflow, upstream):
+def test_a_change_to_no_code_passes_even_without_the_cpu_index(workflow, upstream):
     open_pull_request(workflow, upstream, {"README.md": "Words"})
     upstream.check_out("merge", DEPTH)
-    workflow.caches["auditbot-index-emulated-mps-0"] = kept = workflow.folder / "kept"
-    kept.mkdir()
-    (kept / "index.json").write_text("{}")
     workflow.variables["CPU_INDEX_IS_DOWN"] = "1"
     job = workflow.job(INPUTS)
-    assert (job.status, job.outputs["findings"], len(workflow.caches)) == (0, "0", 1), job.log
-    assert list(workflow.folder.glob("*/auditbot.cache/auditbot/reach/index.json"))
+    assert (job.status, job.outputs["findings"]) == (0, "0"), job.log
     assert "--torch-backend=cpu" not in workflow.uv_calls[-1]["arguments"]
     assert "\n::error::from uv" in job.log
     assert job.commands == []
@@ -159,10 +153,10 @@ WEAK = sweeps.bug("Blur", minor=True)
 def published(workflow, upstream, change_in, monkeypatch, capsys):
     """Return the status and the commands of a review that found these."""
 
-    def published(findings, fail_on="error", file="fading.py", left_out=()):
+    def published(findings, fail_on="error", file="fading.py", **summary):
         out = workflow.folder
         places = {finding.id: Place(file, 6) for finding in findings}
-        folder.write_json(out / "review.json", ReviewFile(base="", places=places, left_out=left_out))
+        folder.write_json(out / "review.json", ReviewFile(base="", places=places, **summary))
         folder.write_json(out / "compare.json", compare_sweeps(sweeps.sweep(), sweeps.sweep()).as_file())
         folder.write_findings(out, findings)
         (out / "review.md").write_text("The report")
@@ -185,6 +179,19 @@ def test_by_default_only_an_error_that_merits_an_issue_fails(published):
     assert levels([LOOP], "any") == (1, ["error"])
     assert levels([ERROR], "never") == (0, ["warning"])
     assert levels([sweeps.bug(f"Op{number}") for number in range(12)]) == (1, ["error"] * 10)
+
+
+@pytest.mark.parametrize(
+    ("summary", "status", "words"),
+    [
+        ({"broken": {"lib.op": "NameError: x"}}, 1, "lib.op: NameError: x"),
+        ({"uncompared": ("a.py:f",)}, 3, "a.py:f"),
+    ],
+)
+def test_a_broken_op_and_an_edit_that_was_not_compared_fail(published, summary, status, words):
+    for fail_on, expected in {"error": (status, "error"), "never": (0, "warning")}.items():
+        found, [(level, _, text)] = published([], fail_on, **summary)
+        assert (found, level, words in text) == (*expected, True)
 
 
 def test_a_spent_budget_is_a_warning(published):

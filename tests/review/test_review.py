@@ -1,5 +1,6 @@
 """`auditbot review` in a git checkout, with real workers."""
 
+import functools
 import json
 import os
 import re
@@ -109,7 +110,6 @@ def checkout(tmp_path, monkeypatch):
     (package / "_helpers.py").write_text(HELPERS)
     (package / "__init__.py").write_text(OPS)
     (tmp_path / "config.yaml").write_text(CONFIG)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path / "a checkout")
     git("init", "--initial-branch=main")
     git("add", ".")
@@ -163,12 +163,14 @@ def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
     accepted, hidden = sorted(compared["unknown"].values())
     assert accepted == "accepted: it is meant"
     assert hidden.startswith("at the base, it fails in another way: RuntimeError: Expected all tensors")
-    assert "**on the CPU too**: `tints.typo`" in done.stdout
+    assert compared["broken"] == ["tints.typo"]
     assert "tints.untouched" not in summary["reviewed"]
     assert summary["reviewed"].index("tints.near") < summary["reviewed"].index("tints.far")
 
     stray = out.finding("device-placement", "_shift")
     assert summary["places"][stray["id"]] == {"file": "src/tints/_helpers.py", "line": 5}
+    assert stray["location"] == "src/tints/_helpers.py:_shift"
+    git("apply", "--check", f"../out/fixes/{stray['id']}.patch")
     assert stray["repro"].strip() in done.stdout
     assert "+    return torch.ones(image.shape[-1], device=image.device)" in done.stdout
     assert Path("../out/review.md").read_text().startswith(done.stdout.strip())
@@ -239,7 +241,8 @@ def test_what_was_not_compared_is_neither_fixed_nor_new_and_no_installed_copy_is
 
     done = review()
 
-    assert done.exit_code == 0, done.output
+    assert done.exit_code == 3, done.output
+    assert "No op was compared for src/tints/__init__.py:was_unsteady" in done.stderr
     fixed, _, undecided = done.stdout.partition("### Fixed")[2].partition("### Found, but not")
     assert re.findall(r"^\| `(\w+)`", fixed, re.MULTILINE) == ["mended"]
     assert sorted(re.findall(r"^\| `(\w+)`", undecided, re.MULTILINE)) == ["second", "was_unsteady"]
@@ -322,42 +325,208 @@ def test_renames_and_other_draws_are_no_news_and_every_worker_has_its_own_side(c
     assert written("compare.json")["fixed"] == []
 
 
-def test_the_cached_index_follows_the_base_and_a_spent_budget_says_what_is_left(checkout):
-    edit("_helpers.py")
-    done = review("--budget=0.001s")
-    assert (done.exit_code, written("compare.json")["new"]) == (0, [])
-    assert "Indexing: 11/11" in done.stderr
-    assert "3 ops left out" in done.stdout
-    assert written("review.json")["left_out"] == ["tints.branches", "tints.near", "tints.far"]
-
-    git("restore", ".")
-    path = Path("src/tints/__init__.py")
-    path.write_text(
-        OPS.replace("def typo(image):\n    return image", "def typo(image):\n    return far(image)")
-    )
-    git("commit", "--all", "-m", "Call it from one more op")
-    edit("_helpers.py")
-    done = review("--budget=0.001s")
-    assert "Indexing: 1/1" in done.stderr
-    assert written("review.json")["left_out"][-1] == "tints.typo"
-
-
-def test_a_sweep_is_an_index_and_stays_whole(checkout, monkeypatch):
+def test_a_spent_budget_is_no_pass_and_a_sweep_in_the_folder_stays_whole(checkout, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment("src")["PYTHONPATH"])
-    arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided"]
+    arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided", "--select=*.near"]
     assert CliRunner().invoke(main, arguments).exit_code == 0
     run = files_in(Path("../out"))
     edit("_helpers.py")
 
     done = review("--run=../out", "--budget=0.001s")
-    assert "Indexing" not in done.stderr
-    assert len(written("review/review.json")["left_out"]) == 3
+    assert (done.exit_code, written("review/compare.json")["new"]) == (3, [])
+    assert "3 ops left out" in done.stdout
+    assert written("review/compare.json")["unchecked"] == ["tints.branches", "tints.far", "tints.near"]
     assert files_in(Path("../out")).items() >= run.items()
 
     Path("src/other.py").touch()
     done = review("--run=../out", "--library=other")
     assert done.exit_code == 2
     assert "is of tints, not of other" in done.stderr
+
+
+GATED = {
+    "__init__.py": """
+import json, os, pathlib, time
+import torch
+from tints._constants import HIGH, Options, Painter
+from tints.vendored import gain
+
+def typo(image):
+    return image * 2
+
+def aborts(image):
+    return image * 3
+
+def hangs(image):
+    return image * 4
+
+def refuses_all(image):
+    return image * 5
+
+def refuses_an_option(image, loud: bool = False):
+    return image * (7 if loud else 6)
+
+def removed(image):
+    return image * 8
+
+def loses_its_gradient(image):
+    return image.sin()
+
+def loses_a_part(image):
+    return image + image.sqrt()
+
+def _kernel(image):
+    return image * 9
+
+def moved(image):
+    return _kernel(image)
+
+def left_on_cpu(image):
+    return image.cpu() * 10
+
+def reads_a_default(image):
+    return image.to(Options().dtype).float()
+
+def reads_a_constant(image):
+    return image * HIGH
+
+def paints_on_the_cpu(image):
+    return Painter().paint(image) if image.is_cpu else image * 1
+
+def paints_on_mps(image):
+    return Painter().paint(image) if image.is_mps else image * 1
+
+def reads_data(image):
+    return image * json.loads(pathlib.Path(__file__).with_name("gain.json").read_text())
+
+def uses_a_submodule(image):
+    return image * gain()
+
+def rare_branch(image):
+    if image.numel() > 10**12:
+        return image * 11
+    return image * 12
+
+def in_half(image):
+    if image.dtype == torch.float16:
+        return image * 13.0
+    return image * 13
+
+def keeps_its_behaviour(image):
+    return image + image
+
+def _unused(image):
+    return image * 14
+""",
+    "_constants.py": """
+import dataclasses
+import torch
+
+LOW, HIGH = 0, 1
+
+@dataclasses.dataclass
+class Options:
+    dtype: torch.dtype = torch.float32
+
+class Painter:
+    def paint(self, image):
+        return image * 1
+""",
+    "gain.json": "2",
+}
+GATED_EDITS = {
+    "image * 2": "imag * 2",
+    "image * 3": "os.abort()",
+    "image * 4": "time.sleep(1000)",
+    "return image * 5": "raise ValueError('no')",
+    "    return image * (7": "    assert not loud\n    return image * (7",
+    "def removed(image):\n    return image * 8": "",
+    "image.sin()": "image.detach().sin()",
+    "image.sqrt()": "image.detach().sqrt()",
+    "image * 9": "image * 9 + 0.45",
+    "image.cpu() * 10": "image * torch.full(image.shape, 10.0)",
+    "image * 11": "image * -11",
+    "image * 13.0": "image * 13.5",
+    "image + image\n": "2 * image\n",
+    "image * 14": "image * 15",
+    "= 0, 1": "= 0, 2",
+    "= torch.float32": "= torch.float64",
+    "image):\n        return image * 1": "image):\n        return image * torch.ones(image.shape[-1])",
+}
+
+
+def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path):
+    Path("../config.yaml").write_text(f"{CONFIG}sweep: {{timeout_s: 8}}")
+    vendored = tmp_path / "vendored"
+    git("init", vendored)
+    (vendored / "__init__.py").write_text("def gain():\n    return 2\n")
+    git("-C", vendored, "add", ".")
+    git("-C", vendored, "commit", "-m", "Start")
+    git("-c", "protocol.file.allow=always", "submodule", "add", vendored, "src/tints/vendored")
+    for name, source in GATED.items():
+        Path("src/tints", name).write_text(source)
+    git("add", ".")
+    git("commit", "-m", "Add ops")
+    for name, source in GATED.items():
+        edits = GATED_EDITS.items()
+        Path("src/tints", name).write_text(
+            functools.reduce(lambda text, pair: text.replace(*pair), edits, source)
+        )
+    Path("src/tints/gain.json").write_text("3")
+    Path("src/tints/vendored/__init__.py").write_text("def gain():\n    return 3\n")
+    git("-C", "src/tints/vendored", "commit", "--all", "-m", "Go on")
+
+    done = review()
+
+    assert done.exit_code == 1, done.output
+    compared, summary = written("compare.json"), written("review.json")
+    errors = {op.removeprefix("tints."): error for op, error in summary["broken"].items()}
+    assert compared["broken"] == sorted(summary["broken"])
+    assert errors == {
+        "typo": "NameError: name 'imag' is not defined",
+        "aborts": "The process died: SIGABRT",
+        "hangs": "The call hangs: no result in 8 s",
+        "refuses_all": "ValueError: no",
+    }
+    assert all(error in done.stdout for error in errors.values())
+    assert {op.removeprefix("tints.") for op in compared["changed"]} == {
+        *("refuses_an_option", "removed", "loses_its_gradient", "loses_a_part", "moved"),
+        *("reads_a_constant", "reads_data", "uses_a_submodule", "in_half"),
+        *("left_on_cpu", "Painter", "paints_on_the_cpu"),  # In float16 these now give float32.
+    }
+    assert "| `tints.moved` | values | by up to 0.45," in done.stdout
+    out = Folder(Path("../out"))
+    assert {(f["kind"], *f["settings"][:1], *sorted(short_names(f))) for f in out.findings} >= {
+        ("wrong-result", "backward", "loses_its_gradient"),
+        ("device-placement", "left_on_cpu"),
+        ("unsupported-dtype", "reads_a_default"),
+        ("device-placement", "paints_on_mps"),
+    }
+    assert not any("loses_a_part" in short_names(finding) for finding in out.findings)
+    assert compared["fixed"] == []
+    line = GATED["__init__.py"].splitlines().index("        return image * 11")
+    assert set(summary["not_run"]) == {
+        "src/tints/__init__.py:_unused",
+        f"src/tints/__init__.py:rare_branch, line {line + 1}",
+        "src/tints/gain.json",
+    }
+    assert "may hide others after it: `tints.left_on_cpu`" in done.stdout
+
+
+def test_a_changed_result_alone_passes(checkout):
+    Path("src/tints/__init__.py").write_text(OPS.replace("near(image) * 2", "near(image) * 3"))
+    done = review()
+    assert (done.exit_code, written("compare.json")["changed"]) == (0, ["tints.far"]), done.output
+    assert (written("compare.json")["unchecked"], written("review.json")["not_run"]) == ([], [])
+
+
+def test_a_name_that_is_a_folder_and_a_branch_is_refused(checkout, monkeypatch):
+    git("branch", "src")
+    done = CliRunner().invoke(main, ["check", "far", "--config=../config.yaml", "--against=src"])
+    assert (done.exit_code, "is ambiguous" in done.stderr) == (2, True), done.output
+    monkeypatch.setenv("PYTHONPATH", environment("src")["PYTHONPATH"])
+    done = CliRunner().invoke(main, ["check", "far", "--config=../config.yaml", "--against=./src"])
+    assert (done.exit_code, "is the copy being checked" in done.stderr) == (2, True), done.output
 
 
 def test_comments_docstrings_and_other_files_touch_no_op(checkout):
@@ -418,7 +587,7 @@ def test_a_base_that_imports_the_checkout_is_refused(checkout, tmp_path, monkeyp
     monkeypatch.setenv("PYTHONPATH", environment(tmp_path)["PYTHONPATH"])
     edit("_helpers.py")
     done = review()
-    assert done.exit_code == 3
+    assert done.exit_code == 2
     assert f"Python imports {checkout}/src/tints, and not the copy in" in done.stderr
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from auditbot.engine.changes import Diff, Package
-from auditbot.engine.reach import Callers, Index
+from auditbot.engine.changes import Diff, Package, SourcePart
+from auditbot.engine.reach import Callers
 from auditbot.records.cases import Op
 
 SOURCES = {
@@ -17,6 +17,27 @@ from .ops import look_up
 
 def other(x):
     return look_up(x) if x.is_mps else KNOWN
+""",
+    "lib/helpers.py": """
+def star(): return 7
+def dotted(): return 8
+class Duck:
+    def quack(self): return 10
+if True:
+    def late(): return 11
+""",
+    "lib/plugins.py": "from .table import register\n@register\ndef plugin(): return 9\n",
+    "lib/table.py": "KNOWN = []\ndef register(f): KNOWN.append(f)\ndef by_table(): return KNOWN[0]()\n",
+    "lib/users.py": """
+import lib.helpers
+from .helpers import *
+
+def starred(): return star()
+def by_module(): return lib.helpers.dotted()
+def by_duck(bird): return bird.quack()
+def imports_late():
+    from .helpers import late as early
+    return early()
 """,
     "lib/ops.py": """
 import functools
@@ -46,12 +67,13 @@ class Layer:
         pass
 """,
 }
-REACHES = {
-    "clip": {"lib.ops:clip": 0},
-    "look_up": {"lib.ops:look_up": 0},
-    "Layer": {"lib.ops:Layer.width": 1},
-    "other": {"lib.other:other": 0, "lib.ops:clip": 2},
+NAMES = {
+    "ops": ("clip", "look_up", "Layer"),
+    "other": ("other",),
+    "table": ("by_table",),
+    "users": ("starred", "by_module", "by_duck", "imports_late"),
 }
+OPS = [Op(name, f"lib.{module}:{name}", "") for module, names in NAMES.items() for name in names]
 
 
 def package(folder, sources):
@@ -64,24 +86,33 @@ def package(folder, sources):
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ("return 3", "return 0", ["clip", "other"]),
+        ("return 3", "return 0", ["clip"]),
         ("return 2", "return 0", ["look_up", "other"]),
         ("return 5", "return 0", ["Layer"]),
-        ("LIMIT = 1", "LIMIT = 0", ["clip", "other"]),
-        ("size = 4", "size = 0", ["Layer", "clip", "look_up", "other"]),
+        ("LIMIT = 1", "LIMIT = 0", ["clip"]),
+        ("size = 4", "size = 0", ["Layer"]),
         ("size = 4", "size = 4\n    def forward(self): ...", ["Layer"]),
         ("def look_up(x):", "def look_up(x, y=1):", ["look_up", "other"]),
         ("'key'] = 6", "'key'] = 0", ["other"]),
         ("..constants", "..others", ["other"]),
         ("def look_up(x):", "def look_up(\n    x,  # a comment\n):\n    'Text.'", []),
-        ("def other(x):", "def other(x", ["other"]),
+        ("return 7", "return 0", ["starred"]),
+        ("return 8", "return 0", ["by_module"]),
+        ("return 9", "return 0", ["by_table"]),
+        ("return 10", "return 0", ["by_duck"]),
+        ("return 11", "return 0", ["imports_late"]),
+        ("if True", "if False", ["imports_late"]),
     ],
 )
 def test_an_edit_selects_its_callers(tmp_path, old, new, expected):
     before = package(tmp_path / "before", SOURCES)
     after = package(tmp_path / "after", {name: text.replace(old, new) for name, text in SOURCES.items()})
-    ops = [Op(name, f"lib.{'other' if name == 'other' else 'ops'}:{name}", "") for name in REACHES]
-    assert Callers(Index(reaches=REACHES), ops, before).in_order(Diff(before, after).parts) == expected
+    assert sorted(Callers(after, OPS, {}).in_order(Diff(before, after).parts)) == expected
+
+
+def test_a_sweep_adds_the_callers_that_the_source_does_not_show(tmp_path):
+    callers = Callers(package(tmp_path, SOURCES), OPS, {"other": {"lib.ops:clip": 2}})
+    assert callers.in_order([SourcePart("lib/ops.py", "clip")]) == ["clip", "other"]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

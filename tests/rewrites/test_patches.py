@@ -105,10 +105,14 @@ def opaque(image: Tensor):
     return lambda: shifted
 
 
-def partly(image: Tensor):
-    if image.numel() > 10**9:
-        return torch.channel_shuffle()
-    return torch.channel_shuffle(image, 1)
+def summed(image: Tensor):
+    weights = torch.arange(image.shape[-1], dtype=torch.float64, device=image.device)
+    return (image.double() * weights).sum(-1)
+
+
+def cancels(image: Tensor):
+    wide = image.double()
+    return ((wide * wide).mean() - wide.mean() ** 2).float()
 
 
 def shuffled(image: Tensor):
@@ -121,7 +125,7 @@ for path in sys.argv[1:]:
     [test] = (value for name, value in runpy.run_path(path).items() if name.startswith("test_"))
     try:
         test()
-    except (RuntimeError, AssertionError):
+    except (RuntimeError, TypeError, AssertionError):
         print("fails")
     else:
         print("passes")
@@ -188,8 +192,9 @@ def test_a_patch_keeps_the_numbers_that_a_seed_gave(audit):
 def test_the_constructor_is_named_and_edited_while_the_culprit_stays(audit):
     finding = audit.finding("device-placement", "Gain.forward")
     assert finding["evidence"]["stray"]["frame"]["function"] == "mendable:Gain.__init__"
-    diff = fix_of(audit, "device-placement", "Gain.forward")["rewrite"]["diff"]
-    assert 'self.register_buffer("bias", bias, persistent=False)' in diff
+    fix = fix_of(audit, "device-placement", "Gain.forward")
+    assert 'self.register_buffer("gain", gain, persistent=False)' in fix["rewrite"]["diff"]
+    assert [frame["source"] for frame in fix["left"]] == ["self.bias = bias"]
     assert "Gain(torch.randn(8))" in finding["repro"]
     assert auditbot("triage", "--dry-run", "--run", audit.path, "--out", audit.path).returncode == 0
     [draft] = (
@@ -223,8 +228,10 @@ def test_a_factory_gets_its_dtype_and_a_side_argument_is_moved(audit):
 
 
 @needs_a_missing_kernel
-def test_a_detour_covers_the_branch_that_did_not_run_and_only_mps(audit):
-    assert fix_of(audit, "missing-op", "shuffled")["rewrite"]["diff"].count('"cpu" if image.is_mps') == 2
+def test_a_detour_is_only_for_mps_and_lists_the_branch_that_did_not_run(audit):
+    fix = fix_of(audit, "missing-op", "shuffled")
+    assert fix["rewrite"]["diff"].count('"cpu" if image.is_mps') == 1
+    assert [frame["source"] for frame in fix["left"]] == ["return torch.channel_shuffle(image[:1], 1)"]
 
 
 def test_an_id_cannot_lead_a_file_out_of_the_folder(audit, tmp_path):
@@ -256,9 +263,13 @@ def verify(audit, home, config):
 
         def verify(old, new):
             edits = (replacing(old, new),)
-            patch = Patch(summary="", function="", file="mendable/__init__.py", edits=edits, diff="")
-            with copy.with_patch(patch, for_timing=False) as worker:
-                return verifier.verify(patch, side.run, lambda job: run_job(worker, job, timeout_s=60))
+            patched = copy.unpatched.with_step(
+                Patch(summary="", function="", file="mendable/__init__.py", edits=edits)
+            )
+            with copy.running(patched, for_timing=False) as worker:
+                return verifier.verify(
+                    patched.patch, side.run, lambda job: run_job(worker, job, timeout_s=60)
+                )
 
         yield verify
 
@@ -303,10 +314,11 @@ def rejections(audit, op):
     return " ".join(m.get("reason", "") for m in tries)
 
 
-@needs_a_missing_kernel
-def test_a_detour_that_misses_a_call_of_its_kernel_is_rejected(audit):
-    assert "misses another call" in rejections(audit, "partly")
-    assert not audit.finding("missing-op", "partly")["evidence"]["fixes"]
+def test_float32_stands_in_on_mps_only_where_it_is_exact_enough(audit):
+    diff = fix_of(audit, "unsupported-dtype", "summed")["rewrite"]["diff"]
+    assert diff.count("torch.float32 if image.is_mps else torch.float64") == 2
+    assert not audit.finding("unsupported-dtype", "cancels")["evidence"]["fixes"]
+    assert "not within float32's tolerance" in rejections(audit, "cancels")
 
 
 @pytest.mark.parametrize("op", ["opaque", "silent"])

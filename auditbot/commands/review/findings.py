@@ -1,218 +1,37 @@
-"""`auditbot review`: runs the ops that a change reaches, at its base and in the checkout."""
+"""Sorts what the two sides of a review show on the device into new, fixed and undecided findings."""
 
 import dataclasses
 import functools
-import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from msgspec.structs import replace
 
-from auditbot.commands.checkouts import Repository
-from auditbot.commands.compare import ComparisonFile
-from auditbot.config import Config
-from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine.changes import OUTSIDE, ChangedPart, Diff, Package
-from auditbot.engine.findings import Symptom
-from auditbot.engine.process import Source
-from auditbot.engine.reach import Callers, Index, index_of_base, index_of_run
+from auditbot.commands.review.edits import Edits
+from auditbot.commands.review.runs import BothSides
+from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
-from auditbot.errors import InputError
-from auditbot.protocol.messages import FindCalls, Probe
-from auditbot.records.base import Frame
-from auditbot.records.cases import Case, Setting
-from auditbot.records.causes import Cause, name_now, verdict_on
-from auditbot.records.changes import Place, Review, ReviewFile
-from auditbot.records.findings import Finding
-from auditbot.records.measurements import Measurement
-from auditbot.records.verdicts import FAIL, PASS, TRANSIENT, Reason, Verdict
-from auditbot.render.templates import Templates
-from auditbot.runs import folder
+from auditbot.protocol.messages import Probe
+from auditbot.records.cases import FAMILIES, Case, Setting
+from auditbot.records.causes import Cause, verdict_on
+from auditbot.records.changes import Review
+from auditbot.records.findings import Evidence, Sighting
+from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.verdicts import FAIL, PASS, Reason, Verdict
 from auditbot.runs.audit import accepted_reasons
 from auditbot.runs.order import ranked
-from auditbot.terminal import Progress, note, say
 
-# A fork's own main branch is often behind, so the original's comes first.
-_MAIN_BRANCHES = "upstream/HEAD upstream/main origin/HEAD origin/main main origin/master master"
-_OPS_A_WORKER = 4  # in one batch
 _DRAWS = 24  # seeds with which a random op must pass
+_HAS_A_GRADIENT = "assert any(gradient is not None and gradient.any() for gradient in result)"
 
 
-def run_review(
-    base: str | None, run: Path | None, request: SweepRequest, config: Config, out: Path
-) -> Review:
-    config = with_request(config, request)
-    templates, repository = Templates(config.filing.templates), Repository.here(config.library)
-    base = _main_branch(repository) if base is None else base
-    commit = repository.merge_base(base, "HEAD")
-    if repository.tracks(out):
-        raise InputError(f"git tracks files in {out}, which a review never changes. Choose another --out.")
-    with TemporaryDirectory(prefix="auditbot-") as scratch:
-        index = _index_of(run, repository, config, Path(scratch, "run")) if run else None
-        if not (old_folder := repository.export(commit, Path(scratch, "base"))):
-            raise InputError(f"There is no {repository.package} package at {commit[:8]}. Name a later ref.")
-        if folder.is_own(out / folder.RUN):  # Keep that run whole.
-            out /= "review"
-        folder.prepare(out, folder.OF_REVIEW, hide_from_git=True)
-        note(f"Reviewing the changes to {repository.package} since {commit[:8]}, the merge base with {base}.")
-        diff = Diff(Package(old_folder, repository.package), Package(repository.folder, repository.package))
-        review, top = Review(library=config.library, base=commit), repository.top
-        with folder.locked(out):
-            if diff.parts:
-                review = _review(review, diff, top, index, config, request.budget_s)
-            text = templates.render_within("review", review=review)
-            _write(review, text, out)
-    say(text)
-    if review.new:
-        note(f"The findings, with their tests and patches, are in {out}")
-    return review
-
-
-def _main_branch(repository: Repository) -> str:
-    if name := next(filter(repository.find, _MAIN_BRANCHES.split()), None):
-        return name
-    raise InputError("There is no branch main or master here. Name the base, as in `auditbot review HEAD~1`.")
-
-
-def _index_of(run: Path, repository: Repository, config: Config, scratch: Path) -> Index | None:
-    index, commit = index_of_run(run, config.library)
-    if index and commit and repository.find(commit) and (swept := repository.export(commit, scratch)):
-        return replace(index, files=Package(swept, repository.package).outlines({}))
-    if index:
-        note(f"Note: the run in {run} is of no commit here. If its code was another, ops may be missed.")
-    return index
-
-
-def _write(review: Review, text: str, out: Path) -> None:
-    comparison = ComparisonFile(
-        new=tuple(finding.id for finding in review.new),
-        fixed=tuple(finding.id for finding in review.fixed),
-        unknown={finding.id: reason for finding, reason in review.undecided},
-        times_not_compared="a review times nothing",
-    )
-    summary = ReviewFile(
-        base=review.base, places=review.places, reviewed=review.reviewed, left_out=review.left_out
-    )
-    folder.write_findings(out, review.new)
-    folder.write_fixes(out, review.new)
-    folder.write_json(out / folder.COMPARISON, comparison)
-    folder.write_json(out / folder.REVIEW, summary)
-    folder.write_text(out / folder.REVIEW_TEXT, f"{text}\n")
-
-
-def _review(
-    review: Review, diff: Diff, top: Path, given: Index | None, config: Config, budget_s: float | None
-) -> Review:
-    with (
-        _opened(diff.before.folder, config, "At the base") as old,
-        _opened(diff.after.folder, old.config, "In this checkout") as new,  # on the same device
-    ):
-        _check_modules(old, new)
-        index = index_of_base(diff.before, old, given)
-        callers = Callers(index, [*old.ops.values(), *new.ops.values()], diff.before)
-        added = sorted(new.ops.keys() - old.ops.keys())
-        for side in (old, new):
-            side.pool.set_budget(time.monotonic(), budget_s)
-            side.pool.at_once, side.pool.shows_progress = max(1, len(side.pool.workers) // 2), False
-        review = _compared(review, old, new, list(dict.fromkeys([*added, *callers.in_order(diff.parts)])))
-    places = {f.id: place for f in review.new if (place := _place_of(f, diff, callers, top))}
-    return dataclasses.replace(review, places=places, unreached=tuple(_unreached(diff, callers)))
-
-
-def _opened(place: Path, config: Config, where: str) -> Side:
-    """Open a side, without the ops that the config skips."""
-    try:
-        side = Side(config, Source(place))
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    skip = config.for_library(config.library).skip
-    side.ops = {name: op for name, op in side.ops.items() if not any(map(op.matches, skip))}
-    return side
-
-
-def _check_modules(old: Side, new: Side) -> None:
-    for module, error in new.survey.broken_modules.items():
-        if module not in old.survey.broken_modules:
-            raise InputError(
-                f"{module} cannot be imported in this checkout: {error}. Mend that, or install what it needs."
-            )
-        note(f"Note: {module} cannot be imported on either side, so its ops are left out: {error}")
-
-
-def _former_names(old: Side, new: Side) -> dict[str, list[str]]:
-    """Return, for each added op, the removed ops whose bugs it may have taken over.
-
-    That is the op that moved there, or else any that was in its file, since it may have been renamed.
-    """
-    added = {name: op.aliases for name, op in new.ops.items() if name not in old.ops}
-    formers = defaultdict(list)
-    for name in sorted(old.ops.keys() - new.ops.keys()):
-        moved_to, file = name_now(name, added), old.ops[name].location.partition(":")[0]
-        in_its_file = (other for other in added if new.ops[other].location.startswith(f"{file}:"))
-        for successor in [moved_to] if moved_to else in_its_file:
-            formers[successor].append(name)
-    return formers
-
-
-def _measure(old: Side, new: Side, names: Sequence[str], formers: Mapping[str, list[str]]) -> list[str]:
-    """Take the ops in order while the budget lasts, and return those that were begun.
-
-    An op counts only once both sides have run it, so they take the same few ops at a time.
-    """
-    done, size = 0, _OPS_A_WORKER * new.pool.at_once
-    with Progress("Comparing ops", len(names)) as progress:
-        while (batch := names[done : done + size]) and time.monotonic() < new.pool.deadline:
-            _measure_batch(old, new, {each for name in batch for each in (name, *formers.get(name, ()))})
-            done += len(batch)
-            for _ in batch:
-                progress.advance()
-    return list(names[:done])
-
-
-def _measure_batch(old: Side, new: Side, names: set[str]) -> None:
-    """Give both sides the calls of either, in one order. An edited docstring then changes no result."""
-    found: dict[Side, dict[str, Measurement]] = {old: {}, new: {}}
-
-    def find_calls(side: Side) -> None:
-        ops = [op for op in side.ops.values() if op.name in names]
-        side.pool.run("Finding calls", ops, lambda op, ask: found[side].update({op.name: ask(FindCalls(op))}))
-
-    _on_both(old, new, find_calls)
-    for name in found[old].keys() & found[new].keys():
-        here = {call.identity(name).source for call in found[new][name].calls}
-        only_at_base = (call for call in found[old][name].calls if call.identity(name).source not in here)
-        calls = (*found[new][name].calls, *only_at_base)
-        for side in (old, new):
-            side.pool.journal.add(replace(found[side][name], calls=calls))
-    _on_both(old, new, lambda side: _stages(side, names).measure())
-
-
-def _on_both(old: Side, new: Side, work: Callable[[Side], None]) -> None:
-    """Work on both sides at once, unless the device allows only one worker."""
-    with ThreadPoolExecutor(min(2, len(new.pool.workers))) as threads:
-        try:
-            list(threads.map(work, (old, new)))
-        except BaseException:
-            old.pool.abort()
-            new.pool.abort()
-            raise
-
-
-def _stages(side: Side, names: Collection[str]) -> SweepStages:
-    return SweepStages(side, [op for op in side.ops.values() if op.name in names])
-
-
-def _compared(review: Review, old: Side, new: Side, names: Sequence[str]) -> Review:
-    """Run the ops on both sides, and sort what either shows into new, fixed and undecided."""
-    formers, library = _former_names(old, new), new.environment.library
-    begun = _measure(old, new, names, formers)
-    before, after = SideResults(old, formers), SideResults(new)
-    reasons: dict[str, str] = {}  # by finding, why it is not counted as new
+def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
+    old, new, measured, library = sides.old, sides.new, sides.measured, sides.new.environment.library
+    before, after = SideResults(old, sides.formers), SideResults(new)
+    other_gradients = {change.op for change in review.changed if change.compared.what == "gradients"}
+    reasons: dict[str, str] = {}  # by finding, why it is not counted as new or as fixed
 
     def is_new(symptom: Symptom) -> bool:
         """A cause that the base lacks also lists the ops in which another error hid it there."""
@@ -234,31 +53,51 @@ def _compared(review: Review, old: Side, new: Side, names: Sequence[str]) -> Rev
     still_there = (symptom for symptom in before.symptoms if symptom.case.op in new.ops)
     not_gone = after.causes | {s.cause for s in still_there if after.verdict_on(s, before) != PASS}
 
+    # A gradient that is cut off has no NaN either.
+    in_backward = (symptom for symptom in before.symptoms if symptom.case.setting == Setting.BACKWARD)
+    doubted = {symptom.cause.id(library) for symptom in in_backward if symptom.case.op in other_gradients}
+
     new.pool.shows_progress = True
-    found = ranked(_stages(new, begun).findings(is_new, fixes=True))
+    found = sides.stages(new, measured).findings(is_new, fixes=True)
     new.pool.shows_progress = False
+    found = ranked(
+        [*found, *as_findings(by_cause(_lost_gradients(sides, edits)), new.ops.values(), new.environment)]
+    )
     new_ids = {finding.id for finding in found}
-    found += _stages(new, begun).findings(is_undecided, fixes=False)
+    found += sides.stages(new, measured).findings(is_undecided, fixes=False)
     accepted = accepted_reasons(found, new.config.accepted, new.environment.torch_version)
     reasons |= {id_: f"accepted: {reason}" for id_, reason in accepted.items()}
-    fixed = ranked(_stages(old, begun).findings(is_fixed, fixes=False))
+    gone = ranked(sides.stages(old, measured).findings(is_fixed, fixes=False))
+    undecided = [(finding, reasons[finding.id]) for finding in found if finding.id in reasons]
+    undecided += [(f, "it is gone, but the op's gradients changed too") for f in gone if f.id in doubted]
 
-    here, there = (side.pool.journal.measurements() for side in (new, old))
-    cut = {m.op for m in (*here, *there) if m.code in TRANSIENT and m.step in ("catalog", "probe", "count")}
-    ran = {m.op for m in here if m.on_device}
-    broken = (m.case for m in here if m.case and m.code == Reason.FAILS_ON_CPU)
-    on_cpu = {case.op for case in broken if after.lacks_call(case) and not before.lacks_call(case)}
+    faults = ((s.case.op, s.evidence.fault) for s in after.symptoms if s.case.setting == Setting.PLAIN)
     return dataclasses.replace(
         review,
-        environment=new.environment,
         new=tuple(finding for finding in found if finding.id not in reasons),
-        fixed=tuple(fixed),
-        undecided=tuple((finding, reasons[finding.id]) for finding in found if finding.id in reasons),
-        reviewed=tuple(name for name in begun if name in ran - cut),
-        left_out=tuple(name for name in names if name in cut or name not in begun),
-        not_called=tuple(name for name in begun if name in new.ops.keys() - ran - cut - on_cpu),
-        fail_on_cpu=tuple(sorted(on_cpu)),
+        fixed=tuple(finding for finding in gone if finding.id not in doubted),
+        undecided=tuple(undecided),
+        cut_short=tuple(sorted({op for op, fault in faults if fault and fault.ended_the_call})),
     )
+
+
+def _lost_gradients(sides: BothSides, edits: Edits) -> Iterator[Symptom]:
+    """Yield a symptom for each call that had a gradient at the base, and has none at all now."""
+    for change in (change for name in sides.measured for change in sides.results[name]):
+        if not change.compared.lost_in or change.dtype != "float32" or change.compared.device_type != "cpu":
+            continue
+        case, op = replace(change.compared.lost_in, setting=Setting.BACKWARD), sides.new.ops.get(change.op)
+        part, place = edits.nearest(change.op, ()), edits.place_of(change.op, ())
+        error = "the result has no gradient, though it has one at the base"
+        fault = Fault(kind="wrong-result", error=error, assertion=_HAS_A_GRADIENT, case=case, on_cpu_too=True)
+        yield Symptom(
+            kind=fault.kind,
+            culprit=part.function if part else op.definition if op else change.op,
+            location=f"{place.file}:{part.name}" if part and place else None,
+            case=case,
+            evidence=Evidence(op=change.op, placement=case.placement, shape=case.shape, fault=fault),
+            sightings=(Sighting.of(case, "probe", FAMILIES[Setting.BACKWARD]),),
+        )
 
 
 class SideResults:
@@ -271,7 +110,7 @@ class SideResults:
         for m in side.pool.journal.measurements():
             if m.case and not m.confirms:
                 self._runs[m.op, m.case.call].append(m)
-        self.symptoms = _stages(side, side.ops).symptoms()
+        self.symptoms = SweepStages(side, list(side.ops.values())).symptoms()
         self.causes = {symptom.cause for symptom in self.symptoms}
         self._by_op: dict[str, list[Symptom]] = defaultdict(list)
         for symptom in self.symptoms:
@@ -284,6 +123,9 @@ class SideResults:
         cause, inputs = _in_any_op(symptom), fault.input_name if fault else ""
         beside = [_in_any_op(each) for each in other._by_op[case.op] if each.cause != cause]
         judge = functools.partial(verdict_on, cause, inputs=inputs, beside=beside)
+        if self._is_base and fault and fault.ended_the_call and twin and twin.ran_to_its_end:
+            # An error is new also where the same function gave a wrong result.
+            twin = replace(twin, faults=())
         if fault and twin and not (verdict := judge([twin])).unknown:
             is_drawn = case.random and case.setting == Setting.PLAIN
             return judge([self._with_more_draws(symptom)]) if verdict == PASS and is_drawn else verdict
@@ -329,43 +171,3 @@ class SideResults:
 def _in_any_op(symptom: Symptom) -> Cause:
     """Return its cause without the op's name, which may differ between the sides."""
     return dataclasses.replace(symptom.cause, ops=frozenset())
-
-
-def _unreached(diff: Diff, callers: Callers) -> Iterator[str]:
-    """Yield the edited functions and files that no op runs. A new function has a caller that changed too."""
-    reached_files = {change.file for change in diff.parts if callers.of(change)}
-    edited_files = diff.before.files.keys() & diff.after.files.keys()
-    for change in diff.parts:
-        if change.name == OUTSIDE and change.file in edited_files - reached_files:
-            yield change.file
-        elif not callers.of(change) and diff.before.has_function(change) and diff.after.has_function(change):
-            yield change.function
-
-
-def _place_of(finding: Finding, diff: Diff, callers: Callers, top: Path) -> Place | None:
-    """Return the changed line to blame: in a function that was running, or else one that the op reaches."""
-    frames, op = _frames(finding), finding.evidence.op if finding.evidence else ""
-    running = [frame.function for frame in frames] + [finding.culprit]
-
-    def distance(change: ChangedPart) -> tuple[int, bool, bool]:
-        position = running.index(change.function) if change.function in running else len(running)
-        return position, op not in callers.of(change), change.name == OUTSIDE
-
-    for change in sorted(diff.parts, key=distance):
-        if lines := diff.lines_of(change):
-            wanted = next((frame.line for frame in frames if frame.function == change.function), 0)
-            file = (diff.after.folder / change.file).relative_to(top)
-            return Place(file.as_posix(), min(lines, key=lambda line: abs(line - wanted)))
-    return None
-
-
-def _frames(finding: Finding) -> list[Frame]:
-    """Return the lines that took part, the most to blame first."""
-    if not (evidence := finding.evidence):
-        return []
-    fault, causes = evidence.fault, (evidence.stray, evidence.waste, evidence.upload, evidence.suspect)
-    frames = [cause.frame for cause in causes if cause]
-    if fault:
-        frames += filter(None, (fault.culprit, *reversed(fault.frames)))
-    frames += [line.frame for at in evidence.figures[::-1] if at.counts for line in at.counts.lines[:1]]
-    return frames

@@ -220,7 +220,10 @@ def excused(verdict: Verdict, case: Case) -> Verdict:
 
 def judge_on_device(case: Case, seed: int, cpu: Result, device: Result, bench: Bench) -> Verdict:
     shadow = functools.cache(lambda: shadowed(case, seed, bench))
+    unsteady = functools.cache(functools.partial(unsteady_parts, cpu, case, seed, bench))
     limits, doubt = bench.config.values, None
+    if bench.device.type == "mps":  # It has no float64, so float32 is the right answer there.
+        cpu, device = (result.with_parts(Part.without_float64) for result in (cpu, device))
     if case.random_weights or not device.drew_the_same_as(cpu):
         doubt = Unknown(Reason.RANDOM_VALUES, "its weights are random" if case.random_weights else "")
 
@@ -232,7 +235,7 @@ def judge_on_device(case: Case, seed: int, cpu: Result, device: Result, bench: B
         cpu,
         limits,
         doubt=doubt,
-        unsteady=functools.cache(lambda: unsteady_parts(cpu, case, seed, bench)),
+        unsteady=unsteady,
         other_runs=functools.cache(lambda: _other_runs(case, seed, cpu, bench)),
         excuse=lambda name, *_: (
             Unknown(Reason.OPEN_CHOICE, name) if freedom_of(name) == Freedom.ANY else None
@@ -242,7 +245,7 @@ def judge_on_device(case: Case, seed: int, cpu: Result, device: Result, bench: B
     verdict = comparison.verdict()
     if verdict.unknown and verdict.unknown.code in (Reason.ROUNDING, Reason.NOT_JUDGED) and shadow().wrong:
         # Rounding is no excuse where a kernel is wrong on its own inputs.
-        verdict = worst([Comparison(device, cpu, limits, unsteady=comparison.unsteady).verdict(), verdict])
+        verdict = worst([Comparison(device, cpu, limits, unsteady=unsteady).verdict(), verdict])
     return excused(verdict, case)
 
 

@@ -64,6 +64,10 @@ class Part:
         is_inexact = self.value.is_floating_point() or self.value.is_complex()
         return replace(self, value=self.value.to(wide)) if is_inexact else self
 
+    def without_float64(self) -> "Part":
+        is_wide = isinstance(self.value, Tensor) and self.value.dtype in (torch.float64, torch.complex128)
+        return self.in_float32() if is_wide and self.is_tensor else self
+
     def holds_the_same_as(self, other: "Part") -> bool:
         """Tell whether the values are equal to the last bit, once the other has this one's dtype."""
         ours, theirs = self.value, other.value
@@ -82,7 +86,7 @@ class Result:
     returned: dict[str, Part]
     written: dict[str, Part]  # the inputs and the state that the call changed or added, as it left them
     overwritten: dict[str, Part]  # what those were before
-    untouched: frozenset[str]  # the names of the rest
+    untouched: set[str]  # the names of the rest
     random_state: Tensor
     used_device: bool
     keeps_cpu_tensors: bool  # the module has tensors, and nothing at all is on the device
@@ -138,7 +142,7 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
         returned=returned,
         written=written,
         overwritten={name: before[name] for name in written if name in before},
-        untouched=frozenset(untouched),
+        untouched=set(untouched),
         random_state=torch.get_rng_state(),
         used_device=used_device,
         keeps_cpu_tensors=keeps_cpu_tensors,

@@ -1,0 +1,134 @@
+"""The edits under review: which ops they select, which of them ran, and which is to blame for a failure."""
+
+import ast
+from collections.abc import Collection, Iterator, Sequence
+
+from auditbot.engine.changes import OUTSIDE, Diff, Package, SourcePart
+from auditbot.engine.reach import Callers
+from auditbot.records.base import Frame, SourceLines
+from auditbot.records.cases import Op
+from auditbot.records.changes import Place
+from auditbot.records.findings import Finding
+
+
+class Edits:
+    def __init__(self, diff: Diff, callers: Callers, prefix: str) -> None:
+        """`prefix` leads from the top of the checkout to the folder that holds the package."""
+        self._diff, self._callers, self._prefix = diff, callers, prefix
+        self.candidates = callers.in_order(diff.parts)
+        self._functions = [part for part in diff.parts if diff.after.has_function(part)]
+        self._signs = {
+            part: callers.signs_of(part, is_new=not diff.before.nodes(part)) for part in diff.parts
+        }
+
+    def may_affect(self, op: Op, reaches: Collection[str]) -> bool:
+        """Tell whether a candidate is worth running, from the functions that it reaches at the base."""
+        is_edited = any(f"{part.function}.".startswith(f"{op.definition}.") for part in self._signs)
+        reached = {op.definition, *reaches}
+        return (is_edited and not reaches) or any(signs & reached for signs in self._signs.values())
+
+    def may_run_more(self, by_all_ops: SourceLines, by_this_op: SourceLines) -> bool:
+        """Tell whether an op may get to edited lines that have not run, on the device or in another dtype."""
+        for part in self._functions:
+            code, nodes = self._code(part, self._diff.after), self._diff.after.nodes(part)
+            inner = (node for top in nodes for node in ast.walk(top))
+            raising = {line for node in inner if isinstance(node, ast.Raise) for line in _span(node)}
+            missing = {line for _, line in code - by_all_ops} & self._edited_lines(part) - raising
+            if not code & by_all_ops or (missing and code & by_this_op):
+                return True
+        return False
+
+    def not_run(
+        self, lines: SourceLines, lines_before: SourceLines, reviewed: Collection[str]
+    ) -> Iterator[str]:
+        """Name each edited function, line, constant or file that no comparison was seen to depend on."""
+        after = self._diff.after
+        for part in self._diff.parts:
+            nodes, file = after.nodes(part), self._prefix + part.file
+            is_import = all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
+            if part.is_data or (part.name == OUTSIDE and set(reviewed).isdisjoint(self._callers.of(part))):
+                yield file
+            elif part.name == OUTSIDE or is_import or part.name.startswith("__"):
+                continue
+            elif not self._was_compared(part, lines, reviewed):
+                yield f"{file}:{part.name}"
+            elif missed := sorted(self._lines_not_run(part, lines, lines_before)):
+                yield f"{file}:{part.name}, line{'s' * (len(missed) > 1)} {', '.join(map(str, missed))}"
+
+    def uncompared(
+        self,
+        lines: SourceLines,
+        reviewed: Collection[str],
+        left_out: Collection[str],
+        reached: Collection[str],
+    ) -> Iterator[str]:
+        """Name the edited parts for which no op was compared, though one reaches them or may."""
+        for part in self._diff.parts:
+            is_wanted = part.function in reached or not set(left_out).isdisjoint(self._callers.of(part))
+            if is_wanted and self._diff.after.nodes(part) and not self._was_compared(part, lines, reviewed):
+                yield f"{self._prefix}{part.file}:{part.name}"
+
+    def _was_compared(self, part: SourcePart, lines: SourceLines, reviewed: Collection[str]) -> bool:
+        after = self._diff.after
+        if part in self._functions:
+            return bool(self._code(part, after) & lines) or not after.lines_of_code(part)
+        readers = self._callers.readers_of(part)
+        is_an_op = any(depth == 0 and op in reviewed for op, depth in self._callers.of(part).items())
+        return is_an_op or any(self._code(reader, after) & lines for reader in readers)
+
+    def _lines_not_run(self, part: SourcePart, lines: SourceLines, lines_before: SourceLines) -> set[int]:
+        """Return the edited lines of a function that did not run. For deleted ones it is the line before."""
+        before, after = self._diff.before, self._diff.after
+        missed = {line for _, line in self._code(part, after) - lines} & self._edited_lines(part)
+        missed_before = {line for _, line in self._code(part, before) - lines_before}
+        edits = self._diff.edits(part.file)
+        missed |= {new.start - 1 for old, new in edits if not new and not missed_before.isdisjoint(old)}
+        # That a line ran does not tell which side of `a if test else b` did.
+        known = {ast.dump(side) for side in _sides_of_choices(before.nodes(part))}
+        sides = _sides_of_choices(after.nodes(part) if part in self._functions else [])
+        return missed | {side.lineno for side in sides if ast.dump(side) not in known}
+
+    def _code(self, part: SourcePart, package: Package) -> SourceLines:
+        return frozenset((self._prefix + part.file, line) for line in package.lines_of_code(part))
+
+    def _edited_lines(self, part: SourcePart) -> set[int]:
+        return {line for _, new in self._diff.edits(part.file) for line in new}
+
+    def nearest(self, op: str, frames: Sequence[Frame]) -> SourcePart | None:
+        """Return the edit to blame: in a function that was running, or else the nearest below the op."""
+        running = [frame.function for frame in frames]
+
+        def distance(part: SourcePart) -> tuple[int, bool, float]:
+            position = running.index(part.function) if part.function in running else len(running)
+            depth = self._callers.of(part).get(op)
+            return position, depth is None or part not in self._functions, 1e9 if depth is None else depth
+
+        return min(filter(self._diff.lines_of, self._diff.parts), key=distance, default=None)
+
+    def place_of(self, op: str, frames: Sequence[Frame]) -> Place | None:
+        """`frames` are the lines that took part, the most to blame first."""
+        if not (part := self.nearest(op, frames)):
+            return None
+        wanted = next((frame.line for frame in frames if frame.function == part.function), 0)
+        return Place(self._prefix + part.file, min(self._diff.lines_of(part), key=lambda n: abs(n - wanted)))
+
+    def place_of_finding(self, finding: Finding) -> Place | None:
+        evidence = finding.evidence
+        assert evidence
+        fault, causes = evidence.fault, (evidence.stray, evidence.waste, evidence.upload, evidence.suspect)
+        frames = [cause.frame for cause in causes if cause]
+        if fault:
+            frames += filter(None, (fault.culprit, *reversed(fault.frames)))
+        frames += [line.frame for at in evidence.figures[::-1] if at.counts for line in at.counts.lines[:1]]
+        return self.place_of(evidence.op, [*frames, Frame(finding.culprit or "", "", 0, "")])
+
+
+def _span(node: ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _sides_of_choices(statements: Sequence[ast.stmt]) -> Iterator[ast.expr]:
+    """Yield the sides of conditional expressions that stand on the line of their test."""
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if isinstance(node, ast.IfExp):
+            yield from (side for side in (node.body, node.orelse) if side.lineno == node.test.lineno)

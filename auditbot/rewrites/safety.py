@@ -1,0 +1,380 @@
+"""What the source shows about the safety of an edit, also in the branches that no call takes."""
+
+import ast
+import inspect
+import linecache
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from auditbot.protocol.library_source import syntax_tree
+
+_WORDS_OF_A_TENSOR = {"torch", "nn", "Tensor", "Parameter"}
+_WORDS_OF_A_CHOICE = {"Optional", "Union", "None"}
+READS_NO_VALUES = {"shape", "dtype", "device", "ndim", "dim", "size", "numel", "requires_grad"}
+_WORKS_ANYWHERE = {*READS_NO_VALUES, "to", "cpu", "type_as", "item", "tolist"}
+_TAKES_ANY_TENSOR = {"isinstance", "len", "float", "int", "bool", "str", "repr", "print"}
+_GIVES_NO_TENSOR = {*READS_NO_VALUES, "item", "tolist", "numpy", "unbind", "split", "chunk"}
+
+Line = tuple[str, int]  # a path, and a number
+
+
+class Unsafe(Exception):
+    """The source does not show that an edit is safe."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A function's source, and what the names of its module stand for."""
+
+    function: ast.FunctionDef
+    global_names: dict[str, Any]
+    path: str
+
+    @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.function) for child in ast.iter_child_nodes(node)}
+
+    @cached_property
+    def parameters(self) -> dict[str, ast.expr | None]:
+        """Return each named parameter with its annotation."""
+        given = self.function.args
+        return {each.arg: each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)}
+
+    def uses_of(self, name: str, *, after_line: int = 0) -> list[ast.Name]:
+        names = (node for node in self.parents if isinstance(node, ast.Name) and node.id == name)
+        return [node for node in names if isinstance(node.ctx, ast.Load) and node.lineno > after_line]
+
+    def stores_of(self, name: str) -> list[ast.Name]:
+        names = (node for node in self.parents if isinstance(node, ast.Name) and node.id == name)
+        return [node for node in names if isinstance(node.ctx, ast.Store)]
+
+    def assigned_to(self, target: ast.expr) -> ast.expr | None:
+        """Return the value that a target gets, unless that is a part of something, as in a loop."""
+        statement = self.parents[target]
+        return statement.value if isinstance(statement, ast.Assign | ast.AnnAssign | ast.NamedExpr) else None
+
+    def global_behind(self, node: ast.expr) -> Any:
+        """Return what a name such as `F.pad` stands for, or None."""
+        if isinstance(node, ast.Attribute):
+            holder = self.global_behind(node.value)
+            return getattr(holder, node.attr, None) if isinstance(holder, ModuleType | type) else None
+        is_global = (
+            isinstance(node, ast.Name) and node.id not in self.parameters and not self.stores_of(node.id)
+        )
+        return self.global_names.get(ast.unparse(node)) if is_global else None
+
+    def package_of(self, callee: ast.expr) -> str:
+        """Return the package from which a function comes, or nothing for a method."""
+        root = self.global_behind(ast.Name(root_of(callee) or ""))
+        module = root.__name__ if isinstance(root, ModuleType) else getattr(root, "__module__", None)
+        return (module or "").partition(".")[0]
+
+    def may_be_none(self, name: str) -> bool:
+        given = self.function.args
+        positional = zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
+        defaults = {
+            each.arg: value
+            for each, value in (*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True))
+        }
+        texts = (ast.unparse(node) for node in (self.parameters.get(name), defaults.get(name)) if node)
+        return any(re.search(r"\b(None|Optional)\b", text) for text in texts)
+
+
+def root_of(node: ast.AST) -> str | None:
+    """Return `a` for `a.b[0].c()`."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def names_a_tensor(annotation: object, *, or_none: bool) -> bool:
+    text = (
+        ast.unparse(annotation) if isinstance(annotation, ast.AST) else inspect.formatannotation(annotation)
+    )
+    words = set(re.findall(r"\w+", text))
+    return "Tensor" in words and words <= _WORDS_OF_A_TENSOR | (_WORDS_OF_A_CHOICE if or_none else set())
+
+
+class Types:
+    """Tells whether an expression is a tensor in every call. What the source does not show is none."""
+
+    def __init__(
+        self, *, or_none: bool, class_of: Callable[[ast.expr], type | None] = lambda _: None
+    ) -> None:
+        """`class_of` gives the class of an object whose attribute is read."""
+        self._or_none, self._class_of = or_none, class_of
+        self._entered: set[object] = set()  # `x = x * 2` leaves it to the other assignments.
+
+    def is_tensor(self, node: ast.expr | None, scope: Scope) -> bool:
+        match node:
+            case ast.Constant(value=None):
+                return self._or_none
+            case ast.IfExp(body=one, orelse=other):
+                return self.is_tensor(one, scope) and self.is_tensor(other, scope)
+            case ast.BinOp(left=one, right=other) | ast.Compare(left=one, comparators=[other]):
+                return self.is_tensor(one, scope) or self.is_tensor(other, scope)
+            case ast.UnaryOp(operand=inner) | ast.Subscript(value=inner):
+                return self.is_tensor(inner, scope)
+            case ast.Name(id=name):
+                return self._is_tensor_variable(name, scope)
+            case ast.Attribute(value=holder, attr=name):
+                cls = self._class_of(holder)
+                return (
+                    self.is_tensor_attribute(cls, name)
+                    if cls
+                    else name in ("T", "mT", "data") and self.is_tensor(holder, scope)
+                )
+            case ast.Call(func=callee):
+                return self._gives_a_tensor(callee, scope)
+        return False
+
+    def is_tensor_attribute(self, cls: type, name: str) -> bool:
+        if isinstance(member := inspect.getattr_static(cls, name, None), property) and member.fget:
+            return names_a_tensor(member.fget.__annotations__.get("return"), or_none=self._or_none)
+        if (cls, name) in self._entered:
+            return True
+        self._entered.add((cls, name))
+        stores = [
+            (node, scope)
+            for node, scope, _ in uses_of_attribute(cls, name)
+            if isinstance(node.ctx, ast.Store)
+        ]
+        declared = [vars(base).get("__annotations__", {}).get(name) for base in cls.__mro__]
+        is_declared = any(names_a_tensor(each, or_none=self._or_none) for each in declared)
+        return (bool(stores) or is_declared) and all(self._stores_a_tensor(*each) for each in stores)
+
+    def _is_tensor_variable(self, name: str, scope: Scope) -> bool:
+        if (scope.function, name) in self._entered:
+            return True
+        self._entered.add((scope.function, name))
+        stores = scope.stores_of(name)
+        if name in scope.parameters:
+            is_given = names_a_tensor(scope.parameters[name], or_none=self._or_none)
+            is_given = is_given and (self._or_none or not scope.may_be_none(name))
+        else:
+            is_given = bool(stores) or isinstance(scope.global_names.get(name), torch.Tensor)
+        return is_given and all(self._stores_a_tensor(store, scope) for store in stores)
+
+    def _stores_a_tensor(self, target: ast.expr, scope: Scope) -> bool:
+        return isinstance(scope.parents[target], ast.AugAssign) or self.is_tensor(
+            scope.assigned_to(target), scope
+        )
+
+    def _gives_a_tensor(self, callee: ast.expr, scope: Scope) -> bool:
+        function = scope.global_behind(callee)
+        if function is None and isinstance(callee, ast.Attribute):
+            function = getattr(self._class_of(callee.value), callee.attr, None)
+            if not inspect.isfunction(function):
+                return callee.attr not in _GIVES_NO_TENSOR and self.is_tensor(callee.value, scope)
+        if inspect.isfunction(function):
+            return names_a_tensor(function.__annotations__.get("return"), or_none=self._or_none)
+        if isinstance(function, type):
+            return issubclass(function, torch.Tensor)
+        return str(getattr(function, "__module__", "")).startswith(
+            "torch"
+        ) and not function.__name__.startswith(("is_", "get_", "numel"))
+
+
+def uses_of_attribute(cls: type, name: str) -> Iterator[tuple[ast.Attribute, Scope, bool]]:
+    """Yield where a library may use an attribute of a class, and whether it is surely that class's."""
+    package, word = cls.__module__.partition(".")[0], f".{name}"
+    family = {(each.__module__, each.__name__) for each in (*cls.__mro__, *_subclasses(cls))}
+    modules = [module for key, module in list(sys.modules.items()) if key.partition(".")[0] == package]
+    for module in modules:
+        path = vars(module).get("__file__") or ""
+        if not any(word in line for line in linecache.getlines(path)):
+            continue
+        for top in syntax_tree(path).body:
+            is_of_the_family = (module.__name__, getattr(top, "name", "")) in family
+            for function in (node for node in ast.walk(top) if isinstance(node, ast.FunctionDef)):
+                scope = Scope(function, vars(module), path)
+                for node in (
+                    n for n in ast.walk(function) if isinstance(n, ast.Attribute) and n.attr == name
+                ):
+                    is_on_self = ast.unparse(node.value) == "self"
+                    if is_of_the_family or not is_on_self:
+                        yield node, scope, is_on_self
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+class Flow:
+    """Follows a tensor that an edit moves or casts, and collects the lines on which that may do harm.
+
+    Verification has to run those. It raises Unsafe where the tensor goes to NumPy or another package.
+    """
+
+    def __init__(self, cls: type | None = None, unaffected: Collection[str] = ()) -> None:
+        """`cls` is that of `self`. `unaffected` names tensors that already are as the edit makes this one."""
+        self._cls, self._unaffected = cls, unaffected
+        self._seen: set[object] = set()
+        self.lines: set[Line] = set()
+
+    def follow_attribute(self, name: str) -> None:
+        if not self._cls or name in self._seen:
+            return
+        self._seen.add(name)
+        for node, scope, is_sure in uses_of_attribute(self._cls, name):
+            if isinstance(node.ctx, ast.Load):  # Another class may have an attribute of that name.
+                (self if is_sure else Flow()).follow(node, scope, is_state=True)
+
+    def follow(self, node: ast.AST, scope: Scope, *, is_state: bool = False) -> None:  # noqa: C901
+        """A method may return state on the module's device. A function's result must not move unseen."""
+        if node in self._seen:
+            return
+        self._seen.add(node)
+        match parent := scope.parents[node]:
+            case ast.Attribute(attr="numpy"):
+                raise Unsafe
+            case _ if _works_anywhere(parent):
+                return
+            case ast.Call() | ast.BinOp() | ast.Compare() | ast.Tuple() | ast.List() | ast.Subscript():
+                if self._meets(node, parent, scope):
+                    self.follow(parent, scope, is_state=is_state)
+            case (
+                ast.Assign()
+                | ast.AnnAssign()
+                | ast.AugAssign()
+                | ast.NamedExpr()
+                | ast.For()
+                | ast.comprehension()
+            ):
+                for target in getattr(parent, "targets", None) or [parent.target]:  # type: ignore[union-attr]
+                    self._follow_target(target, scope, is_state)
+            case ast.Return() if is_state:
+                self.follow_attribute(scope.function.name)
+            case ast.Return():
+                self.lines.add((scope.path, parent.lineno))
+            case ast.expr() | ast.keyword():
+                self.follow(parent, scope, is_state=is_state)
+
+    def _meets(self, node: ast.AST, parent: ast.expr, scope: Scope) -> bool:
+        """Note a line on which it meets something else. Tell whether the result may be moved or cast too."""
+        callee = parent.func if isinstance(parent, ast.Call) and parent.func is not node else None
+        package = scope.package_of(callee) if callee else ""
+        if package not in ("", "torch", "math", scope.global_names["__name__"].partition(".")[0]):
+            raise Unsafe
+        children = (
+            getattr(child, "value", child) if isinstance(child, ast.keyword) else child
+            for child in ast.iter_child_nodes(parent)
+            if child is not node and not (child is callee and package == "torch")
+        )
+        others = [child for child in children if isinstance(child, ast.expr) and not _is_no_tensor(child)]
+        given = {name for name, kind in scope.parameters.items() if names_a_tensor(kind, or_none=False)}
+        is_settled = any(root_of(other) in (*self._unaffected, *given) for other in others)
+        is_unknown_code = isinstance(callee, ast.Name) or root_of(callee or parent) == "self" != root_of(node)
+        if (is_unknown_code and package != "torch") or (
+            not is_settled
+            and any(root_of(other) not in scope.parameters.keys() - {"self"} for other in others)
+        ):
+            self.lines.add((scope.path, parent.lineno))
+        return not is_settled
+
+    def _follow_target(self, target: ast.expr, scope: Scope, is_state: bool) -> None:
+        if isinstance(target, ast.Attribute) and ast.unparse(target.value) == "self":
+            self.follow_attribute(target.attr)
+        elif not isinstance(target, ast.Name | ast.Tuple) or isinstance(scope.parents[target], ast.AugAssign):
+            self.lines.add((scope.path, target.lineno))
+        for name in (n for n in ast.walk(target) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)):
+            statement = scope.parents[target]
+            in_a_loop = isinstance(statement, ast.For | ast.comprehension)
+            for use in scope.uses_of(
+                name.id, after_line=0 if in_a_loop else getattr(statement, "end_lineno", 0)
+            ):
+                self.follow(use, scope, is_state=is_state)
+
+
+def _works_anywhere(use: ast.AST) -> bool:
+    match use:
+        case ast.Attribute(attr=name):
+            return name in _WORKS_ANYWHERE
+        case ast.Call(func=ast.Name(id=name)):
+            return name in _TAKES_ANY_TENSOR
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()]) | ast.FormattedValue():
+            return True
+    return False
+
+
+def _is_no_tensor(node: ast.expr) -> bool:
+    """Tell whether it is made of constants and sizes alone."""
+    if isinstance(node, ast.Attribute | ast.Name):
+        return getattr(node, "attr", "") in READS_NO_VALUES
+    return all(_is_no_tensor(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr))
+
+
+def is_written_to(node: ast.AST, scope: Scope, seen: set[ast.AST] | None = None) -> bool:
+    """Tell whether a tensor, or one that may share its memory, is written to or kept."""
+    seen = seen or set()
+    if node in seen:
+        return False
+    seen.add(node)
+    match parent := scope.parents[node]:
+        case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) | ast.keyword(arg="out"):
+            return True
+        case ast.Attribute(attr=name) if name.endswith("_") or name in (*READS_NO_VALUES, "clone"):
+            return name.endswith("_") and not name.endswith("__")
+        case ast.Call(func=callee, keywords=keywords) if callee is not node:
+            says_so = ast.unparse(callee).endswith("_") or any(each.arg == "inplace" for each in keywords)
+            return says_so or _callee_writes(node, parent, scope, seen)
+        case ast.Assign() | ast.AnnAssign() | ast.NamedExpr() | ast.For():
+            targets = getattr(parent, "targets", None) or [parent.target]  # type: ignore[union-attr]
+            names = (each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name))
+            if any(isinstance(target, ast.Attribute) for target in targets):
+                return True
+            is_copied = all(isinstance(target, ast.Subscript) for target in targets)
+            return not is_copied and any(
+                variable_is_written_to(name, scope, parent.lineno, seen) for name in names
+            )
+        case ast.Subscript() | ast.Attribute() | ast.Call() | ast.IfExp() | ast.Tuple() | ast.List():
+            return is_written_to(parent, scope, seen)
+    return False
+
+
+def variable_is_written_to(
+    name: str, scope: Scope, after_line: int, seen: set[ast.AST] | None = None
+) -> bool:
+    later = (store for store in scope.stores_of(name) if store.lineno > after_line)
+    uses = scope.uses_of(name, after_line=after_line)
+    is_updated = any(isinstance(scope.parents[store], ast.AugAssign) for store in later)
+    return is_updated or any(is_written_to(use, scope, seen) for use in uses)
+
+
+def _callee_writes(argument: ast.AST, call: ast.Call, scope: Scope, seen: set[ast.AST]) -> bool:
+    """Look into a function of the same file. What torch gives back may be a view of its argument."""
+    name = ast.unparse(call.func).removeprefix("self.")
+    for function in (
+        n for n in ast.walk(syntax_tree(scope.path)) if isinstance(n, ast.FunctionDef) and n.name == name
+    ):
+        inner = Scope(function, scope.global_names, scope.path)
+        parameters = [each for each in inner.parameters if each != "self"]
+        for value, parameter in zip(call.args, parameters, strict=False):
+            if value is argument and variable_is_written_to(parameter, inner, 0, seen):
+                return True
+    may_be_a_view = name.rpartition(".")[2] in _VIEWS or name in ("enumerate", "zip", "reversed")
+    return may_be_a_view and is_written_to(call, scope, seen)
+
+
+_VIEWS = {
+    "diagonal",
+    "flatten",
+    "narrow",
+    "permute",
+    "select",
+    "split",
+    "squeeze",
+    "transpose",
+    "unbind",
+    "unsqueeze",
+}
