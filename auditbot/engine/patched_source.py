@@ -46,17 +46,12 @@ class PatchedSource:
     @property
     def patch(self) -> Patch:
         """Return all steps as one patch."""
+        first, *others = dict.fromkeys(step.summary for step in self.steps)
         stay = {file: set(self._original_lines(file).values()) for file in self.texts}
         return replace(
             self.steps[0],
-            summary="; ".join(
-                dict.fromkeys(
-                    [
-                        self.steps[0].summary,
-                        *(_lower(s.summary) for s in self.steps if s.summary != self.steps[0].summary),
-                    ]
-                )
-            ),
+            summary="; ".join([first, *(each[:1].lower() + each[1:] for each in others)]),
+            side_effect=" ".join(dict.fromkeys(step.side_effect for step in self.steps)).strip(),
             other_functions=tuple(sorted({step.function for step in self.steps} - {self.steps[0].function})),
             edits=(),
             diff="".join(self._diff(file) for file in sorted(self.texts)).removesuffix("\n"),
@@ -84,10 +79,6 @@ class PatchedSource:
                 yield frame
             elif line := self._original_lines(frame.file).get(frame.line):
                 yield replace(frame, line=line)
-
-
-def _lower(sentence: str) -> str:
-    return sentence[:1].lower() + sentence[1:]
 
 
 def _lines(text: str) -> list[str]:

@@ -105,6 +105,7 @@ class Patch(Record, kw_only=True):
     file: str
     edits: tuple[Edit, ...]
     diff: str = ""
+    side_effect: str = ""  # what an edit of this sort also changes
     other_functions: tuple[str, ...] = ()  # that it edits too
     must_run: tuple[Frame, ...] = ()  # lines on which it may do harm, so that verification has to run them
     default: tuple[str, str] | None = None  # a parameter, and the default that the edit gives it

@@ -24,6 +24,11 @@ _CONVERSIONS = {
     "device": ("cpu", "cuda", "to"),
     "dtype": ("double", "float", "half", "to", "type", "type_as"),
 }
+_TAKE_OTHER_TYPES = ("as_tensor", "tensor", "is_tensor", "isinstance")  # So it may be a list or a number.
+_ABOUT_BUFFERS = (
+    "Like any buffer, it now follows `.half()` and `.to_empty()`, which replace it with a copy, "
+    "and a scripted module has it in its state dict."
+)
 _PROMISES_A_VIEW = re.compile(r"\b(views?|in.?place|shares?|alias)\b", re.IGNORECASE)
 
 
@@ -32,6 +37,7 @@ class Idea(NamedTuple):
     edits: list[Edit]  # of one function
     must_run: Collection[Line] = ()  # lines on which it may do harm
     left: Collection[int] = ()  # lines of the function that are like an edited one, and stay
+    side_effect: str = ""  # what it also changes, by its nature
 
 
 Ideas = Iterator[Idea]
@@ -77,6 +83,11 @@ class Mismatch:
         annotation = scope.parameters.get(name)
         may_be_a_number = source == name and annotation and not names_a_tensor(annotation, or_none=True)
         if may_be_a_number or (scope.may_be_none(name) and not scope.stores_of(name)):
+            return False
+        calls = (scope.parents[use] for use in scope.uses_of(name, after_line=line - 1))
+        if source == name and any(
+            isinstance(call, ast.Call) and called_name(call) in _TAKE_OTHER_TYPES for call in calls
+        ):
             return False
         later = [store for store in scope.stores_of(name) if store.lineno >= line]
         statements = (scope.parents[store] for store in later)
@@ -124,7 +135,9 @@ def _types(site: Site, *, or_none: bool) -> Types:
 def tell_the_factory(site: Site, mismatch: Mismatch) -> Ideas:
     """Give `device=` or `dtype=` to the running call."""
     keyword, name = mismatch.attribute, ast.unparse(site.node.func)
-    if _lacks(site.node, keyword, site):
+    if keyword == "device" and any(given.arg == "generator" for given in site.node.keywords):
+        yield from move_what_is_drawn(site, mismatch)  # A generator belongs to one device.
+    elif _lacks(site.node, keyword, site):
         edit = after(_last_argument(site.node), f", {keyword}={mismatch.source_in(site, site.node.lineno)}")
         at_risk = _lines_at_risk(site, mismatch, site.node)
         yield Idea(f"Give `{name}` its `{keyword}=`", [edit], at_risk, _others_lacking(keyword, site))
@@ -211,7 +224,7 @@ def register_buffer(site: Site, name: str) -> Ideas:
     """Register a tensor that a constructor keeps. It must be set once there, and be a tensor everywhere."""
     cls, types = type(site.variables["self"]), _types(site, or_none=True)
     [(value, statement)] = ((kept, node) for each, kept, node in assignments(site) if each == name)
-    if not types.is_tensor_attribute(cls, name):
+    if not types.is_tensor_attribute(cls, name) or safety.goes_through_its_buffers(cls):
         raise Unsafe
     flow = Flow(cls)
     flow.follow_attribute(name)
@@ -232,8 +245,14 @@ def register_buffer(site: Site, name: str) -> Ideas:
         entry for entry in assignments(site) if entry[0] != name and not isinstance(entry[1], ast.Constant)
     )
     left = [node.lineno for _, kept, node in others if _types(site, or_none=True).is_tensor(kept, site.scope)]
-    summary = f"Register `{name}` as a buffer, which only a scripted module has in its state dict"
-    yield Idea(summary, [edit_of(statement, text)], {*flow.lines, (site.scope.path, statement.lineno)}, left)
+    summary = f"Register `{name}` as a buffer, outside the state dict"
+    yield Idea(
+        summary,
+        [edit_of(statement, text)],
+        {*flow.lines, (site.scope.path, statement.lineno)},
+        left,
+        _ABOUT_BUFFERS,
+    )
 
 
 def move_argument(site: Site, name: str, mismatch: Mismatch) -> Ideas:

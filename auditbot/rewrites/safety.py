@@ -21,6 +21,18 @@ READS_NO_VALUES = {"shape", "dtype", "device", "ndim", "dim", "size", "numel", "
 _WORKS_ANYWHERE = {*READS_NO_VALUES, "to", "cpu", "type_as", "item", "tolist"}
 _TAKES_ANY_TENSOR = {"isinstance", "len", "float", "int", "bool", "str", "repr", "print"}
 _GIVES_NO_TENSOR = {*READS_NO_VALUES, "item", "tolist", "numpy", "unbind", "split", "chunk"}
+_VIEWS = {
+    "diagonal",
+    "flatten",
+    "narrow",
+    "permute",
+    "select",
+    "split",
+    "squeeze",
+    "transpose",
+    "unbind",
+    "unsqueeze",
+}
 
 Line = tuple[str, int]  # a path, and a number
 
@@ -46,6 +58,10 @@ class Scope:
         """Return each named parameter with its annotation."""
         given = self.function.args
         return {each.arg: each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)}
+
+    @property
+    def package(self) -> str:
+        return str(self.global_names["__name__"]).partition(".")[0]
 
     def uses_of(self, name: str, *, after_line: int = 0) -> list[ast.Name]:
         names = (node for node in self.parents if isinstance(node, ast.Name) and node.id == name)
@@ -182,25 +198,31 @@ class Types:
         ) and not function.__name__.startswith(("is_", "get_", "numel"))
 
 
+def functions_with(word: str, package: str) -> Iterator[tuple[Scope, str]]:
+    """Yield the functions in those loaded files of a package that have a word, each with its class's name."""
+    for module in [each for key, each in list(sys.modules.items()) if key.partition(".")[0] == package]:
+        path = vars(module).get("__file__") or ""
+        for top in syntax_tree(path).body if any(word in line for line in linecache.getlines(path)) else ():
+            functions = (node for node in ast.walk(top) if isinstance(node, ast.FunctionDef))
+            owner = f"{module.__name__}.{getattr(top, 'name', '')}"
+            yield from ((Scope(function, vars(module), path), owner) for function in functions)
+
+
 def uses_of_attribute(cls: type, name: str) -> Iterator[tuple[ast.Attribute, Scope, bool]]:
     """Yield where a library may use an attribute of a class, and whether it is surely that class's."""
-    package, word = cls.__module__.partition(".")[0], f".{name}"
-    family = {(each.__module__, each.__name__) for each in (*cls.__mro__, *_subclasses(cls))}
-    modules = [module for key, module in list(sys.modules.items()) if key.partition(".")[0] == package]
-    for module in modules:
-        path = vars(module).get("__file__") or ""
-        if not any(word in line for line in linecache.getlines(path)):
-            continue
-        for top in syntax_tree(path).body:
-            is_of_the_family = (module.__name__, getattr(top, "name", "")) in family
-            for function in (node for node in ast.walk(top) if isinstance(node, ast.FunctionDef)):
-                scope = Scope(function, vars(module), path)
-                for node in (
-                    n for n in ast.walk(function) if isinstance(n, ast.Attribute) and n.attr == name
-                ):
-                    is_on_self = ast.unparse(node.value) == "self"
-                    if is_of_the_family or not is_on_self:
-                        yield node, scope, is_on_self
+    family = {f"{each.__module__}.{each.__name__}" for each in (*cls.__mro__, *_subclasses(cls))}
+    for scope, owner in functions_with(f".{name}", cls.__module__.partition(".")[0]):
+        for node in (n for n in ast.walk(scope.function) if isinstance(n, ast.Attribute) and n.attr == name):
+            is_on_self = ast.unparse(node.value) == "self"
+            if owner in family or not is_on_self:
+                yield node, scope, is_on_self
+
+
+def goes_through_its_buffers(cls: type) -> bool:
+    """Tell whether a class treats all its buffers alike, as one that resets them does."""
+    return any(
+        is_sure for name in ("buffers", "named_buffers") for *_, is_sure in uses_of_attribute(cls, name)
+    )
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -264,7 +286,7 @@ class Flow:
         """Note a line on which it meets something else. Tell whether the result may be moved or cast too."""
         callee = parent.func if isinstance(parent, ast.Call) and parent.func is not node else None
         package = scope.package_of(callee) if callee else ""
-        if package not in ("", "torch", "math", scope.global_names["__name__"].partition(".")[0]):
+        if package not in ("", "torch", "math", scope.package):
             raise Unsafe
         children = (
             getattr(child, "value", child) if isinstance(child, ast.keyword) else child
@@ -285,6 +307,8 @@ class Flow:
     def _follow_target(self, target: ast.expr, scope: Scope, is_state: bool) -> None:
         if isinstance(target, ast.Attribute) and ast.unparse(target.value) == "self":
             self.follow_attribute(target.attr)
+        elif isinstance(target, ast.Subscript) and scope.global_behind(target.value) is not None:
+            raise Unsafe  # A cache would hand it to a call on another device.
         elif not isinstance(target, ast.Name | ast.Tuple) or isinstance(scope.parents[target], ast.AugAssign):
             self.lines.add((scope.path, target.lineno))
         for name in (n for n in ast.walk(target) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)):
@@ -339,7 +363,16 @@ def is_written_to(node: ast.AST, scope: Scope, seen: set[ast.AST] | None = None)
             )
         case ast.Subscript() | ast.Attribute() | ast.Call() | ast.IfExp() | ast.Tuple() | ast.List():
             return is_written_to(parent, scope, seen)
+        case ast.Return():
+            return any(is_written_to(call, caller, seen) for call, caller in _calls_of(scope))
     return False
+
+
+def _calls_of(callee: Scope) -> Iterator[tuple[ast.Call, Scope]]:
+    name = callee.function.name
+    for scope, _ in functions_with(f"{name}(", callee.package):
+        calls = (node for node in ast.walk(scope.function) if isinstance(node, ast.Call))
+        yield from ((call, scope) for call in calls if ast.unparse(call.func).rpartition(".")[2] == name)
 
 
 def variable_is_written_to(
@@ -364,17 +397,3 @@ def _callee_writes(argument: ast.AST, call: ast.Call, scope: Scope, seen: set[as
                 return True
     may_be_a_view = name.rpartition(".")[2] in _VIEWS or name in ("enumerate", "zip", "reversed")
     return may_be_a_view and is_written_to(call, scope, seen)
-
-
-_VIEWS = {
-    "diagonal",
-    "flatten",
-    "narrow",
-    "permute",
-    "select",
-    "split",
-    "squeeze",
-    "transpose",
-    "unbind",
-    "unsqueeze",
-}

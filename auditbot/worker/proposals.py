@@ -79,6 +79,7 @@ def _patch(idea: Idea, site: Site, bench: Bench) -> Patch:
     frame = bench.source.frame_of(site.code, site.line)
     return Patch(
         summary=idea.summary,
+        side_effect=idea.side_effect,
         function=frame.function,
         file=frame.file,
         edits=tuple(sorted(idea.edits)),
