@@ -92,6 +92,8 @@ explain:
   min_waste_mb: 4 # ...and this size
   min_gain: 1.2 # a rewrite is shown if it is this much faster on some device
   issue_gain: 2 # a rewrite that is this much faster makes an issue of a tracker line
+  patch_tries: 12 # for one finding, counting each step by which a patch grows; 0 offers no patches
+  patch_ops: 60 # a patch is verified on every op that reaches it, and not offered if there are more
   alternative_arguments: [engine, backend, algorithm, implementation, method, solver] # whose choices are tried
   patterns: # rewrites to try; see docs/rewrites.md, and auditbot/rewrites/patterns.py to add one
     - auditbot.rewrites.patterns:flatten_then_reduce

@@ -3,6 +3,7 @@
 It plants ten faults in helpers at UNTIL, and sweeps all ops once with all of them. Each fault is then
 reviewed alone, and must give every finding that the sweep has in that helper. Last it reviews the
 commits before UNTIL that touch the package, oldest first, and compares their times with the sweep's.
+The very first review, with an empty cache, is repeated to compare the two times.
 The reports stay in OUT, to be read. Run it on an idle machine.
 """
 
@@ -17,7 +18,7 @@ from statistics import median
 
 import click
 
-TARGET = 0.1
+TARGET, FIRST_REVIEW_TARGET = 0.1, 3
 STRAY = "{0} + torch.zeros({0}.shape[-1], dtype={0}.dtype)"
 FLOAT64 = "{0}.double().to({0}.dtype)"
 NUMPY = "torch.from_numpy({0}.detach().numpy())"
@@ -48,18 +49,18 @@ def auditbot(command, out, *arguments, **variables):
     line = [sys.executable, "-P", "-m", "auditbot", command, "--device=emulated-mps", f"--out={out}"]
     started = time.perf_counter()
     done = subprocess.run([*line, *arguments], env=os.environ | variables, capture_output=True, text=True)
-    if done.returncode > 1:
+    if done.returncode not in (0, 1, 3):
         raise click.ClickException(done.stderr)
     return time.perf_counter() - started, json.loads((out / "findings.json").read_text())["findings"]
 
 
-def plant(place):
+def plant(place, fault):
     file, name = place.split(":")
     path = Path("kornia", file)
     lines = path.read_text().splitlines(keepends=True)
     [function] = [node for node in ast.parse("".join(lines)).body if getattr(node, "name", "") == name]
     first, argument = function.body[bool(ast.get_docstring(function))], function.args.args[0].arg
-    lines.insert(first.lineno - 1, f"    {argument} = {FAULTS[place].format(argument)}\n")
+    lines.insert(first.lineno - 1, f"    {argument} = {fault.format(argument)}\n")
     path.write_text("".join(lines))
 
 
@@ -70,14 +71,14 @@ def pairs(findings):
 def review_planted(out):
     """Return the seconds of the whole sweep, and whether `review` found all that it found."""
     for place in FAULTS:
-        plant(place)
+        plant(place, FAULTS[place])
     search_path = os.pathsep.join(filter(None, (".", os.environ.get("PYTHONPATH"))))
     sweep_s, swept = auditbot("sweep", out / "sweep", PYTHONPATH=search_path)
     click.echo(f"The whole sweep took {sweep_s:.0f} s")
     found_all = True
     for place in FAULTS:
         git("restore", ".")
-        plant(place)
+        plant(place, FAULTS[place])
         seconds, reviewed = auditbot("review", out / place.partition(":")[2], "HEAD")
         expected = pairs(finding for finding in swept if finding["location"] == f"kornia/{place}")
         missed = expected - pairs(reviewed)
@@ -89,14 +90,26 @@ def review_planted(out):
     return sweep_s, found_all
 
 
-def review_commits(out, count):
+def first_against_next(out):
+    """Return how many times as long the first review of a leaf function takes as the next."""
+    plant("color/sepia.py:sepia_from_rgb", VIEW)
+    first_s, next_s = (auditbot("review", out / name, "HEAD")[0] for name in ("first", "next"))
+    git("restore", ".")
+    click.echo(f"The first review took {first_s:.0f} s and the next {next_s:.0f} s")
+    return first_s / next_s
+
+
+def review_commits(out, count, budget):
     times = []
     for commit in git("log", f"-{count}", "--first-parent", "--reverse", "--format=%h", "kornia").split():
         git("checkout", commit)
-        seconds, new = auditbot("review", out / commit, "HEAD~1")
+        seconds, new = auditbot("review", out / commit, "HEAD~1", f"--budget={budget}")
         summary = json.loads((out / commit / "review.json").read_text())
         ops = f"{len(summary['reviewed'])} ops, {len(summary['left_out'])} left out"
-        click.echo(f"{commit}: {len(new)} new, {ops}, in {seconds:.0f} s")
+        failures = (
+            f"{len(new)} new, {len(summary['broken'])} broken, {len(summary['uncompared'])} not compared"
+        )
+        click.echo(f"{commit}: {failures}; {ops}, in {seconds:.0f} s")
         times.append(seconds)
     return times
 
@@ -106,17 +119,19 @@ def review_commits(out, count):
 @click.argument("out", type=click.Path(path_type=Path, resolve_path=True))
 @click.option("--until", default="b4f5a78a1", help="The newest commit.")
 @click.option("--commits", default=30)
-def main(kornia_git, out, until, commits):
+@click.option("--budget", default="5m", help="Of each commit's review.")
+def main(kornia_git, out, until, commits, budget):
     git("clone", "--shared", "--no-checkout", kornia_git, out / "clone")
     os.chdir(out / "clone")
     os.environ["XDG_CACHE_HOME"] = str(out / "cache")
     git("checkout", until)
+    first_ratio = first_against_next(out)
     sweep_s, found_all = review_planted(out)
-    times = review_commits(out, commits)
+    times = review_commits(out, commits, budget)
     ratio = median(times) / sweep_s
     click.echo(f"{len(times)} commits: the median is {median(times):.0f} s, and the worst {max(times):.0f} s")
     click.echo(f"ratio {ratio:.3f}; the target is at most {TARGET}")
-    raise SystemExit(ratio > TARGET or not found_all)
+    raise SystemExit(ratio > TARGET or first_ratio > FIRST_REVIEW_TARGET or not found_all)
 
 
 if __name__ == "__main__":

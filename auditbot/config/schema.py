@@ -85,6 +85,8 @@ class ExplainConfig(Record):
     min_waste_mb: Amount
     min_gain: Positive
     issue_gain: Positive
+    patch_tries: AtLeastZero
+    patch_ops: AtLeastOne
     alternative_arguments: tuple[str, ...]
     patterns: tuple[ImportPath, ...]
 

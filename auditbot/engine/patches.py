@@ -28,8 +28,6 @@ from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement, calls_of
 from auditbot.records.verdicts import Reason, Unknown
 
-_MAX_TRIES = 12  # of patches for one finding, counting each that one more step has extended
-
 
 class PatchedCopy:
     """A side for one patch at a time. The library itself is only read."""
@@ -114,7 +112,7 @@ class PatchStages:
         proposed = self._on(copy.original)(Propose(shown.case, shown.culprit, shown.evidence.fault))
         _add(symptoms, stray=proposed.stray)
         waiting = [(copy.unpatched, step, shown.evidence.fault) for step in proposed.patches]
-        for _ in range(_MAX_TRIES):
+        for _ in range(self._config.explain.patch_tries):
             if not waiting or (verified and not KINDS[shown.kind].has_rewrites):
                 break
             earlier, step, fault = waiting.pop(0)

@@ -32,7 +32,6 @@ _CHANGES = {
     "one dim more": "torch.stack([{0}, ({0}).flip(-1)])",
     "integers": "(({0}) * 255).to(torch.uint8)",
 }
-_MAX_OPS = 60  # that reach the edited code. With more, verifying would take as long as a sweep.
 _HANG_RATIO = 3  # A timeout is a hang once the edited code had this many times the old code's time.
 _TIMING_ROUNDS = 2  # The sides take turns, so that one busy moment cannot look like a gain.
 
@@ -118,8 +117,8 @@ class Verifier:
         functions = {patch.function, *patch.other_functions}
         others = (op for op, all_ in self.measured.items() if any(functions & m.reaches.keys() for m in all_))
         ops = list(dict.fromkeys([*(symptom.case.op for symptom in self.symptoms), *others]))
-        if len(ops) > _MAX_OPS:
-            raise Rejected(f"{len(ops)} ops reach the edited code, and at most {_MAX_OPS} are verified")
+        if len(ops) > self.config.explain.patch_ops:
+            raise Rejected(f"{len(ops)} ops reach the edited code, more than explain.patch_ops")
         return ops
 
     def _not_in_this_run(self) -> list[str]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from auditbot.records.explanations import Edit
 from auditbot.rewrites import safety
-from auditbot.rewrites.safety import Flow, Line, Types, Unsafe, names_a_tensor, root_of
+from auditbot.rewrites.safety import Flow, Line, Scope, Types, Unsafe, names_a_tensor, root_of
 from auditbot.rewrites.sites import Site, after, called_name, edit_of, end_of, lines_before
 
 _CONVERSIONS = {
@@ -125,11 +125,11 @@ def _lines_at_risk(site: Site, mismatch: Mismatch, *changed: ast.expr) -> set[Li
 
 
 def _types(site: Site, *, or_none: bool) -> Types:
-    def class_of(node: ast.expr) -> type | None:
-        value = site.value_of(node) if _is_simple(node) else None
+    def class_of(node: ast.expr, scope: Scope) -> type | None:
+        value = site.value_of(node) if _is_simple(node) and scope.function is site.function else None
         return None if value is None or isinstance(value, Tensor) else type(value)
 
-    return Types(or_none=or_none, class_of=class_of)
+    return Types(class_of, or_none=or_none)
 
 
 def tell_the_factory(site: Site, mismatch: Mismatch) -> Ideas:

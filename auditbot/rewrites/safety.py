@@ -11,6 +11,7 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from auditbot.protocol.library_source import syntax_tree
@@ -21,6 +22,7 @@ READS_NO_VALUES = {"shape", "dtype", "device", "ndim", "dim", "size", "numel", "
 _WORKS_ANYWHERE = {*READS_NO_VALUES, "to", "cpu", "type_as", "item", "tolist"}
 _TAKES_ANY_TENSOR = {"isinstance", "len", "float", "int", "bool", "str", "repr", "print"}
 _GIVES_NO_TENSOR = {*READS_NO_VALUES, "item", "tolist", "numpy", "unbind", "split", "chunk"}
+_OF_TENSORS_ALONE = {*dir(torch.Tensor)} - {*dir(np.ndarray), *dir(torch.nn.Module), *dir(str), *dir(list)}
 _VIEWS = {
     "diagonal",
     "flatten",
@@ -121,11 +123,10 @@ def names_a_tensor(annotation: object, *, or_none: bool) -> bool:
 class Types:
     """Tells whether an expression is a tensor in every call. What the source does not show is none."""
 
-    def __init__(
-        self, *, or_none: bool, class_of: Callable[[ast.expr], type | None] = lambda _: None
-    ) -> None:
-        """`class_of` gives the class of an object whose attribute is read."""
-        self._or_none, self._class_of = or_none, class_of
+    def __init__(self, class_of: Callable[[ast.expr, Scope], type | None], *, or_none: bool) -> None:
+        """`class_of` gives the class of an object whose attribute is read, where that is known."""
+        self._or_none, self._known_class = or_none, class_of
+        self._owners: dict[ast.AST, type] = {}  # of the methods that were entered
         self._entered: set[object] = set()  # `x = x * 2` leaves it to the other assignments.
 
     def is_tensor(self, node: ast.expr | None, scope: Scope) -> bool:
@@ -141,7 +142,7 @@ class Types:
             case ast.Name(id=name):
                 return self._is_tensor_variable(name, scope)
             case ast.Attribute(value=holder, attr=name):
-                cls = self._class_of(holder)
+                cls = self._class_of(holder, scope)
                 return (
                     self.is_tensor_attribute(cls, name)
                     if cls
@@ -157,6 +158,7 @@ class Types:
         if (cls, name) in self._entered:
             return True
         self._entered.add((cls, name))
+        self._owners |= {scope.function: cls for _, scope, is_sure in uses_of_attribute(cls, name) if is_sure}
         stores = [
             (node, scope)
             for node, scope, _ in uses_of_attribute(cls, name)
@@ -165,6 +167,10 @@ class Types:
         declared = [vars(base).get("__annotations__", {}).get(name) for base in cls.__mro__]
         is_declared = any(names_a_tensor(each, or_none=self._or_none) for each in declared)
         return (bool(stores) or is_declared) and all(self._stores_a_tensor(*each) for each in stores)
+
+    def _class_of(self, node: ast.expr, scope: Scope) -> type | None:
+        owner = self._owners.get(scope.function) if ast.unparse(node) == "self" else None
+        return owner or self._known_class(node, scope)
 
     def _is_tensor_variable(self, name: str, scope: Scope) -> bool:
         if (scope.function, name) in self._entered:
@@ -186,9 +192,10 @@ class Types:
     def _gives_a_tensor(self, callee: ast.expr, scope: Scope) -> bool:
         function = scope.global_behind(callee)
         if function is None and isinstance(callee, ast.Attribute):
-            function = getattr(self._class_of(callee.value), callee.attr, None)
+            function = getattr(self._class_of(callee.value, scope), callee.attr, None)
             if not inspect.isfunction(function):
-                return callee.attr not in _GIVES_NO_TENSOR and self.is_tensor(callee.value, scope)
+                is_on_a_tensor = callee.attr in _OF_TENSORS_ALONE or self.is_tensor(callee.value, scope)
+                return is_on_a_tensor and callee.attr not in _GIVES_NO_TENSOR
         if inspect.isfunction(function):
             return names_a_tensor(function.__annotations__.get("return"), or_none=self._or_none)
         if isinstance(function, type):
@@ -198,11 +205,12 @@ class Types:
         ) and not function.__name__.startswith(("is_", "get_", "numel"))
 
 
-def functions_with(word: str, package: str) -> Iterator[tuple[Scope, str]]:
-    """Yield the functions in those loaded files of a package that have a word, each with its class's name."""
+def functions_with(package: str, *patterns: str) -> Iterator[tuple[Scope, str]]:
+    """Yield the functions in a package's loaded files that match all patterns, with their classes' names."""
     for module in [each for key, each in list(sys.modules.items()) if key.partition(".")[0] == package]:
         path = vars(module).get("__file__") or ""
-        for top in syntax_tree(path).body if any(word in line for line in linecache.getlines(path)) else ():
+        text = "".join(linecache.getlines(path))
+        for top in syntax_tree(path).body if all(re.search(each, text) for each in patterns) else ():
             functions = (node for node in ast.walk(top) if isinstance(node, ast.FunctionDef))
             owner = f"{module.__name__}.{getattr(top, 'name', '')}"
             yield from ((Scope(function, vars(module), path), owner) for function in functions)
@@ -210,8 +218,11 @@ def functions_with(word: str, package: str) -> Iterator[tuple[Scope, str]]:
 
 def uses_of_attribute(cls: type, name: str) -> Iterator[tuple[ast.Attribute, Scope, bool]]:
     """Yield where a library may use an attribute of a class, and whether it is surely that class's."""
-    family = {f"{each.__module__}.{each.__name__}" for each in (*cls.__mro__, *_subclasses(cls))}
-    for scope, owner in functions_with(f".{name}", cls.__module__.partition(".")[0]):
+    package = cls.__module__.partition(".")[0]
+    classes = [each for each in (*cls.__mro__, *_subclasses(cls)) if each.__module__.startswith(package)]
+    family = {f"{each.__module__}.{each.__name__}" for each in classes}
+    names_one = "|".join(re.escape(each.__name__) for each in classes)
+    for scope, owner in functions_with(package, rf"\.{name}\b", rf"\b({names_one})\b"):
         for node in (n for n in ast.walk(scope.function) if isinstance(n, ast.Attribute) and n.attr == name):
             is_on_self = ast.unparse(node.value) == "self"
             if owner in family or not is_on_self:
@@ -370,7 +381,7 @@ def is_written_to(node: ast.AST, scope: Scope, seen: set[ast.AST] | None = None)
 
 def _calls_of(callee: Scope) -> Iterator[tuple[ast.Call, Scope]]:
     name = callee.function.name
-    for scope, _ in functions_with(f"{name}(", callee.package):
+    for scope, _ in functions_with(callee.package, rf"\b{name}\("):
         calls = (node for node in ast.walk(scope.function) if isinstance(node, ast.Call))
         yield from ((call, scope) for call in calls if ast.unparse(call.func).rpartition(".")[2] == name)
 

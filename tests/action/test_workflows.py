@@ -80,7 +80,7 @@ def test_pull_requests_reach_no_self_hosted_runner_and_file_nothing():
 def test_the_review_to_copy_can_write_nothing_and_leaves_no_token_in_the_checkout():
     review = TO_COPY["review"]
     [job] = review["jobs"].values()
-    assert set(review[True]) == {"pull_request", "push"}
+    assert review[True] == "pull_request"
     assert (review["permissions"], job.get("permissions")) == ({"contents": "read"}, None)
     assert job["steps"][0]["with"]["persist-credentials"] is False
 
@@ -108,7 +108,7 @@ def test_the_pins_cover_every_dependency_but_those_for_measuring():
     pins = dict(re.findall(r"^([\w-]+)==(\S+)", "\n".join(lines), re.MULTILINE))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for needed in map(Requirement, project["dependencies"]):
-        if needed.name in ("torch", "kornia", "numpy"):
+        if needed.name in ("torch", "kornia", "numpy", "ruff"):
             assert needed.name not in pins
         else:
             assert pins.get(needed.name.lower(), "0") in needed.specifier, f"{needed}: run `make pins`"

@@ -15,6 +15,7 @@ from auditbot.devices.emulated.kernels import support
 
 ROOT = Path(__file__).parents[2]
 LIBRARIES = Path(__file__).parent / "libraries"
+WITHOUT_PATCHES = ("--config", Path(__file__).with_name("without-patches.yaml"))
 AUDITBOT = [sys.executable, "-m", "auditbot"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sweeping import old_kornia, recent_kornia, selecting, short_names, sweep
+from tests.support.sweeping import WITHOUT_PATCHES, old_kornia, recent_kornia, selecting, short_names, sweep
 
 FAIL_ON_CUDA = [
     entry["op"]
@@ -32,7 +32,9 @@ FIXED = {
 def old(tmp_path_factory):
     ops = selecting(*POLICIES, *LAUNCH_BOUND, *HEALTHY, "find_essential")
     ops += [word for name in FAIL_ON_CUDA for word in ("--select", name)]
-    return sweep(tmp_path_factory.mktemp("old"), *ops, "--setting", "plain", path=[old_kornia()])
+    return sweep(
+        tmp_path_factory.mktemp("old"), *ops, "--setting", "plain", *WITHOUT_PATCHES, path=[old_kornia()]
+    )
 
 
 def of_kind(audit, kind):

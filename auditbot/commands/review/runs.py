@@ -95,9 +95,7 @@ class BothSides:
             failed = [
                 each for each in failed if each.compared.device_type == "cpu" or not each.compared.error
             ]
-            failed.sort(
-                key=lambda each: (bool(each.compared.error), each.compared.largest or 0), reverse=True
-            )
+            failed.sort(key=_weight, reverse=True)
             for what in ("values", "gradients"):
                 yield from [each for each in failed if each.compared.what == what][:1]
 
@@ -209,6 +207,10 @@ class BothSides:
                 self.old.pool.abort()
                 self.new.pool.abort()
                 raise
+
+
+def _weight(change: OpChange) -> tuple[bool, bool, float]:
+    return change.dtype == "float32", bool(change.compared.error), change.compared.largest or 0
 
 
 def _raises(change: OpChange) -> bool:

@@ -1,0 +1,3 @@
+# For tests that look only at findings. Verifying patches would take most of their time.
+device: emulated-mps
+explain: { patch_tries: 0 }
