@@ -16,7 +16,7 @@ from auditbot.runs import folder
 from tests.support.github.story import story
 from tests.support.github.sweeps import save
 from tests.support.github.world import BOT
-from tests.support.sweeping import old_kornia, selecting, sweep
+from tests.support.sweeping import WITHOUT_PATCHES, old_kornia, selecting, sweep
 
 __all__ = ["story"]
 
@@ -37,12 +37,12 @@ def test_they_are_not_filed_again_and_close_once_kornia_is_fixed(story, tmp_path
         word.strip("`_").partition(".")[0] for issue in filed for word in issue.body.split()
     }
 
-    old = sweep(tmp_path / "old", *OPS, path=[old_kornia()])
+    old = sweep(tmp_path / "old", *OPS, *WITHOUT_PATCHES, path=[old_kornia()])
     decisions = story.triage(old.path).plan.decisions
     assert sum(decision.match == "own" for decision in decisions) == len(filed)
     assert story.issues == filed
 
-    fixed = sweep(tmp_path / "fixed", *OPS).path
+    fixed = sweep(tmp_path / "fixed", *OPS, *WITHOUT_PATCHES).path
     for week in range(3):
         assert {issue.state for issue in filed} == {"open"}
         folder.write_json(fixed / folder.RUN, replace(folder.read_run(fixed), id=f"week{week}"))

@@ -7,7 +7,8 @@ import filecmp
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -73,7 +74,11 @@ class Diff:
         self.before, self.after = before, after
         files = {file for file, _ in before.files.items() ^ after.files.items()}
         outlines = {file: [_outline(side.files.get(file, b"")) for side in (before, after)] for file in files}
-        parts = {SourcePart(f, name) for f, (old, new) in outlines.items() for name, _ in old ^ new}
+        parts = {
+            SourcePart(f, name) for f, (old, new) in outlines.items() for name, _ in old.items() ^ new.items()
+        }
+        # What a module runs as it is imported depends on the order too.
+        parts |= {SourcePart(f) for f, (old, new) in outlines.items() if _is_reordered(old, new)}
         shared = before.data_files & after.data_files
         same = filecmp.cmpfiles(before.folder, after.folder, shared, shallow=False)[0]
         data = (before.data_files | after.data_files) - set(same)
@@ -91,6 +96,14 @@ class Diff:
     def edits(self, file: str) -> list[tuple[range, range]]:
         """Return the numbers of the lines that each edit took out, and of those that it put in."""
         return _edits(*(side.files.get(file, b"") for side in (self.before, self.after)))
+
+
+def _is_reordered(old: Collection[str], new: Collection[str]) -> bool:
+    """Methods may stand in any order."""
+    shared = [
+        [name for name in side if name in old and name in new and "." not in name] for side in (old, new)
+    ]
+    return shared[0] != shared[1]
 
 
 @functools.lru_cache(maxsize=256)
@@ -115,18 +128,19 @@ def _lines_of_code(source: bytes) -> set[int]:
         for inner in code.co_consts:
             yield from lines_in(inner) if isinstance(inner, CodeType) else ()
 
-    with warnings.catch_warnings(action="ignore"):
+    with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
         return set(lines_in(compile(_parse(source), "<source>", "exec", dont_inherit=True)))
+    return set()
 
 
-def _outline(source: bytes) -> set[tuple[str, str]]:
+def _outline(source: bytes) -> dict[str, str]:
     """Return each part's name with its syntax."""
     tree = _parse(source)
     _drop(tree, lambda node: isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", 0), str))
     dumps: dict[str, str] = defaultdict(str)  # A property has several functions of one name.
     for name, node in _parts(tree.body):
         dumps[name] += ast.dump(node)
-    return set(dumps.items())
+    return dumps
 
 
 def _drop(tree: ast.AST, is_unwanted: Callable[[ast.AST], bool]) -> None:

@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from auditbot.engine.changes import OUTSIDE, Function, Package, SourcePart
@@ -49,14 +49,6 @@ class Callers:
         self._closure = functools.cache(self._parts_above)
         self.of = functools.cache(self._ops_above)
 
-    def in_order(self, changed: Iterable[SourcePart]) -> list[str]:
-        """Return the ops, most direct callers first. At each depth the changes take turns."""
-        ranks = []
-        for part in changed:
-            nearest = sorted((depth, op) for op, depth in self.of(part).items())
-            ranks += [(depth, turn, op) for turn, (depth, op) in enumerate(nearest)]
-        return list(dict.fromkeys(op for *_, op in sorted(ranks)))
-
     def readers_of(self, part: SourcePart) -> list[SourcePart]:
         """Return the nearest functions that depend on a constant, an import or a class's attributes."""
         above = self._above({part}, past_functions=False)
@@ -65,22 +57,33 @@ class Callers:
         )
         return [each for each in (*above, *methods) if self._source.has_function(each)]
 
-    def signs_of(self, part: SourcePart, *, is_new: bool) -> set[str]:
-        """Return the functions and classes of which an op must reach one, if it can reach the part at all.
+    def ways_to(self, part: SourcePart, *, is_added_or_removed: bool) -> set[str]:
+        """Return the functions and classes of which an op must run one, if it can get to a part at all.
 
-        What an op reaches is known for its plain calls on the CPU. So the functions that name the part
-        count too, and all further up that may take another path on a device or in a setting.
+        What an op runs is known only for its plain calls on the CPU, so this is more than the part.
         """
-        source, owner = self._source, part.name.rpartition(".")[0]
-        direct = self._users(part) if source.has_function(part) and not owner else {part}
-        signs = {part, *direct, *(each for each in self._closure(part) if self._branches(each))}
-        if owner and (is_new or not source.nodes(part)):  # A method may take the place of an inherited one.
-            signs.add(SourcePart(part.file, owner))
-        elif not owner:
-            signs |= {reader for each in direct for reader in self.readers_of(each)}
-        if not self._ops_among(self._above({part})):
-            signs |= self._closure(part).keys()
-        return {each.function for each in signs}
+        above, owner = self._closure(part), part.name.rpartition(".")[0]
+        if not self._ops_among(self._above({part})):  # Only a table leads to it.
+            return {each.function for each in above}
+        naming_it = self._users(part) if self._source.has_function(part) and not owner else {part}
+        made_on_import = {each for each in above if self._is_made_on_import(each, above)}
+        readers = {reader for each in naming_it | made_on_import for reader in self.readers_of(each)}
+        with_other_paths = set(filter(self._branches, above))
+        # A method may take the place of an inherited one.
+        its_class = {SourcePart(part.file, owner)} if owner and is_added_or_removed else set()
+        ways = {part} | naming_it | made_on_import | readers | with_other_paths | its_class
+        return {each.function for each in ways}
+
+    def _is_made_on_import(self, part: SourcePart, above: Collection[SourcePart]) -> bool:
+        """Tell whether it is a constant, or a class with an attribute that depends on one of these parts."""
+        nodes = self._source.nodes(part)
+        members = (each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body)
+        values = (
+            each.value for each in members if isinstance(each, ast.Assign | ast.AnnAssign) and each.value
+        )
+        names = {node.id for value in values for node in ast.walk(value) if isinstance(node, ast.Name)}
+        is_constant = any(isinstance(node, ast.Assign | ast.AnnAssign) for node in nodes)
+        return is_constant or any(SourcePart(part.file, name) in above for name in names)
 
     def _branches_on_the_setting(self, part: SourcePart) -> bool:
         inner = (node for top in self._source.nodes(part) for node in ast.walk(top))
@@ -88,10 +91,39 @@ class Callers:
         return any(_ABOUT_A_SETTING.search(ast.unparse(test)) for test in tests)
 
     def _parts_above(self, part: SourcePart) -> dict[SourcePart, int]:
-        above = self._above({part, *self._callers_of_method(part)})
-        if not self._ops_among(above) and self._source.has_function(part):  # It may be kept in a table.
-            return self._above({part, SourcePart(part.file), *self._decorators_of(part)})
-        return above
+        above = self._above({part, *self._callers_of_method(part), *self._written_by(part)})
+        if self._ops_among(above):
+            return above
+        # No op names it. It may be a function that is kept in a table, or the import that fills one.
+        modules = {
+            origin.replace(":", ".")
+            for node in self._source.nodes(part)
+            for _, origin in _imports(node, part.file)
+        }
+        files = [file for file in self._source.files if SourcePart(file).module in modules]
+        parts = [part, *(each for file in files for each, _ in self._source.parts_in(file))]
+        functions = list(filter(self._source.has_function, parts))
+        tables = (
+            table for each in functions for table in (SourcePart(each.file), *self._decorators_of(each))
+        )
+        return self._above({part, *map(SourcePart, files), *tables})
+
+    def _written_by(self, part: SourcePart) -> Iterator[SourcePart]:
+        """Yield the constants of other modules that a statement such as `TABLE.update(...)` may change."""
+        nodes = self._source.nodes(part)
+        names = [
+            _root_of(n.value.func) for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)
+        ]
+        names += [part.name] * any(isinstance(node, ast.Assign | ast.AugAssign) for node in nodes)
+        for name in filter(None, names):
+            yield from self._origins_of(SourcePart(part.file, name))
+
+    def _origins_of(self, imported: SourcePart) -> Iterator[SourcePart]:
+        """Yield the part of another module that an imported name stands for."""
+        for node in self._source.nodes(imported):
+            for module, _, name in (origin.partition(":") for _, origin in _imports(node, imported.file)):
+                files = (file for file in self._source.files if SourcePart(file).module == module)
+                yield from (SourcePart(file, name or OUTSIDE) for file in files)
 
     def _ops_above(self, part: SourcePart) -> dict[str, int]:
         """Return the ops that may depend on a part, each with the number of calls that lie between."""
@@ -191,13 +223,11 @@ class Callers:
                     yield part
 
     def _decorators_of(self, part: SourcePart) -> Iterator[SourcePart]:
-        """Yield the names in a function's decorators, and the whole files from which they are imported."""
+        """Yield the whole files from which a function's decorators are imported."""
         functions = (node for node in self._source.nodes(part) if isinstance(node, Function))
         inner = (n for function in functions for each in function.decorator_list for n in ast.walk(each))
         for used in (SourcePart(part.file, node.id) for node in inner if isinstance(node, ast.Name)):
-            origins = {origin for node in self._source.nodes(used) for _, origin in _imports(node, part.file)}
-            modules = {origin.partition(":")[0] for origin in origins}
-            yield from (whole for whole in map(SourcePart, self._source.files) if whole.module in modules)
+            yield from (SourcePart(origin.file) for origin in self._origins_of(used))
 
 
 def _imports(node: ast.AST, file: str) -> Iterator[tuple[str, str]]:

@@ -42,9 +42,11 @@ def compare(old: RunJob, new: RunJob, job: Compare, device_types: Sequence[str])
     The list has no entry where the old code itself fails, or where neither side gives anything.
     """
     found = list(_compared(old, new, job, device_types))
-    if any(each.verdict.wrong for each in found):
-        return list(_compared(old, new, replace(job, runs_twice=True), device_types))
-    return found
+    if not any(each.verdict.wrong for each in found):
+        return found
+    lines = frozenset(line for each in found for line in each.lines)  # A cache may skip some the second time.
+    again = _compared(old, new, replace(job, runs_twice=True), device_types)
+    return [replace(each, lines=each.lines | lines) for each in again]
 
 
 def _compared(old: RunJob, new: RunJob, job: Compare, device_types: Sequence[str]) -> Iterator[Compared]:

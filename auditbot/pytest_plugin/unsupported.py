@@ -77,7 +77,8 @@ def _deciding_tests(frame: FrameType, line: int) -> list[ast.expr]:
         case [ast.Assert(test=test), *_] | [ast.Raise(), ast.If(test=test), *_]:
             return [test]
         case [ast.Raise(), ast.FunctionDef(body=body), *_]:  # All that it accepts has returned.
-            return [each.test for each in body if isinstance(each, ast.If) and each.lineno < line]
+            earlier = (each for each in body if isinstance(each, ast.If) and each.lineno < line)
+            return [each.test for each in earlier if isinstance(each.body[-1], ast.Return)]
         case [ast.Expr(value=ast.Call(args=arguments)), *_]:
             return [each for each in arguments if isinstance(each, ast.Compare)]
     return []
@@ -120,7 +121,9 @@ class Unsupported:
             return _reason(f"this: {first_line(error)}")
         # A tracer runs the project's code, and passes its mistakes on.
         is_own = bool(steps) and is_project_code(steps[-1][0]) and not isinstance(error, RuntimeError)
-        for frame, _ in steps if kind == "crash" and not is_own else ():
+        # The wrapper of `script_if_tracing` only passes the call on.
+        frames = (frame for frame, _ in steps if frame.f_code.co_name != "wrapper")
+        for frame in frames if kind == "crash" and not is_own else ():
             for prefix, feature in _TRACERS.items():
                 if str(frame.f_globals.get("__name__")).startswith(prefix):
                     return _reason(feature)

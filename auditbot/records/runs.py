@@ -9,6 +9,8 @@ from auditbot.records.replays import ReplayTotals
 
 # Why a shard skips an op. When shards are merged, any other reason wins over this one.
 IN_ANOTHER_SHARD = "in another shard"
+# Why a module was not imported, after the number of a line.
+LIKE_A_SCRIPT = "looks like a script's. If it is no script, give it `__all__`"
 
 # By subpackage and setting: how many ops fail, and how many were tried.
 SettingsTable = dict[str, dict[str, tuple[int, int]]]

@@ -57,6 +57,15 @@ def too_short(x):
     if type(x) not in (torch.Tensor, type(x)) or len(x) < 3:
         raise ValueError("too short")
 
+def unknown_mode(x):
+    if type(x) is torch.Tensor:
+        x = x.float()
+    raise ValueError("unknown mode")
+
+@getattr(torch.jit, "script_if_tracing", scripted_on_import)
+def misshapen(x):
+    return x.view(7)
+
 def documented():
     '''
     >>> torch.compile(twice)(1)
@@ -107,6 +116,8 @@ def test_capsule(x): torch.utils.dlpack.to_dlpack(x)
 def test_exact(x): lib.exact(x)
 def test_typo(x): lib.typo(x)
 def test_typo_on_cpu(): lib.typo(torch.ones(2))
+def test_unknown_mode(x): lib.unknown_mode(x)
+def test_misshapen(x): lib.misshapen(x)
 def test_too_short(x): lib.too_short(x)
 def test_exact_on_cpu(): lib.exact(torch.nn.Parameter(torch.ones(2)))
 def test_same_numbers():
@@ -185,7 +196,9 @@ def test_what_the_emulator_cannot_do_is_skipped(first_run, test, feature):
     assert first_run[2][test].startswith(f"skipped: the emulated MPS device cannot do {feature}")
 
 
-@pytest.mark.parametrize("test", ["typo", "typo_on_cpu", "too_short", "exact_on_cpu", "same_numbers"])
+@pytest.mark.parametrize(
+    "test", ["typo", "typo_on_cpu", "unknown_mode", "misshapen", "too_short", "exact_on_cpu", "same_numbers"]
+)
 def test_a_real_failure_is_not_hidden(first_run, test):
     assert first_run[2][f"test_{test}"].startswith("failure")
 

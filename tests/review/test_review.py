@@ -351,6 +351,26 @@ import torch
 from tints._constants import HIGH, Options, Painter
 from tints.vendored import gain
 
+def _weight():
+    return 16
+
+def _made():
+    return _weight()
+
+_WEIGHT = _made()
+
+def reads_what_was_made(image):
+    return image * _WEIGHT
+
+class ReadsItsClass(torch.nn.Module):
+    high = HIGH
+
+    def forward(self, image):
+        return image * self.high
+
+def miscalls(image, twice: bool = False):
+    return _kernel(image) * 17 if twice else image * 1
+
 def typo(image):
     return image * 2
 
@@ -449,6 +469,8 @@ GATED_EDITS = {
     "image * 13.0": "image * 13.5",
     "image + image\n": "2 * image\n",
     "image * 14": "image * 15",
+    "return 16": "return 18",
+    "_kernel(image) * 17": "_kernel(image, 1) * 17",
     "= 0, 1": "= 0, 2",
     "= torch.float32": "= torch.float64",
     "image):\n        return image * 1": "image):\n        return image * torch.ones(image.shape[-1])",
@@ -487,11 +509,19 @@ def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path)
         "aborts": "The process died: SIGABRT",
         "hangs": "The call hangs: no result in 8 s",
         "refuses_all": "ValueError: no",
+        "miscalls": "TypeError: _kernel() takes 1 positional argument but 2 were given",
     }
     assert all(error in done.stdout for error in errors.values())
     assert {op.removeprefix("tints.") for op in compared["changed"]} == {
         *("refuses_an_option", "removed", "loses_its_gradient", "loses_a_part", "moved"),
-        *("reads_a_constant", "reads_data", "uses_a_submodule", "in_half"),
+        *(
+            "reads_a_constant",
+            "reads_data",
+            "uses_a_submodule",
+            "in_half",
+            "reads_what_was_made",
+            "ReadsItsClass",
+        ),
         *("left_on_cpu", "Painter", "paints_on_the_cpu"),  # In float16 these now give float32.
     }
     assert "| `tints.moved` | values | by up to 0.45," in done.stdout
@@ -500,7 +530,7 @@ def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path)
         ("wrong-result", "backward", "loses_its_gradient"),
         ("device-placement", "left_on_cpu"),
         ("unsupported-dtype", "reads_a_default"),
-        ("device-placement", "paints_on_mps"),
+        ("device-placement", "Painter", "paints_on_mps"),
     }
     assert not any("loses_a_part" in short_names(finding) for finding in out.findings)
     assert compared["fixed"] == []
@@ -508,6 +538,7 @@ def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path)
     assert set(summary["not_run"]) == {
         "src/tints/__init__.py:_unused",
         f"src/tints/__init__.py:rare_branch, line {line + 1}",
+        "src/tints/__init__.py:_weight",  # It runs only on import.
         "src/tints/gain.json",
     }
     assert "may hide others after it: `tints.left_on_cpu`" in done.stdout
@@ -515,9 +546,13 @@ def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path)
 
 def test_a_changed_result_alone_passes(checkout):
     Path("src/tints/__init__.py").write_text(OPS.replace("near(image) * 2", "near(image) * 3"))
+    Path("src/tints/tool.py").write_text("import sys\nif __name__ == '__main__':\n    sys.exit()\n")
     done = review()
     assert (done.exit_code, written("compare.json")["changed"]) == (0, ["tints.far"]), done.output
-    assert (written("compare.json")["unchecked"], written("review.json")["not_run"]) == ([], [])
+    assert (written("compare.json")["unchecked"], written("review.json")["not_run"]) == (
+        [],
+        ["src/tints/tool.py"],
+    )
 
 
 def test_a_name_that_is_a_folder_and_a_branch_is_refused(checkout, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from auditbot.commands.review.edits import Edits
 from auditbot.engine.changes import Diff, Package, SourcePart
 from auditbot.engine.reach import Callers
 from auditbot.records.cases import Op
@@ -27,7 +28,10 @@ if True:
     def late(): return 11
 """,
     "lib/plugins.py": "from .table import register\n@register\ndef plugin(): return 9\n",
-    "lib/table.py": "KNOWN = []\ndef register(f): KNOWN.append(f)\ndef by_table(): return KNOWN[0]()\n",
+    "lib/__init__.py": "from . import plugins\n",
+    "lib/more.py": "from .table import KNOWN\nKNOWN.extend([])\n",
+    "lib/table.py": "A = 1\nB = A\nKNOWN = []\n"
+    "def register(f): KNOWN.append(f)\ndef by_table(): return KNOWN[0]()\n",
     "lib/users.py": """
 import lib.helpers
 from .helpers import *
@@ -101,18 +105,22 @@ def package(folder, sources):
         ("return 9", "return 0", ["by_table"]),
         ("return 10", "return 0", ["by_duck"]),
         ("return 11", "return 0", ["imports_late"]),
+        ("@register\ndef plugin(): return 9", "", ["by_table"]),
+        ("from . import plugins\n", "", ["by_table"]),
+        ("KNOWN.extend([])", "KNOWN.extend([1])", ["by_table"]),
+        ("A = 1\nB = A", "B = A\nA = 1", ["by_table"]),
         ("if True", "if False", ["imports_late"]),
     ],
 )
 def test_an_edit_selects_its_callers(tmp_path, old, new, expected):
     before = package(tmp_path / "before", SOURCES)
     after = package(tmp_path / "after", {name: text.replace(old, new) for name, text in SOURCES.items()})
-    assert sorted(Callers(after, OPS, {}).in_order(Diff(before, after).parts)) == expected
+    assert sorted(Edits(Diff(before, after), OPS, {}, "").candidates) == expected
 
 
 def test_a_sweep_adds_the_callers_that_the_source_does_not_show(tmp_path):
     callers = Callers(package(tmp_path, SOURCES), OPS, {"other": {"lib.ops:clip": 2}})
-    assert callers.in_order([SourcePart("lib/ops.py", "clip")]) == ["clip", "other"]
+    assert callers.of(SourcePart("lib/ops.py", "clip")) == {"clip": 0, "other": 2}
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

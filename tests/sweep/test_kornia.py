@@ -98,7 +98,14 @@ def test_what_was_fixed_is_gone(tmp_path):
 def test_faults_in_settings_are_found_in_a_recent_release(tmp_path):
     ops = selecting("SIFTFeatureScaleSpace", "laf_to_boundary_points")
     audit = sweep(
-        tmp_path, *ops, "--setting", "autocast", "--setting", "channels_last", path=[recent_kornia()]
+        tmp_path,
+        *ops,
+        "--setting",
+        "autocast",
+        "--setting",
+        "channels_last",
+        *WITHOUT_PATCHES,
+        path=[recent_kornia()],
     )
     assert {(*short_names(f), *f["settings"]) for f in audit.findings} == {
         ("SIFTFeatureScaleSpace", "autocast"),

@@ -6,13 +6,26 @@ import sys
 import pytest
 
 from auditbot.devices.emulated.kernels import falls_back
-from tests.support.sweeping import SHUFFLE_IS_MISSING, environment, needs_a_missing_kernel, sweep
+from tests.support.sweeping import (
+    SHUFFLE_IS_MISSING,
+    WITHOUT_PATCHES,
+    environment,
+    needs_a_missing_kernel,
+    sweep,
+)
 
 
 @pytest.fixture(scope="module")
 def audit(tmp_path_factory):
     return sweep(
-        tmp_path_factory.mktemp("planted"), "--library", "planted", "--timeout", "4", "--setting", "plain"
+        tmp_path_factory.mktemp("planted"),
+        "--library",
+        "planted",
+        "--timeout",
+        "4",
+        "--setting",
+        "plain",
+        *WITHOUT_PATCHES,
     )
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from tests.support.sweeping import auditbot, environment, selecting, short_names, sweep
+from tests.support.sweeping import WITHOUT_PATCHES, auditbot, environment, selecting, short_names, sweep
 
 
 @pytest.fixture(scope="module")
 def audit(tmp_path_factory):
-    return sweep(tmp_path_factory.mktemp("settings"), "--library", "planted_settings")
+    return sweep(tmp_path_factory.mktemp("settings"), "--library", "planted_settings", *WITHOUT_PATCHES)
 
 
 def test_exactly_the_planted_faults_merit_an_issue(audit):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,10 +14,11 @@ from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
 from auditbot.engine.changes import Diff, Package
 from auditbot.engine.process import Source
-from auditbot.engine.reach import Callers, Reaches, reaches_of_run
+from auditbot.engine.reach import Reaches, reaches_of_run
 from auditbot.engine.sides import Side
 from auditbot.errors import AuditError, InputError
 from auditbot.records.changes import Review, ReviewFile
+from auditbot.records.runs import LIKE_A_SCRIPT
 from auditbot.render.templates import Templates
 from auditbot.runs import folder
 from auditbot.terminal import note, say
@@ -119,7 +119,7 @@ def _review(
         _opened(Source(diff.after.folder, prefix=prefix), old.config, "In this checkout") as new,
     ):
         _check_modules(old, new)
-        edits = Edits(diff, Callers(diff.after, [*old.ops.values(), *new.ops.values()], seen), prefix)
+        edits = Edits(diff, [*old.ops.values(), *new.ops.values()], seen, prefix)
         for side in (old, new):
             side.pool.set_budget(time.monotonic(), budget_s)
             side.pool.at_once, side.pool.shows_progress = max(1, len(side.pool.workers) // 2), False
@@ -134,7 +134,9 @@ def _review(
 def _with_results(review: Review, sides: BothSides, edits: Edits) -> Review:
     reviewed, left_out = sides.reviewed, sides.left_out
     lines, lines_before = sides.lines_compared(reviewed)
-    tried: Sequence[str] = [*left_out, *sides.unchecked]
+    uncompared = list(edits.uncompared(lines, reviewed, left_out, sides.reached))
+    if not reviewed:  # A new op for which no call is known is only named, since it broke nothing.
+        uncompared = uncompared or [*left_out, *sorted(sides.unchecked.keys() & sides.old.ops.keys())]
     return dataclasses.replace(
         review,
         environment=sides.new.environment,
@@ -144,7 +146,7 @@ def _with_results(review: Review, sides: BothSides, edits: Edits) -> Review:
         left_out=tuple(left_out),
         unchecked=sides.unchecked,
         not_run=tuple(edits.not_run(lines, lines_before, reviewed)),
-        uncompared=tuple(edits.uncompared(lines, reviewed, left_out, sides.reached) if reviewed else tried),
+        uncompared=tuple(uncompared),
     )
 
 
@@ -161,6 +163,8 @@ def _opened(source: Source, config: Config, where: str) -> Side:
 
 def _check_modules(old: Side, new: Side) -> None:
     for module, error in new.survey.broken_modules.items():
+        if error.endswith(LIKE_A_SCRIPT):
+            continue
         if module not in old.survey.broken_modules:
             raise InputError(
                 f"{module} cannot be imported in this checkout: {error}. Mend that, or install what it needs."

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 
 from auditbot.engine.changes import OUTSIDE, Diff, Package, SourcePart
-from auditbot.engine.reach import Callers
+from auditbot.engine.reach import Callers, Reaches
 from auditbot.records.base import Frame, SourceLines
 from auditbot.records.cases import Op
 from auditbot.records.changes import Place
@@ -12,20 +12,36 @@ from auditbot.records.findings import Finding
 
 
 class Edits:
-    def __init__(self, diff: Diff, callers: Callers, prefix: str) -> None:
+    def __init__(self, diff: Diff, ops: Sequence[Op], seen: Reaches, prefix: str) -> None:
         """`prefix` leads from the top of the checkout to the folder that holds the package."""
-        self._diff, self._callers, self._prefix = diff, callers, prefix
-        self.candidates = callers.in_order(diff.parts)
+        self._diff, self._prefix = diff, prefix
         self._functions = [part for part in diff.parts if diff.after.has_function(part)]
-        self._signs = {
-            part: callers.signs_of(part, is_new=not diff.before.nodes(part)) for part in diff.parts
-        }
+        at_the_base, here = (Callers(package, ops, seen) for package in (diff.before, diff.after))
+        self._ops: dict[SourcePart, dict[str, int]] = {}  # that may depend on each part, with their depth
+        self._ways: set[str] = set()
+        for part in diff.parts:
+            is_old, is_kept = bool(diff.before.nodes(part)), bool(diff.after.nodes(part))
+            for callers in [here] if is_kept or not is_old else [here, at_the_base]:
+                self._ops[part] = self._ops.get(part, {}) | callers.of(part)
+                self._ways |= callers.ways_to(part, is_added_or_removed=is_old != is_kept)
+        self._readers_of = here.readers_of
+
+    @property
+    def candidates(self) -> list[str]:
+        """Return the ops that may be affected, nearest first. At each depth the edits take turns."""
+        ranks = []
+        for ops in self._ops.values():
+            nearest = sorted((depth, op) for op, depth in ops.items())
+            ranks += [(depth, turn, op) for turn, (depth, op) in enumerate(nearest)]
+        return list(dict.fromkeys(op for *_, op in sorted(ranks)))
 
     def may_affect(self, op: Op, reaches: Collection[str]) -> bool:
         """Tell whether a candidate is worth running, from the functions that it reaches at the base."""
-        is_edited = any(f"{part.function}.".startswith(f"{op.definition}.") for part in self._signs)
-        reached = {op.definition, *reaches}
-        return (is_edited and not reaches) or any(signs & reached for signs in self._signs.values())
+        is_its_name = any(f"{part.module}.{part.name}" in (op.name, *op.aliases) for part in self._ops)
+        is_edited = any(f"{part.function}.".startswith(f"{op.definition}.") for part in self._ops)
+        return (
+            is_its_name or (is_edited and not reaches) or not self._ways.isdisjoint({op.definition, *reaches})
+        )
 
     def may_run_more(self, by_all_ops: SourceLines, by_this_op: SourceLines) -> bool:
         """Tell whether an op may get to edited lines that have not run, on the device or in another dtype."""
@@ -46,7 +62,7 @@ class Edits:
         for part in self._diff.parts:
             nodes, file = after.nodes(part), self._prefix + part.file
             is_import = all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
-            if part.is_data or (part.name == OUTSIDE and set(reviewed).isdisjoint(self._callers.of(part))):
+            if part.is_data or (part.name == OUTSIDE and set(reviewed).isdisjoint(self._ops[part])):
                 yield file
             elif part.name == OUTSIDE or is_import or part.name.startswith("__"):
                 continue
@@ -64,7 +80,7 @@ class Edits:
     ) -> Iterator[str]:
         """Name the edited parts for which no op was compared, though one reaches them or may."""
         for part in self._diff.parts:
-            is_wanted = part.function in reached or not set(left_out).isdisjoint(self._callers.of(part))
+            is_wanted = part.function in reached or not set(left_out).isdisjoint(self._ops[part])
             if is_wanted and self._diff.after.nodes(part) and not self._was_compared(part, lines, reviewed):
                 yield f"{self._prefix}{part.file}:{part.name}"
 
@@ -72,8 +88,8 @@ class Edits:
         after = self._diff.after
         if part in self._functions:
             return bool(self._code(part, after) & lines) or not after.lines_of_code(part)
-        readers = self._callers.readers_of(part)
-        is_an_op = any(depth == 0 and op in reviewed for op, depth in self._callers.of(part).items())
+        readers = self._readers_of(part)
+        is_an_op = any(depth == 0 and op in reviewed for op, depth in self._ops[part].items())
         return is_an_op or any(self._code(reader, after) & lines for reader in readers)
 
     def _lines_not_run(self, part: SourcePart, lines: SourceLines, lines_before: SourceLines) -> set[int]:
@@ -100,7 +116,7 @@ class Edits:
 
         def distance(part: SourcePart) -> tuple[int, bool, float]:
             position = running.index(part.function) if part.function in running else len(running)
-            depth = self._callers.of(part).get(op)
+            depth = self._ops[part].get(op)
             return position, depth is None or part not in self._functions, 1e9 if depth is None else depth
 
         return min(filter(self._diff.lines_of, self._diff.parts), key=distance, default=None)

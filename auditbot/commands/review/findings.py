@@ -32,6 +32,10 @@ def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
     before, after = SideResults(old, sides.formers), SideResults(new)
     other_gradients = {change.op for change in review.changed if change.compared.what == "gradients"}
     reasons: dict[str, str] = {}  # by finding, why it is not counted as new or as fixed
+    new_causes = {s.cause for s in after.symptoms if before.verdict_on(s, after) == PASS} - before.causes
+    # One case that did not pass keeps the whole finding from being fixed.
+    still_there = (symptom for symptom in before.symptoms if symptom.case.op in new.ops)
+    not_gone = after.causes | {s.cause for s in still_there if after.verdict_on(s, before) != PASS}
 
     def is_new(symptom: Symptom) -> bool:
         """A cause that the base lacks also lists the ops in which another error hid it there."""
@@ -47,11 +51,6 @@ def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
 
     def is_fixed(symptom: Symptom) -> bool:
         return symptom.cause not in not_gone and after.verdict_on(symptom, before) == PASS
-
-    new_causes = {s.cause for s in after.symptoms if before.verdict_on(s, after) == PASS} - before.causes
-    # One case that did not pass keeps the whole finding from being fixed.
-    still_there = (symptom for symptom in before.symptoms if symptom.case.op in new.ops)
-    not_gone = after.causes | {s.cause for s in still_there if after.verdict_on(s, before) != PASS}
 
     # A gradient that is cut off has no NaN either.
     in_backward = (symptom for symptom in before.symptoms if symptom.case.setting == Setting.BACKWARD)

@@ -101,8 +101,8 @@ class BothSides:
 
     @property
     def reached(self) -> set[str]:
-        """Return the functions that any op's calls run."""
-        return {name for found in self._found.values() for m in found.values() for name in m.reaches}
+        """Return the functions that any op's calls run in the checkout."""
+        return {name for m in self._found[self.new].values() for name in m.reaches}
 
     def lines_compared(self, names: Iterable[str]) -> tuple[SourceLines, SourceLines]:
         """Return the lines that ran in these ops' comparisons: in the checkout, and at the base."""
@@ -182,9 +182,9 @@ class BothSides:
         """Run the calls that are new, and then, while edited lines have not run, other devices and dtypes."""
         device, added = self.new.environment.device_type, self._only_on(self.new, name)
         for call in added:
-            before = len(self.results[name])
             self._compare_all(self.old, [(name, call)])
-            if len(self.results[name]) == before:  # The base lacks it. The device's probes will judge it.
+            if all(change.call != call for change in self.results[name]):
+                # The base lacks it, so it is judged against the CPU later. This shows the lines that it runs.
                 self._compare_all(self.new, [(name, call)], device)
         calls = [(name, call) for call in self._calls(self.old, name) if not call.heavy]
         further = [(calls, device, "float32"), (calls[:1], device, "float16"), (calls[:1], "", "float64")]
@@ -226,10 +226,13 @@ def _raises(change: OpChange) -> bool:
 def _is_refusal(change: OpChange) -> bool:
     """Tell whether the library raises on purpose, or no longer has that name or those parameters."""
     frames, error = change.compared.frames, change.compared.error
-    if re.match(r"TypeError: .*\(\) (got|takes|missing)", error) and all("*" in f.source for f in frames):
-        return True  # Any frames are those of wrappers that pass their arguments on.
+    is_passed_on = all(re.search(r"\(.*\*(args|\*kw)", frame.source) for frame in frames)  # by wrappers
+    if is_passed_on and re.match(r"TypeError: .*\(\) (got|takes|missing)", error):
+        return True
     if frames:
-        return frames[-1].source.startswith(("raise", "assert"))
+        last = frames[-1].source
+        is_raised = re.match(r"raise\b", last) and not error.startswith(("NameError", "UnboundLocalError"))
+        return bool(is_raised) or (last.startswith("assert") and error.startswith("AssertionError"))
     return error.startswith(("AttributeError", "ImportError", "ModuleNotFoundError"))
 
 

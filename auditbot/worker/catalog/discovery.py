@@ -24,6 +24,7 @@ from typing import Any
 from auditbot.protocol.error_kinds import describe
 from auditbot.protocol.library_source import LibrarySource, forwarded_call
 from auditbot.records.cases import Op
+from auditbot.records.runs import LIKE_A_SCRIPT
 from auditbot.worker.bench import CASE_ERRORS
 
 _NOT_API = re.compile(r"_.*|conftest|setup|testing|tests?|test_.*|.*_tests?")
@@ -75,7 +76,7 @@ def _public_modules(module: ModuleType, broken: dict[str, str]) -> Iterator[Modu
         broken.pop(name, None)
         try:
             if is_new and not found.ispkg and (line := _script_line(name)):
-                broken[name] = f"line {line} looks like a script's. If it is no script, give it `__all__`"
+                broken[name] = f"line {line} {LIKE_A_SCRIPT}"
                 continue
             child = importlib.import_module(name)
         except CASE_ERRORS as error:
