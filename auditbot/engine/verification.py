@@ -17,7 +17,7 @@ from auditbot.records.explanations import Compared, Gain, Patch, VerifiedPatch
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement, calls_of
 from auditbot.records.runs import Environment
-from auditbot.records.verdicts import FAIL, PASS, TRANSIENT, Reason, undecided
+from auditbot.records.verdicts import ABOUT_VALUES, FAIL, PASS, TRANSIENT, Reason, undecided
 
 RunJob = Callable[[Job], Measurement]  # on one side
 
@@ -215,6 +215,7 @@ class Verifier:
             has, others = _causes_of(ran, shown), {cause for cause in self.known if cause != own}
             # A case that now gets past this fault may meet another finding's.
             expected = (had.keys() - {own}) | (others if with_the_fault else set())
+            expected |= {cause for cause, fault in has.items() if _raised_before(fault, before)}
             if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
                 is_alike = with_the_fault and (
                     fault.kind == shown.kind or case.placement == Placement.DEFAULT_DEVICE
@@ -266,6 +267,13 @@ class Verifier:
 def _is_worth_repeating(m: Measurement) -> bool:
     is_a_first_probe = m.case is not None and m.step == "probe" and not m.confirms
     return is_a_first_probe and (bool(m.faults) or m.ran_to_its_end) and not any(f.fatal for f in m.faults)
+
+
+def _raised_before(fault: Fault, before: Measurement) -> bool:
+    """Tell whether a minor error only takes the place of another, on an input that never worked."""
+    is_an_error = not (fault.difference or fault.assertion)
+    had_run = before.by_input.get(fault.input_name) in (None, *ABOUT_VALUES)
+    return bool(fault.minor) and is_an_error and not had_run
 
 
 def _causes_of(measurement: Measurement, symptom: Symptom) -> dict[Cause, Fault]:

@@ -8,7 +8,15 @@ import pytest
 
 from tests.action.runner_stand_in import ROOT
 from tests.support.github.world import HOME, TOKEN
-from tests.support.sweeping import LIBRARIES, Folder, auditbot, needs_a_missing_kernel, old_kornia, sweep
+from tests.support.sweeping import (
+    LIBRARIES,
+    WITHOUT_PATCHES,
+    Folder,
+    auditbot,
+    needs_a_missing_kernel,
+    old_kornia,
+    sweep,
+)
 
 # ShearX and Invert share a cause, and fall into different shards.
 PATTERNS = ("*.RandomShear", "*.ShearX", "*.operations.Invert", "*draw_line")
@@ -18,7 +26,7 @@ PLANTED = {"device": "emulated-mps", "select": "*.uses_nothing_odd", "config": "
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return sweep(tmp_path_factory.mktemp("whole"), *SELECTION, path=[old_kornia()])
+    return sweep(tmp_path_factory.mktemp("whole"), *SELECTION, *WITHOUT_PATCHES, path=[old_kornia()])
 
 
 @pytest.fixture
@@ -35,7 +43,9 @@ def causes(folder):
 
 def test_two_shards_are_swept_and_filed_as_one_whole_sweep(workflow, github, whole):
     config = "$(touch x) `touch y`.yaml"
-    (workflow.workspace / config).write_text("{filing: {predicted: true}, github: {write_pause_s: 0}}")
+    (workflow.workspace / config).write_text(
+        "{filing: {predicted: true}, github: {write_pause_s: 0}, explain: {patch_tries: 0}}"
+    )
     common = {"device": "emulated-mps", "kornia": "0.8.3", "select": "\n".join(PATTERNS), "config": config}
     shards = [workflow.job(common | {"mode": "sweep", "shard": shard}) for shard in ("1/2", "2/2")]
     for job in shards:

@@ -162,6 +162,7 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
     monkeypatch.setenv("PYTHONPATH", environment(tmp_path / "installed")["PYTHONPATH"])
     request = SweepRequest(settings=(Setting.PLAIN, Setting.FLOAT16, Setting.STRIDED))
     config = replace(config, workers=replace(config.workers, count=1))
+    config = replace(config, explain=replace(config.explain, patch_tries=0))
     sweep = run_sweep(request, config, tmp_path / "run")
     assert len(sweep.run.environment.torch_git_version) == 40
     new = commit("Fixes", __init__=LATER)

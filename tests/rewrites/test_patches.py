@@ -75,6 +75,26 @@ class Tint(nn.Module):
         return image * self.tint + shift
 
 
+def shaded(image: Tensor, shade: Tensor):
+    """
+    >>> shaded(torch.rand(2, 3, 8, 8), torch.rand(8))
+    """
+    return image * shade.abs()
+
+
+class Shade(nn.Module):
+    """
+    >>> Shade(torch.rand(8))(torch.rand(2, 3, 8, 8))
+    """
+
+    def __init__(self, shade: float | Tensor):
+        super().__init__()
+        self.shade = shade
+
+    def forward(self, image: Tensor):
+        return shaded(image, torch.as_tensor(self.shade))
+
+
 def mixed(image: Tensor):
     return image @ torch.eye(image.shape[-1], device=image.device)
 
@@ -217,6 +237,13 @@ def test_a_minor_fault_in_the_same_function_does_not_reject_a_patch(audit):
     assert {"plain", "side-arguments"} <= {case.get("setting", "plain") for case in probes}
     [finding] = (f for f in audit.findings if f["subjects"] == ["mendable.Tint"] and not f["tracker_only"])
     assert finding["evidence"]["fixes"], rejections(audit, "Tint")
+
+
+def test_a_side_argument_that_raised_may_raise_further_on(audit):
+    [finding] = (f for f in audit.findings if "mendable.Shade" in f["subjects"] and not f["tracker_only"])
+    [fix] = finding["evidence"]["fixes"]
+    assert "shade.abs().to(image.device)" in fix["rewrite"]["diff"]
+    assert "`shaded` past another finding" in fix["unchecked"]
 
 
 def test_a_factory_gets_its_dtype_and_a_side_argument_is_moved(audit):
