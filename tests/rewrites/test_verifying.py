@@ -70,7 +70,7 @@ def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):
 def test_the_waste_in_mkd_is_found_with_a_contraction_and_is_gone_later(tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(
-        "{device: emulated-mps, timing: {cpu_threads: 1}, explain: {min_gain: 0.001}}"
+        "{device: emulated-mps, timing: {cpu_threads: 1, max_samples: 3}, explain: {min_gain: 0.001}}"
     )  # No timed test.
     only_mkd = (*selecting("MKDDescriptor"), "--setting", "plain")
     old = sweep(tmp_path / "old", "--config", config, *only_mkd, path=[old_kornia()])
