@@ -101,6 +101,7 @@ def test_a_wrong_result_fails_and_a_right_one_passes(measure, body, setting):
         "return (image * gain).cpu().to(torch.float8_e4m3fn)",
         "return torch.quantize_per_tensor((image * gain).float().cpu(), 0.1, 0, torch.quint8)",
         "return Mangled(image * gain)",
+        "self._fitted = image * gain",
         "out = Batch(image=image)\nout.extra = image * gain\nreturn out",
         "out = image * 2\nout.scale = gain\nreturn out",
         "self.layer.bias.grad = torch.ones_like(self.layer.bias) * gain",

@@ -43,9 +43,10 @@ class BothSides:
 
         An op counts only once both sides have run it, so they take the same few ops at a time.
         """
-        size = _OPS_A_WORKER * self.new.pool.at_once
         with Progress("Comparing ops", len(self._waiting)) as progress:
             while self._waiting and time.monotonic() < self.new.pool.deadline:
+                # The first op runs alone, so that a short budget finishes one.
+                size = _OPS_A_WORKER * self.new.pool.at_once if self.results else 1
                 batch, self._waiting = self._waiting[:size], self._waiting[size:]
                 self._run_batch({each for name in batch for each in (name, *self.formers.get(name, ()))})
                 for _ in batch:

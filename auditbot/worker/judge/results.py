@@ -123,12 +123,16 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
         result = prepared.invoke()
         values, held = _Walk("result", result, consumes=True).values, _held_by(prepared)
         returned = {name: _part(name, value) for name, value in values.items()}
-        written, untouched = {}, []
+        written, untouched, private = {}, [], {}
         for name, part in _state(held):  # One at a time, since a model's weights may barely fit twice.
             if name in before and part.holds_the_same_as(before[name]):
                 untouched.append(name)
             elif name in before or not is_private(name):
                 written[name] = part
+            else:
+                private[name] = part
+        if result is None and not written:  # Then these are no caches, but all that a `fit` does.
+            written = private
         module = prepared.variables.get("module")
         reachable = (value for value in (*values.values(), *held.values()) if isinstance(value, Tensor))
         used_device = any(not tensor.is_cpu for tensor in reachable)
