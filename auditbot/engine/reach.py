@@ -159,10 +159,12 @@ class Callers:
             yield from (part for part, node in parts if not isinstance(node, ast.Import | ast.ImportFrom))
         elif not name.startswith("__"):  # such as `__all__`
             yield from self._uses(used.file).get(name, ())
+            origins = [origin for node in self._source.nodes(used) for _, origin in _imports(node, used.file)]
+            # `import array` has nothing to do with an `np.array` elsewhere.
+            is_foreign = bool(origins) and not any(each.startswith(self._source.name) for each in origins)
+            keys = [used.function] if is_foreign else [used.function, f".{name}"]
             for file in self._files_with(name):
-                yield from (
-                    user for key in (used.function, f".{name}") for user in self._uses(file).get(key, ())
-                )
+                yield from (user for key in keys for user in self._uses(file).get(key, ()))
             for file in self._files_with("import *"):
                 if f"{used.module}:*" in self._uses(file):
                     yield SourcePart(file, name)
