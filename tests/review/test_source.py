@@ -109,7 +109,7 @@ def package(folder, sources):
         ("from . import plugins\n", "", ["by_table"]),
         ("KNOWN.extend([])", "KNOWN.extend([1])", ["by_table"]),
         ("A = 1\nB = A", "B = A\nA = 1", ["by_table"]),
-        ("def star():", "import helpers\ndef star():", []),
+        ("from . import plugins\n", "from . import plugins\nimport dotted\n", []),
         ("if True", "if False", ["imports_late"]),
     ],
 )

@@ -58,13 +58,11 @@ class Edits:
         self, lines: SourceLines, lines_before: SourceLines, reviewed: Collection[str]
     ) -> Iterator[str]:
         """Name each edited function, line, constant or file that no comparison was seen to depend on."""
-        after = self._diff.after
         for part in self._diff.parts:
-            nodes, file = after.nodes(part), self._prefix + part.file
-            is_import = all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes)
+            file = self._prefix + part.file
             if part.is_data or (part.name == OUTSIDE and set(reviewed).isdisjoint(self._ops[part])):
                 yield file
-            elif part.name == OUTSIDE or is_import or part.name.startswith("__"):
+            elif part.name == OUTSIDE or not self._can_run(part):
                 continue
             elif not self._was_compared(part, lines, reviewed):
                 yield f"{file}:{part.name}"
@@ -81,8 +79,13 @@ class Edits:
         """Name the edited parts for which no op was compared, though one reaches them or may."""
         for part in self._diff.parts:
             is_wanted = part.function in reached or not set(left_out).isdisjoint(self._ops[part])
-            if is_wanted and self._diff.after.nodes(part) and not self._was_compared(part, lines, reviewed):
+            if is_wanted and self._can_run(part) and not self._was_compared(part, lines, reviewed):
                 yield f"{self._prefix}{part.file}:{part.name}"
+
+    def _can_run(self, part: SourcePart) -> bool:
+        """What is deleted cannot, and an import or `__all__` shows only in the code that uses it."""
+        code = [n for n in self._diff.after.nodes(part) if not isinstance(n, ast.Import | ast.ImportFrom)]
+        return bool(code) and not part.name.startswith("__")
 
     def _was_compared(self, part: SourcePart, lines: SourceLines, reviewed: Collection[str]) -> bool:
         after = self._diff.after
