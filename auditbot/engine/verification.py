@@ -270,8 +270,11 @@ def _is_worth_repeating(m: Measurement) -> bool:
 
 
 def _raised_before(fault: Fault, before: Measurement) -> bool:
-    """Tell whether a minor error only takes the place of another, on an input that never worked."""
-    is_an_error = not (fault.difference or fault.assertion)
+    """Tell whether a minor error only takes the place of another, on an input that never worked.
+
+    That is known only of the device. On the CPU the same input may have worked.
+    """
+    is_an_error = not (fault.difference or fault.assertion or fault.on_cpu_too)
     had_run = before.by_input.get(fault.input_name) in (None, *ABOUT_VALUES)
     return bool(fault.minor) and is_an_error and not had_run
 

@@ -540,6 +540,10 @@ def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path)
         f"src/tints/__init__.py:rare_branch, line {line + 1}",
         "src/tints/__init__.py:_weight",  # It runs only on import.
         "src/tints/gain.json",
+        # A process that is killed reports no lines.
+        "src/tints/__init__.py:aborts",
+        "src/tints/__init__.py:hangs",
+        "src/tints/__init__.py:miscalls, line 25",  # one side of a conditional expression
     }
     assert "may hide others after it: `tints.left_on_cpu`" in done.stdout
 

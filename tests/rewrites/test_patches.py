@@ -92,7 +92,10 @@ class Shade(nn.Module):
         self.shade = shade
 
     def forward(self, image: Tensor):
-        return shaded(image, torch.as_tensor(self.shade))
+        return self._shaded(image)
+
+    def _shaded(self, image):
+        return shaded(image * 1, torch.as_tensor(self.shade))
 
 
 def mixed(image: Tensor):
