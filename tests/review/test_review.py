@@ -545,7 +545,7 @@ def test_a_review_says_what_is_broken_changed_or_not_checked(checkout, tmp_path)
         "src/tints/__init__.py:hangs",
         "src/tints/__init__.py:miscalls, line 25",  # one side of a conditional expression
     }
-    assert "may hide others after it: `tints.left_on_cpu`" in done.stdout
+    assert "may hide others after it: `tints.Painter`, `tints.left_on_cpu`" in done.stdout
 
 
 def test_a_changed_result_alone_passes(checkout):
