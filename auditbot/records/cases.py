@@ -110,6 +110,11 @@ class CallForm(Record, kw_only=True, omit_defaults=True):
     main_input: str | None = None  # the first argument, on which the op works
 
     @property
+    def follows_the_call(self) -> bool:
+        """Tell whether the method is given what the module's own call returns."""
+        return self.arguments == ("*0",)
+
+    @property
     def module_method(self) -> str | None:
         return self.method if self.on_module else None
 

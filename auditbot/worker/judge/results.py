@@ -131,7 +131,8 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
                 written[name] = part
             else:
                 private[name] = part
-        if result is None and not written:  # Then these are no caches, but all that a `fit` does.
+        if result is None and not written and not case.form.follows_the_call:
+            # Then these are no caches, but all that a method such as `fit` does.
             written = private
         module = prepared.variables.get("module")
         reachable = (value for value in (*values.values(), *held.values()) if isinstance(value, Tensor))
