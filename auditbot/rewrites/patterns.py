@@ -67,7 +67,7 @@ def round_trip(site: Site) -> Proposals:
         return
     device_type = values[places[0]].device.type
     on_cpu, device = _on_cpu(site, site.node, places, device_type)
-    source = ast.unparse(on_cpu).replace("'cpu' if ", '"cpu" if ')
+    source = ast.unparse(on_cpu).replace("device('cpu') if ", 'device("cpu") if ')
     is_single = isinstance(site.value_of(on_cpu), Tensor)
     summary = f"On {device_type.upper()}, run that call on the CPU and move its result back"
     yield summary, f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
@@ -88,7 +88,8 @@ def _on_cpu(site: Site, original: ast.Call, places: list[int], device_type: str)
         ):
             like = whole
     device = f"{atom(like)}.device"
-    target = f"'cpu' if {atom(like)}.is_{device_type} else {device}"
+    # TorchScript needs one type on both sides, and a library may script the function as it is imported.
+    target = f"torch.device('cpu') if {atom(like)}.is_{device_type} else {device}"
 
     class OnCpu(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:

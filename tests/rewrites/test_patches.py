@@ -260,7 +260,7 @@ def test_a_factory_gets_its_dtype_and_a_side_argument_is_moved(audit):
 @needs_a_missing_kernel
 def test_a_detour_is_only_for_mps_and_lists_the_branch_that_did_not_run(audit):
     fix = fix_of(audit, "missing-op", "shuffled")
-    assert fix["rewrite"]["diff"].count('"cpu" if image.is_mps') == 1
+    assert fix["rewrite"]["diff"].count('torch.device("cpu") if image.is_mps') == 1
     assert [frame["source"] for frame in fix["left"]] == ["return torch.channel_shuffle(image[:1], 1)"]
 
 
