@@ -125,9 +125,8 @@ def review(work: Workspace) -> int:
     try:
         programs.run(command, failure="The review did not finish.", folder=inputs.kornia, fine=(0, _FAILED))
     except AuditError:
-        if not (
-            work.run / folder.REVIEW_TEXT
-        ).exists():  # With a report, it finished but compared too little.
+        # If there is a report, the review finished and only compared too little.
+        if not (work.run / folder.REVIEW_TEXT).exists():
             raise
     if not (work.run / folder.REVIEW).exists():  # Python itself exits 1 too.
         raise AuditError(f"The review ended without a result. {_REMEDY}")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from auditbot.records.base import Owner, Record, error_gist
-from auditbot.records.cases import FAMILIES, Case, Op, Placement
+from auditbot.records.cases import FAMILIES, Case, Op, Placement, Setting
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Finding, Sighting
 from auditbot.records.kinds import Kind
@@ -66,6 +66,11 @@ class Symptom(Record, kw_only=True):
     @property
     def family(self) -> str:
         return self.sightings[0].family
+
+    @property
+    def is_about_float64(self) -> bool:
+        """Tell whether the plain call makes a dtype that the device lacks."""
+        return self.kind == "unsupported-dtype" and self.case.setting == Setting.PLAIN
 
     @property
     def cause(self) -> Cause:

@@ -21,7 +21,7 @@ from auditbot.protocol.cases import setting_job
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.messages import Propose, RunTest, WriteTest
 from auditbot.records.base import digest
-from auditbot.records.cases import FAMILIES, Setting
+from auditbot.records.cases import FAMILIES
 from auditbot.records.causes import Cause
 from auditbot.records.explanations import VerifiedPatch
 from auditbot.records.kinds import KINDS
@@ -61,12 +61,8 @@ class PatchStages:
     """A finding is the list of its symptoms here. The stages add to the first, which its issue shows."""
 
     def __init__(self, measured: Mapping[str, list[Measurement]], side: Side) -> None:
-        self._measured, self._pool, self._environment, self._config = (
-            measured,
-            side.pool,
-            side.environment,
-            side.config,
-        )
+        self._measured, self._pool = measured, side.pool
+        self._environment, self._config = side.environment, side.config
         skip = side.config.for_library(side.config.library).skip
         self._is_partial = any(
             op.name not in measured and not any(map(op.matches, skip)) for op in side.ops.values()
@@ -123,9 +119,7 @@ class PatchStages:
             tried = self._tried(symptoms, patched, copy)
             verified += filter(None, [tried.fix])
             further = [(patched, each, tried.faults[0]) for each in tried.patches]
-            has_moved_on = (
-                bool(further) and bool(fault) and tried.faults[0].frames != getattr(fault, "frames", ())
-            )
+            has_moved_on = further and fault and tried.faults[0].frames != fault.frames
             waiting = further + waiting if has_moved_on else waiting + further
         symptoms[0] = _with_patches(symptoms[0], verified, self._config)
 
@@ -184,8 +178,8 @@ def may_have_a_patch(symptom: Symptom) -> bool:
     if not KINDS[kind].has_rewrites:
         family = FAMILIES.get(symptom.case.setting)
         is_in_setting = (kind, family) in (("unsupported-dtype", "precision"), ("crash", "layout"))
-        is_float64 = kind == "unsupported-dtype" and symptom.case.setting == Setting.PLAIN
-        return _gets_a_test(symptom) and (kind == "device-placement" or is_float64 or is_in_setting)
+        has_a_repair = kind == "device-placement" or symptom.is_about_float64 or is_in_setting
+        return _gets_a_test(symptom) and has_a_repair
     if fault:  # A detour through the CPU would also slow down every call that the kernel does take.
         return lacks_the_whole_kernel(fault) and not fault.case
     return kind != "slow-path" or symptom.evidence.kernel is not None

@@ -63,7 +63,7 @@ class Callers:
         What an op runs is known only for its plain calls on the CPU, so this is more than the part.
         """
         above, owner = self._closure(part), part.name.rpartition(".")[0]
-        if not self._ops_among(self._above({part})):  # Only a table leads to it.
+        if not self._ops_among(self._above({part})):  # No op names it, so a table may call it.
             return {each.function for each in above}
         naming_it = self._users(part) if self._source.has_function(part) and not owner else {part}
         made_on_import = {each for each in above if self._is_made_on_import(each, above)}

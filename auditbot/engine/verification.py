@@ -104,16 +104,13 @@ class Verifier:
             ran = new(RunTest(shown.case, shown.evidence.test))
             if failure := ran.test.failure if ran.test else ran.reason:
                 raise Rejected(f"the test still fails, with {failure}", ran.code)
-        if self._is_about_float64:
+        if shown.is_about_float64:
             self._check_float32(new)
         same = self._with_same_results(patch, ops, old, new)
         stopped += self._run_again(ops, new, with_the_fault=False)
-        unchecked = dict.fromkeys([*stopped, *same.unchecked, *self._not_in_this_run(), *_NEVER_CHECKED])
+        not_selected = ["ops that this run did not select"] if self.is_partial else []
+        unchecked = dict.fromkeys([*stopped, *same.unchecked, *not_selected, *_NEVER_CHECKED])
         return replace(same, gains=gains, unchecked=tuple(unchecked), left=patch.left)
-
-    @property
-    def _is_about_float64(self) -> bool:
-        return (self.symptoms[0].kind, self.symptoms[0].case.setting) == ("unsupported-dtype", Setting.PLAIN)
 
     def _ops_reaching(self, patch: Patch) -> list[str]:
         functions = {patch.function, *patch.other_functions}
@@ -122,9 +119,6 @@ class Verifier:
         if len(ops) > self.config.explain.patch_ops:
             raise Rejected(f"{len(ops)} ops reach the edited code, more than explain.patch_ops")
         return ops
-
-    def _not_in_this_run(self) -> list[str]:
-        return ["ops that this run did not select"] if self.is_partial else []
 
     def _with_same_results(self, patch: Patch, ops: Sequence[str], old: RunJob, new: RunJob) -> VerifiedPatch:
         unchecked: list[str] = []

@@ -24,7 +24,8 @@ _CONVERSIONS = {
     "device": ("cpu", "cuda", "to"),
     "dtype": ("double", "float", "half", "to", "type", "type_as"),
 }
-_TAKE_OTHER_TYPES = ("as_tensor", "tensor", "is_tensor", "isinstance")  # So it may be a list or a number.
+# An argument that is passed to one of these may be a list or a number.
+_TAKE_OTHER_TYPES = ("as_tensor", "tensor", "is_tensor", "isinstance")
 _ABOUT_BUFFERS = (
     "Like any buffer, it now follows `.half()` and `.to_empty()`, which replace it with a copy, "
     "and a scripted module has it in its state dict."
@@ -90,13 +91,10 @@ class Mismatch:
         ):
             return False
         later = [store for store in scope.stores_of(name) if store.lineno >= line]
-        statements = (scope.parents[store] for store in later)
-        if self.attribute == "dtype":  # Even `x / 255` converts.
-            statements = (scope.parents[use] for use in scope.uses_of(name, after_line=line))
-            return not later and all(
-                getattr(node, "attr", "") not in _CONVERSIONS["dtype"] for node in statements
-            )
-        inner = (node for statement in statements for node in ast.walk(statement))
+        if self.attribute == "dtype":  # Any assignment may convert it, even `x = x / 255`.
+            uses = (scope.parents[use] for use in scope.uses_of(name, after_line=line))
+            return not later and all(getattr(node, "attr", "") not in _CONVERSIONS["dtype"] for node in uses)
+        inner = (node for store in later for node in ast.walk(scope.parents[store]))
         return all(getattr(node, "attr", "") not in _CONVERSIONS["device"] for node in inner)
 
     def flow_in(self, site: Site) -> Flow:

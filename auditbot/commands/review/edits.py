@@ -83,7 +83,7 @@ class Edits:
                 yield f"{self._prefix}{part.file}:{part.name}"
 
     def _can_run(self, part: SourcePart) -> bool:
-        """What is deleted cannot, and an import or `__all__` shows only in the code that uses it."""
+        """Tell whether a part has code of its own to run. A deleted one, an import and `__all__` do not."""
         code = [n for n in self._diff.after.nodes(part) if not isinstance(n, ast.Import | ast.ImportFrom)]
         return bool(code) and not part.name.startswith("__")
 

@@ -68,7 +68,8 @@ class BothSides:
             (name, each.compared.verdict.unknown) for name, all_ in self.results.items() for each in all_
         )
         cut |= {name for name, why in doubts if why and why.code in TRANSIENT}
-        return [name for name in self._candidates if name in (cut - self.broken.keys()) | {*self._waiting}]
+        unfinished = (cut - self.broken.keys()) | {*self._waiting}
+        return [name for name in self._candidates if name in unfinished]
 
     @property
     def reviewed(self) -> list[str]:
@@ -217,11 +218,8 @@ def _weight(change: OpChange) -> tuple[bool, bool, float]:
 def _raises(change: OpChange) -> bool:
     """Tell whether the call as it is raises, dies or hangs on the CPU."""
     compared = change.compared
-    return bool(compared.error) and (compared.what, compared.device_type, change.dtype) == (
-        "values",
-        "cpu",
-        "float32",
-    )
+    is_plain_call = compared.what == "values" and change.dtype == "float32"
+    return is_plain_call and compared.device_type == "cpu" and bool(compared.error)
 
 
 def _is_refusal(change: OpChange) -> bool:
