@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from auditbot.config import Config
 from auditbot.engine.findings import Symptom
 from auditbot.protocol.cases import at_sizes, job_for, make_case, other_small_case
-from auditbot.protocol.messages import Compare, Job, Probe, Propose, RunTest, Time
+from auditbot.protocol.messages import Compare, Job, Probe, Propose, RunTest, Script, Time
 from auditbot.records.cases import Case, Placement, Setting, Shape, family_of
 from auditbot.records.causes import Cause, short_name, verdict_on
 from auditbot.records.explanations import Compared, Gain, Patch, VerifiedPatch
@@ -32,6 +32,7 @@ _CHANGES = {
     "one dim more": "torch.stack([{0}, ({0}).flip(-1)])",
     "integers": "(({0}) * 255).to(torch.uint8)",
 }
+_FAR_FROM_ZERO = "(lambda t: t + 1000 if torch.is_tensor(t) and t.is_floating_point() else t)({0})"
 _HANG_RATIO = 3  # A timeout is a hang once the edited code had this many times the old code's time.
 _TIMING_ROUNDS = 2  # The sides take turns, so that one busy moment cannot look like a gain.
 
@@ -105,7 +106,11 @@ class Verifier:
             if failure := ran.test.failure if ran.test else ran.reason:
                 raise Rejected(f"the test still fails, with {failure}", ran.code)
         if shown.is_about_float64:
-            self._check_float32(new)
+            stopped += self._check_float32(new)
+        for job in (Script(shown.case, each) for each in (patch.function, *patch.other_functions)):
+            # A library that scripts the function when it is imported could no longer be imported.
+            if (scripted := new(job)).code and not old(job).code:
+                raise Rejected(f"TorchScript no longer compiles it: {scripted.reason}", scripted.code)
         same = self._with_same_results(patch, ops, old, new)
         stopped += self._run_again(ops, new, with_the_fault=False)
         not_selected = ["ops that this run did not select"] if self.is_partial else []
@@ -158,24 +163,23 @@ class Verifier:
             on_a_copy=True,
         )
 
-    def _check_float32(self, new: RunJob) -> None:
-        """float64 is often there for long sums, or for values far from zero."""
+    def _check_float32(self, new: RunJob) -> Iterator[str]:
+        """float64 is often there for long sums, or for values far from zero. Yield what was not tried."""
         shown = self.symptoms[0].case
         call = calls_of(self.measured[shown.op])[shown.call]
-        shifted = {
-            name: f"{text} + 1000" for name, text in call.inputs.items() if text.startswith("torch.rand(")
-        }
-        far = replace(call, inputs=call.inputs | shifted)
         large = {symbol: 256 for symbol in call.sizes if symbol != "B"}
-        for each, sizes in ((call, {}), (call, large), (far, {})):
-            ran = new(Probe(at_sizes(shown.op, each, shown.placement, shown.call, sizes), seeds=1))
-            if any(fault.difference for fault in ran.faults) or ran.code in (
-                Reason.ROUNDING,
-                Reason.NOT_JUDGED,
-            ):
-                raise Rejected(
-                    f"the result is not within float32's tolerance: {ran.reason or ran.faults[0].error}"
-                )
+        trials = [("its own inputs", call, {}), ("large inputs", call if large else None, large)]
+        for name, text in call.inputs.items():
+            far = replace(call, inputs=call.inputs | {name: _FAR_FROM_ZERO.format(text)})
+            trials.append((f"`{name}` far from zero", far, {}))
+        for name, each, sizes in trials:
+            ran = each and new(Probe(at_sizes(shown.op, each, shown.placement, shown.call, sizes), seeds=1))
+            is_off = ran and any(fault.difference for fault in ran.faults)
+            if ran and (is_off or ran.code in (Reason.ROUNDING, Reason.NOT_JUDGED)):
+                why = ran.reason or ran.faults[0].error
+                raise Rejected(f"with {name} the result is not within float32's tolerance: {why}")
+            if not ran or ran.outcome != "pass":
+                yield f"float32's precision with {name}"
 
     def _gains(self, old: RunJob, new: RunJob) -> tuple[Gain, ...]:
         device, cpu = Gain(self.environment.device_type, (), ()), Gain("cpu", (), ())

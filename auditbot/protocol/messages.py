@@ -80,6 +80,13 @@ class RunTest(CaseJob):
     step = "verify"
 
 
+class Script(CaseJob):
+    """Compile a function of the library with TorchScript, which is otherwise off in a worker."""
+
+    function: str
+    step = "verify"
+
+
 class Propose(CaseJob):
     culprit: str
     fault: Fault | None  # None for a finding about speed
@@ -177,7 +184,7 @@ class Measured(Message):
     request: int  # which of this worker's requests it answers, counting from 1
 
 
-_PatchJob = WriteTest | RunTest | Propose | Compare
+_PatchJob = WriteTest | RunTest | Script | Propose | Compare
 Job = FindCalls | Probe | TrySetting | Count | Time | Attribute | _PatchJob | Replay | TimeCall | WriteCall
 Request = Start | Survey | Conditions | Job
 Reply = Forked | Ready | Unusable | Running | Trying | Surveyed | ConditionsFound | Measured

@@ -89,3 +89,12 @@ def is_random(op: Any, arguments: dict[str, Any]) -> bool:
     if rates := [name for name in argument_names(op) if name in ("dropout", "dropout_p")]:
         return any(map(arguments.get, rates))
     return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def script(function: Any) -> None:
+    """Compile a function with TorchScript, though that is switched off. Raise if it does not compile."""
+    torch.jit._state.enable()
+    try:
+        torch.jit.script(function)
+    finally:
+        torch.jit._state.disable()

@@ -27,6 +27,7 @@ from auditbot.protocol.library_source import LibrarySource, root_of
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import Reason
+from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import discover
 from auditbot.worker.catalog.knowledge import Knowledge
@@ -111,6 +112,9 @@ class Session:
                 return replace(taken, test=write_test(job, bench))
             case messages.RunTest():
                 return replace(taken, test=run_test(job.test, bench))
+            case messages.Script():
+                aten.script(pkgutil.resolve_name(job.function))
+                return taken
             case messages.Propose():
                 return propose(job, bench)
             case messages.Compare():

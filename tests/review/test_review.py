@@ -325,6 +325,18 @@ def test_renames_and_other_draws_are_no_news_and_every_worker_has_its_own_side(c
     assert written("compare.json")["fixed"] == []
 
 
+def test_a_gradient_that_is_cut_off_is_not_called_fixed(checkout):
+    ops = Path("src/tints/__init__.py")
+    ops.write_text("def root(image):\n    return (image - image).abs().sqrt() + image\n")
+    git("commit", "--all", "-m", "A gradient that is NaN")
+    ops.write_text(
+        ops.read_text().replace("sqrt()", "sqrt().detach()").replace("+ image", "+ image.detach()")
+    )
+    done = review("HEAD")
+    assert written("compare.json")["fixed"] == [], done.output
+    assert "0 fixed" in done.stdout
+
+
 def test_a_spent_budget_is_no_pass_and_a_sweep_in_the_folder_stays_whole(checkout, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment("src")["PYTHONPATH"])
     arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided", "--select=*.near"]

@@ -138,6 +138,19 @@ def cancels(image: Tensor):
     return ((wide * wide).mean() - wide.mean() ** 2).float()
 
 
+def spread(values: Tensor):
+    """
+    >>> spread(torch.randn(7))
+    """
+    assert values.shape == (7,)
+    wide = values.double()
+    return ((wide * wide).mean() - wide.mean() ** 2).float()
+
+
+def tilted(image: Tensor):
+    return image * 0.75
+
+
 def shuffled(image: Tensor):
     if image.numel() > 10**9:
         return torch.channel_shuffle(image[:1], 1)
@@ -291,10 +304,10 @@ def verify(audit, home, config):
         copy = PatchedCopy(side.worker, stack)
         verifier = Verifier([symptom], measured, known, side.config, side.environment)
 
-        def verify(old, new):
-            edits = (replacing(old, new),)
+        def verify(old, new, *more_edits, function=""):
+            edits = (replacing(old, new), *more_edits)
             patched = copy.unpatched.with_step(
-                Patch(summary="", function="", file="mendable/__init__.py", edits=edits)
+                Patch(summary="", function=function, file="mendable/__init__.py", edits=edits)
             )
             with copy.running(patched, for_timing=False) as worker:
                 return verifier.verify(
@@ -339,6 +352,12 @@ def test_a_sound_patch_passes_on_the_copy_that_held_the_others(verify):
     assert (verified.value_difference, verified.gradient_difference) == (0, 0)
 
 
+def test_a_function_that_torchscript_compiled_must_still_compile(verify):
+    with_a_lambda = replacing("image * 0.75", "(lambda: image * 0.75)()")
+    with pytest.raises(Rejected, match="TorchScript no longer compiles"):
+        verify(USES, MOVED, with_a_lambda, function="mendable:tilted")
+
+
 def rejections(audit, op):
     tries = (m for m in audit.journal if (m["op"], m["step"]) == (f"mendable.{op}", "verify"))
     return " ".join(m.get("reason", "") for m in tries)
@@ -347,8 +366,9 @@ def rejections(audit, op):
 def test_float32_stands_in_on_mps_only_where_it_is_exact_enough(audit):
     diff = fix_of(audit, "unsupported-dtype", "summed")["rewrite"]["diff"]
     assert diff.count("torch.float32 if image.is_mps else torch.float64") == 2
-    assert not audit.finding("unsupported-dtype", "cancels")["evidence"]["fixes"]
-    assert "not within float32's tolerance" in rejections(audit, "cancels")
+    for op in ("cancels", "spread"):
+        assert not audit.finding("unsupported-dtype", op)["evidence"]["fixes"]
+        assert "not within float32's tolerance" in rejections(audit, op)
 
 
 @pytest.mark.parametrize("op", ["opaque", "silent"])

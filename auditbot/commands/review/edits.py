@@ -35,6 +35,14 @@ class Edits:
             ranks += [(depth, turn, op) for turn, (depth, op) in enumerate(nearest)]
         return list(dict.fromkeys(op for *_, op in sorted(ranks)))
 
+    def still_needed(self, lines: SourceLines, compared: Collection[str]) -> set[str]:
+        """Return the ops that may reach an edited part that no comparison has run yet."""
+        needed = set()
+        for part in self._diff.parts:
+            if self._can_run(part) and not self._was_compared(part, lines, compared):
+                needed |= self._ops[part].keys()
+        return needed
+
     def may_affect(self, op: Op, reaches: Collection[str]) -> bool:
         """Tell whether a candidate is worth running, from the functions that it reaches at the base."""
         is_its_name = any(f"{part.module}.{part.name}" in (op.name, *op.aliases) for part in self._ops)

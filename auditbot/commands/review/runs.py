@@ -1,6 +1,7 @@
 """Runs the ops that a change may affect on both sides, and says whose results changed or are broken."""
 
 import functools
+import itertools
 import re
 import time
 from collections import defaultdict
@@ -24,6 +25,7 @@ from auditbot.records.verdicts import TRANSIENT
 from auditbot.terminal import Progress
 
 _OPS_A_WORKER = 4  # in one batch
+_COSTLY_S = 1  # If finding an op's calls takes longer, comparing it takes many seconds.
 _DOCUMENTED = ("example", "recipe")
 
 
@@ -42,15 +44,28 @@ class BothSides:
         """Take the ops in order while the budget lasts.
 
         An op counts only once both sides have run it, so they take the same few ops at a time.
+        Those that may reach an edit that has not run yet come first, and among them the cheap ones.
         """
         with Progress("Comparing ops", len(self._waiting)) as progress:
             while self._waiting and time.monotonic() < self.new.pool.deadline:
-                # The first op runs alone, so that a short budget finishes one.
-                size = _OPS_A_WORKER * self.new.pool.at_once if self.results else 1
-                batch, self._waiting = self._waiting[:size], self._waiting[size:]
+                batch = self._next_batch()
+                self._waiting = [name for name in self._waiting if name not in batch]
                 self._run_batch({each for name in batch for each in (name, *self.formers.get(name, ()))})
                 for _ in batch:
                     progress.advance()
+
+    def _next_batch(self) -> list[str]:
+        """A costly op runs alone, and so does the first, so that a short budget finishes one."""
+        needed = self._edits.still_needed(self.lines_compared(self.results)[0], self.results)
+        size = _OPS_A_WORKER * self.new.pool.at_once if self.results else 1
+        while True:
+            first = sorted(self._waiting, key=lambda name: (name not in needed, self._is_costly(name)))[:size]
+            if not (unknown := (set(first) & self.old.ops.keys()) - self._found[self.old].keys()):
+                return list(itertools.takewhile(lambda name: not self._is_costly(name), first)) or first[:1]
+            self._find_calls(self.old, unknown)
+
+    def _is_costly(self, name: str) -> bool:
+        return name in self._found[self.old] and self._found[self.old][name].seconds > _COSTLY_S
 
     def stages(self, side: Side, names: Collection[str]) -> SweepStages:
         return SweepStages(side, [op for op in side.ops.values() if op.name in names])
