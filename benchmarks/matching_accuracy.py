@@ -23,7 +23,7 @@ from auditbot.triage.matcher import Matcher
 DATA = Path(__file__).parents[1] / "tests/data"
 LAST_COMMIT = "b4f5a78a1"  # The labels know of no later one.
 PULL_REQUEST = re.compile(r"Merge pull request #(\d+) .*|(.*) \(#(\d+)\)")
-WITH_OWN_ISSUES = ("dedupe", "dedupe-second", "dedupe-terse")
+WITH_OWN_ISSUES = ("dedupe", "dedupe-second", "dedupe-terse", "dedupe-prose")
 OUTCOMES = ("linked", "held", "missed", "new", "held in vain", "wrong link")
 
 

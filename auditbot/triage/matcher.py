@@ -1,8 +1,8 @@
 """Whether a person has already reported a finding. The rules use no model, network or clock.
 
 An issue is a candidate if it claims the finding's symptom of the finding's op, and nothing rules it
-out. It is a `duplicate` only if the two also share an error, a traceback, a culprit or a kernel.
-Words alone give `possible`, which a person decides.
+out. It is a `duplicate` only if the two also share an error, a traceback, a culprit or a kernel, or if
+it says plainly that the op has that symptom on a GPU. Other words give `possible`, which a person decides.
 """
 
 import re
@@ -21,10 +21,19 @@ from auditbot.records.kinds import KINDS
 from auditbot.runs.order import moment
 from auditbot.triage import reports, vocabulary
 from auditbot.triage.reports import TORCH_MODULE, Mention, Names, Report, key_of, words_in
-from auditbot.triage.vocabulary import FAILS, SETTINGS, Cues, ErrorText, any_of, cues_in, loop_in, named_in
+from auditbot.triage.vocabulary import (
+    SETTINGS,
+    Cues,
+    ErrorText,
+    any_of,
+    cues_in,
+    is_on_a_gpu,
+    loop_in,
+    named_in,
+)
 
 _MAX_ISSUES = 5  # in one match
-_FEW_OPS = 4
+_FEW_OPS, _FEW_CALLS = 4, 2
 _MAX_QUOTE = 70  # characters
 _MAX_SPELLINGS, _MAX_PHRASE_WORDS = 3, 8  # of one kernel and of its error, to search for
 _MAX_TERM = 100  # characters; a whole query may have 256
@@ -34,9 +43,14 @@ _PLAIN_WORDS = re.compile(r"(?<!\S)[A-Za-z]+(?: [A-Za-z]+\b(?![:=/]))+")
 _LIKEWISE = any_of(r"too|also|as well|likewise|affect(?:s|ed)|same (?:problem|error|bug|issue)")
 _NOT_EAGER = any_of(r"compil\w{1,5}|dynamo|inductor|onnx|torchscript|jit|export\w{0,3}|dataparallel|ddp")
 _NOT_A_FAULT = any_of(r"^\W{0,3}(?:docs?|tests?|ci)|docstrings?|documentation")
+# The words for these name their cause, such as a loop or a tensor left on the CPU.
+_TOLD_BY_CAUSE = ("device-placement", "unsupported-dtype", "launch-bound")
+_OWN_CHECKS = ("ValueError", "AssertionError")  # A library raises these for bad input.
+_BLAMES = re.compile(r"\w\.py\b|`_\w|aten::|`(?:torch|F)\.\w")
 _VARIANTS = (
     re.compile(r"(?<![a-z])(nearest|(?:bi|tri)?linear|bicubic|reflect|replicat|constant|circular)"),
     re.compile(r"(?<!\d)([123])-?d(?![a-z])"),
+    re.compile(r"unique(?:_|\(.{0,20}?| (?:with|along) (?:a )?`?)?(2|dim|consecutive)"),
 )
 
 
@@ -46,7 +60,7 @@ class Strength(IntEnum):
     NONE = 0
     HINT = 1  # it has the op and the symptom in passing, or fails in the op without saying how
     WORDS = 2  # the op is its topic, and the symptom its complaint
-    PROOF = 3  # it has the same error, traceback, culprit or kernel
+    PROOF = 3  # it has the same error, traceback, culprit or kernel, or plainly the same symptom
 
 
 class MatchTarget:
@@ -159,9 +173,13 @@ class Pair:
         if self.rivals:
             return ""
         # Every script calls many kernels, and a pull request lists all that it touched.
-        in_prose = [each for each in self.as_code if not (self.target.is_kernel and each.passage.is_code)]
+        is_one_of_many = self.target.is_kernel and len(self.report.called) > _FEW_CALLS
+        in_prose = [each for each in self.as_code if not (is_one_of_many and each.passage.is_code)]
         is_focused = not self.report.issue.is_pull_request or self.report.headline
-        if named := self.culprit or (self.as_code if self.has_error else in_prose if is_focused else []):
+        is_unclear = not self.report.complaint and self.report.is_about_devices
+        if named := self.culprit or (
+            self.as_code if self.has_error or is_unclear else in_prose if is_focused else []
+        ):
             return f"names `{named[0].written}`"
         # A kernel refuses an argument in its own words, while a driver's failure can strike any.
         return "names no other op" if self.has_error and self.kind == "missing-op" else ""
@@ -198,22 +216,22 @@ class Pair:
     def _fails_somehow(self) -> bool:
         """Tell whether it has trouble on a GPU or in the finding's setting, in words that are not known."""
         report = self.report
-        is_in_title = named_in(vocabulary.BACKENDS, report.title) or "gpu" in words_in(report.title)
-        if self.in_title and (is_in_title or self.target.families & named_in(SETTINGS, report.title)):
-            return not report.complaint
-        # A pull request has "error" in its text for many reasons.
-        has_failure = FAILS.search(report.title if report.issue.is_pull_request else report.text)
-        return bool(report.backends and has_failure) and not (report.complaint or KINDS[self.kind].is_speed)
+        is_in_setting = self.in_title and self.target.families & named_in(SETTINGS, report.title)
+        return bool(is_in_setting or report.is_about_devices) and not report.headline
 
     def _proof(self) -> str:
         """Return what an issue with the op as its topic shares with the finding beyond words, or nothing."""
         target, report = self.target, self.report
+        is_refusal = report.quoted.get(target.symptom, "").startswith(_OWN_CHECKS)
+        if not self.has_error and (is_refusal or self._may_be_another_limit()):
+            return ""
         if target.is_kernel:
             # An issue of the library's is mostly about a caller of the kernel, which is another finding.
             is_topic = self.in_title and not (self.rivals or report.issue.is_pull_request)
             if not (report.in_torch or is_topic):
                 return ""
-            is_named = self.as_code and target.finding.device in report.backends
+            is_named = (self.as_code or self._is_stated()) and target.finding.device in report.backends
+            is_named = is_named and self._blames_the_same_work()
             return "error" if self.has_error else "kernel" if is_named else ""
         if report.frames:  # A traceback that ends elsewhere may be of another bug.
             return "traceback" if self.has_traceback else ""
@@ -221,15 +239,45 @@ class Pair:
         if (self.culprit or (is_own and self.has_file)) and self._blames_the_same_work():
             return "culprit"
         # Any op can misplace a tensor or a dtype, so one of a culprit's many callers may have its own fault.
+        is_its_own = is_own or len(target.finding.subjects) <= _FEW_OPS
         has_stock_error = target.symptom in ("placement", "dtype") and target.symptom in report.quoted
-        if self.has_error or (has_stock_error and (is_own or len(target.finding.subjects) <= _FEW_OPS)):
+        if self.has_error or (has_stock_error and is_its_own):
             return "error"
-        return "kernel" if any(m.is_name for m in report.mentions(target.kernel, of_torch=True)) else ""
+        if not self._blames_the_same_work():
+            return ""
+        if target.symptom in report.headline and any(
+            m.is_name for m in report.mentions(target.kernel, of_torch=True)
+        ):
+            return "kernel"
+        # A report that blames a file, a helper or a kernel had its chance to name the finding's.
+        blames_another = _BLAMES.search(report.text) and not self.has_file
+        return "symptom" if is_its_own and self._is_stated() and not blames_another else ""
+
+    def _is_stated(self) -> bool:
+        """Tell whether the report is about the op alone, and plainly puts its symptom on a GPU."""
+        report, symptom = self.report, self.target.symptom
+        if not self.in_title or self.rivals or named_in(SETTINGS, report.text) - self.target.families:
+            return False
+        said = report.passages[0].cues.get(symptom)
+        if self.kind in _TOLD_BY_CAUSE and self.as_code:
+            is_on_gpus = report.backends or (said and report.issue.is_pull_request)
+            return bool(is_on_gpus) and symptom in report.complaint
+        return bool(
+            said and self.target.finding.device in report.backends and is_on_a_gpu(said, report.title)
+        )
+
+    def _may_be_another_limit(self) -> bool:
+        """A kernel may be absent, or refuse some sizes or options, or abort for several reasons."""
+        target = self.target
+        is_specific = bool(target.error and target.error.is_specific)
+        if self.kind == "missing-op":
+            return is_specific or bool(vocabulary.LIMIT.search(self.report.title))
+        return is_specific and target.is_kernel and target.symptom in self.report.quoted
 
     def _blames_the_same_work(self) -> bool:
         """One function can be slow for its many launches and for one kernel, and each needs its own fix."""
         has_loop = bool(loop_in(self.report.text))
-        return has_loop if self.kind == "launch-bound" else not (has_loop and self.target.kernel.all)
+        return has_loop if self.kind == "launch-bound" else not (has_loop and self.kind == "slow-path")
 
     def _is_other_backend(self) -> bool:
         finding, backends = self.target.finding, self.report.backends

@@ -25,18 +25,21 @@ _PIECE = re.compile(r".{1,1000}(?: |$)|.{1,1000}")  # bounds the cost of reading
 _TRACKER = any_of(r"^\W{0,3}tracking|tracker|(?:tracking|meta)[ -]issue|umbrella|roadmap|op\w{0,6} coverage")
 _FRAME = re.compile(r"(?:File |/|\w:/).{0,300}?/(\w{1,80}\.py)\b.{0,100}?\bin (?:[\w<>]{1,99}\.){0,4}(\w+)")
 
+_RANKS = re.compile(r"\b(\w{1,40}?)([123]d(?:/[123]d){1,2})\b")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _IDENTIFIER = re.compile(r"(?<![\w./])[A-Za-z_]\w{0,80}(?:(?:\.|::)\w{1,80}){0,8}")
 _CODE_SHAPED = re.compile(r"[A-Za-z\d]_[A-Za-z\d]|^_|[a-z][A-Z]|[A-Z]{2}[a-z]{3}|[a-z]{2}[123][dD]$")
 TORCH_MODULE = re.compile(r"(?:torch|F|nn|aten|linalg|functional)(?:\.|::)")
 _NOT_AN_OP = re.compile(
-    r"(?:Error|Exception|Warning|Tensor)$|^(?:PyTorch|[Mm]ac|MPS|NaN|[A-Z\d]{1,20}_[A-Z_\d]{1,60}$)"
+    r"(?:Error|Exception|Warning|Tensors?)$|^(?:PyTorch|IoU|[Mm]ac|MPS|NaN|[A-Z\d]{1,20}_[A-Z_\d]{1,60}$)"
     r"|^(?:b?float\d{0,2}|u?int\d{0,2}|cuda|mps|cpu|dtype|device|to|backward|channels_last|autocast)$"
 )
 _QUALIFIER = re.compile(r"(?:[\w.]{1,60}(?:\.|::))?$")
 _OTHER_LIBRARY = re.compile(r"(?:np|numpy|scipy|cv2|PIL|torchvision|tf|jax|jnp)\.")
 _CLAUSE_END = re.compile(r";|\b(?:while|whereas|although|however)\b|\bbut\b(?! (?:it|not|[a-z]{2,12}s)\b)")
 _HEALTHY = any_of(r"fine|ok|works?|worked|correct(?:ly)?|as expected|unaffected|not affected|is fast")
+_TESTED = any_of(r"tested|tests? (?:pass|ran)\w{0,2}")
+_DEVICES = any_of(r"gpus?|graphics card|(?:on|to) (?:the )?(?:cpu|host)")
 _COMPARED = re.compile(r"\b(?:than|unlike|compared (?:to|with)|instead of) `?$", re.I)
 
 
@@ -125,7 +128,8 @@ def _unwrapped(paragraph: str) -> list[str]:
 
 
 def _tidy(text: str) -> str:
-    """Drop bold type, and what differs between systems."""
+    """Drop bold type, and what differs between systems. Spell out `pool1d/2d`."""
+    text = _RANKS.sub(lambda found: " ".join(found[1] + rank for rank in found[2].split("/")), text)
     return " ".join(text.replace("\\", "/").replace("\u2019", "'").replace("**", "").split())
 
 
@@ -154,6 +158,10 @@ class Report:
         named = (named_in(BACKENDS, text) for text in (self.title, labels, self.text))
         # Those who write only "GPU" nearly always mean CUDA.
         self.backends = next(filter(None, named), {"cuda"} if "gpu" in self.text.lower() else set())
+        self.called = set(re.findall(rf"\b(?:torch|F|{re.escape(package)})[\w.]{{0,99}}\.(\w+)", self.text))
+        # Any pull request may say where it was tested.
+        about = "\n".join(each.text for each in self.passages if not _TESTED.search(each.text))
+        self.is_about_devices = bool(named_in(BACKENDS, f"{labels} {about}") or _DEVICES.search(about))
         # The library's files and functions in a traceback, outermost first.
         lines = (passage.text for passage in self.passages if f"{package}/" in passage.text)
         self.frames = [(frame[1], frame[2]) for line in lines if (frame := _FRAME.match(line))]
@@ -166,11 +174,10 @@ class Report:
     @cached_property
     def title_ops(self) -> list[str]:
         """The words of the title that look like an op or that the body calls, and are no argument."""
-        called = set(re.findall(rf"\b(?:torch|F|{re.escape(self.package)})[\w.]{{0,99}}\.(\w+)", self.text))
         return [
             name
             for name in _IDENTIFIER.findall(self.title)
-            if _CODE_SHAPED.search(name) or "." in name or f"`{name}" in self.title or name in called
+            if _CODE_SHAPED.search(name) or "." in name or f"`{name}" in self.title or name in self.called
             if not (_NOT_AN_OP.search(name.rpartition(".")[2]) or f"{name}=" in self.text)
         ]
 
@@ -197,5 +204,5 @@ def _mention(passage: Passage, found: re.Match[str], of_torch: bool) -> Mention 
     is_headline = passage.is_title and clause == passage.text  # "X works on CUDA" tells of a fix.
     if _HEALTHY.search(clause) and not (has_complaint or is_headline or cues_in(clause).keys() - {"speed"}):
         return None
-    is_marked = qualifier or before.endswith("`") or after.startswith("(")
+    is_marked = qualifier or before.endswith("`") or after.startswith("(") or len(written.split()) > 2
     return Mention(written, passage, clause, bool(is_marked or _CODE_SHAPED.search(written)))

@@ -19,17 +19,21 @@ def any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z0-9_])(?:{'|'.join(patterns)})(?![a-z0-9_])", re.IGNORECASE)
 
 
-_GPU = r"(?:mps|cuda|gpus?|metal|apple|mac)"
+_GPU = r"(?:mps|cuda|gpus?|metal|apple|mac|m[1-5])"
 _DTYPE = r"(?:b?float(?:8|16|64)|fp(?:16|64)|bf16|doubles?|half|complex\w{0,6}|u?int\d\d?|d?types?)"
 _LACKS = r"(?:unsupported|(?:not|\w{1,5}n't) (?:\w{1,9} )?(?:support|implement)\w{0,3}|lack(?:s|ing)?)"
 _GAP = r"(?:\S{1,40} ){0,3}"  # a few words
+_EFFECT = r"(?:results?|outputs?|values?|errors?|gradients?|than|on|the|cpu|when|running|run)"
 
 # Work that the host does piece by piece. A loop can also be wrong, so it needs a word about its cost.
 _SYNCS = any_of(
     r"(?:host|gpu|cuda|device)[ -]sync\w{0,12}|syncs|synchroni[sz]ations|sync (?:for|per)|vectori[sz]\w{1,5}",
     r"launches|kernel launch|launch[ -](?:bound|overhead)|(?:tiny|small) (?:ops|kernels|calls)",
 )
-_LOOP = any_of(r"loop(?:s|ed|ing)?|iterat\w{1,3} over|one (?:\w{1,12} )?at a time|one by one|item\(\)")
+_LOOP = any_of(
+    r"(?<!training )(?<!my )(?<!our )loop(?:s|ed|ing)?",  # not the reporter's own
+    r"iterat\w{1,3} over|one (?:\w{1,12} )?at a time|one by one|item\(\)",
+)
 _COST = any_of(r"(?:remov|replac|avoid|batched|fast|slow|speed|perf|optimi[sz])\w{0,7}|without|takes?")
 _CUES: dict[Complaint, re.Pattern[str]] = {
     "placement": any_of(
@@ -87,6 +91,10 @@ FAILS = any_of(
 )
 # In a title that names a backend, this asks for a kernel or brings one.
 REQUEST = any_of(r"(?:implement|support|enable|port|add)(?:s|ed|ing|ation)?|native|kernel for")
+# It fails only for some arguments.
+LIMIT = any_of(
+    r"limit\w{0,5}|(?:larger|more|greater|bigger) than|above|over|beyond|exceed\w{0,3}|large|\d{3,12}"
+)
 
 BACKENDS = {
     "mps": re.compile(r"(?<![a-z])(?:mps|metal|apple|mac(?:book|os)?\b|m[1-5]\b)", re.I),
@@ -152,6 +160,17 @@ def kernel_names(kernel: str) -> list[str]:
 
 def named_in(patterns: dict[str, re.Pattern[str]], text: str) -> set[str]:
     return {name for name, pattern in patterns.items() if pattern.search(text)}
+
+
+def is_on_a_gpu(cue: str, title: str) -> bool:
+    """Tell whether a title puts the words of a symptom on a GPU, as "slow on MPS" and "[MPS] ... slow" do."""
+    place = rf"(?:on|with|for|in|under|using) (?:an? |the |my )?{_GPU}\b"
+    patterns = (
+        rf"^\W{{0,3}}{_GPU}\W",
+        rf"{re.escape(cue)} (?:{_EFFECT} ){{0,4}}{place}",
+        rf"{place}\W? {_GAP}{re.escape(cue)}",
+    )
+    return any(re.search(pattern, title, re.IGNORECASE) for pattern in patterns)
 
 
 def loop_in(text: str) -> str:

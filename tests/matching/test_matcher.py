@@ -66,7 +66,7 @@ def traceback_in(function):
         (STRAY, "fill_holes mixes devices", traceback_in("other"), traceback_in("_make_grid"), "traceback"),
         (STRAY, "fill_holes mixes devices", "See kornia/image/holes.py.", "See `_make_grid`.", "culprit"),
         (LOOP, "fill_holes is slow", "See kornia/image/holes.py.", PROVEN.body, "culprit"),
-        (MISSING, "fill_holes is not supported on MPS", "", "It needs `kthvalue`.", "kernel"),
+        (MISSING, "fill_holes is not supported", "On a Mac.", "On a Mac it needs `kthvalue`.", "kernel"),
         (SLOW_KERNEL, "fill_holes is slow", PROVEN.body, "The time is in torch.cummax.", "kernel"),
     ],
 )
@@ -91,6 +91,44 @@ def test_a_word_in_its_everyday_sense_makes_no_duplicate(kind, op, title, answer
     function = f"{op}.forward" if op[0].isupper() else op
     finding = replace(LOOP, kind=kind, subjects=(f"kornia.{op}",), location=f"kornia/ops.py:{function}")
     assert match(finding, issue(1, title, f"I call `{op}` in my `forward`.")).kind == answer
+
+
+NOT_THERE = "NotImplementedError: The operator 'aten::{}' is not currently implemented for the MPS device."
+ABSENT = replace(KERNEL, kind="missing-op", error=NOT_THERE.format("cumsum"))
+LIMITED = replace(ABSENT, error="RuntimeError: cumsum needs fewer than 65536 rows, which is not supported")
+UNIQUE = replace(KERNEL, aten_op="aten::_unique2")
+
+
+@pytest.mark.parametrize(
+    ("finding", "title", "body", "is_linked"),
+    [
+        (ABSENT, "Implement `torch.cumsum` for MPS", "", True),
+        (ABSENT, "`torch.cumsum` is not supported on MPS for more than 65536 rows", "", False),
+        (LIMITED, "Implement `torch.cumsum` for MPS", "", False),
+        (LIMITED, "`torch.cumsum` fails on MPS", LIMITED.error, True),
+        (KERNEL, "`torch.cumsum` is slow on MPS", "One call takes 40 ms.", True),
+        (KERNEL, "`torch.cumsum` is slow on MPS", "I call it in a loop, with a sync for each row.", False),
+        (UNIQUE, "`torch.unique` is slow on MPS", "", True),
+        (UNIQUE, "`torch.unique(x, dim=0)` is slow on MPS", "", False),
+        (replace(UNIQUE, aten_op="aten::unique_dim"), "`aten::_unique2` is slow on MPS", "", False),
+    ],
+)
+def test_two_reports_about_one_kernel_can_differ(finding, title, body, is_linked):
+    assert (match(finding, issue(1, title, body, "pytorch/pytorch")).kind == "duplicate") == is_linked
+
+
+@pytest.mark.parametrize(
+    ("kind", "title", "body", "answer"),
+    [
+        ("wrong-result", "fill_holes gives wrong results on MPS", "", "duplicate"),
+        ("wrong-result", "fill_holes gives wrong results on MPS", "It is `_other_helper`.", "possible"),
+        ("launch-bound", "fill_holes is slow", "On my RTX it makes a sync for each pixel.", "duplicate"),
+        ("launch-bound", "fill_holes: performance drops at night", "In my loop, on an RTX.", "possible"),
+        ("launch-bound", "fill_holes is slow on MPS", "One sort takes all the time.", "possible"),
+    ],
+)
+def test_a_plain_statement_of_the_symptom_on_a_gpu_is_a_duplicate(kind, title, body, answer):
+    assert match(replace(LOOP, kind=kind), issue(1, title, body)).kind == answer
 
 
 @pytest.mark.parametrize("function", ["Fill.forward", "forward"])

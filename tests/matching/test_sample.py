@@ -1,8 +1,8 @@
 """The model-labelled sets of findings and issues.
 
-The rules are fitted to all three, so they guard against regressions and measure no accuracy. `dedupe`
+The rules are fitted to all of them, so they guard against regressions and measure no accuracy. `dedupe`
 has real issues of kornia and PyTorch, with their prose rewritten. `dedupe-second` is model-written:
-about half follows real reports, and the rest, with all numbers, is invented. So is all of `dedupe-terse`.
+about half follows real reports, and the rest, with all numbers, is invented. So is all of the others.
 """
 
 import json
@@ -33,7 +33,7 @@ class Sample:
         return {finding.id: matcher.match(finding) for finding in self.findings}
 
 
-@pytest.fixture(scope="module", params=["dedupe", "dedupe-second", "dedupe-terse"])
+@pytest.fixture(scope="module", params=["dedupe", "dedupe-second", "dedupe-terse", "dedupe-prose"])
 def sample(request):
     return Sample(Path(__file__).parents[1] / "data" / request.param)
 
@@ -48,7 +48,7 @@ def test_no_duplicate_is_called_new(sample):
     missed = {
         name for name, match in sample.matches.items() if match.kind == "new" and sample.duplicates[name]
     }
-    assert missed <= {"focal-placement"}  # Its report has no known words for the symptom.
+    assert not missed
 
 
 def test_no_link_is_wrong(sample):

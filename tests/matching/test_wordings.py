@@ -17,7 +17,6 @@ DATA = yaml.safe_load((Path(__file__).parents[1] / "data/dedupe/wordings.yaml").
 ALLOWED = {True: {"duplicate", "possible"}, False: {"new"}, "held": {"possible"}}
 # Where the rules are known to disagree with the label, by finding and title. None gives a wrong link.
 MISSED = {
-    ("clamp-wrong", "Clipping gives wrong values on MPS"),
     ("dice-device", "Losses ignore .to(device)"),
     ("edges-loop", "Tracking: GPU work"),
     ("gamma-device", "Modules forget their tensors on .cuda()"),
