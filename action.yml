@@ -131,6 +131,14 @@ runs:
         uv venv --no-project --python '>=3.11,<3.14' "$AUDITBOT_WORK/tools"
         exec uv pip install --python "$AUDITBOT_WORK/tools/bin/python" -r auditbot/action/requirements.txt
 
+    - name: Fetch what the last sweep left
+      if: steps.check.outputs.cached != ''
+      uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.check.outputs.cached }}
+        key: ${{ steps.check.outputs.cache-name }}-${{ github.run_id }}-${{ github.run_attempt }}
+        restore-keys: ${{ steps.check.outputs.cache-name }}-
+
     - name: Sweep
       id: sweep
       if: steps.check.outputs.mode == 'sweep' || steps.check.outputs.mode == 'both'
@@ -140,6 +148,13 @@ runs:
       run: |
         cd "$GITHUB_ACTION_PATH"
         exec "$AUDITBOT_WORK/tools/bin/python" -E -m auditbot.action sweep
+
+    - name: Keep what the next sweep needs
+      if: steps.check.outputs.cached != ''
+      uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: ${{ steps.check.outputs.cached }}
+        key: ${{ steps.check.outputs.cache-name }}-${{ github.run_id }}-${{ github.run_attempt }}
 
     - name: Fetch the sweeps
       if: steps.check.outputs.mode == 'file'

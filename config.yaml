@@ -34,8 +34,7 @@ devices:
     memory_gb: 6 # with the GPU's buffers
     memory_share: 0.6
     work_gb: 16
-    # By default torch lets the Mac swap before it raises. LOW must not exceed HIGH.
-    variables: { PYTORCH_MPS_HIGH_WATERMARK_RATIO: "1.0", PYTORCH_MPS_LOW_WATERMARK_RATIO: "0.8" }
+    variables: {} # torch's two watermarks follow from the memory limit, unless they are set here
   cuda:
     backend: auditbot.devices.cuda:Cuda
     memory_gb: 8
@@ -118,6 +117,7 @@ accepted: []
 
 filing:
   predicted: false # also file the emulated device's findings
+  nightly: false # also file the findings that only a nightly of torch shows
   # The kinds that get issues. The others are only listed in the tracker.
   kinds: [device-placement, unsupported-dtype, missing-op, wrong-result, crash, slow-path, launch-bound, inefficient]
   max_new: 3 # issues created in one run

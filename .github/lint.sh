@@ -23,7 +23,8 @@ for example in Path("docs/workflows").glob("*.yml"):
 PYTHON
 
 workflows=(.github/workflows/*.yml "$scratch"/*.yml)
-actionlint "${workflows[@]}"
+# actionlint 1.7.12 does not know `queue` yet.
+actionlint -ignore 'unexpected key "queue" for "concurrency"' "${workflows[@]}"
 zizmor --offline --quiet --strict-collection action.yml "${workflows[@]}"
 check-jsonschema --builtin-schema vendor.github-actions action.yml
 check-jsonschema --builtin-schema vendor.github-workflows "${workflows[@]}"

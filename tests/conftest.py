@@ -9,6 +9,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 STATE = tempfile.TemporaryDirectory(prefix="state-")
 os.environ["XDG_STATE_HOME"] = STATE.name
 
+# A lone worker takes all threads, and the other tests need the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 collect_ignore = ["data"]  # Released run folders hold tests of their own.
 
 # Their tests start real workers. Run first, they do not leave one core working alone at the end.

@@ -20,7 +20,7 @@ permissions: {}
 # Two runs at once could both file a finding.
 concurrency:
   group: auditbot
-  cancel-in-progress: false
+  queue: max # Otherwise a nightly would displace a waiting run.
 
 jobs:
   sweep:

@@ -25,6 +25,9 @@ jobs:
         with:
           persist-credentials: false
       - run: .ci/run
+        env: # Two CUDA builds of torch would not fit on the disk.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+          UV_TORCH_BACKEND: cpu
 
   mps:
     name: Smoke test on MPS
@@ -57,8 +60,9 @@ jobs:
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: "3.13"
-      - name: Classify planted faults with the newest torch
+      - name: Classify planted faults, and test the emulator on a build that has MPS
         run: |
           python3 -m venv "$RUNNER_TEMP/doctor"
-          "$RUNNER_TEMP/doctor/bin/pip" install --quiet .
+          "$RUNNER_TEMP/doctor/bin/pip" install --quiet torch==2.14.0 '.[dev]'
           "$RUNNER_TEMP/doctor/bin/auditbot" doctor --device mps
+          "$RUNNER_TEMP/doctor/bin/pytest" -q tests/plugin tests/devices/test_emulated*.py

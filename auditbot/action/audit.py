@@ -4,7 +4,6 @@ Sweeping runs the library's code, and holds no token. Filing and polling hold on
 """
 
 import dataclasses
-import os
 import re
 import shutil
 import sys
@@ -39,7 +38,7 @@ from auditbot.render.templates import Templates, code
 from auditbot.render.wording import short_name
 from auditbot.runs import folder
 from auditbot.runs.audit import read_merged
-from auditbot.runs.order import lane_name, version
+from auditbot.runs.order import VIRTUAL, lane_name, version
 from auditbot.triage.board import Known, Tracker, read_board
 
 _REPLAY = "replay"  # In a run folder, the replay that is filed with it.
@@ -53,7 +52,10 @@ def poll(work: Workspace) -> None:
         raise AuditError("The index lists no nightly of torch for Apple silicon. Try again later.")
     newest = nightlies[-1]
     tracker = _tracker(work.inputs.repository, config)
-    swept = tracker.state.lanes.get(lane_name(config.library, work.inputs.device or "mps", newest))
+    names = (
+        lane_name(config.library, kind + (work.inputs.device or "mps"), newest) for kind in ("", VIRTUAL)
+    )
+    swept = next(filter(None, map(tracker.state.lanes.get, names)), None)
     if tracker.is_closed or not tracker.readable:
         due, why = "", "but the tracker is closed or cannot be read, so no sweep could be recorded"
     elif swept and version(swept.stamp.torch_version) >= version(newest):
@@ -85,9 +87,12 @@ def sweep(work: Workspace) -> None:
     # Of several shards, the first one replays.
     replays = inputs.replay and int(inputs.shard.partition("/")[0] or 1) == 1
     extra = ["pytest"] if replays else []
+    is_emulated = (inputs.device or config.device) == "emulated-mps"
     # Every install comes first, so that a bad one does not cost a sweep.
     pythons = {
-        out: programs.make_environment(work.root / f"{out.name}-environment", torch, inputs.kornia, extra)
+        out: programs.make_environment(
+            work.root / f"{out.name}-environment", torch, inputs.kornia, extra, without_cuda=is_emulated
+        )
         for out, torch in torch_by_run.items()
     }
     # The baseline comes first: it shows whether a library that does not import did so before.
@@ -117,9 +122,8 @@ def _replay(python: Path, inputs: Inputs, out: Path) -> None:
 
 
 def _kept(inputs: Inputs, name: str) -> Path:
-    """Return a place that outlasts the job, unless the runner is hosted. A damaged file counts as missing."""
-    cache = os.environ.get("RUNNER_TOOL_CACHE") or workflow.path_in("RUNNER_TEMP")
-    return Path(cache, "auditbot", f"{inputs.upload_name}-{name}")
+    """Return a place that outlasts the job. A damaged file counts as missing."""
+    return workflow.memory() / f"{inputs.upload_name}-{name}"
 
 
 @contextmanager

@@ -201,7 +201,7 @@ class _Given:
                 self.refuse(name, "The nightly that the Action installs has no CUDA. Use a release.")
 
     def check_review(self) -> None:
-        if self._environment.get("RUNNER_ENVIRONMENT") != "github-hosted":
+        if not is_hosted(self._environment):
             self.mistakes.append(
                 "A review runs a pull request's code, which could stay on a self-hosted runner. "
                 "Use one that GitHub hosts, such as `runs-on: ubuntu-24.04`."
@@ -243,9 +243,21 @@ def check() -> Workspace:
             "download-pattern": inputs.download_pattern,
             "upload-name": inputs.upload_name,
             "mode": inputs.mode,
+            # A hosted runner is new each time, so GitHub's cache has to bring that folder.
+            "cached": memory() if is_hosted(os.environ) and inputs.mode in ("sweep", "both") else "",
+            "cache-name": f"{inputs.upload_name}-on-{inputs.device}",
         }
     )
     return work
+
+
+def memory() -> Path:
+    """Return the folder in which a sweep leaves what the next one needs."""
+    return Path(os.environ.get("RUNNER_TOOL_CACHE") or path_in("RUNNER_TEMP"), "auditbot")
+
+
+def is_hosted(environment: Mapping[str, str]) -> bool:
+    return environment.get("RUNNER_ENVIRONMENT") == "github-hosted"
 
 
 def path_in(variable: str) -> Path:

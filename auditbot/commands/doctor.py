@@ -48,7 +48,7 @@ def problem(subject: str, error: AuditError) -> Check:
 def check_device(seen: Environment, *, was_chosen: bool) -> Check:
     text = f"{seen.device} ({seen.chip}) passed its test calculation"
     if seen.virtual:
-        remedy = "It is virtual, so nothing is timed on it or filed from it. Sweep on real hardware."
+        remedy = "It is virtual, so nothing is timed, and its crashes and values are only listed."
     elif seen.predicted and was_chosen:
         remedy = "No GPU works here, so findings are only predicted. To see why, add --device mps or cuda."
     else:
@@ -119,7 +119,7 @@ def check_power(seen: Environment) -> Check:
 
 
 _HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
-_TORCH_HIGH, _TORCH_LOW, _MAX_HIGH = "1.7", "1.4", 2
+_MAX_HIGH = 2
 
 _EFFECTS = {
     "PYTORCH_ENABLE_MPS_FALLBACK": "runs missing kernels on the CPU",
@@ -155,15 +155,16 @@ def _harmful_variables(in_workers: Mapping[str, str]) -> Iterator[Check]:
 
 
 def _watermarks(in_workers: Mapping[str, str]) -> Iterator[Check]:
-    high, low = in_workers.get(_HIGH, _TORCH_HIGH), in_workers.get(_LOW, _TORCH_LOW)
-    try:
-        is_sound = 0 <= float(low) <= float(high) <= _MAX_HIGH and float(high) > 0
+    high, low = in_workers.get(_HIGH, "unset"), in_workers.get(_LOW, "unset")
+    try:  # A worker derives the low one from the high one, but not the other way round.
+        is_sound = high == low == "unset" or 0 < float(high) <= _MAX_HIGH
+        is_sound &= low == "unset" or 0 <= float(low) <= float(high)
     except ValueError:
         is_sound = False
     if not is_sound:
         yield _bad_setting(
             f"With {_HIGH}={high} and {_LOW}={low}, allocations fail or have no limit. "
-            "Set them to 1.0 and 0.8 under devices.mps.variables."
+            "Remove them from devices.mps.variables, or set them to 1.0 and 0.8."
         )
 
 

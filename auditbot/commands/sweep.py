@@ -16,6 +16,7 @@ from auditbot.engine.runner import Runner, config_digest, opened, own_digest, sw
 from auditbot.engine.selection import choose, failed_recipes, unmatched_names, with_totals
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
+from auditbot.engine.turns import next_queue
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol.messages import BrokenImport
 from auditbot.records.cases import Case, Op, Placement, Shape
@@ -26,6 +27,7 @@ from auditbot.render.selftest import rehearsed_templates
 from auditbot.render.wording import print_findings
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
+from auditbot.runs.order import version
 from auditbot.terminal import note, say
 
 
@@ -54,15 +56,21 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
         else:
             folder.set_aside(out)
 
+        work = SweepStages(runner.side, ops, request.settings, known.calls)
+
         def stages(run: Run) -> tuple[Run, list[Finding]]:
-            findings = SweepStages(runner.side, ops, request.settings, known.calls).run()
+            findings = work.run(known.queue)
             measurements = runner.side.pool.journal.measurements()
             notes = (*run.notes, *failed_recipes(measurements), *poorer_calls(known, measurements))
             return with_totals(replace(run, notes=notes), measurements), findings
 
         sweep = runner.measure(run, out, stages)
         folder.write_fixes(out, sweep.findings)
-        write_known_calls(out, known, sweep)
+        # A sweep of other ops or of fewer settings does not take their turns away.
+        taken = set() if request.settings else set(work.queue)
+        kept = tuple(turn for turn in known.queue if turn not in taken and turn.op in runner.side.ops)
+        queue = () if request.settings else next_queue(work.queue, sweep.measurements)
+        write_known_calls(out, replace(known, queue=queue + kept), sweep)
     _report(sweep.run, ops, out)
     return sweep
 
@@ -80,7 +88,7 @@ def _new_run(runner: Runner) -> tuple[Run, list[Op]]:
     notes = [f"{module} cannot be imported: {error}" for module, error in survey.broken_modules.items()]
     notes += unmatched_names(config, survey.ops)
     if survey.environment.virtual:
-        notes.append("The GPU is virtual, so nothing was timed and nothing is filed.")
+        notes.append("The GPU is virtual, so nothing was timed, and its crashes and values are only listed.")
     run = replace(
         runner.new_run(options),
         ops=OpTotals(len(survey.ops), 0, 0),
@@ -106,6 +114,9 @@ def sweep_of_broken_import(how: BrokenImport, config: Config, out: Path) -> Swee
     before = _last_import(on.library, out, now)
     if not before or not fault.culprit or not _fails_again(config):
         return None
+    if on.commit and version(on.library_version) < version(before.library_version):
+        # A checkout that does not import cannot tell its version, and an older one would be ignored.
+        on = replace(on, library_version=before.library_version)
     worked = f"{on.library} {before.library_version} with torch {before.torch_version}"
     options = Options(timeout_s=config.sweep.timeout_s, config_digest=config_digest(config))
     run = Run(

@@ -112,6 +112,7 @@ class Accepted(Record):
 
 class FilingConfig(Record):
     predicted: bool
+    nightly: bool
     kinds: tuple[Kind, ...]
     max_new: AtLeastZero
     max_open: AtLeastZero

@@ -44,7 +44,11 @@ class Device:
         return False
 
     def limit_memory(self, size_bytes: float) -> None:
-        """Make torch raise before the device's buffers take the worker past its limit."""
+        """Make torch raise before the device's buffers pass the limit. It comes before any use."""
+
+    def what_works(self) -> str:
+        """Return advice for someone on whose machine the device cannot be used."""
+        return "Without a GPU, use --device emulated-mps."
 
     def active(self) -> AbstractContextManager[None]:
         """Return the context in which code may use the device."""

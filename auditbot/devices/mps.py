@@ -6,12 +6,15 @@ import re
 import subprocess
 from contextlib import suppress
 
+import psutil
 import torch
 from packaging.version import Version
 
 from auditbot.devices.base import Device
 
 _FOR_BUFFERS = 0.75  # of a worker's memory. The rest is for torch, and the CPU's side of a case.
+_RECOMMENDED = 0.75  # of a Mac's memory. Metal recommends no more, and torch's limits are shares of that.
+_HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 _UNKNOWN = "unknown"
 _TIMEOUT_S = 5
 _COMMANDS = {
@@ -47,18 +50,28 @@ class Mps(Device):
         if not torch.backends.mps.is_built():
             return f"torch {torch.__version__} was built without MPS"
         # The wheel still installs on macOS 14, and would run without its workarounds.
-        major = _ask("macos").partition(".")[0]
-        if major.isdigit() and int(major) < 15 and Version(torch.__version__).release >= (2, 15):
+        major, release = _ask("macos").partition(".")[0], Version(torch.__version__).release[:2]
+        is_old, is_new = (major.isdigit() and int(major) < 15), (major.isdigit() and int(major) > 15)
+        if is_old and release >= (2, 15):
             return f"torch {torch.__version__} needs macOS 15 or later, and this is macOS {major}"
+        # The older one hangs. The newer one passes a test calculation, but cannot compile most shaders.
+        if (is_old or (is_new and release in ((2, 14), (2, 15)))) and self.is_virtual():
+            return f"the virtual GPU of macOS {major} does not work with torch {torch.__version__}"
         return None if torch.backends.mps.is_available() else "torch finds no Metal GPU, or macOS is too old"
 
     def is_expected(self) -> bool:
         return _ask("macos") != _UNKNOWN
 
+    def what_works(self) -> str:
+        hosted = "Of GitHub's hosted Macs, use `runs-on: macos-15` with `torch: 2.14.0`. "
+        return hosted * self.is_virtual() + super().what_works()
+
     def limit_memory(self, size_bytes: float) -> None:
-        recommended = torch.mps.recommended_max_memory()
+        """torch reads both limits once, and frees its cache only above the lower one."""
+        recommended = _RECOMMENDED * psutil.virtual_memory().total
         self._buffer_bytes = min(recommended, _FOR_BUFFERS * size_bytes)
-        torch.mps.set_per_process_memory_fraction(self._buffer_bytes / recommended)
+        high = float(os.environ.setdefault(_HIGH, f"{self._buffer_bytes / recommended:.3f}"))
+        os.environ.setdefault(_LOW, f"{high / 2:.3f}")
 
     def start(self) -> None:
         with suppress(OSError):  # It prevents idle sleep for as long as this process lives.
@@ -76,7 +89,7 @@ class Mps(Device):
     def release_memory(self) -> None:
         super().release_memory()
         # Emptying the cache drops compiled graphs too, so wait until it matters.
-        if torch.mps.driver_allocated_memory() > self._buffer_bytes / 4:
+        if torch.mps.driver_allocated_memory() > self._buffer_bytes / 2:
             torch.mps.empty_cache()
 
     def is_virtual(self) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import field
 from msgspec.structs import replace
 
+from auditbot.engine.turns import Turn
 from auditbot.reading import read_json
 from auditbot.records.base import FORMAT, Record
 from auditbot.records.cases import Call
@@ -38,6 +39,7 @@ class KnownCalls(Record, kw_only=True):
     calls: tuple[KnownCall, ...] = ()
     strengths: dict[str, tuple[str, ...]] = field(default={}, name="merits")  # by op; see `_strengths`
     imported_in: Environment | None = None  # of the last sweep in which the library could be imported
+    queue: tuple[Turn, ...] = ()  # for the next sweep, if a budget cut the last one short
 
 
 def read_known_calls(out: Path, now: datetime) -> KnownCalls:
@@ -96,5 +98,5 @@ def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
     strengths = known.strengths | _strengths(sweep.measurements)
     folder.write_json(
         out / folder.KNOWN_CALLS,
-        KnownCalls(calls=calls, strengths=strengths, imported_in=sweep.run.environment),
+        replace(known, calls=calls, strengths=strengths, imported_in=sweep.run.environment),
     )

@@ -64,8 +64,9 @@ class PatchStages:
         self._measured, self._pool = measured, side.pool
         self._environment, self._config = side.environment, side.config
         skip = side.config.for_library(side.config.library).skip
+        whole = {op for op in measured if all(m.code != Reason.OUT_OF_TIME for m in measured[op])}
         self._is_partial = any(
-            op.name not in measured and not any(map(op.matches, skip)) for op in side.ops.values()
+            op.name not in whole and not any(map(op.matches, skip)) for op in side.ops.values()
         )
         self._known = {Cause.of_fault(f) for each in measured.values() for m in each for f in m.faults}
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Ask = Callable[[Job], Measurement]  # runs a job, or finds it in the journal
 
+_WORTH_A_ROUND, _WORTH_A_ROUND_S = 0.05, 10  # of the budget, and in seconds
 _LONG_STAGE = 30  # So many items need many fresh workers, which makes preloading pay.
 
 
@@ -41,7 +42,12 @@ class Journal:
         self._lock = threading.Lock()
         earlier = read_journal(folder) if folder and (folder / JOURNAL).exists() else []
         self._by_key = {entry.key: entry for entry in earlier if entry.code not in TRANSIENT}
-        if self._path:  # Drop a last line that was cut off, and the jobs that will be tried again.
+        self.forget_what_ran_out_of_time()  # This also drops a last line that was cut off.
+
+    def forget_what_ran_out_of_time(self) -> None:
+        """Let those jobs be tried again."""
+        self._by_key = {key: m for key, m in self._by_key.items() if m.code != Reason.OUT_OF_TIME}
+        if self._path:
             write_text(self._path, "".join(map(journal_line, self._by_key.values())))
 
     def get(self, key: str) -> Measurement | None:
@@ -69,6 +75,7 @@ class Pool:
         others = (Worker(first.config, first.source) for _ in range(worker_count(first.config) - 1))
         self.workers = [first, *others]
         self.deadline = self._budget_ends = math.inf
+        self._budget_s = 0.0  # as it was first set
         self.shows_progress = True
         self.at_once = len(self.workers)  # how many of them `run` uses
         self._timeout_s = first.config.sweep.timeout_s
@@ -82,8 +89,19 @@ class Pool:
     def set_budget(self, started: float, budget_s: float | None) -> None:
         """`started` is when the budget began, on the monotonic clock."""
         self._budget_ends = started + (budget_s or math.inf)
+        self._budget_s = self._budget_s or budget_s or 0
         # A job after the deadline is not run. The rest of the budget is a reserve for confirming.
         self.deadline = self._budget_ends - (budget_s or 0) * self.workers[0].config.sweep.confirm_share
+
+    def share_what_is_left(self) -> bool:
+        """If jobs were left out while the reserve was not needed, make it a new budget, and return True."""
+        now = time.monotonic()
+        was_cut = any(m.code == Reason.OUT_OF_TIME for m in self.journal.measurements())
+        if not was_cut or self._budget_ends - now < max(_WORTH_A_ROUND * self._budget_s, _WORTH_A_ROUND_S):
+            return False
+        self.set_budget(now, self._budget_ends - now)
+        self.journal.forget_what_ran_out_of_time()
+        return True
 
     def run(
         self, title: str, items: Sequence[T], task: Callable[[T, Ask], R], *, confirms: bool = False
@@ -170,7 +188,7 @@ class Pool:
         started = time.monotonic()
         with Progress(title, total, is_shown=self.shows_progress) as progress:
             yield progress
-        self.stage_seconds[title] = round(time.monotonic() - started, 1)
+        self.stage_seconds[title] = round(self.stage_seconds.get(title, 0) + time.monotonic() - started, 1)
 
     def _in_threads(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         with ThreadPoolExecutor(len(self.workers)) as threads:

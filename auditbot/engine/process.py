@@ -21,7 +21,12 @@ import auditbot
 from auditbot.config import Config
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
-from auditbot.protocol.error_kinds import MAX_ERROR_CHARACTERS, excuse_for_death, silent_gpu_fault
+from auditbot.protocol.error_kinds import (
+    MAX_ERROR_CHARACTERS,
+    excuse_for_death,
+    is_about_a_shader,
+    silent_gpu_fault,
+)
 from auditbot.protocol.isolation import (
     QUICK_ALLOCATION,
     footprint,
@@ -32,7 +37,7 @@ from auditbot.protocol.isolation import (
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.records.cases import Shape
 from auditbot.records.measurements import Fault, Measurement
-from auditbot.records.verdicts import Reason
+from auditbot.records.verdicts import TRANSIENT, Reason
 
 # Garbage collection would take a fifth of the start-up time, so it is off until all is loaded.
 _BOOT = (
@@ -340,7 +345,7 @@ def run_job(
     left_s = deadline - time.monotonic()
     if left_s <= 0:
         return messages.unknown(job, Reason.OUT_OF_TIME)
-    worker.start()
+    is_virtual = worker.start().is_virtual
     started = time.monotonic()
     reply = worker.ask(job, min(timeout_s, left_s))
     seconds = round(time.monotonic() - started, 3)
@@ -349,12 +354,34 @@ def run_job(
             return run_job(worker, job, timeout_s, deadline)  # A fresh process may have room for it.
         if reply.cause == "timeout" and left_s < timeout_s:
             return messages.unknown(job, Reason.OUT_OF_TIME)
-        return replace(_after_death(reply, worker, job, timeout_s), seconds=seconds)
-    assert isinstance(reply, messages.Measured)
-    measurement = _after_reply(reply, worker, job)
-    if measurement.code == Reason.MACHINE and not is_retry:  # Another process may have upset the GPU.
-        return run_job(worker, job, timeout_s, deadline, is_retry=True)
+        died = _after_death(reply, worker, job, timeout_s)
+        measurement = _as_on_the_cpu(died, worker, job, timeout_s, deadline)
+    else:
+        assert isinstance(reply, messages.Measured)
+        measurement = _after_reply(reply, worker, job)
+        if measurement.code == Reason.MACHINE and not is_retry:  # Another process may have upset the GPU.
+            return run_job(worker, job, timeout_s, deadline, is_retry=True)
+    if is_virtual and any(is_about_a_shader(f"{fault.error}{fault.log}") for fault in measurement.faults):
+        measurement = messages.unknown(job, Reason.MACHINE, "the virtual GPU cannot compile a shader")
     return replace(measurement, seconds=seconds)
+
+
+def _as_on_the_cpu(
+    died: Measurement, worker: Worker, job: messages.Job, timeout_s: float, deadline: float
+) -> Measurement:
+    """Metal aborts where the CPU raises, as for mixed dtypes. The CPU's error is then the diagnosis.
+
+    The CPU is asked only after a death, since it is very slow in half precision.
+    """
+    if not isinstance(job, messages.TrySetting) or job.fatal or not (died.faults and died.faults[0].case):
+        return died
+    [death] = died.faults
+    again = run_job(worker, replace(job, fatal=death.case), timeout_s, deadline)
+    log = "\n".join(filter(None, (death.log, death.error)))
+    faults = tuple(replace(fault, log=log) if fault.case == death.case else fault for fault in again.faults)
+    if any(fault.case == death.case and not fault.fatal for fault in faults):
+        return replace(again, faults=faults)
+    return again if again.code in TRANSIENT else died
 
 
 def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) -> Measurement:

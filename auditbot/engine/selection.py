@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.config.schema import patterns_in
+from auditbot.engine.turns import unfinished
 from auditbot.errors import InputError, did_you_mean
 from auditbot.records.cases import Op
 from auditbot.records.measurements import Measurement, calls_of
@@ -83,15 +84,17 @@ def failed_recipes(measurements: Iterable[Measurement]) -> Iterator[str]:
             yield f"The recipe {recipe!r:.120} is not used for {measurement.op}: {why}"
 
 
-def with_totals(run: Run, measurements: Iterable[Measurement]) -> Run:
+def with_totals(run: Run, measurements: Sequence[Measurement]) -> Run:
     by_op: dict[str, list[Measurement]] = defaultdict(list)
     for measurement in measurements:
         by_op[measurement.op].append(measurement)
     exercised = sorted(op for op, measured in by_op.items() if any(m.on_device for m in measured))
     skipped = run.skipped | {op: _reason(by_op[op]) for op in by_op.keys() - exercised}
+    scaled, left = sum(_is_scaled(by_op[op]) for op in exercised), unfinished(measurements)
+    unchecked, untimed = (sum(turn.is_timed == timed for turn in left) for timed in (False, True))
     return replace(
         run,
-        ops=OpTotals(run.ops.public, len(exercised), sum(_is_scaled(by_op[op]) for op in exercised)),
+        ops=OpTotals(run.ops.public, len(exercised), scaled, unchecked, untimed * run.environment.timed),
         exercised=tuple(exercised),
         skipped=dict(sorted(skipped.items())),
     )

@@ -16,6 +16,7 @@ from auditbot.engine.pool import Pool
 from auditbot.engine.process import INSTALLED, Source, Worker, run_job
 from auditbot.errors import AuditError
 from auditbot.protocol import messages
+from auditbot.protocol.isolation import is_alone
 from auditbot.records.cases import Op
 from auditbot.records.causes import name_now
 from auditbot.records.measurements import Measurement
@@ -96,6 +97,6 @@ class Side:
             for name, problem in ready.passed_over.items():
                 note(f"Passed over {name}: {problem}")
             worker.config = replace(worker.config, device=chosen)
-            if worker.config.devices[chosen].variables:
-                worker.close()  # The next worker starts with the device's variables.
+            if worker.config.devices[chosen].variables or is_alone(worker.config):
+                worker.close()  # The next worker starts with the device's variables, and its threads.
             worker.limit_memory()

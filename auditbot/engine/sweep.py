@@ -1,7 +1,9 @@
-"""The stages of a sweep, most useful first: errors, counts, times, settings, then patches."""
+"""The stages of a sweep, most useful first: errors, settings and counts, then times, then patches."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from auditbot.engine.faults import accepted_arguments, fault_symptoms
 from auditbot.engine.findings import Symptom, as_findings, by_cause
@@ -10,11 +12,12 @@ from auditbot.engine.patches import PatchStages
 from auditbot.engine.pool import Ask
 from auditbot.engine.sides import Side
 from auditbot.engine.speed import kernel_alone, speed_symptoms, worth_attributing
+from auditbot.engine.turns import Turn, in_turn, rounds
 from auditbot.protocol.cases import job_for, make_case, setting_job, volume
 from auditbot.protocol.isolation import memory_limit
 from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
 from auditbot.records.base import GB, digest
-from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
+from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
@@ -23,6 +26,8 @@ from auditbot.records.verdicts import TRANSIENT, Reason
 # Of a worker's memory. The rest is for torch itself, and for what kernels allocate inside.
 _USABLE_MEMORY = 0.4
 _MINOR_TOGETHER = 20  # Minor faults are many and never filed, so this many share one fresh process.
+
+_Working = tuple[int, Call, Placement]  # a call with its index, and a placement under which it works
 
 
 class SweepStages:
@@ -36,133 +41,117 @@ class SweepStages:
         self._ops = {op.name: op for op in ops}
         self._side, self._environment, self._known_calls = side, side.environment, known_calls
         self._settings = settings or SETTINGS
-        self._pool, self._journal, self._config = side.pool, side.pool.journal, side.config
+        self._pool, self._config = side.pool, side.config
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
+        self.queue: list[Turn] = []  # the order in which `run` took the ops
         self._is_of_interest: Callable[[Symptom], bool] = lambda _: True
 
-    def run(self) -> list[Finding]:
-        """Return the confirmed findings."""
-        self._call_all()  # Every setting is judged against these calls.
-        if Setting.PLAIN in self._settings:
-            self._count_all()
-            self._confirm_plain()
-            if self._environment.timed:
-                self._time()
-        self._try_all_settings()
-        return self._finish(fixes=True)
+    def run(self, queue: Sequence[Turn] = ()) -> list[Finding]:
+        """Return the confirmed findings. `queue` is what the last sweep left, if it was cut short."""
+        is_timed = self._environment.timed and Setting.PLAIN in self._settings
+        self.queue = in_turn(self._ops, queue, is_timed=is_timed)
+        patched: dict[str, Finding] = {}  # A later pass may have no time to verify these again.
+        while True:
+            for ops, are_timed in rounds(self.queue, in_parts=bool(queue)):
+                self._check(ops)
+                if are_timed:
+                    self._confirm_faults()
+                    self._time(ops)
+            findings = self.findings(lambda _: True, fixes=True)
+            patched |= {each.id: each for each in findings if each.evidence and each.evidence.fixes}
+            if not self._pool.share_what_is_left():
+                return [patched.get(each.id, each) for each in findings]
 
     def measure(self) -> None:
         """Run each case once, with no timing. `findings` goes on from there."""
-        self._call_all()
-        self._count_all()
-        self._try_all_settings()
+        self._check(list(self._ops))
 
     def findings(self, is_of_interest: Callable[[Symptom], bool], *, fixes: bool) -> list[Finding]:
         """Confirm only some of the symptoms that `measure` showed, and return them as findings."""
         self._is_of_interest = is_of_interest
-        self._confirm_plain()
-        return self._finish(fixes=fixes)
-
-    def symptoms(self, *, confirmed: bool = False) -> list[Symptom]:
-        self._reread()
-        symptoms: list[Symptom] = []
-        accepted = accepted_arguments(self._journal.measurements())
-        for name, measured in self._measured.items():
-            op = self._ops[name]
-            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
-            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
-        return symptoms
-
-    def _call_all(self) -> None:
-        self._pool.run("Calling", list(self._ops.values()), self._probe)
-        self._reread()
-
-    def _count_all(self) -> None:
-        self._pool.run("Counting", [op for op in self._ops.values() if any(self._scalable(op))], self._count)
-
-    def _try_all_settings(self) -> None:
-        ops = [op for op in self._ops.values() if any(self._for_settings(op))]
-        self._pool.run("Trying settings", ops, self._try_settings)
-
-    def _confirm_plain(self) -> None:
-        self._confirm(
-            "Confirming", lambda s: s.case.setting == Setting.PLAIN and KINDS[s.kind].step != "time"
-        )
-        self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
-
-    def _finish(self, *, fixes: bool) -> list[Finding]:
-        self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
+        self._confirm_faults()
         causes = self._causes(confirmed=True)
         if fixes:
             with self._pool.using_the_reserve():
                 PatchStages(self._measured, self._side).run(causes)
         return as_findings(causes, self._ops.values(), self._environment)
 
-    def _probe(self, op: Op, ask: Ask) -> None:
+    def symptoms(self, *, confirmed: bool = False) -> list[Symptom]:
+        self._reread()
+        symptoms: list[Symptom] = []
+        accepted = accepted_arguments(self._pool.journal.measurements())
+        for name, measured in self._measured.items():
+            op = self._ops[name]
+            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
+            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
+        return symptoms
+
+    def _check(self, names: Sequence[str]) -> None:
+        """Each op is finished before the next begins, so that a short budget leaves whole ops."""
+
+        def check(name: str, ask: Ask) -> None:
+            op, plain = self._ops[name], list[Measurement]()
+            self._probe(op, ask, plain)  # Every setting is judged against these calls.
+            # A setting can break a call that lacks a kernel before it reaches that kernel.
+            self._try_settings(op, _working(plain, but_for="missing-op"), ask)
+            for index, call, placement in _working(plain) if Setting.PLAIN in self._settings else ():
+                if call.sizes:
+                    self._count(op, index, call, placement, ask)
+
+        self._pool.run("Checking", names, check)
+        self._reread()
+
+    def _confirm_faults(self) -> None:
+        self._confirm(
+            "Confirming", lambda s: s.case.setting == Setting.PLAIN and KINDS[s.kind].step != "time"
+        )
+        self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
+        self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
+
+    def _probe(self, op: Op, ask: Ask, measured: list[Measurement]) -> None:
+        """Find the op's calls and run them, adding each result to `measured`."""
         found = ask(FindCalls(op))
         calls = found.calls
         if found.code not in TRANSIENT and (earlier := missing_from(calls, op.name, self._known_calls)):
             calls += tuple(earlier)
-            if not self._journal.get(key := digest(calls)):
-                self._journal.add(
+            if not self._pool.journal.get(key := digest(calls)):
+                self._pool.journal.add(
                     Measurement(op=op.name, step="catalog", outcome="pass", key=key, calls=calls)
                 )
+        measured.append(replace(found, calls=calls))
         for index, call in enumerate(calls):
             for placement in call.builds:
                 case = make_case(op.name, call, placement, index=index)
                 needs_seeds = case.random and call.origin not in ("option", "method")
-                measurement = ask(Probe(case, self._config.sweep.seeds if needs_seeds else 1))
-                if any(fault.fatal for fault in measurement.faults):
+                measured.append(ask(Probe(case, self._config.sweep.seeds if needs_seeds else 1)))
+                if any(fault.fatal for fault in measured[-1].faults):
                     return  # Each further death would cost a start, or a whole timeout.
 
-    def _working(self, op: Op, *, but_for: Kind | None = None) -> Iterator[tuple[int, Call, Placement]]:
-        """Yield each call with the first placement under which its plain case ran to its end."""
-        measured = self._measured.get(op.name, [])
-        working = {
-            (m.case.call, m.case.placement)
-            for m in measured
-            if m.case and m.case.shape == Shape.BASE and m.case.setting == Setting.PLAIN
-            if (m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults))
-            or {fault.kind for fault in m.faults} == {but_for}
-        }
-        # A default device would stay set for the CPU's side of a timing too.
-        unfit = (Placement.DEFAULT_DEVICE, Placement.AFTER_USE)
-        for index, call in enumerate(calls_of(measured)):
-            placements = [name for name in call.builds if (index, name) in working and name not in unfit]
-            yield from ((index, call, placement) for placement in placements[:1])
-
-    def _scalable(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
-        return (entry for entry in self._working(op) if entry[1].sizes)
-
-    def _for_settings(self, op: Op) -> Iterator[tuple[int, Call, Placement]]:
-        """Include the calls that only lack a kernel, since a setting can break them before they reach it."""
-        return self._working(op, but_for="missing-op")
-
-    def _try_settings(self, op: Op, ask: Ask) -> None:
+    def _try_settings(self, op: Op, calls: Iterable[_Working], ask: Ask) -> None:
         # A call that once showed a finding is always tried, so that the finding can pass.
         known = {entry.call.identity(op.name) for entry in self._known_calls if entry.op == op.name}
-        for index, call, placement in self._for_settings(op):
+        fatal: set[str] = set()  # the families in which a process died
+        for index, call, placement in calls:
             is_wanted = not call.plain_only or call.identity(op.name) in known
             settings = [setting for setting in self._settings if setting in FAMILIES and is_wanted]
             if Setting.PLAIN in self._settings and call.inputs and not call.random_weights:
                 settings.append(Setting.SIDE_ARGUMENTS)
             for setting in settings:
-                if any(f.fatal for f in ask(setting_job(op.name, call, placement, index, setting)).faults):
-                    return
+                if (family := FAMILIES.get(setting, setting)) not in fatal:
+                    tried = ask(setting_job(op.name, call, placement, index, setting))
+                    fatal.update(family for fault in tried.faults if fault.fatal)
 
-    def _count(self, op: Op, ask: Ask) -> None:
-        for index, call, placement in self._scalable(op):
-            (first, first_sizes), *larger = call.shapes.items()
-            case = make_case(op.name, call, placement, first, index=index)
-            smallest = self._count_one(case, ask, warm=not self._environment.predicted)
-            for shape, sizes in larger:
-                case = make_case(op.name, call, placement, shape, index=index)
-                if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):
-                    # One cold call is enough here. If a cache adds calls to it, confirmation finds out.
-                    self._count_one(case, ask, warm=False)
-                else:
-                    why = "too much work or memory for one call"
-                    self._pool.leave_out(Count(case), Reason.OVER_BUDGET, why)
+    def _count(self, op: Op, index: int, call: Call, placement: Placement, ask: Ask) -> None:
+        (first, first_sizes), *larger = call.shapes.items()
+        case = make_case(op.name, call, placement, first, index=index)
+        smallest = self._count_one(case, ask, warm=not self._environment.predicted)
+        for shape, sizes in larger if smallest.code not in TRANSIENT else ():
+            case = make_case(op.name, call, placement, shape, index=index)
+            if self._would_fit(smallest, volume(sizes) / volume(first_sizes)):
+                # One cold call is enough here. If a cache adds calls to it, confirmation finds out.
+                self._count_one(case, ask, warm=False)
+            else:
+                self._pool.leave_out(Count(case), Reason.OVER_BUDGET, "too much work or memory for one call")
 
     def _count_one(self, case: Case, ask: Ask, *, warm: bool) -> Measurement:
         counted = ask(Count(case, warm))
@@ -183,11 +172,11 @@ class SweepStages:
             and smallest.counts.peak_bytes * factor <= memory_limit(self._config) * _USABLE_MEMORY
         )
 
-    def _to_time(self) -> list[Case]:
+    def _to_time(self, ops: Sequence[str]) -> list[Case]:
         """Return the cases that were counted, those of the busiest ops first."""
         counted = [
-            [(m.case, m.counts) for m in measured if m.case and m.counts and not m.confirms]
-            for measured in self._measured.values()
+            [(m.case, m.counts) for m in self._measured[op] if m.case and m.counts and not m.confirms]
+            for op in ops
         ]
         counted.sort(key=lambda pairs: -max((counts.events for _, counts in pairs), default=0))
         return [case for pairs in counted for case, _ in pairs]
@@ -211,9 +200,9 @@ class SweepStages:
         with self._pool.using_the_reserve():
             self._pool.run(title, causes, _asking_for(again), confirms=True)
 
-    def _time(self) -> None:
-        self._pool.run_alone("Timing", self._to_time(), lambda case, ask: ask(Time(case)))
-        suspects, others = worth_attributing(self._journal.measurements(), self._config)
+    def _time(self, ops: Sequence[str]) -> None:
+        self._pool.run_alone("Timing", self._to_time(ops), lambda case, ask: ask(Time(case)))
+        suspects, others = worth_attributing(self._pool.journal.measurements(), self._config)
         self._pool.run_alone("Attributing others", others, lambda case, ask: ask(Attribute(case)))
         with self._pool.using_the_reserve():
             self._pool.run_alone("Attributing", suspects, lambda case, ask: ask(Attribute(case)))
@@ -246,9 +235,25 @@ class SweepStages:
 
     def _reread(self) -> None:
         self._measured = defaultdict(list)
-        for measurement in self._journal.measurements():
+        for measurement in self._pool.journal.measurements():
             if measurement.op in self._ops:
                 self._measured[measurement.op].append(measurement)
+
+
+def _working(measured: Sequence[Measurement], *, but_for: Kind | None = None) -> Iterator[_Working]:
+    """Yield each of an op's calls with the first placement under which its plain case ran to its end."""
+    working = {
+        (m.case.call, m.case.placement)
+        for m in measured
+        if m.case
+        if (m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults))
+        or {fault.kind for fault in m.faults} == {but_for}
+    }
+    # A default device would stay set for the CPU's side of a timing too.
+    unfit = (Placement.DEFAULT_DEVICE, Placement.AFTER_USE)
+    for index, call in enumerate(calls_of(measured)):
+        placements = [name for name in call.builds if (index, name) in working and name not in unfit]
+        yield from ((index, call, placement) for placement in placements[:1])
 
 
 def _asking_for(jobs: Callable[[Symptom], list[Job]]) -> Callable[[list[Symptom], Ask], object]:

@@ -113,7 +113,7 @@ class Verifier:
                 raise Rejected(f"TorchScript no longer compiles it: {scripted.reason}", scripted.code)
         same = self._with_same_results(patch, ops, old, new)
         stopped += self._run_again(ops, new, with_the_fault=False)
-        not_selected = ["ops that this run did not select"] if self.is_partial else []
+        not_selected = ["ops that this run left out"] if self.is_partial else []
         unchecked = dict.fromkeys([*stopped, *same.unchecked, *not_selected, *_NEVER_CHECKED])
         return replace(same, gains=gains, unchecked=tuple(unchecked), left=patch.left)
 

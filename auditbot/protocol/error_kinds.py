@@ -13,7 +13,7 @@ from auditbot.records.verdicts import Reason
 MAX_ERROR_CHARACTERS = 2000
 
 _MACHINE = (
-    r"MPS allocated: 0 bytes|Error Domain=CompilerError|invalid \w+ watermark|backend is supported on macos"
+    r"MPS allocated: 0 bytes|invalid \w+ watermark|backend is supported on macos"
     r"|not linked with support|not compiled with|without \w+ backend|deserialize object on"
     r"|'aten::empty\S*' with arguments from the '(MPS|CUDA)'|_share_\w+: only available"
     r"|backend is unavailable|requires macOS"
@@ -44,6 +44,7 @@ _LIMIT = r"\bMPS\b.*(must be|must both|requires|too many)|Metal max|threadgroup 
 _OTHER_CLASS = r"(?!(Runtime|NotImplemented|Accelerator)Error)(?-i:[A-Z][a-z]*)\w*: "
 _NOT_PYTHONS = rf"^(?!{_OTHER_CLASS})|\b(MPS|CUDA|Metal)\b"
 _GPU_FAULT = re.compile(r"command buffer (exited with error|was aborted)|SubmissionsIgnored", re.IGNORECASE)
+_NO_SHADER = "Error Domain=CompilerError"
 _FALLBACK = r"fall(ing)? back (to|on) .*CPU"
 
 # The first rule whose patterns all match decides.
@@ -51,6 +52,7 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
     (Reason.MACHINE, (_MACHINE,)),
     (Reason.NOT_EMULATED, (r"from the 'Lazy' backend|\blazy:0",)),  # Lazy carries the emulator's tensors.
     (Reason.OUT_OF_MEMORY, (_MEMORY,)),
+    ("crash", (_NO_SHADER,)),  # The compiler's own words may say "unsupported".
     # Cases put every tensor on the device, also one that torch wants on the CPU.
     (Reason.NEEDS_CPU_TENSOR, (r"should be a \dD CPU|expected \S+ to be on cpu\b",)),
     (
@@ -100,6 +102,11 @@ def excuse_for_death(stderr: str) -> Reason | None:
     if re.search(_MACHINE, stderr, re.IGNORECASE):
         return Reason.MACHINE
     return Reason.OUT_OF_MEMORY if re.search(_MEMORY, stderr, re.IGNORECASE) else None
+
+
+def is_about_a_shader(text: str) -> bool:
+    """A virtual GPU cannot compile some shaders. On a real one, that is a bug of torch's."""
+    return _NO_SHADER in text
 
 
 def silent_gpu_fault(stderr: str) -> str | None:

@@ -99,6 +99,11 @@ def worker_count(config: Config) -> int:
     return config.workers.count or max(1, min(cores, fitting, device.max_workers or cores))
 
 
+def is_alone(config: Config) -> bool:
+    """Tell whether one worker has the whole machine, as on a Mac."""
+    return config.device != "auto" and worker_count(config) == 1
+
+
 def memory_limit(config: Config) -> float:
     """Return the bytes that one worker may use."""
     device = config.devices[config.device]

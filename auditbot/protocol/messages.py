@@ -53,6 +53,7 @@ class TrySetting(CaseJob):
     special_inputs: bool = False
     wide: Case | None = None  # the same call on a very wide image
     watch_kernels: bool = False  # as in Probe
+    fatal: Case | None = None  # lines that have killed a process on the device. Only the CPU runs them.
     step = "probe"
 
 
@@ -140,6 +141,7 @@ class Ready(Message):
     library_root: str
     prefix: str
     passed_over: dict[str, str]  # the devices that `auto` found unfit, each with its problem
+    is_virtual: bool
 
 
 class BrokenImport(Record):

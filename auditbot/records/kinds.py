@@ -26,6 +26,7 @@ class Traits:
     tier: int | None = None  # its place in the ranking; None for speed, which ranks by its figures
     may_be_chance: bool = False  # an unlucky draw can cause it, so every seed must show it
     may_be_a_kernels: bool = False  # one of torch's kernels can be to blame, so they are searched
+    is_on_the_host: bool = False  # torch raises it before the GPU works, so any GPU shows it truly
     has_rewrites: bool = False  # the rewrite patterns are tried on it
 
     @property
@@ -37,9 +38,11 @@ KINDS: dict[Kind, Traits] = {
     # Wrong values rank first because nobody notices them.
     "wrong-result": Traits("probe", "wrong", tier=0, may_be_chance=True, may_be_a_kernels=True),
     "crash": Traits("probe", "exception", tier=1, may_be_chance=True, may_be_a_kernels=True),
-    "device-placement": Traits("probe", "placement", tier=2),
-    "unsupported-dtype": Traits("probe", "dtype", tier=3),
-    "missing-op": Traits("probe", "missing", tier=4, may_be_a_kernels=True, has_rewrites=True),
+    "device-placement": Traits("probe", "placement", tier=2, is_on_the_host=True),
+    "unsupported-dtype": Traits("probe", "dtype", tier=3, is_on_the_host=True),
+    "missing-op": Traits(
+        "probe", "missing", tier=4, is_on_the_host=True, may_be_a_kernels=True, has_rewrites=True
+    ),
     "slow-path": Traits("time", "speed", has_rewrites=True),
     "launch-bound": Traits("count", "speed"),
     "inefficient": Traits("time", "speed", has_rewrites=True),

@@ -58,6 +58,9 @@ class OpTotals(Record):
     public: int
     exercised: int
     scaled: int
+    # Of the ops that the sweep took on, those that its budget left unchecked in some setting, or untimed.
+    unchecked: int = 0
+    untimed: int = 0
 
 
 class Run(Record, kw_only=True):

@@ -17,6 +17,7 @@ from auditbot.errors import InputError
 from auditbot.records.base import digest, error_gist
 from auditbot.records.causes import namesakes
 from auditbot.records.findings import Finding, joined
+from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import is_about_nan
 from auditbot.records.replays import ReplayVariant
 from auditbot.records.runs import IN_ANOTHER_SHARD, OpTotals, Run, Sweep
@@ -24,7 +25,7 @@ from auditbot.records.state import Stamp
 from auditbot.records.verdicts import Reason
 from auditbot.runs import folder
 from auditbot.runs.coverage import Coverage
-from auditbot.runs.order import figures_of, lane_name, moment, rank, ranked, version
+from auditbot.runs.order import VIRTUAL, figures_of, lane_name, moment, rank, ranked, version
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Audit:
             return f"accepted: {reason}"
         return "" if finding.kind in filing.kinds else f"`filing.kinds` leaves out {finding.kind}"
 
+    def is_doubtful(self, finding: Finding) -> bool:
+        """Tell whether a virtual GPU shows it, and may be its cause. A broken import needs no GPU."""
+        is_on_the_host = KINDS[finding.kind].is_on_the_host or finding.subjects == (self.library,)
+        return bool(self.run and self.run.environment.virtual) and not is_on_the_host
+
     @property
     def run(self) -> Run | None:
         return self.sweep.run if self.sweep else None
@@ -67,7 +73,8 @@ class Audit:
     def lane(self) -> str | None:
         if self.run is None:
             return None
-        return lane_name(self.library, self.run.environment.device, self.stamp.torch_version)
+        on = self.run.environment
+        return lane_name(self.library, VIRTUAL * on.virtual + on.device, self.stamp.torch_version)
 
     def lane_of(self, finding: Finding) -> str:
         device = f"emulated-{finding.device}" if finding.predicted else finding.device
@@ -249,6 +256,8 @@ def _merge_runs(runs: Sequence[Run]) -> Run:
             public=max(run.ops.public for run in runs),
             exercised=len(exercised),
             scaled=sum(run.ops.scaled for run in runs),
+            unchecked=sum(run.ops.unchecked for run in runs),
+            untimed=sum(run.ops.untimed for run in runs),
         ),
         exercised=tuple(sorted(exercised)),
         skipped=skipped,

@@ -17,6 +17,7 @@ from auditbot.records.measurements import Timing
 from auditbot.records.runs import SettingsTable, Sweep
 from auditbot.records.state import Rank, Stamp
 
+VIRTUAL = "virtual-"  # in a lane's name, before the device
 _NEVER = datetime.min.replace(tzinfo=UTC)
 
 

@@ -9,10 +9,20 @@ from auditbot.config.schema import FilingConfig
 from auditbot.records.base import Frame, digest, error_gist
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Bisected, Finding, member_ids
+from auditbot.records.kinds import KINDS
 from auditbot.records.state import Gist, History, IssueState, LaneHistory, Memo, Shown
 from auditbot.records.verdicts import PASS
 from auditbot.runs.audit import Audit
-from auditbot.runs.order import days_between, figures_of, is_older, is_superseded, library_age, moment, rank
+from auditbot.runs.order import (
+    VIRTUAL,
+    days_between,
+    figures_of,
+    is_older,
+    is_superseded,
+    library_age,
+    moment,
+    rank,
+)
 from auditbot.triage.board import Situation
 
 Closing = Literal["removed", "closed", "lapsed"]  # Each names the comment that is posted.
@@ -21,6 +31,7 @@ Closing = Literal["removed", "closed", "lapsed"]  # Each names the comment that 
 _FLAKY_FACTOR = 4
 _MAX_GIST, _MAX_SUBJECT = 160, 120  # characters
 
+_NOT_REAL = re.compile(f"/(emulated-|{VIRTUAL})")
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _TORCH = re.compile(r"\d[\w.+]{0,60}", re.ASCII)
 # Handles, addresses, and the author's name that GitHub puts in the subject of a merge.
@@ -104,10 +115,19 @@ def why_closed(history: History, cause: Cause, now: Situation, needed: int) -> C
         return "closed" if has_enough and not must_wait else None
     if not audit.coverage or not is_abandoned(history, now):
         return None
-    # No lane that saw it is swept any more, so the same device with torch's other channel decides.
-    device = name.rpartition("/")[0]
-    lanes = (lane for other, lane in history.items() if other.rpartition("/")[0] == device)
+    lanes = (lane for other, lane in history.items() if _can_stand_in(name, other, cause))
     return "lapsed" if any(audit.coverage.passes(cause, lane) for lane in lanes) else None
+
+
+def _can_stand_in(lane: str, abandoned: str, cause: Cause) -> bool:
+    """Tell whether a lane may decide for one that is not swept any more.
+
+    The same device may, with torch's other channel. So may a real GPU for an emulated or a virtual one.
+    Those two decide for another only about an error that torch raises on the host.
+    """
+    ours, theirs = (name.rpartition("/")[0] for name in (lane, abandoned))
+    real, their_real = (_NOT_REAL.sub("/", device) for device in (ours, theirs))
+    return ours == theirs or (real == their_real and (ours == real or KINDS[cause.kind].is_on_the_host))
 
 
 def is_abandoned(history: History, now: Situation) -> bool:

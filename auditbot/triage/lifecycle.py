@@ -3,15 +3,18 @@
 docs/lifecycle.md has these rules as tables. The planner applies the limits afterwards.
 """
 
+from collections.abc import Iterable
+
 from msgspec.structs import asdict, replace
 
 from auditbot.records.base import Record, error_gist
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import Action, Change, Comment, Decision, Issue, Match, TrackerName
-from auditbot.records.kinds import Kind
+from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import is_about_nan
 from auditbot.records.state import History, IssueState, Rank, Row, RowStatus, Stamp
 from auditbot.runs.order import (
+    VIRTUAL,
     has_older_versions,
     is_superseded,
     library_age,
@@ -26,6 +29,7 @@ from auditbot.triage.identity import Claim
 _ACTIONS: dict[RowStatus, Action] = {"held": "hold", "linked": "link", "listed": "list", "withdrawn": "list"}
 _MAX_LINKS = 3
 _MAX_REASON_CHARACTERS = 300
+_ON_A_VIRTUAL_GPU = "a virtual GPU shows it, whose crashes, values and times prove nothing"
 _TICKED = "a person ticked its box in the tracker"
 
 
@@ -77,6 +81,8 @@ def when_unfiled(claim: Claim, now: Situation) -> PlanStep:
     if status and not (status == "held" and ticked):
         return PlanStep(replace(decision, action=_ACTIONS[status]), row.rank, row=row)
     whole = replace(finding, subjects=lanes[now.audit.lane_of(finding)].subjects, cause=row.cause)
+    if not KINDS[finding.kind].is_on_the_host:  # A virtual GPU's passes would prove nothing either.
+        lanes = {name: lane for name, lane in lanes.items() if f"/{VIRTUAL}" not in name} or lanes
     state = history.first_state(whole, now.title(whole), lanes, now.audit)
     if ticked:
         state, decision = replace(state, filed_by=None), replace(decision, reason=_TICKED)
@@ -92,14 +98,14 @@ def _standing(finding: Finding, match: Match, lanes: History, now: Situation) ->
     if status in ("linked", "withdrawn"):
         return status, reason
     doubt = f"; {reason}" if match.issues else ""
+    if now.audit.is_doubtful(finding):
+        # Where a real GPU or the emulator has shown it too, a tick must go on working.
+        is_wanted = now.wants_issue(finding) and any(f"/{VIRTUAL}" not in name for name in lanes)
+        return "held" if is_wanted else "listed", _ON_A_VIRTUAL_GPU + doubt
     if finding.owner == "torch":
         return "listed", reason if status else "no report of it was found"
-    if finding.minor:
-        return "listed", f"it is minor{doubt}"
-    if unwanted:
-        return "listed", unwanted + doubt
-    if finding.predicted and not now.filing.predicted:
-        return "listed", f"not filed, since `filing.predicted` is off{doubt}"
+    if why := "it is minor" if finding.minor else unwanted or _why_off(finding, lanes, now):
+        return "listed", why + doubt
     is_timed_once = len({sweep for lane in lanes.values() for sweep in lane.timed}) < 2
     # A findings file is taken as it is.
     if not status and finding.rests_on_timing and now.audit.sweep and is_timed_once:
@@ -107,6 +113,14 @@ def _standing(finding: Finding, match: Match, lanes: History, now: Situation) ->
     if not status and (unpopular := why_held(finding.kind, now)):
         return "held", unpopular
     return status, reason
+
+
+def _why_off(finding: Finding, lanes: Iterable[str], now: Situation) -> str:
+    """Return why the config files nothing from the lanes that show a finding, or nothing if it does."""
+    if finding.predicted and not now.filing.predicted:
+        return "not filed, since `filing.predicted` is off"
+    is_off = not now.filing.nightly and all(name.endswith("/nightly") for name in lanes)
+    return "only a nightly of torch shows it, and `filing.nightly` is off" if is_off else ""
 
 
 def _by_match(finding: Finding, match: Match, stamp: Stamp) -> tuple[RowStatus | None, str]:
@@ -150,15 +164,18 @@ def why_held(kind: Kind, now: Situation) -> str:
 
 def when_seen(filed: Filed, finding: Finding, now: Situation) -> PlanStep:
     """Return what happens to an issue whose finding this sweep shows."""
+    lane = now.audit.lane_of(finding)
     if filed.status == "withdrawn":
         step = _leave(filed, "a person closed it as not planned or as a duplicate")
     elif finding.predicted and not now.filing.predicted:
         step = _leave(filed, "a prediction changes an issue only with `filing.predicted: true`")
+    elif now.audit.is_doubtful(finding):
+        step = _leave(filed, _ON_A_VIRTUAL_GPU)
     elif filed.status == "open":
         step = _still_there(filed, finding, now)
     elif not finding.merits_issue:
         step = _leave(filed, "it is closed, and what is left is minor")
-    elif unwanted := now.audit.why_unwanted(finding, now.filing):
+    elif unwanted := now.audit.why_unwanted(finding, now.filing) or _why_off(finding, [lane], now):
         step = _leave(filed, f"it is closed, and {unwanted}")
     elif filed.status == "fixed":
         step = _came_back(filed, finding, now)

@@ -45,7 +45,7 @@ _NOT_EAGER = any_of(r"compil\w{1,5}|dynamo|inductor|onnx|torchscript|jit|export\
 _NOT_A_FAULT = any_of(r"^\W{0,3}(?:docs?|tests?|ci)|docstrings?|documentation")
 # The words for these name their cause, such as a loop or a tensor left on the CPU.
 _TOLD_BY_CAUSE = ("device-placement", "unsupported-dtype", "launch-bound")
-_OWN_CHECKS = ("ValueError", "AssertionError")  # A library raises these for bad input.
+_OF_BAD_INPUT = re.compile(r"^(?:Value|Assertion)Error|cuda:\d and cuda:\d")  # a check, or two GPUs
 _BLAMES = re.compile(r"\w\.py\b|`_\w|aten::|`(?:torch|F)\.\w")
 _VARIANTS = (
     re.compile(r"(?<![a-z])(nearest|(?:bi|tri)?linear|bicubic|reflect|replicat|constant|circular)"),
@@ -222,7 +222,8 @@ class Pair:
     def _proof(self) -> str:
         """Return what an issue with the op as its topic shares with the finding beyond words, or nothing."""
         target, report = self.target, self.report
-        is_refusal = report.quoted.get(target.symptom, "").startswith(_OWN_CHECKS)
+        is_headline = target.symptom != "speed" or "speed" in report.headline  # Any workaround is slower.
+        is_refusal = _OF_BAD_INPUT.search(report.quoted.get(target.symptom, ""))
         if not self.has_error and (is_refusal or self._may_be_another_limit()):
             return ""
         if target.is_kernel:
@@ -231,7 +232,7 @@ class Pair:
             if not (report.in_torch or is_topic):
                 return ""
             is_named = (self.as_code or self._is_stated()) and target.finding.device in report.backends
-            is_named = is_named and self._blames_the_same_work()
+            is_named = is_named and self._blames_the_same_work() and is_headline
             return "error" if self.has_error else "kernel" if is_named else ""
         if report.frames:  # A traceback that ends elsewhere may be of another bug.
             return "traceback" if self.has_traceback else ""
@@ -245,9 +246,7 @@ class Pair:
             return "error"
         if not self._blames_the_same_work():
             return ""
-        if target.symptom in report.headline and any(
-            m.is_name for m in report.mentions(target.kernel, of_torch=True)
-        ):
+        if is_headline and any(m.is_name for m in report.mentions(target.kernel, of_torch=True)):
             return "kernel"
         # A report that blames a file, a helper or a kernel had its chance to name the finding's.
         blames_another = _BLAMES.search(report.text) and not self.has_file
@@ -261,7 +260,8 @@ class Pair:
         said = report.passages[0].cues.get(symptom)
         if self.kind in _TOLD_BY_CAUSE and self.as_code:
             is_on_gpus = report.backends or (said and report.issue.is_pull_request)
-            return bool(is_on_gpus) and symptom in report.complaint
+            is_feature = not said and vocabulary.REQUEST.match(report.title)
+            return bool(is_on_gpus) and not is_feature and symptom in report.complaint
         return bool(
             said and self.target.finding.device in report.backends and is_on_a_gpu(said, report.title)
         )

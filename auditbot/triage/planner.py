@@ -63,8 +63,6 @@ def _halt(now: Situation) -> str | None:
     audit, tracker = now.audit, now.board.tracker("tracker")
     if tracker.issue and tracker.is_closed:
         return f"The bot is paused: its tracker, issue {tracker.issue.number}, is closed. Reopen it to go on."
-    if audit.run and audit.run.environment.virtual:
-        return "The sweep ran on a virtual GPU, which changes no issue."
     if audit.predicted and not now.filing.predicted:
         return "The findings are predicted, and are filed only with `filing.predicted: true`."
     newest = now.swept[audit.lane].stamp if audit.lane and audit.lane in now.swept else None

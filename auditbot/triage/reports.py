@@ -31,7 +31,7 @@ _IDENTIFIER = re.compile(r"(?<![\w./])[A-Za-z_]\w{0,80}(?:(?:\.|::)\w{1,80}){0,8
 _CODE_SHAPED = re.compile(r"[A-Za-z\d]_[A-Za-z\d]|^_|[a-z][A-Z]|[A-Z]{2}[a-z]{3}|[a-z]{2}[123][dD]$")
 TORCH_MODULE = re.compile(r"(?:torch|F|nn|aten|linalg|functional)(?:\.|::)")
 _NOT_AN_OP = re.compile(
-    r"(?:Error|Exception|Warning|Tensors?)$|^(?:PyTorch|IoU|[Mm]ac|MPS|NaN|[A-Z\d]{1,20}_[A-Z_\d]{1,60}$)"
+    r"(?:Error|Exception|Warning|Tensors?)$|^(?:PyTorch|OpenCV|NumPy|IoU|[Mm]ac|MPS|NaN|[A-Z\d]{1,20}_[A-Z_\d]{1,60}$)"
     r"|^(?:b?float\d{0,2}|u?int\d{0,2}|cuda|mps|cpu|dtype|device|to|backward|channels_last|autocast)$"
 )
 _QUALIFIER = re.compile(r"(?:[\w.]{1,60}(?:\.|::))?$")

@@ -161,7 +161,7 @@ def _since_closing(row: FiledRow, filed: Filed, seen: Finding | None, now: Situa
     audit, state, before = now.audit, filed.state, now.board.row_of(filed) or row
     failing, last_good, days = before.failing, before.last_good, now.filing.lane_days
     if seen:
-        failing = history.after_sighting(failing, seen, audit, days)
+        failing = failing if audit.is_doubtful(seen) else history.after_sighting(failing, seen, audit, days)
     elif history.subjects_are_removed(failing, audit):
         failing = {}
     elif audit.lane and history.is_pass(state.history | failing, state.as_cause, now):

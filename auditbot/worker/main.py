@@ -29,7 +29,7 @@ import torch
 
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol import messages
-from auditbot.protocol.isolation import refuse_network
+from auditbot.protocol.isolation import is_alone, refuse_network
 from auditbot.protocol.library_source import import_in_place_of_files
 from auditbot.worker.bench import Refused
 from auditbot.worker.session import Session, broken_import, can_start_before_forking, import_library
@@ -64,7 +64,7 @@ def main(channel_fd: int, control_fd: int, parent_pid: int) -> None:
     home, channel, control = Path.cwd(), _Channel(), socket.socket(fileno=control_fd)
     _prepare_process(parent_pid, home)
     start = channel.open(channel_fd)
-    if not start.for_timing:
+    if not start.for_timing and not is_alone(start.config):
         torch.set_num_threads(1)  # There is a worker for each core.
     threads, session = psutil.Process().num_threads(), None
     try:

@@ -61,9 +61,12 @@ class Session:
             _load(pattern, "explain.patterns")
 
     def ready(self) -> messages.Ready:
-        return messages.Ready(
-            self.bench.config.device, str(self.root), self.bench.source.prefix, self.passed_over
+        name, prefix, is_virtual = (
+            self.bench.config.device,
+            self.bench.source.prefix,
+            self.bench.device.is_virtual(),
         )
+        return messages.Ready(name, str(self.root), prefix, self.passed_over, is_virtual)
 
     def answer(self, request: messages.Request, number: int) -> messages.Message:
         bench = self.bench
@@ -136,9 +139,9 @@ def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
 
     The last part has the problem of each earlier device that should have worked on this machine.
     """
-    problem, passed_over = "the config names none", {}
+    problem, passed_over, device = "the config names none", {}, Device()
     for name in config.devices if config.device == "auto" else [config.device]:
-        device: Device = _device_class(config, name)()
+        device = _device_class(config, name)()
         if absence := device.absence():
             problem = absence
             if device.is_expected():
@@ -146,16 +149,14 @@ def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
             continue
         os.environ.update(config.devices[name].variables)  # Under `auto` the parent could not know them.
         try:
+            device.limit_memory(memory_limit(replace(config, device=name)))
             device.start()
             device.preflight()
-            device.limit_memory(memory_limit(replace(config, device=name)))
         except Exception as error:
             problem = passed_over[name] = f"it failed a test calculation with {describe(error)}"
         else:
             return name, device, passed_over
-    raise AuditError(
-        f"The device {config.device} cannot be used: {problem}. Without a GPU, use --device emulated-mps."
-    )
+    raise AuditError(f"The device {config.device} cannot be used: {problem}. {device.what_works()}")
 
 
 def _device_class(config: Config, name: str) -> Any:

@@ -8,7 +8,7 @@ on:
       torch: { description: "stable, nightly, or a whole version", default: stable }
       dry-run: { type: boolean, default: true }
 permissions: {}
-concurrency: auditbot
+concurrency: { group: auditbot, queue: max } # Otherwise a nightly would displace a waiting run.
 jobs:
   sweep:
     runs-on: [self-hosted, macOS, ARM64]

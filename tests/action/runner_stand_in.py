@@ -106,7 +106,7 @@ class Workflow:
             "UV_LOG": str(folder / "uv.jsonl"),
         }
         self.variables |= {
-            k: v for k, v in os.environ.items() if k.startswith(("AUDITBOT_TEST", "LD_", "OPENBLAS"))
+            k: v for k, v in os.environ.items() if k.startswith(("AUDITBOT_TEST", "LD_", "OPENBLAS", "OMP"))
         }
         (self.workspace / "quick.yaml").write_text("github: {write_pause_s: 0, max_wait_s: 0}")
 
@@ -156,8 +156,15 @@ class Workflow:
         return {name: value for name, _, value in found}
 
     def _use(self, action, given):
+        cache = self.folder / "cache"
+        if action.startswith("actions/cache/save@") and Path(given["path"]).exists():
+            shutil.copytree(given["path"], cache / given["key"], dirs_exist_ok=True)
+        if action.startswith("actions/cache/restore@"):
+            for entry in cache.glob(f"{given['restore-keys']}*"):
+                shutil.copytree(entry, given["path"], dirs_exist_ok=True)
         if action.startswith("actions/upload-artifact@") and any(Path(given["path"]).iterdir()):
-            shutil.copytree(given["path"], self.artifacts / given["name"], dirs_exist_ok=True)
+            shutil.rmtree(self.artifacts / given["name"], ignore_errors=True)
+            shutil.copytree(given["path"], self.artifacts / given["name"])
         if action.startswith("actions/download-artifact@"):
             found = list(self.artifacts.glob(given["pattern"]))
             for artifact in found:

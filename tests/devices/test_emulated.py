@@ -3,6 +3,8 @@
 import copy
 import operator
 import pickle
+import subprocess
+import sys
 import warnings
 
 import kornia
@@ -13,6 +15,7 @@ from torch import nn
 from auditbot.devices.emulated import kernels
 from auditbot.devices.emulated.device import EmulatedMps
 from auditbot.protocol.error_kinds import classify_error
+from auditbot.records.verdicts import Reason
 from tests.support.sweeping import needs_a_missing_kernel
 
 
@@ -42,6 +45,12 @@ def on_device(*shape):
         lambda: pickle.loads(pickle.dumps(on_device(2))),
         lambda: copy.deepcopy(nn.Linear(2, 2).to("mps")).weight,
         lambda: torch.linalg.pinv(on_device(3, 3)),
+        lambda: torch.cat([torch.empty(0), on_device(2, 2)]),
+        lambda: torch.bincount(on_device(3).long(), on_device(3).int()),
+        lambda: torch.bincount(on_device(3).long(), on_device(3).half()),
+        lambda: on_device(2).clamp_min(torch.tensor(0.5)),
+        lambda: torch.lerp(on_device(2), on_device(2), torch.tensor(0.5)),
+        lambda: torch.where(on_device(2) > 0, torch.tensor(1.0), torch.tensor(0.0)),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
@@ -55,6 +64,15 @@ def test_what_mps_allows_stays_on_the_device(make):
         (lambda: on_device(3) + torch.ones(3), "same device"),
         (lambda: torch.stack([on_device(1)[0], torch.tensor(1.0)]), "same device"),
         (lambda: torch.tensor(1.0).add_(on_device(1)[0]), "same device"),
+        (lambda: on_device(2).clamp(min=torch.tensor(0.5)), "same device"),
+        (lambda: on_device(2).clamp_(max=torch.tensor(0.5)), "same device"),
+        (lambda: torch.addcdiv(on_device(2), on_device(2), torch.tensor(2.0)), "same device"),
+        (lambda: torch.lerp(on_device(2), torch.tensor(1.0), torch.tensor(0.5)), "same device"),
+        (lambda: torch.cat([torch.empty(0, 2), on_device(2, 2)]), "same device"),
+        (
+            lambda: nn.functional.scaled_dot_product_attention(*on_device(3, 1, 2, 4, 8), dropout_p=0.5),
+            "dropout",
+        ),
         (lambda: torch.ones(3)[torch.tensor([0], device="mps")], "indices should be"),
         (lambda: nn.Conv2d(1, 1, 1)(on_device(1, 1, 2, 2)), "same device"),
         (lambda: torch.rand(2, device="mps", generator=torch.Generator()), "for generator"),
@@ -71,6 +89,59 @@ def test_what_mps_allows_stays_on_the_device(make):
 def test_what_mps_refuses_is_refused(call, text):
     with pytest.raises((RuntimeError, TypeError), match=text):
         call()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: on_device(2, 2).to_sparse(),
+        lambda: on_device(2, 2).to_sparse_csr(),
+        lambda: torch.eye(2).to_sparse().to("mps"),
+        lambda: torch.sparse_coo_tensor(on_device(1, 2).long(), on_device(2), (3,)),
+        lambda: torch.sparse_coo_tensor([[0]], [1.0], (3,), device="mps"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_sparse_tensor_is_no_missing_kernel(make):
+    with pytest.raises(NotImplementedError) as raised:
+        make()
+    assert classify_error(raised.value) == Reason.NOT_EMULATED
+
+
+def test_the_lengths_of_a_ctc_loss_may_stay_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # Before torch 2.14 there is no kernel.
+    scores, targets = on_device(5, 2, 4).log_softmax(-1).requires_grad_(), on_device(2, 2).long() + 1
+    with warnings.catch_warnings(action="ignore"):
+        nn.functional.ctc_loss(scores, targets, torch.tensor([5, 5]), torch.tensor([2, 2])).backward()
+    assert scores.grad.is_mps
+
+
+def test_a_program_may_ask_about_its_mac():
+    torch.mps.seed()
+    torch.accelerator.empty_cache()
+    assert torch.backends.mps.get_name().startswith("Apple")
+    assert [torch.backends.mps.is_macos_or_newer(major, 0) for major in (14, 99)] == [True, False]
+
+
+LIKE_A_MACOS_BUILD = """
+import warnings, torch
+from auditbot.devices.emulated import device, kernels
+own = torch.library.Library("aten", "FRAGMENT")
+with warnings.catch_warnings(action="ignore"):
+    for name in ("empty.memory_format", "embedding_renorm_"):
+        own.impl(name, torch.library.fallthrough_kernel, "MPS")
+torch.library._impls.clear()  # There, C++ has registered them.
+torch.set_warn_always(True)
+warnings.simplefilter("error")
+with device.EmulatedMps().active():
+    assert torch.empty(1, device="mps").is_mps
+assert kernels.falls_back("embedding_renorm_")
+"""
+
+
+def test_the_kernels_of_a_macos_build_cause_no_warning_and_hide_no_fallback():
+    done = subprocess.run([sys.executable, "-c", LIKE_A_MACOS_BUILD], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_views_and_in_place_changes_of_shape():

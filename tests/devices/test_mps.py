@@ -10,8 +10,13 @@ from msgspec.structs import replace
 
 from auditbot.config import load_config
 from auditbot.devices.mps import Mps
+from auditbot.engine.process import Source
+from auditbot.engine.sides import Side
+from auditbot.errors import AuditError
 from auditbot.protocol import isolation
+from auditbot.protocol.messages import FindCalls
 from auditbot.records.base import GB
+from auditbot.worker.session import open_device
 from tests.support.sweeping import auditbot, selecting, sweep
 
 ANSWERS = {
@@ -52,7 +57,8 @@ def test_auto_picks_the_mac_and_records_its_state(tmp_path, commands):
         False,
         False,
     )
-    assert seen["flags"]["PYTORCH_MPS_HIGH_WATERMARK_RATIO"] == "1.0"
+    high, low = (float(seen["flags"][f"PYTORCH_MPS_{level}_WATERMARK_RATIO"]) for level in ("HIGH", "LOW"))
+    assert 0 < low < high <= 1
     assert (seen["machine"]["macos"], seen["machine"]["model"]) == ("15.3", "unknown")
     assert audit.run["launch_cost"]["with_sync"] > 0
     for hazard in ("battery", "Low Power Mode", "thermal pressure"):
@@ -103,6 +109,51 @@ def test_a_macos_that_torch_has_dropped_is_refused(monkeypatch, release, system,
     for question in ("is_built", "is_available"):
         monkeypatch.setattr(torch.backends.mps, question, lambda: True)
     assert ("needs macOS 15" in (Mps().absence() or "")) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("release", "system", "is_there", "works"),
+    [
+        ("2.14.0", "15.7", True, True),
+        ("2.14.0", "14.8", True, False),
+        ("2.14.1", "26.1", True, False),
+        ("2.15.0", "15.7", False, False),
+    ],
+)
+def test_a_hosted_mac_that_does_not_work_is_told_what_does(monkeypatch, release, system, is_there, works):
+    monkeypatch.setattr(torch, "__version__", release)
+    monkeypatch.setattr(
+        "auditbot.devices.mps._ask", lambda question: "1" if question == "hypervisor" else system
+    )
+    monkeypatch.setattr(torch.backends.mps, "is_built", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: is_there)
+    assert (Mps().absence() is None) == works
+    if not works:
+        with pytest.raises(AuditError, match=r"`runs-on: macos-15` with `torch: 2\.14\.0`"):
+            open_device(replace(load_config(), device="mps"))
+
+
+def test_both_watermarks_follow_from_the_machines_memory(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16 * GB))
+    monkeypatch.setattr("os.environ", variables := {})
+    Mps().limit_memory(6 * GB)
+    assert [float(ratio) for ratio in variables.values()] == [0.375, 0.188]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_only_a_lone_worker_keeps_all_threads(tmp_path, monkeypatch, count):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    (tmp_path / "threads.py").write_text(
+        "import torch\ndef count(image): raise ValueError(torch.get_num_threads())"
+    )
+    config = load_config()
+    config = replace(
+        config, library="threads", device="emulated-mps", workers=replace(config.workers, count=count)
+    )
+    with Side(config, Source(tmp_path)) as side:
+        assert (
+            f"ValueError: {2 if count == 1 else 1}" in side.run(FindCalls(side.ops["threads.count"])).reason
+        )
 
 
 @pytest.mark.parametrize(("memory_gb", "count", "limit_gb"), [(8, 0, 4.8), (64, 0, 6), (16, 2, 4.8)])

@@ -21,6 +21,7 @@ TOLD_ONLY_FROM_CONTEXT = (
     "Input type (MPSFloatType) and weight type (MPSHalfType)",
     "gather: index 410 is out of bounds",
     "CUDA error: device-side assert triggered",
+    "Failed to created pipeline state object",  # It is excused only on a virtual GPU.
 )
 
 

@@ -67,6 +67,47 @@ def test_in_a_setting_the_arguments_decide_and_a_death_on_a_side_argument_is_min
     }
 
 
+MIXES = """
+import os, torch
+def mixes(image):
+    return (image @ torch.eye(image.shape[-1], device=image.device)) + image.view(-1)[0]
+def dies_in_half(image):
+    if image.is_mps and image.dtype == torch.float16:
+        os.abort()
+    return image.view(-1)
+"""
+
+
+def test_an_abort_keeps_the_cpus_diagnosis_and_hides_no_other_family(tmp_path):
+    (tmp_path / "mixing.py").write_text(MIXES)
+
+    def findings(device):
+        config = config_with_device(
+            tmp_path, f"planted_devices:{device}", library="mixing", explain={"patch_tries": 0}
+        )
+        settings = ("--setting=float16", "--setting=strided")
+        return sweep(tmp_path / device, "--config", config, *settings, path=[tmp_path]).findings
+
+    raising, aborting = findings("EmulatedMps"), findings("AbortsOnMixedDtypes")
+    assert {(f["id"], f["error"]) for f in aborting} == {(f["id"], f["error"]) for f in raising}
+    assert {(f["kind"], *f["settings"], *f["subjects"]) for f in aborting} == {
+        ("unsupported-dtype", "float16", "mixing.mixes"),
+        ("crash", "strided", "mixing.mixes"),
+        ("crash", "float16", "mixing.dies_in_half"),
+        ("crash", "strided", "mixing.dies_in_half"),
+    }
+    [mixed] = (f["evidence"]["fault"] for f in aborting if f["kind"] == "unsupported-dtype")
+    assert "different datatype" in mixed["log"]
+
+
+@pytest.mark.parametrize(("device", "kinds"), [("LacksAShader", ["crash"]), ("VirtualAndLacksAShader", [])])
+def test_a_shader_that_does_not_compile_is_excused_only_on_a_virtual_gpu(tmp_path, device, kinds):
+    (tmp_path / "shaded.py").write_text("def erf(image): return image.erf()\ndef same(image): return image")
+    config = config_with_device(tmp_path, f"planted_devices:{device}", work_gb=0.001, library="shaded")
+    audit = sweep(tmp_path / "out", "--config", config, "--setting=plain", path=[tmp_path])
+    assert [finding["kind"] for finding in audit.findings] == kinds
+
+
 WORKS = "import torch\ndef double(image): return image * 2\n"
 
 

@@ -121,7 +121,7 @@ def test_a_spent_budget_leaves_unknowns_that_resume_takes_up(tmp_path, finished)
     audit = Folder(tmp_path)
     assert done.returncode == 3
     assert "No op ran" in done.stderr
-    assert "Calling: 0/" in done.stderr
+    assert "Checking: 0/" in done.stderr
     assert {(line["outcome"], line["reason"].partition(":")[0]) for line in audit.journal} == {
         ("unknown", "over budget")
     }

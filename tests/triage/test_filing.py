@@ -214,13 +214,6 @@ def test_predicted_findings_are_filed_only_when_the_config_says_so(story):
     assert story.issue.title.endswith("(predicted)")
 
 
-def test_a_virtual_gpu_changes_no_state(story):
-    story.sweep(SHEAR)
-    for _ in range(3):
-        story.sweep(FIVE[0], passing=[SHEAR], virtual=True)
-        assert story.github.writes == []
-
-
 def test_closing_the_tracker_pauses_the_bot(story):
     story.sweep(SHEAR)
     story.tracker.close()

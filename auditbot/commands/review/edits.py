@@ -37,11 +37,8 @@ class Edits:
 
     def still_needed(self, lines: SourceLines, compared: Collection[str]) -> set[str]:
         """Return the ops that may reach an edited part that no comparison has run yet."""
-        needed = set()
-        for part in self._diff.parts:
-            if self._can_run(part) and not self._was_compared(part, lines, compared):
-                needed |= self._ops[part].keys()
-        return needed
+        parts = filter(self._can_run, self._diff.parts)
+        return {op for p in parts if not self._was_compared(p, lines, compared) for op in self._ops[p]}
 
     def may_affect(self, op: Op, reaches: Collection[str]) -> bool:
         """Tell whether a candidate is worth running, from the functions that it reaches at the base."""

@@ -2,7 +2,9 @@
 
 import functools
 import platform
+import secrets
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -44,6 +46,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _new_parameter, _make_subclass = nn.Parameter.__new__, Tensor._make_subclass
 _load = torch.load
 _PLATFORM = sys.platform
+_MACOS, _MEMORY_BYTES = (15, 0), 12 * 2**30  # of the Mac that a program is told it runs on
 
 
 class EmulatedMps(Device):
@@ -75,7 +78,8 @@ class EmulatedMps(Device):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        dispatcher, _ = install()
+        with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
+            dispatcher, _ = install()
         dispatcher.kernel, dispatcher.stream = self.kernel, self._stream
         with ExitStack() as stack:
             for owner, attributes in (*_replacements(), (torch.mps, _seeding(self._stream))):
@@ -102,6 +106,7 @@ def install() -> tuple[Dispatcher, torch.library.Library]:
     # C++ reads the scalars in a list with Python's dispatch switched off.
     library.impl(aten._local_scalar_dense.default, lambda scalar: scalar.values_on_cpu.item(), "Lazy")
     dispatcher.replacements[aten.linalg_eigvals.default] = _eigvals
+    dispatcher.replacements[aten.ctc_loss.Tensor] = _ctc_loss
     if kernels.falls_back("linalg_svd"):
         dispatcher.replacements[aten.linalg_svd.default] = _svd_on_cpu
     for op, replacement in dispatcher.replacements.items():
@@ -127,6 +132,12 @@ def _spare_the_dtensor_import() -> None:
 def _svd_on_cpu(matrix: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     warn_of_fallback("linalg_svd")
     return tuple(part.to(CARRIER) for part in torch.linalg.svd(matrix.cpu(), full_matrices))
+
+
+def _ctc_loss(scores: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, *options: Any) -> Any:
+    # C++ reads the lengths from any device, but not beside a subclass.
+    as_lists = (each.flatten().tolist() for each in (lengths, target_lengths))
+    return aten.ctc_loss.IntList(scores, targets.to(CARRIER), *as_lists, *options)
 
 
 def _eigvals(matrix: Tensor) -> Any:
@@ -273,8 +284,10 @@ class _Platform(str):
 def _seeding(stream: RandomStream | None) -> dict[str, Any]:
     """Return the functions of `torch.mps` that set and read the state of its random numbers."""
     generator = stream.generator if stream else torch.default_generator
+    seed = stream.seed if stream else lambda seed: generator.manual_seed(int(seed))
     return {
-        "manual_seed": stream.seed if stream else lambda seed: generator.manual_seed(int(seed)),
+        "manual_seed": seed,
+        "seed": lambda: seed(secrets.randbits(32)),
         "get_rng_state": lambda device="mps": generator.get_state(),
         "set_rng_state": lambda state, device="mps": generator.set_state(state),
     }
@@ -292,6 +305,17 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
         "device_count": lambda: 1,
         "synchronize": lambda: None,
         "empty_cache": lambda: None,
+        "current_allocated_memory": lambda: 0,
+        "driver_allocated_memory": lambda: 0,
+        "recommended_max_memory": lambda: _MEMORY_BYTES,
+        "set_per_process_memory_fraction": lambda fraction: None,
+    }
+    about_the_mac = {
+        "is_available": _is_available,
+        "is_macos_or_newer": lambda major, minor: (major, minor) <= _MACOS,
+        "is_macos13_or_newer": lambda minor=0: True,
+        "get_name": lambda: "Apple M1 Pro",
+        "get_core_count": lambda: 16,
     }
     return [
         (torch, {"Generator": _AnyGenerator, "load": _load_anywhere}),
@@ -300,7 +324,7 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
         # dynamo refuses to load if this has a signature of its own.
         (Tensor, {"_make_subclass": staticmethod(lambda *args, **kwargs: _subclass(*args, **kwargs))}),
         (torch.mps, on_mps),
-        (torch.backends.mps, {"is_available": _is_available}),
+        (torch.backends.mps, about_the_mac),
         told(torch.backends.mps, is_built=True),
         told(torch.cuda, is_available=False),
         told(
@@ -308,6 +332,7 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
             current_accelerator=torch.device("mps"),
             current_device_index=0,
             device_count=1,
+            empty_cache=None,
             is_available=True,
             synchronize=None,
         ),

@@ -40,6 +40,7 @@ _DOUBLES = (torch.float64, torch.complex128)
 _CPU = torch.device("cpu")
 _OTHER_NUMBERS = 0x4D5053  # Any bits will do.
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_REFUSES_SCALARS = re.compile("on the same device|too many CPU scalars")
 _CPU_LACKS_IT = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
@@ -158,7 +159,7 @@ class Dispatcher:
             return _pack_sequences(op, *args)
         operands = _Operands(args, kwargs)
         targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in traits.written]
-        _check_placement(traits, args, operands, targets)
+        _check_placement(op, args, operands, targets)
         if kernels.falls_back(traits.name):
             warn_of_fallback(traits.name)
         elif traits.missing_kernel:
@@ -171,7 +172,7 @@ class Dispatcher:
             operands.kwargs["device"] = _CPU
         kernel = functools.partial(_in_half, self.kernel, traits.name) if operands.has_half else self.kernel
         with self.stream.in_use() if self.stream and traits.draws else nullcontext():
-            result = kernel(op, operands.args, operands.kwargs)
+            result = kernels.narrowed(traits.name, kernel(op, operands.args, operands.kwargs), operands.args)
         for target in targets:
             if is_on_device(target):
                 DeviceTensor.follow_geometry(target)
@@ -208,8 +209,10 @@ def _pack_sequences(op: Any, padded: DeviceTensor, lengths: Tensor, batch_first:
     return DeviceTensor(packed), batch_sizes
 
 
-def _check_placement(traits: _OpTraits, args: Any, operands: _Operands, targets: list[Any]) -> None:
-    generator = operands.kwargs.get("generator")
+def _check_placement(op: Any, args: Any, operands: _Operands, targets: list[Any]) -> None:
+    traits, generator = _traits(op), operands.kwargs.get("generator")
+    if "sparse" in traits.name or any(tensor.layout != torch.strided for tensor in operands.on_host):
+        raise NotEmulated("a sparse tensor")
     if generator is not None and generator._cdata not in DeviceGenerator.known:
         raise RuntimeError("Expected a 'mps' device type for generator but found 'cpu'")
     if traits.mixes_freely or not (operands.on_host and operands.wrapper_by_values):
@@ -217,9 +220,34 @@ def _check_placement(traits: _OpTraits, args: Any, operands: _Operands, targets:
     if traits.name in kernels.INDEXING:
         _check_indexing(*args[:3])
         return
+    if traits.name == "cat" and all(tensor.shape == (0,) for tensor in operands.on_host):
+        return  # It skips what `torch.empty(0)` gives.
     writes_to_host = any(isinstance(target, Tensor) and target.is_cpu for target in targets)
     if not traits.takes_cpu_scalars or writes_to_host or any(tensor.dim() for tensor in operands.on_host):
         raise RuntimeError(_MIXED)
+    if _refuses_scalars(op, tuple(map(_kind_of, args))):
+        raise RuntimeError(_MIXED)
+
+
+def _kind_of(argument: Any) -> Any:
+    """Reduce an argument to what decides whether torch takes it."""
+    if isinstance(argument, Tensor):
+        return MPS if is_on_device(argument) else _CPU
+    return None if argument is None else 1
+
+
+@functools.cache
+def _refuses_scalars(op: Any, kinds: tuple[Any, ...]) -> bool:
+    """Ask the check that all of torch's backends share. `clamp` takes no CPU scalar, and `lerp` only one."""
+    key = DispatchKey.CompositeExplicitAutogradNonFunctional  # It runs that check, and then the kernel.
+    with _disable_current_modes(), suppress(_Stopped):
+        made = {_CPU: torch.ones((), device=_CPU), MPS: _StandIn(torch.Size([1]), torch.float32)}
+        try:
+            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                op._op_dk(key, *(made.get(kind, kind) for kind in kinds))
+        except RuntimeError as error:
+            return bool(_REFUSES_SCALARS.search(str(error)))
+    return False
 
 
 def _check_indexing(indexed: Tensor, indices: list[Tensor | None], values: Tensor | None = None) -> None:
@@ -250,11 +278,10 @@ def _in_half(kernel: Any, name: str, op: Any, args: list[Any], kwargs: dict[str,
 
 def install_autocast(library: torch.library.Library) -> None:
     """torch's own autocast casts only tensors that C++ sees on MPS, so each of its kernels gets a wrapper."""
-    with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
-        for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastMPS"):
-            op = kernels.op_of(name.removeprefix("aten::"))
-            original = torch.library.get_kernel(op, "AutocastMPS")
-            library.impl(op, functools.partial(_autocast, op, original), "AutocastMPS")
+    for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastMPS"):
+        op = kernels.op_of(name.removeprefix("aten::"))
+        original = torch.library.get_kernel(op, "AutocastMPS")
+        library.impl(op, functools.partial(_autocast, op, original), "AutocastMPS")
 
 
 def _autocast(op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -274,12 +301,12 @@ def _autocast(op: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
 def _ask_torch(original: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Let torch's kernel cast stand-ins that are on MPS, and stop it at the first op that is no cast."""
     # In inference mode a composite op arrives whole, so its own casts are not taken for autocast's.
-    with _disable_current_modes(), torch.inference_mode(), suppress(_CastsAreDone, RuntimeError):
+    with _disable_current_modes(), torch.inference_mode(), suppress(_Stopped, RuntimeError):
         original.call_boxed(AUTOCAST, *args, **kwargs)
 
 
-class _CastsAreDone(Exception):
-    pass
+class _Stopped(Exception):
+    """torch has gone on to compute with a stand-in, which has no values."""
 
 
 class _StandIn(Tensor):
@@ -296,6 +323,6 @@ class _StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is not torch.ops.aten.to.dtype:
-            raise _CastsAreDone
+            raise _Stopped
         args[0].cast_to = args[1]
         return _StandIn(args[0].shape, args[0].cast_to)

@@ -137,9 +137,10 @@ def _dispatch_keys(entry: dict[str, Any]) -> set[str]:
 
 
 def _is_registered_from_python(overload: str) -> bool:
-    # The emulator's own kernels are on the MPS key too, but only for ops that take a device.
+    # The MPS key also has the emulator's own kernels, for ops that take a device, and on a Mac the fallbacks.
     return overload in PYTHON_KERNELS or (
         not takes_device(overload)
+        and overload not in FALLBACKS
         and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{overload}", "MPS")
     )
 
@@ -183,7 +184,8 @@ def _is_past_threadgroup(copies: int) -> Callable[..., bool]:
 
 
 _TOO_LARGE = "matrix too large to stage in MPS threadgroup memory; falling back to CPU."
-_RESIZING = ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
+_NO_BYTES = "This resizing is not implemented for Byte on MPS"
+_NO_COMPLEX = "This op is not supported for complex types on MPS"
 _LIMITS = (
     _Limit(("convolution",), _is_integer, "Convolution is supported only for Floating types"),
     _Limit(
@@ -191,12 +193,13 @@ _LIMITS = (
         _is_half_and_transposed_in_3d,
         "ConvTranspose 3D with BF16 or FP16 types is not supported on MPS",
     ),
-    _Limit(_RESIZING, _has(torch.uint8), "This resizing is not implemented for Byte on MPS"),
+    _Limit(("upsample_bicubic2d",), _has(torch.uint8), _NO_BYTES),
+    _Limit(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), _has(torch.uint8), _NO_BYTES, "<2.16"),
     _Limit(("index_reduce",), _has(torch.int64), "index_reduce for MPS does not support torch.long dtype"),
+    _Limit(("linalg_qr", "renorm"), _has(torch.complex64), _NO_COMPLEX),
+    _Limit(("linalg_inv_ex",), _has(torch.complex64), _NO_COMPLEX, "<2.16"),
     _Limit(
-        ("linalg_inv_ex", "linalg_qr", "renorm"),
-        _has(torch.complex64),
-        "This op is not supported for complex types on MPS",
+        ("linalg_qr",), lambda m, *_: min(m.shape[-2:]) > 512, f"linalg_qr: {_TOO_LARGE}", "==2.13.*", True
     ),
     _Limit(
         ("grid_sampler_3d",),
@@ -232,6 +235,13 @@ def check_rank(result: Tensor) -> None:
         raise RuntimeError(f"MPS supports tensors with dimensions <= {_MAX_RANK}, but got {result.dim()}.")
 
 
+def narrowed(name: str, result: Any, args: Any) -> Any:
+    """Return a result in the dtype that MPS gives, where the CPU's kernel would widen it to float64."""
+    if name == "bincount" and result.dtype == torch.float64:
+        return result.to(args[1].dtype if args[1].is_floating_point() else torch.int32)
+    return result
+
+
 def copied_to_host(result: Tensor) -> Tensor:
     """Return what a copy from the device gives. Metal does the cast, and it has no float64."""
     if result.dtype in (torch.float64, torch.complex128) and result.numel():
@@ -249,7 +259,7 @@ def check_call(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if function is torch.nn.functional.linear and _is_integer(args[0]):
         raise RuntimeError("MPS device does not support linear for non-float inputs")
     # With gradients, torch takes its general path, which has dropout.
-    if function is torch.nn.functional.scaled_dot_product_attention and _RELEASE in SpecifierSet(">=2.16"):
+    if function is torch.nn.functional.scaled_dot_product_attention and _RELEASE in SpecifierSet(">=2.13"):
         needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in args[:3])
         if (args[4] if len(args) > 4 else kwargs.get("dropout_p")) and not needs_gradients:
             raise RuntimeError("scaled_dot_product_attention for MPS does not support dropout.")

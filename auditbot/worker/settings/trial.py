@@ -60,14 +60,16 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
     by_input: dict[str, Reason | None] = {}
     doubt: Unknown | None = Unknown(Reason.NOT_APPLICABLE)
     for variant in rules.variants(Lines.of(job.case), job, bench):
-        observed = _VariantTrial(rules, variant, bench).run(watch_kernels=job.watch_kernels)
+        observed = _VariantTrial(rules, variant, bench).run(job)
         # The call's own input decides the outcome. Doubts about special inputs stay in `by_input`.
         if not by_input or (observed.doubt and observed.doubt.code == Reason.MACHINE):
             doubt = observed.doubt
         by_input[variant.inputs or OWN_INPUT] = _why_not_passed(observed)
+        if observed.doubt and observed.doubt.code == Reason.DIED:
+            break
         if fault := observed.fault:
             faults.setdefault((Cause.of_fault(fault), fault.minor), fault)
-            if fault.ended_the_call or not bench.device.is_healthy():
+            if fault.ended_the_call or fault.case == job.fatal or not bench.device.is_healthy():
                 break  # Other inputs would meet the same error.
     measured = replace(answer_to(job), on_device=not doubt or doubt.code in ABOUT_VALUES, by_input=by_input)
     return measured.with_faults(list(faults.values()), doubt)
@@ -101,7 +103,7 @@ class _VariantTrial:
         self._changes_dtypes = self._is_half or variant.side_argument is not None
         self._limits = half_limits(variant.dtype) if self._is_half else bench.config.values
 
-    def run(self, *, watch_kernels: bool) -> Observed:
+    def run(self, job: TrySetting) -> Observed:
         plain_case = self._variant.plain.written()
         if self._case == plain_case:
             return _unknown(Reason.NOT_APPLICABLE)
@@ -111,13 +113,21 @@ class _VariantTrial:
         if not plain.is_finite:
             return _unknown(Reason.OTHER, "the plain call is not finite")
         self._bench.announce(Trying(self._case, self._unpromised()))
-        if watch_kernels:
+        device_type = CPU if self._case == job.fatal else self._bench.device.type
+        if job.watch_kernels and device_type != CPU:
             shadowed(self._case, 0, self._bench)
-        device_type = self._bench.device.type
         observed = self._observe(device_type)
+        if device_type == CPU and (
+            not observed.fault or observed.fault.difference or observed.fault.assertion
+        ):
+            return _unknown(Reason.DIED)  # Only an error explains the device's death.
         if not (found := observed.fault):
             return observed
-        if self._case.random and KINDS[found.kind].may_be_chance and not self._shows_with_every_seed(found):
+        if (
+            self._case.random
+            and KINDS[found.kind].may_be_chance
+            and not self._always_shows(found, device_type)
+        ):
             # An error that some seeds raise is no doubt about values: the call did not always end.
             code = Reason.NOT_JUDGED if found.kind == "wrong-result" else Reason.OTHER
             return _unknown(code, f"only some seeds show it: {found.error}")
@@ -132,9 +142,9 @@ class _VariantTrial:
     def _on_cpu(self, case: Case, seed: int = 0) -> Result | Unknown:
         return _result_on_cpu(replace(case, setting=Setting.PLAIN), seed, self._bench)
 
-    def _shows_with_every_seed(self, fault: Fault) -> bool:
+    def _always_shows(self, fault: Fault, device_type: str) -> bool:
         seeds = range(1, self._bench.config.sweep.seeds)
-        others = (self._observe(self._bench.device.type, seed).fault for seed in seeds)
+        others = (self._observe(device_type, seed).fault for seed in seeds)
         return all(other and other.kind == fault.kind for other in others)
 
     def _works_before(self, device_type: str, *, exactly: bool) -> bool:

@@ -20,9 +20,7 @@ class StandInMac(Mps):
                 torch.mps,
                 {
                     "driver_allocated_memory": 2**33,
-                    "recommended_max_memory": 2**33,
                     "empty_cache": None,
-                    "set_per_process_memory_fraction": None,
                 },
             ),
         ):

@@ -146,3 +146,30 @@ class Metal(BrokenKernels):
         if op is aten.asinh.default:
             warnings.warn("asinh: too large for MPS. Falling back on CPU.", stacklevel=1)
         return op(*args, **kwargs)
+
+
+class AbortsOnMixedDtypes(EmulatedMps):
+    """Metal kills the process for a product of half and float32 operands, where the CPU raises."""
+
+    def kernel(self, op, args, kwargs):
+        try:
+            return op(*args, **kwargs)
+        except RuntimeError:
+            if len({arg.dtype for arg in args if torch.is_tensor(arg) and arg.is_floating_point()}) > 1:
+                print("failed assertion `cannot have different datatype'", file=sys.stderr, flush=True)
+                os.abort()
+            raise
+
+
+class LacksAShader(EmulatedMps):
+    def kernel(self, op, args, kwargs):
+        if op is aten.erf.default:
+            raise RuntimeError(
+                "Failed to create pipeline state: Error Domain=CompilerError Code=2 unsupported"
+            )
+        return op(*args, **kwargs)
+
+
+class VirtualAndLacksAShader(LacksAShader):
+    def is_virtual(self):
+        return True
