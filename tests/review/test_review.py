@@ -337,6 +337,15 @@ def test_a_gradient_that_is_cut_off_is_not_called_fixed(checkout):
     assert "0 fixed" in done.stdout
 
 
+def test_an_edit_behind_an_and_is_not_taken_to_have_run(checkout):
+    ops = Path("src/tints/__init__.py")
+    ops.write_text("def fill(image):\n    return image + (isinstance(image, str) and len(image))\n")
+    git("commit", "--all", "-m", "Take text too")
+    ops.write_text(ops.read_text().replace("len(", "lenx("))
+    assert review("HEAD").exit_code == 0
+    assert written("review.json")["not_run"] == ["src/tints/__init__.py:fill, line 2"]
+
+
 def test_a_spent_budget_is_no_pass_and_a_sweep_in_the_folder_stays_whole(checkout, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment("src")["PYTHONPATH"])
     arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided", "--select=*.near"]

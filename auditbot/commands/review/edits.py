@@ -107,7 +107,7 @@ class Edits:
         missed_before = {line for _, line in self._code(part, before) - lines_before}
         edits = self._diff.edits(part.file)
         missed |= {new.start - 1 for old, new in edits if not new and not missed_before.isdisjoint(old)}
-        # That a line ran does not tell which side of `a if test else b` did.
+        # That a line ran does not tell whether `b` in `a or b` did.
         known = {ast.dump(side) for side in _sides_of_choices(before.nodes(part))}
         sides = _sides_of_choices(after.nodes(part) if part in self._functions else [])
         return missed | {side.lineno for side in sides if ast.dump(side) not in known}
@@ -152,7 +152,9 @@ def _span(node: ast.stmt) -> range:
 
 
 def _sides_of_choices(statements: Sequence[ast.stmt]) -> Iterator[ast.expr]:
-    """Yield the sides of conditional expressions that stand on the line of their test."""
+    """Yield what `if`, `and` and `or` may skip, where it stands on the line of their test."""
     for node in (node for statement in statements for node in ast.walk(statement)):
         if isinstance(node, ast.IfExp):
             yield from (side for side in (node.body, node.orelse) if side.lineno == node.test.lineno)
+        elif isinstance(node, ast.BoolOp):
+            yield from (side for side in node.values[1:] if side.lineno == node.lineno)
