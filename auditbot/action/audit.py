@@ -80,6 +80,8 @@ def _tracker(repository: str, config: Config) -> Tracker:
 def sweep(work: Workspace) -> None:
     inputs, config = work.inputs, load_config(work.config)
     templates = rehearsed_templates(config.filing)
+    if inputs.has_checkout and not inputs.config:
+        _require_library_in(Path(inputs.kornia), config.library)
     programs.set_variables()
     torch_by_run = {work.run: inputs.torch}
     if inputs.baseline_torch:
@@ -109,6 +111,12 @@ def sweep(work: Workspace) -> None:
         _publish(_results([work.run], [], work, config), templates)
 
 
+def _require_library_in(checkout: Path, library: str) -> None:
+    """The default library is always installed, so its findings would be filed in another project."""
+    if not any(path for place in (checkout, checkout / "src") for path in place.glob(f"{library}*")):
+        raise InputError(f"{checkout} holds no {library}. Give both jobs a config with `library: NAME`.")
+
+
 def _replay(python: Path, inputs: Inputs, out: Path) -> None:
     command = programs.auditbot(python, "replay", out=out, device=inputs.device, config=inputs.config)
     command += ["--", *inputs.replay]
@@ -129,10 +137,13 @@ def _kept(inputs: Inputs, name: str) -> Path:
 @contextmanager
 def known_calls_in(out: Path, inputs: Inputs) -> Iterator[None]:
     """Give a sweep the calls of the last one. Only this runner's sweeps wrote them, so they get a seal."""
-    kept = _kept(inputs, f"{inputs.device}-{out.name}.json")
+    of_stable = kept = _kept(inputs, f"{inputs.device}-{out.name}.json")
+    if is_nightly(inputs.torch):  # It must not take the turns of the ops that a stable sweep left out.
+        kept = of_stable.with_suffix(".nightly.json")
     out.mkdir(exist_ok=True)
     with suppress(InputError):
-        folder.write_json(out / folder.KNOWN_CALLS, read_json(kept, KnownCalls, remedy=""))
+        known = read_json(kept if kept.exists() else of_stable, KnownCalls, remedy="")
+        folder.write_json(out / folder.KNOWN_CALLS, known)
     yield
     with suppress(OSError):  # Without the file, a finding can still close by an equivalent call.
         kept.parent.mkdir(exist_ok=True)

@@ -373,15 +373,24 @@ def _as_on_the_cpu(
 
     The CPU is asked only after a death, since it is very slow in half precision.
     """
-    if not isinstance(job, messages.TrySetting) or job.fatal or not (died.faults and died.faults[0].case):
+    death = next((fault for fault in died.faults if fault.case and not fault.hung), None)
+    if not isinstance(job, messages.TrySetting) or job.fatal or not death:
         return died
-    [death] = died.faults
     again = run_job(worker, replace(job, fatal=death.case), timeout_s, deadline)
     log = "\n".join(filter(None, (death.log, death.error)))
     faults = tuple(replace(fault, log=log) if fault.case == death.case else fault for fault in again.faults)
-    if any(fault.case == death.case and not fault.fatal for fault in faults):
+    errors = (fault for fault in faults if fault.case == death.case and not fault.fatal)
+    if any(_explains(error, death) for error in errors):
         return replace(again, faults=faults)
     return again if again.code in TRANSIENT else died
+
+
+def _explains(error: Fault, death: Fault) -> bool:
+    """It must arise in the function that died, and be more than a kernel that the CPU lacks."""
+    is_in_place = not death.frames or death.frames[-1].function in [
+        each.function for each in error.frames[-1:]
+    ]
+    return is_in_place and "not implemented for" not in error.error
 
 
 def _after_reply(reply: messages.Measured, worker: Worker, job: messages.Job) -> Measurement:

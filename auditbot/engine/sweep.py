@@ -50,17 +50,20 @@ class SweepStages:
         """Return the confirmed findings. `queue` is what the last sweep left, if it was cut short."""
         is_timed = self._environment.timed and Setting.PLAIN in self._settings
         self.queue = in_turn(self._ops, queue, is_timed=is_timed)
-        patched: dict[str, Finding] = {}  # A later pass may have no time to verify these again.
+        findings: list[Finding] = []
         while True:
             for ops, are_timed in rounds(self.queue, in_parts=bool(queue)):
                 self._check(ops)
                 if are_timed:
                     self._confirm_faults()
                     self._time(ops)
-            findings = self.findings(lambda _: True, fixes=True)
-            patched |= {each.id: each for each in findings if each.evidence and each.evidence.fixes}
+            # A later pass may have no time to verify a patch again. With the same cases, it still holds.
+            patched = {(f.id, f.sightings): f for f in findings if f.evidence and f.evidence.fixes}
+            findings = [
+                patched.get((f.id, f.sightings), f) for f in self.findings(lambda _: True, fixes=True)
+            ]
             if not self._pool.share_what_is_left():
-                return [patched.get(each.id, each) for each in findings]
+                return findings
 
     def measure(self) -> None:
         """Run each case once, with no timing. `findings` goes on from there."""
@@ -102,10 +105,7 @@ class SweepStages:
         self._reread()
 
     def _confirm_faults(self) -> None:
-        self._confirm(
-            "Confirming", lambda s: s.case.setting == Setting.PLAIN and KINDS[s.kind].step != "time"
-        )
-        self._confirm("Confirming settings", lambda symptom: symptom.case.setting != Setting.PLAIN)
+        self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
         self._confirm("Confirming waste", lambda s: bool(s.evidence.waste or s.evidence.suspect))
 
     def _probe(self, op: Op, ask: Ask, measured: list[Measurement]) -> None:
@@ -193,6 +193,8 @@ class SweepStages:
             return [Count(case, is_warm) for case in self._cases_like(symptom) if case.shape in shown_at]
 
         causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
+        places = {turn.op: place for place, turn in reversed(list(enumerate(self.queue)))}
+        causes.sort(key=lambda cause: min(places.get(symptom.case.op, 0) for symptom in cause))
         causes.sort(key=lambda cause: (cause[0].minor, cause[0].evidence.fault is None))
         minor = [symptom for cause in causes for symptom in cause if _is_minor_fault(symptom)]
         causes = [cause for cause in causes if not _is_minor_fault(cause[0])]

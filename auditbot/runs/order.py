@@ -71,6 +71,11 @@ def lane_name(library: str, device: str, torch_version: str | None) -> str:
     return f"{library}/{device}/{'nightly' if nightly else 'stable'}"
 
 
+def real_device(lane: str) -> str:
+    """Return a lane's library and device, whether that is real, virtual or emulated: "kornia/mps"."""
+    return re.sub(f"/(emulated-|{VIRTUAL})", "/", lane).rpartition("/")[0]
+
+
 def nightly_date(torch_version: str | None) -> datetime | None:
     try:
         return datetime.strptime(str(version(torch_version).dev), "%Y%m%d").replace(tzinfo=UTC)

@@ -22,6 +22,7 @@ from auditbot.runs.order import (
     library_age,
     moment,
     rank,
+    real_device,
 )
 from auditbot.triage.board import Situation
 
@@ -31,7 +32,6 @@ Closing = Literal["removed", "closed", "lapsed"]  # Each names the comment that 
 _FLAKY_FACTOR = 4
 _MAX_GIST, _MAX_SUBJECT = 160, 120  # characters
 
-_NOT_REAL = re.compile(f"/(emulated-|{VIRTUAL})")
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _TORCH = re.compile(r"\d[\w.+]{0,60}", re.ASCII)
 # Handles, addresses, and the author's name that GitHub puts in the subject of a merge.
@@ -123,11 +123,11 @@ def _can_stand_in(lane: str, abandoned: str, cause: Cause) -> bool:
     """Tell whether a lane may decide for one that is not swept any more.
 
     The same device may, with torch's other channel. So may a real GPU for an emulated or a virtual one.
-    Those two decide for another only about an error that torch raises on the host.
+    A virtual GPU decides only about an error that torch raises on the host.
     """
     ours, theirs = (name.rpartition("/")[0] for name in (lane, abandoned))
-    real, their_real = (_NOT_REAL.sub("/", device) for device in (ours, theirs))
-    return ours == theirs or (real == their_real and (ours == real or KINDS[cause.kind].is_on_the_host))
+    can_tell = ours == real_device(lane) or (f"/{VIRTUAL}" in lane and KINDS[cause.kind].is_on_the_host)
+    return ours == theirs or (can_tell and real_device(lane) == real_device(abandoned))
 
 
 def is_abandoned(history: History, now: Situation) -> bool:

@@ -21,7 +21,7 @@ from auditbot.records.findings import Finding, Group, joined, member_ids
 from auditbot.records.issues import Issue, Match
 from auditbot.records.measurements import is_about_nan
 from auditbot.records.state import IssueState
-from auditbot.runs.order import ranked
+from auditbot.runs.order import ranked, real_device
 from auditbot.triage import markers
 from auditbot.triage.board import TRACKER_NAMES, Filed, Situation
 
@@ -96,7 +96,8 @@ def _adopt(finding: Finding, orphans: list[Filed], now: Situation) -> Claim:
                 doubts[filed.issue] = "that issue was closed as fixed, for fewer ops"
         elif likeness == Likeness.POSSIBLE:
             # Each device and each torch words an error in its own way, and an issue keeps one wording.
-            if is_withdrawn or (lane in state.history and lane != state.shown.lane):
+            has_moved = filed.status == "open" and real_device(lane) == real_device(state.shown.lane)
+            if is_withdrawn or ((has_moved or lane in state.history) and lane != state.shown.lane):
                 doubts[filed.issue] = "that issue gives another error"
         # A finding that the tracker already lists was seen beside the issue, so it is another one.
         elif likeness and (row is None or filed.issue.reference in row.issues or is_withdrawn):

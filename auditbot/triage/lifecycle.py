@@ -104,7 +104,8 @@ def _standing(finding: Finding, match: Match, lanes: History, now: Situation) ->
         return "held" if is_wanted else "listed", _ON_A_VIRTUAL_GPU + doubt
     if finding.owner == "torch":
         return "listed", reason if status else "no report of it was found"
-    if why := "it is minor" if finding.minor else unwanted or _why_off(finding, lanes, now):
+    failing = (name for name, lane in lanes.items() if not lane.passes)
+    if why := "it is minor" if finding.minor else unwanted or _why_off(finding, failing, now):
         return "listed", why + doubt
     is_timed_once = len({sweep for lane in lanes.values() for sweep in lane.timed}) < 2
     # A findings file is taken as it is.

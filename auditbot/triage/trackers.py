@@ -59,7 +59,7 @@ def _lanes(name: TrackerName, now: Situation) -> dict[str, LaneSummary]:
     old = lanes.get(audit.lane)
     if old and old.stamp.id == run.id and old.ops.exercised >= run.ops.exercised:
         return lanes  # The same sweep again, or one shard of it.
-    if old and not run.ops.public:
+    if old and run.replay:
         return lanes  # A replay alone says nothing about the ops.
     on = run.environment
     summary = LaneSummary(

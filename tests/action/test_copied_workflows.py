@@ -75,5 +75,12 @@ def test_a_broken_import_is_filed_and_closed_though_each_runner_is_new(workflow,
     assert project.scheduled_run(f"{HEALTHY}torch.what_was_removed()\n").outputs["created"] == "1"
     [issue] = project.marked("finding:")
     assert "`import kornia` fails" in issue.title
+    assert "cannot be imported, so no op ran" in project.marked("tracker")[0].body
     assert project.scheduled_run(f"{HEALTHY}# It does without that function.\n").outputs["closed"] == "1"
     assert issue.state == "closed"
+
+
+def test_another_project_is_not_given_kornias_findings(workflow):
+    Upstream(workflow).check_out("main")
+    job = workflow.job({"mode": "sweep", "kornia": "."})
+    assert (job.status, "holds no kornia" in job.summary) == (2, True)

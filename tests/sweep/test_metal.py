@@ -74,7 +74,9 @@ def mixes(image):
 def dies_in_half(image):
     if image.is_mps and image.dtype == torch.float16:
         os.abort()
-    return image.view(-1)
+    return _in_float32(image).view(-1)
+def _in_float32(image):
+    return image.add_(torch.mm(image[0, 0], torch.eye(image.shape[-1], device=image.device)).sum())
 """
 
 

@@ -42,7 +42,24 @@ def test_a_project_that_moves_gets_no_second_issue_and_its_fix_closes_the_first(
     story.sweep(SHEAR, **WAYS[old])
     story.sweeps(is_seen_again, SHEAR, **WAYS[new])
     story.sweeps(3, passing=[SHEAR], days_later=25, **WAYS[new])
-    assert story.issue.state == "closed"
+    assert (story.issue.state == "closed") == (is_seen_again or new != "linux")
+
+
+def test_after_a_move_the_same_op_failing_at_another_line_is_held(story):
+    story.configure(predicted=True)
+    story.sweep(SHEAR, **WAYS["linux"])
+    elsewhere = bug("RandomShear", culprit="helper", error="RuntimeError: Placeholder storage is missing")
+    story.sweep(elsewhere, **WAYS["hosted"])
+    assert (len(story.issues), len(story.held)) == (1, 1)
+
+
+def test_a_nightly_does_not_file_what_a_release_no_longer_shows(story):
+    story.configure(max_new=0)
+    story.sweep(SHEAR)
+    story.sweep(SHEAR, **NIGHTLY)
+    story.sweep(passing=[SHEAR])
+    story.configure(max_new=1)
+    assert story.sweep(SHEAR, **NIGHTLY) == ["list"]
 
 
 def test_what_only_a_nightly_shows_is_listed_until_a_release_shows_it(story):

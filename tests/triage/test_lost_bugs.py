@@ -49,7 +49,7 @@ def test_a_release_that_was_tagged_before_the_person_closed_it_earns_no_comment(
 
 
 def test_an_issue_lapses_when_only_torchs_other_channel_is_swept_and_reopens_if_it_is_seen(story):
-    story.configure(max_open=1)
+    story.configure(max_open=1, nightly=True)
     story.sweeps(4, SHEAR, torch=NIGHTLY)
     assert sorted(story.sweep(SNOW, passing=[SHEAR], days_later=59)) == ["hold", "none"]
     assert sorted(story.sweep(SNOW, passing=[SHEAR], days_later=1)) == ["close", "create"]
@@ -65,6 +65,7 @@ def test_an_issue_of_a_device_that_is_not_swept_stays_open_but_keeps_no_other_ba
 
 
 def test_a_new_tracker_does_not_take_a_lane_that_it_has_not_met_for_abandoned(story):
+    story.configure(nightly=True)
     story.sweeps(2, SHEAR, torch=NIGHTLY, days_later=70)
     story.tracker.gone = "deleted"
     assert story.sweeps(2, passing=[SHEAR]) == ["none", "none"]
