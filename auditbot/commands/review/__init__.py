@@ -134,7 +134,7 @@ def _review(
 def _with_results(review: Review, sides: BothSides, edits: Edits) -> Review:
     reviewed, left_out = sides.reviewed, sides.left_out
     lines, lines_before = sides.lines_compared(reviewed)
-    uncompared = list(edits.uncompared(lines, reviewed, left_out, sides.reached))
+    uncompared = list(edits.uncompared(lines, reviewed, left_out, sides.reached, sides.known))
     if not reviewed:  # A new op for which no call is known is only named, since it broke nothing.
         uncompared = uncompared or [*left_out, *sorted(sides.unchecked.keys() & sides.old.ops.keys())]
     return dataclasses.replace(

@@ -1,6 +1,7 @@
 """The edits under review: which ops they select, which of them ran, and which is to blame for a failure."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from auditbot.engine.changes import OUTSIDE, Diff, Package, SourcePart
@@ -18,12 +19,12 @@ class Edits:
         self._functions = [part for part in diff.parts if diff.after.has_function(part)]
         at_the_base, here = (Callers(package, ops, seen) for package in (diff.before, diff.after))
         self._ops: dict[SourcePart, dict[str, int]] = {}  # that may depend on each part, with their depth
-        self._ways: set[str] = set()
+        self._ways: dict[SourcePart, set[str]] = defaultdict(set)  # see `Callers.ways_to`
         for part in diff.parts:
             is_old, is_kept = bool(diff.before.nodes(part)), bool(diff.after.nodes(part))
             for callers in [here] if is_kept or not is_old else [here, at_the_base]:
                 self._ops[part] = self._ops.get(part, {}) | callers.of(part)
-                self._ways |= callers.ways_to(part, is_added_or_removed=is_old != is_kept)
+                self._ways[part] |= callers.ways_to(part, is_added_or_removed=is_old != is_kept)
         self._readers_of = here.readers_of
 
     @property
@@ -35,17 +36,28 @@ class Edits:
             ranks += [(depth, turn, op) for turn, (depth, op) in enumerate(nearest)]
         return list(dict.fromkeys(op for *_, op in sorted(ranks)))
 
-    def still_needed(self, lines: SourceLines, compared: Collection[str]) -> set[str]:
+    def still_needed(self, lines: SourceLines, compared: Collection[str], known: Reaches) -> set[str]:
         """Return the ops that may reach an edited part that no comparison has run yet."""
         parts = filter(self._can_run, self._diff.parts)
-        return {op for p in parts if not self._was_compared(p, lines, compared) for op in self._ops[p]}
+        return {
+            op for p in parts if not self._was_compared(p, lines, compared) for op in self._may_run(p, known)
+        }
+
+    def _may_run(self, part: SourcePart, known: Reaches) -> set[str]:
+        """Return a part's ops, less those whose calls at the base are `known` not to get there."""
+        is_an_old_function = part in self._functions and self._diff.before.has_function(part)
+        ways = {part.function} if is_an_old_function else self._ways[part]
+        ops = self._ops[part]
+        return {op for op in ops if op not in known or not ops[op] or not ways.isdisjoint(known[op])}
 
     def may_affect(self, op: Op, reaches: Collection[str]) -> bool:
         """Tell whether a candidate is worth running, from the functions that it reaches at the base."""
         is_its_name = any(f"{part.module}.{part.name}" in (op.name, *op.aliases) for part in self._ops)
         is_edited = any(f"{part.function}.".startswith(f"{op.definition}.") for part in self._ops)
         return (
-            is_its_name or (is_edited and not reaches) or not self._ways.isdisjoint({op.definition, *reaches})
+            is_its_name
+            or (is_edited and not reaches)
+            or any(ways & {op.definition, *reaches} for ways in self._ways.values())
         )
 
     def may_run_more(self, by_all_ops: SourceLines, by_this_op: SourceLines) -> bool:
@@ -80,10 +92,11 @@ class Edits:
         reviewed: Collection[str],
         left_out: Collection[str],
         reached: Collection[str],
+        known: Reaches,
     ) -> Iterator[str]:
         """Name the edited parts for which no op was compared, though one reaches them or may."""
         for part in self._diff.parts:
-            is_wanted = part.function in reached or not set(left_out).isdisjoint(self._ops[part])
+            is_wanted = part.function in reached or not self._may_run(part, known).isdisjoint(left_out)
             if is_wanted and self._can_run(part) and not self._was_compared(part, lines, reviewed):
                 yield f"{self._prefix}{part.file}:{part.name}"
 

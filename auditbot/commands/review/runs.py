@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from auditbot.commands.review.edits import Edits
+from auditbot.engine.reach import Reaches
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.engine.verification import compare
@@ -56,9 +57,10 @@ class BothSides:
 
     def _next_batch(self) -> list[str]:
         """A costly op runs alone, and so does the first, so that a short budget finishes one."""
-        needed = self._edits.still_needed(self.lines_compared(self.results)[0], self.results)
+        lines = self.lines_compared(self.results)[0]
         size = _OPS_A_WORKER * self.new.pool.at_once if self.results else 1
         while True:
+            needed = self._edits.still_needed(lines, self.results, self.known)
             first = sorted(self._waiting, key=lambda name: (name not in needed, self._is_costly(name)))[:size]
             if not (unknown := (set(first) & self.old.ops.keys()) - self._found[self.old].keys()):
                 return list(itertools.takewhile(lambda name: not self._is_costly(name), first)) or first[:1]
@@ -120,6 +122,11 @@ class BothSides:
     def reached(self) -> set[str]:
         """Return the functions that any op's calls run in the checkout."""
         return {name for m in self._found[self.new].values() for name in m.reaches}
+
+    @property
+    def known(self) -> Reaches:
+        """Return the functions that each op's calls run at the base, as far as they were found."""
+        return {name: m.reaches for name, m in self._found[self.old].items() if m.code not in TRANSIENT}
 
     def lines_compared(self, names: Iterable[str]) -> tuple[SourceLines, SourceLines]:
         """Return the lines that ran in these ops' comparisons: in the checkout, and at the base."""
