@@ -43,7 +43,7 @@ def unfinished(measurements: Iterable[Measurement]) -> set[Turn]:
 
 
 def next_queue(queue: Sequence[Turn], measurements: Sequence[Measurement]) -> tuple[Turn, ...]:
-    """An op that was begun waits behind those that were not, so that a slow one cannot block them."""
+    """An op that came first and was still cut short goes to the back, so that it cannot block the others."""
     left, begun = unfinished(measurements), {m.op for m in measurements if m.code != Reason.OUT_OF_TIME}
-    in_order = sorted(queue, key=lambda turn: (turn not in left, turn in left and turn.op in begun))
-    return tuple(in_order) if left else ()
+    too_slow = {turn for turn in itertools.takewhile(left.__contains__, queue) if turn.op in begun}
+    return tuple(sorted(queue, key=lambda turn: turn not in left or turn in too_slow)) if left else ()

@@ -40,6 +40,16 @@ def test_every_op_is_timed_in_the_end_though_one_is_longer_than_the_budget(seed)
     assert timed == set(OPS) - {slow}
 
 
+def test_three_sweeps_of_two_fifths_leave_out_no_op_that_one_of_them_cut():
+    left, checked = (), set()
+    for _ in range(3):
+        queue = in_turn(OPS, left, is_timed=False)
+        measured = swept(queue, dict.fromkeys(OPS, 1), 48.5, in_parts=bool(left))
+        checked |= set(OPS) - {m.op for m in measured if m.code}
+        left = next_queue(queue, measured)
+    assert checked == set(OPS)
+
+
 def test_all_ops_are_checked_before_any_is_timed_and_new_ones_come_first():
     assert list(rounds(in_turn(OPS, (), is_timed=True), in_parts=False)) == [(OPS, False), (OPS, True)]
     assert in_turn(["a", "b", "c"], [Turn("b", False), Turn("a", False)], is_timed=False)[0].op == "c"
