@@ -42,7 +42,7 @@ _AFFIX = re.compile(r"^Random(?=[A-Z])|(?<=\w)2[dD]$")  # what people leave out 
 _PLAIN_WORDS = re.compile(r"(?<!\S)[A-Za-z]+(?: [A-Za-z]+\b(?![:=/]))+")
 _LIKEWISE = any_of(r"too|also|as well|likewise|affect(?:s|ed)|same (?:problem|error|bug|issue)")
 _NOT_EAGER = any_of(r"compil\w{1,5}|dynamo|inductor|onnx|torchscript|jit|export\w{0,3}|dataparallel|ddp")
-_NOT_A_FAULT = any_of(r"^\W{0,3}(?:docs?|tests?|ci)|docstrings?|documentation")
+_NOT_A_FAULT = any_of(r"^\W{0,3}(?:docs?|tests?|ci)|docstrings?|documentation|release notes")
 # The words for these name their cause, such as a loop or a tensor left on the CPU.
 _TOLD_BY_CAUSE = ("device-placement", "unsupported-dtype", "launch-bound")
 _OF_BAD_INPUT = re.compile(r"^(?:Value|Assertion)Error|cuda:\d and cuda:\d")  # a check, or two GPUs

@@ -63,6 +63,7 @@ def test_any_shard_may_bring_the_cause(story):
 
 
 def test_a_nightly_is_named_in_the_issue_and_for_a_kernel_in_the_tracker_and_the_draft(story):
+    story.configure(nightly=True)
     nightly = replace(NIGHTLY, torch_commits=(GOOD, BAD), predicted=True)
     story.sweep(caused(nightly), caused(nightly, missing_kernel()), torch="2.15.0.dev20260914")
     [draft] = story.out.glob("drafts/torch-missing-op-*")

@@ -60,7 +60,8 @@ def test_a_baseline_is_compared_but_never_filed(workflow, github):
     nightly = upload(workflow, sweep(SHEAR, passing=[BLUR], torch="2.15.0.dev20260913"))
     save(sweep(BLUR, passing=[SHEAR]), nightly / "baseline")
     job = workflow.job(FILE)
-    assert [job.outputs[name] for name in ("new", "fixed", "created")] == ["1", "1", "1"], job.log
+    assert [job.outputs[name] for name in ("new", "fixed", "created")] == ["1", "1", "0"], job.log
+    assert "only a nightly of torch shows it" in job.log
     assert job.summary.startswith("## Comparison: 1 new, 1 fixed")
     assert "::warning" not in job.log
     assert not any("RandomBlur" in issue.body for issue in github.world.repository().issues)

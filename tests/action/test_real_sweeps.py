@@ -18,8 +18,8 @@ from tests.support.sweeping import (
     sweep,
 )
 
-# ShearX and Invert share a cause, and fall into different shards.
-PATTERNS = ("*.RandomShear", "*.ShearX", "*.operations.Invert", "*draw_line")
+# Gray and Invert share a cause, and fall into different shards.
+PATTERNS = ("*.RandomShear", "*.operations.Gray", "*.operations.Invert", "*draw_line")
 SELECTION = [f"--select={pattern}" for pattern in PATTERNS]
 PLANTED = {"device": "emulated-mps", "select": "*.uses_nothing_odd", "config": "planted.yaml"}
 

@@ -22,7 +22,12 @@ from tests.action.runner_stand_in import Job
 from tests.action.upstream import BROKEN, HEALTHY, Upstream
 from tests.support.github.sweeps import bug, looping, save, sweep
 
-CONFIG = "{library: fading, filing: {predicted: true}, github: {write_pause_s: 0}, workers: {count: 1}}"
+CONFIG = """
+library: fading
+filing: {predicted: true, nightly: true}
+github: {write_pause_s: 0}
+workers: {count: 1}
+"""
 INPUTS = {"device": "emulated-mps", "kornia": ".", "config": "lib.yaml"}
 STABLE = Version(importlib.metadata.version("torch"))
 NIGHTLIES = [f"{STABLE.major}.{STABLE.minor}.{STABLE.micro + 1}.dev2026091{day}" for day in (1, 2, 3)]
@@ -45,6 +50,7 @@ def keep_a_call_that_leaves_a_mark(kept, mark):
 
 
 def test_the_issue_of_a_new_error_names_its_commit_and_known_calls_are_carried_over(workflow, github):
+    workflow.variables["RUNNER_ENVIRONMENT"] = "self-hosted"
     upstream = Upstream(workflow)
     upstream.commit("Configure", {"lib.yaml": CONFIG})
     upstream.check_out("main")

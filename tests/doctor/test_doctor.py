@@ -91,7 +91,8 @@ def test_power_is_called_good_only_if_the_machine_answered():
         ({"PYTORCH_MPS_PREFER_METAL": "0"}, {}, "warning", "even when it is 0"),
         ({"OMP_NUM_THREADS": "1"}, {}, "warning", "unset OMP_NUM_THREADS"),
         ({}, {"PYTORCH_MPS_FAST_MATH": "1"}, "problem", "reaches the workers"),
-        ({}, {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0.5"}, "problem", "1.0 and 0.8"),
+        ({}, {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0.5"}, "ok", "none"),
+        ({}, {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0"}, "problem", "1.0 and 0.8"),
         ({}, {"PYTORCH_MPS_LOW_WATERMARK_RATIO": "low"}, "problem", "1.0 and 0.8"),
     ],
 )

@@ -90,7 +90,7 @@ def test_an_op_that_outlasts_the_timeout_at_a_large_shape_is_judged_at_the_small
 def test_a_timing_that_ends_its_worker_has_a_code_and_no_fault(cause, side, seconds_on_cpu, code):
     death = Death(cause, 1, Running(side, None), seconds_on_cpu=seconds_on_cpu, seconds_in_last=30)
     worker = Worker(load_config())
-    worker.ready, worker.ask = Ready("emulated-mps", "nowhere", "", {}), lambda *_: death
+    worker.ready, worker.ask = Ready("emulated-mps", "nowhere", "", {}, False), lambda *_: death
     worker.start = lambda: worker.ready
     case = Case(op="f", placement="function", shape="1024x1024", imports="", setup="", invocation="f()")
     measurement = run_job(worker, Time(case), 60)
