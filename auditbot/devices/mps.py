@@ -54,7 +54,7 @@ class Mps(Device):
         is_old, is_new = (major.isdigit() and int(major) < 15), (major.isdigit() and int(major) > 15)
         if is_old and release >= (2, 15):
             return f"torch {torch.__version__} needs macOS 15 or later, and this is macOS {major}"
-        # The older one hangs. The newer one passes a test calculation, but cannot compile most shaders.
+        # On GitHub's hosted Macs, macOS 14 hangs, and macOS 26 cannot compile these releases' shaders.
         if (is_old or (is_new and release in ((2, 14), (2, 15)))) and self.is_virtual():
             return f"the virtual GPU of macOS {major} does not work with torch {torch.__version__}"
         return None if torch.backends.mps.is_available() else "torch finds no Metal GPU, or macOS is too old"

@@ -26,7 +26,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 Ask = Callable[[Job], Measurement]  # runs a job, or finds it in the journal
 
-_WORTH_A_ROUND, _WORTH_A_ROUND_S = 0.05, 10  # of the budget, and in seconds
+# An unused reserve is spent on more ops if it is at least this share of the budget, and this many seconds.
+_WORTH_A_ROUND, _WORTH_A_ROUND_S = 0.05, 10
 _LONG_STAGE = 30  # So many items need many fresh workers, which makes preloading pay.
 
 

@@ -386,10 +386,9 @@ def _as_on_the_cpu(
 
 
 def _explains(error: Fault, death: Fault) -> bool:
-    """It must arise in the function that died, and be more than a kernel that the CPU lacks."""
-    is_in_place = not death.frames or death.frames[-1].function in [
-        each.function for each in error.frames[-1:]
-    ]
+    """Tell whether the CPU's error arose in the function that died, and not from a kernel that it lacks."""
+    raised_in = error.frames[-1].function if error.frames else None
+    is_in_place = not death.frames or death.frames[-1].function == raised_in
     return is_in_place and "not implemented for" not in error.error
 
 

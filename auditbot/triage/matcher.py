@@ -222,7 +222,8 @@ class Pair:
     def _proof(self) -> str:
         """Return what an issue with the op as its topic shares with the finding beyond words, or nothing."""
         target, report = self.target, self.report
-        is_headline = target.symptom != "speed" or "speed" in report.headline  # Any workaround is slower.
+        # A body may call only its workaround slow, so slowness must be in the title or the labels.
+        is_headline = target.symptom != "speed" or "speed" in report.headline
         is_refusal = _OF_BAD_INPUT.search(report.quoted.get(target.symptom, ""))
         if not self.has_error and (is_refusal or self._may_be_another_limit()):
             return ""

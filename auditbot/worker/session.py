@@ -61,12 +61,14 @@ class Session:
             _load(pattern, "explain.patterns")
 
     def ready(self) -> messages.Ready:
-        name, prefix, is_virtual = (
-            self.bench.config.device,
-            self.bench.source.prefix,
-            self.bench.device.is_virtual(),
+        bench = self.bench
+        return messages.Ready(
+            bench.config.device,
+            str(self.root),
+            bench.source.prefix,
+            self.passed_over,
+            bench.device.is_virtual(),
         )
-        return messages.Ready(name, str(self.root), prefix, self.passed_over, is_virtual)
 
     def answer(self, request: messages.Request, number: int) -> messages.Message:
         bench = self.bench
