@@ -60,6 +60,7 @@ class LaunchBoundConfig(Record):
     tiny_elements: AtLeastZero
     tiny_calls: AtLeastOne
     decisive_ratio: Positive
+    spare_syncs: AtLeastOne
 
 
 class TimingConfig(Record):

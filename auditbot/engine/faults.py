@@ -10,21 +10,21 @@ from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
 from auditbot.records.cases import Case, Op, Setting, family_of
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Sighting
-from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of
+from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of, is_ordinary
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import ABOUT_VALUES
 from auditbot.runs.order import version
 
 
 def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
-    """Return each side argument that a method takes without a fault, with the method's name.
+    """Return each side argument that a call takes without a fault, with the name that its siblings share.
 
-    Methods of one name are siblings, in any class. A function or a module's call has none.
+    Methods of one name are siblings, in any class. So are an op's calls with other options.
     """
     return {
-        (m.case.form.module_method, inputs)
+        (m.case.form.module_method or m.op, inputs)
         for m in measurements
-        if m.case and m.case.form.module_method
+        if m.case
         for inputs, doubt in m.by_input.items()
         if doubt in (None, *ABOUT_VALUES) and all(fault.inputs != inputs for fault in m.faults)
     }
@@ -47,7 +47,7 @@ def fault_symptoms(
             return replace(fault, minor="the library says that this option is not for this device")
         if case.setting != Setting.PLAIN and not op.exported:
             return replace(fault, minor=fault.minor or "no package of the library exports the op")
-        has_sibling = (case.form.module_method, fault.inputs) in accepted
+        has_sibling = (case.form.module_method or case.op, fault.inputs) in accepted
         return replace(fault, minor=None) if fault.minor == NO_SIBLING and has_sibling else fault
 
     faults = [
@@ -58,7 +58,11 @@ def fault_symptoms(
     for confirms, case, fault in sorted(faults, key=lambda entry: _cause(*entry[1:])):
         cause = _cause(case, fault)
         showed_it = {seen_in: earlier for seen_in, earlier in first_seen if earlier == cause}
-        if confirms != confirmed or case not in showed_it:
+        if (
+            confirms != confirmed
+            or case not in showed_it
+            or is_ordinary(fault.kind, cause.family, fault.minor)
+        ):
             continue
         if cause.family and any(earlier == Cause.of_fault(fault) for _, earlier in first_seen):
             continue  # The plain call shows it too.

@@ -61,7 +61,8 @@ def speed_symptoms(
             rules = _SpeedRules(op, measured, config, 2 if confirmed else 1, is_heavy=any(too_slow))
             recounted = {shape.case.shape for shape in measured if shape.recounted}
             for symptom in (
-                *rules.launch_bound(),
+                *(rules.launch_bound() if call.sizes else ()),
+                *rules.repeated_syncs(),
                 *rules.waste(),
                 *rules.upload(),
                 *rules.known_slow_kernel(),
@@ -131,6 +132,20 @@ class _SpeedRules:
         limit = self.config.launch_bound.tiny_calls
         could_lose = counts.estimate is None or self._is_bound_by_overhead(self.measured[-1].counts)
         return counts.tiny >= limit and counts.events >= limit / 2 and could_lose
+
+    def repeated_syncs(self) -> Iterator[Symptom]:
+        """Yield syncs that could be one. It merits an issue if they cost time, and no loop has one for it."""
+        shape = max(self.measured, key=lambda at: at.counts.repeats.spare if at.counts.repeats else 0)
+        if (repeats := shape.counts.repeats) and repeats.spare >= self.config.launch_bound.spare_syncs:
+            symptom = self._symptom("launch-bound", repeats.lines[0].frame, [shape], "count", repeats=repeats)
+            share = repeats.spare / max(shape.counts.events, 1)
+            loses = self._loses(shape.timings) and shape.timings[0].lost * share >= self._min_lost_s
+            costs = repeats.seconds >= self._min_lost_s
+            has_issue = any(not other.minor for other in self.launch_bound())
+            sightings = (Sighting.of(shape.case, "count", "syncs"),)
+            yield replace(
+                symptom, sightings=sightings, minor=has_issue or not (loses or costs), rests_on_timing=loses
+            )
 
     def known_slow_kernel(self) -> Iterator[Symptom]:
         """Yield a kernel that is known to be slow on MPS. It is minor, since its time is an estimate."""
@@ -240,7 +255,7 @@ class _SpeedRules:
 
     def _figures(self, shape: AtShape, kind: Kind) -> ShapeFigures:
         """Return what a finding shows of one shape."""
-        counts = replace(shape.counts, functions=(), waste=None, upload=None, suspect=None)
+        counts = replace(shape.counts, functions=(), waste=None, upload=None, suspect=None, repeats=None)
         if attribution := shape.attribution:  # The kernels' scripts are long, and a finding needs one.
             kernels = tuple(replace(kernel, alone=None) for kernel in attribution.kernels)
             attribution = replace(attribution, kernels=kernels)

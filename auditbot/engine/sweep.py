@@ -17,7 +17,7 @@ from auditbot.protocol.cases import job_for, make_case, setting_job, volume
 from auditbot.protocol.isolation import memory_limit
 from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
 from auditbot.records.base import GB, digest
-from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting
+from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
@@ -98,7 +98,7 @@ class SweepStages:
             # A setting can break a call that lacks a kernel before it reaches that kernel.
             self._try_settings(op, _working(plain, but_for="missing-op"), ask)
             for index, call, placement in _working(plain) if Setting.PLAIN in self._settings else ():
-                if call.sizes:
+                if call.sizes or index == 0:
                     self._count(op, index, call, placement, ask)
 
         self._pool.run("Checking", names, check)
@@ -132,13 +132,15 @@ class SweepStages:
         known = {entry.call.identity(op.name) for entry in self._known_calls if entry.op == op.name}
         fatal: set[str] = set()  # the families in which a process died
         for index, call, placement in calls:
-            is_wanted = not call.plain_only or call.identity(op.name) in known
+            is_known = call.identity(op.name) in known
+            is_wanted = is_known or not call.plain_only
             settings = [setting for setting in self._settings if setting in FAMILIES and is_wanted]
             if Setting.PLAIN in self._settings and call.inputs and not call.random_weights:
                 settings.append(Setting.SIDE_ARGUMENTS)
             for setting in settings:
                 if (family := FAMILIES.get(setting, setting)) not in fatal:
-                    tried = ask(setting_job(op.name, call, placement, index, setting))
+                    job = setting_job(op.name, call, placement, index, setting)
+                    tried = ask(replace(job, every_input=is_known))
                     fatal.update(family for fault in tried.faults if fault.fatal)
 
     def _count(self, op: Op, index: int, call: Call, placement: Placement, ask: Ask) -> None:
@@ -158,7 +160,12 @@ class SweepStages:
         # Some kernels go wrong only past a size, so probe this shape too. On the emulator, which uses the
         # CPU's kernels, that is needed only to explain a count that failed.
         is_sound = counted.counts and self._environment.predicted
-        if not is_sound and not _was_too_big(counted) and counted.code not in TRANSIENT:
+        if (
+            not is_sound
+            and case.shape != Shape.BASE
+            and not _was_too_big(counted)
+            and counted.code not in TRANSIENT
+        ):
             ask(Probe(case, seeds=1))
         return counted
 
@@ -179,7 +186,7 @@ class SweepStages:
             for op in ops
         ]
         counted.sort(key=lambda pairs: -max((counts.events for _, counts in pairs), default=0))
-        return [case for pairs in counted for case, _ in pairs]
+        return [case for pairs in counted for case, _ in pairs if case.shape != Shape.BASE]
 
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
         """Run the cases of the wanted causes again, each cause in a fresh process."""

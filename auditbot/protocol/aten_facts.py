@@ -13,8 +13,11 @@ COPIES = {"_to_copy", "copy_", "copy"}
 # The names of arguments that torch takes on the CPU beside tensors on a device.
 MAY_BE_ON_CPU = {"indices", "lengths", "batch_sizes", "input_lengths", "target_lengths"}
 REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "prod", "linalg_vector_norm"}
+SUMS = {"add", "add_", "sub", "sub_", "rsub"}
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 INDEX_WRITES = {"index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
+# They give Python a value, so the host waits for the device.
+READS = {"_local_scalar_dense", "equal", "allclose"}
 # With a boolean mask on the device, the host waits to learn how many elements it selects.
 TAKE_MASKS = {"index", "index_put", "index_put_"}
 

@@ -9,6 +9,9 @@ from auditbot.records.cases import NO_FORM, Call, Case, Placement, Setting, Shap
 from auditbot.records.measurements import Fault
 
 _WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
+# Also the middle is past 2,048, and the number of pixels past 65,504, which is the most that float16 holds.
+_STRIP = {"B": 1, "H": 16, "W": 4202}
+_MANY = {"B": 1, "N": 2101}
 _LEAST_SIZES = {"B": 2, "H": 16, "W": 16}  # An example of one sample and a few pixels shows too little.
 
 
@@ -61,7 +64,7 @@ def job_for(case: Case, call: Call, seeds: int = 1, fault: Fault | None = None) 
     if case.setting == Setting.PLAIN:
         return Probe(case, seeds, watch_kernels)
     job = setting_job(case.op, call, case.placement, case.call, case.setting)
-    return replace(job, watch_kernels=watch_kernels)
+    return replace(job, watch_kernels=watch_kernels, every_input=bool(fault))
 
 
 def setting_job(op: str, call: Call, placement: Placement, index: int, setting: Setting) -> TrySetting:
@@ -72,7 +75,9 @@ def setting_job(op: str, call: Call, placement: Placement, index: int, setting: 
     is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
     can_widen = is_main and "W" in call.sizes and not call.costly
     wide = at_sizes(op, call, placement, index, _WIDE) if can_widen else None
-    return TrySetting(replace(case, setting=setting), is_main, wide)
+    large = at_sizes(op, call, placement, index, _STRIP if "W" in call.sizes else _MANY)
+    can_grow = is_main and not call.sizes.keys().isdisjoint("WN")
+    return TrySetting(replace(case, setting=setting), is_main, wide, large if can_grow else None)
 
 
 def with_sizes(source: str, sizes: dict[str, int]) -> str:

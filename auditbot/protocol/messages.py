@@ -52,6 +52,8 @@ class TrySetting(CaseJob):
 
     special_inputs: bool = False
     wide: Case | None = None  # the same call on a very wide image
+    large: Case | None = None  # and on a thin strip, or on thousands of items
+    every_input: bool = False  # Skip none as harmless: one of them once showed a finding.
     watch_kernels: bool = False  # as in Probe
     fatal: Case | None = None  # lines that have killed a process on the device. Only the CPU runs them.
     step = "probe"

@@ -160,7 +160,7 @@ class Call(Record, kw_only=True, omit_defaults=True):
         elif axes:
             found = {Shape.FEW_ITEMS: small, Shape.MANY_ITEMS: large}
         else:
-            found = {Shape.ONE_SAMPLE: small} if self.sizes else {}
+            found = {Shape.ONE_SAMPLE: small} if self.sizes else {Shape.BASE: {}}
         return found | ({Shape.BATCH: small | {"B": _BATCH}} if "B" in self.sizes else {})
 
 

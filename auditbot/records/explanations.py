@@ -72,6 +72,15 @@ class Stray(Record):
     name: str | None = None  # of the attribute or the parameter
 
 
+class Trouble(Record):
+    """A kernel call whose float32 values do not survive in half precision."""
+
+    how: Literal["overflows", "vanishes", "swallows", "rounds"]
+    frame: Frame
+    kernel: str
+    value: float  # in float32: the largest one, or the one that vanishes or is swallowed
+
+
 class RegressionTest(Record):
     source: str  # a whole pytest file
     case: Case  # the lines that it runs, which may be shorter than those of the sweep

@@ -20,7 +20,7 @@ from auditbot.records.explanations import (
     Waste,
 )
 from auditbot.records.kinds import Kind
-from auditbot.records.measurements import Counts, Fault, Timing
+from auditbot.records.measurements import Counts, Fault, Repeats, Timing
 from auditbot.records.replays import ReplayEvidence
 
 
@@ -78,6 +78,7 @@ class Evidence(Record, kw_only=True):
     waste: Waste | None = None
     upload: Upload | None = None
     suspect: Suspect | None = None
+    repeats: Repeats | None = None
     imported: str | None = None  # for a library that cannot be imported, the versions in which it could
     fixes: tuple[VerifiedPatch, ...] = ()  # best first
     stray: Stray | None = None

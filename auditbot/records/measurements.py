@@ -8,7 +8,7 @@ from msgspec import field
 from msgspec.structs import force_setattr, replace
 
 from auditbot.records.base import Frame, Outcome, Record, SourceLines, Step
-from auditbot.records.cases import OWN_INPUT, Call, Case
+from auditbot.records.cases import MINOR_FAMILIES, OWN_INPUT, Call, Case
 from auditbot.records.explanations import (
     Attribution,
     Compared,
@@ -17,6 +17,7 @@ from auditbot.records.explanations import (
     RegressionTest,
     Stray,
     Suspect,
+    Trouble,
     Upload,
     VerifiedPatch,
     Waste,
@@ -27,9 +28,20 @@ from auditbot.records.verdicts import ABOUT_VALUES, Difference, Reason, Unknown,
 
 # Why a fault is minor. The parent lifts this one when another op does take that argument.
 NO_SIBLING = "neither its documentation nor a sibling accepts such an argument"
+NO_TENSOR = "no tensor of the call is on the device"
 WIDER_DTYPE = "the result only comes back in a wider dtype"
 # How the error of a fault with NaN or inf ends. Filed issues store it, so it must stay as it is.
 NOT_FINITE = "is not finite"
+NO_GRADIENT = "and gives it no gradient"
+
+
+def is_ordinary(kind: Kind, family: str, why_minor: str | None) -> bool:
+    """Tell whether a fault is only what torch does with tensors on two devices, or of two dtypes.
+
+    That is no finding at all.
+    """
+    mixes_dtypes = family == MINOR_FAMILIES["precision"] and kind != "wrong-result"
+    return why_minor in (NO_SIBLING, NO_TENSOR) and (kind == "device-placement" or mixes_dtypes)
 
 
 def is_about_nan(error: str | None) -> bool:
@@ -62,7 +74,9 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     # In a setting: the lines that showed it, the input that they use, and the plain call beside them.
     case: Case | None = None
     inputs: str | None = None  # "a flat image"; None for the call's own
+    inputs_in_words: str = ""
     reference: Case | None = None
+    trouble: Trouble | None = None  # in half precision, where it begins
     on_cpu_too: bool = False
 
     @property
@@ -94,6 +108,16 @@ class LineCount(Record):
     frame: Frame
     launches: int
     syncs: int
+    uploads: int = 0  # among those syncs
+
+
+class Repeats(Record):
+    """Syncs that could be fewer: a function selects with one mask, or reads one small tensor, again."""
+
+    how: Literal["mask", "read"]
+    lines: tuple[LineCount, ...]  # with all their syncs of that sort
+    spare: int  # that it could do without
+    seconds: float = 0  # an estimate of what those cost; only for MPS where nothing is timed
 
 
 class FunctionCount(Record, array_like=True):
@@ -123,6 +147,7 @@ class Counts(Record, kw_only=True):
     functions: tuple[FunctionCount, ...] = ()
     waste: Waste | None = None
     upload: Upload | None = None
+    repeats: Repeats | None = None
     # Only for MPS where nothing is timed.
     estimate: Estimate | None = None
     suspect: Suspect | None = None

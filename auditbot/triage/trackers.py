@@ -12,6 +12,7 @@ from auditbot.records.causes import Cause, short_name
 from auditbot.records.findings import Finding, member_ids
 from auditbot.records.issues import TrackerName
 from auditbot.records.kinds import KINDS, Kind
+from auditbot.records.measurements import is_ordinary
 from auditbot.records.state import FiledRow, FiledStatus, IssueState, LaneSummary, Row, Score, TrackerState
 from auditbot.runs.order import days_between, is_superseded, settings_table
 from auditbot.triage import history, markers
@@ -90,6 +91,8 @@ def _rows(name: TrackerName, steps: Sequence[PlanStep], now: Situation) -> tuple
     for row in tracker.state.rows:
         if shown.intersection((row.id, *row.members)) or row.id in has_issue:
             continue
+        if is_ordinary(row.kind, row.as_cause.family, row.gist.minor):
+            continue  # Earlier releases listed these, and they never pass.
         lanes = history.after_absence(row.history, row.as_cause, now, needed)
         if _has_moved(row, name, now):
             lanes = {lane: seen for lane, seen in lanes.items() if lane != now.audit.lane}

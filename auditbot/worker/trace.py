@@ -104,8 +104,10 @@ class Lineage(Generic[Mark]):
         self._nodes: Any = WeakIdKeyDictionary()
 
     def node(self, tensor: Tensor) -> Node[Mark]:
-        storage = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
-        return self._nodes.setdefault(storage, Node())  # type: ignore[no-any-return]
+        return self._nodes.setdefault(_storage_of(tensor), Node())  # type: ignore[no-any-return]
+
+    def forget(self, tensor: Tensor) -> None:
+        self._nodes.pop(_storage_of(tensor), None)
 
     def nodes(self, tensors: Iterable[Tensor]) -> list[Node[Mark]]:
         """Return the nodes of those tensors that it follows."""
@@ -132,6 +134,10 @@ class Lineage(Generic[Mark]):
             found |= waiting
             waiting = {parent for node in waiting for parent in node.parents} - found
         return found
+
+
+def _storage_of(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
 
 class Work:
@@ -175,16 +181,16 @@ class WorkLimit(Trace):
 
 
 class Reach(WorkLimit):
-    """Also notes which aten ops each line of the library calls."""
+    """Also notes which aten ops each line of the library calls, and whether gradients are on then."""
 
     def __init__(self, limit_gb: float, source: LibrarySource) -> None:
         super().__init__(limit_gb)
         self._source = source
-        self.steps: Counter[tuple[tuple[str, int], Any]] = Counter()
+        self.steps: Counter[tuple[tuple[str, int], Any, bool]] = Counter()
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if line := self._source.running_line():
-            self.steps[line, op] += 1
+            self.steps[line, op, torch.is_grad_enabled()] += 1
         return super().on_call(op, args, kwargs)
 
 

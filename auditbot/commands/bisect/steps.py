@@ -148,7 +148,9 @@ def _with_names_now(job: StepJob, side: Side) -> StepJob:
         return replace(case, op=op, imports=imports, setup=setup, invocation=invocation)
 
     job = replace(job, case=renamed(job.case))
-    return replace(job, wide=renamed(job.wide)) if isinstance(job, TrySetting) and job.wide else job
+    if isinstance(job, TrySetting):
+        return replace(job, wide=job.wide and renamed(job.wide), large=job.large and renamed(job.large))
+    return job
 
 
 class ProgressFile(Record, kw_only=True):

@@ -52,6 +52,10 @@ class Scripts:
         callee = name if draft.constructor is None else "module"
         invocation = f"{callee}{method}({written(arguments, called_parameters(target, draft.method))})"
         builds = {Placement.FUNCTION: ""} if draft.constructor is None else self._builds(name, target, draft)
+        # Some constructors ignore the default, so a module is moved too, as its users must.
+        modules = [f"{v} = {text}" for v, text in inputs.items() if self._is_module(text, draft.sizes)]
+        lines = ["torch.set_default_device(device)", *modules, next(iter(builds.values()))]
+        builds[Placement.DEFAULT_DEVICE] = "\n".join(lines).strip()
         text = "\n".join([*inputs.values(), *builds.values(), invocation])
         is_method = draft.constructor is not None and draft.method is not None
         form = CallForm(
@@ -74,6 +78,9 @@ class Scripts:
             invocation=invocation,
             form=form,
         )
+
+    def _is_module(self, source: str, sizes: dict[str, int]) -> bool:
+        return isinstance(self.evaluate(source, sizes), nn.Module)
 
     def outline(self, target: Any, draft: CallDraft) -> str:
         """Return a digest of what makes two calls equivalent: see `CallId.outline`.
@@ -143,8 +150,6 @@ class Scripts:
         builds = {Placement.TO: _MOVE.format(plain)}
         if placed != plain:
             builds[Placement.ARGUMENTS] = _MOVE.format(placed)
-        # Some constructors ignore the default, so without the move a failure would be the user's.
-        builds[Placement.DEFAULT_DEVICE] = f"torch.set_default_device(device)\n{_MOVE.format(plain)}"
         return builds | {Placement.INPUTS: placed}
 
     def unmoved(self, call: Call, target: Any) -> Call | None:
@@ -181,14 +186,14 @@ class Scripts:
         modules = {self._library}
         for name in re.findall(rf"\b{self._package}(?:\.\w+)+", source):
             module = name
-            while module not in self._loaded_with_library and not _is_module(module):
+            while module not in self._loaded_with_library and not _is_importable(module):
                 module = module.rpartition(".")[0]
             if module not in self._loaded_with_library:
                 modules.add(module)
         return "\n".join(f"import {module}" for module in ("torch", *sorted(modules)))
 
 
-def _is_module(name: str) -> bool:
+def _is_importable(name: str) -> bool:
     with suppress(ImportError, AttributeError, ValueError):
         parent, _, last = name.rpartition(".")
         # A function may have taken the name of the module that defines it.

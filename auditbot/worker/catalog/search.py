@@ -15,6 +15,7 @@ import msgspec
 import torch
 from torch import nn
 
+from auditbot.protocol import aten_facts
 from auditbot.protocol.cases import make_case, other_small_case, with_sizes
 from auditbot.protocol.error_kinds import classify, first_line
 from auditbot.protocol.library_source import LibrarySource, name_in_source
@@ -22,6 +23,7 @@ from auditbot.records.base import GB, MB, digest
 from auditbot.records.cases import NO_FORM, Call, CallForm, Op, Placement
 from auditbot.records.measurements import Measurement
 from auditbot.records.verdicts import Reason, Unknown
+from auditbot.worker.aten import short_name
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.drafts import (
@@ -31,10 +33,12 @@ from auditbot.worker.catalog.drafts import (
     called_parameters,
     entry_point,
     parameters_of,
+    substituted,
 )
 from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
+from auditbot.worker.catalog.roles import photo
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
@@ -51,6 +55,7 @@ _COSTLY_SHARE = 1 / 12  # of those. Such a call gets special inputs only in floa
 _ROOM_FOR_RECIPES = 16  # times catalog.work_gb, so that a recipe can run a whole model
 _ROOM_FOR_SETTINGS = 4  # times catalog.work_gb. A model past it gets the plain call alone.
 _MIXED_BATCH = 4  # enough that at p=0.5 some samples are transformed and some are not
+_LOOP_READS = 3  # from the device, at one line
 _MISFIT = "write op(...) for a function, op(...)(...) for a class, and only methods that the class has"
 _ADDS_NOTHING = "it repeats another, or has no tensor"
 
@@ -120,6 +125,8 @@ class _CallSearch:
             tried = (self._add_some(tries, 1) for tries in self._guesser.options(draft))
             list(islice(filter(None, tried), _MAX_OPTIONS))
             self._add_methods(draft, main)
+            if self._add_photo(draft, self._reaches[min(growing)]):
+                growing[len(self._found) - 1] = scalable(self._op.name, self._found[-1][1], self._bench)
         others = {i: frozen(call, call.sizes) for i, (_, call) in enumerate(self._found) if i not in growing}
         return tuple(self._thinned(growing | others))
 
@@ -176,6 +183,11 @@ class _CallSearch:
 
     def _add_variants(self, draft: CallDraft) -> None:
         self._add_some(self._guesser.variants(draft), self._limits.max_variants)
+        called = called_parameters(self._target, draft.method)
+        if any(p.name == "device" and p.default is None for p in called):  # Its tensors should then decide.
+            arguments = {name: value for name, value in draft.arguments.items() if name != "device"}
+            if self._scripts.call(self._op.name, self._target, replace(draft, arguments=arguments)).inputs:
+                self._add(replace(draft, origin="option", arguments=arguments | {"device": "None"}))
         if self._chances:
             self._add(replace(draft, sizes=draft.sizes | {"B": _MIXED_BATCH}), chance=0.5)
 
@@ -215,6 +227,20 @@ class _CallSearch:
                 ):
                     builds = self._scripts.moved_after(self._found[-1][1], main)
                     self._add_changed(draft, main, method, builds=builds)
+
+    def _add_photo(self, draft: CallDraft, reach: Reach) -> bool:
+        """A loop that reads from the device may end soon on noise, and run long on an image with contours."""
+        reads = (times for (_, op, _), times in reach.steps.items() if short_name(op) in aten_facts.READS)
+        name, source = next(iter(draft.arguments.items()), ("", ""))
+        noise = re.fullmatch(r"torch\.rand\((.*), H, W\)", source)
+        if not noise or max(reads, default=0) < _LOOP_READS:
+            return False
+        # A strip, since each round of such a loop works on the whole image.
+        arguments = {
+            key: substituted(text, {"H": "16", "W": "N"}.get) for key, text in draft.arguments.items()
+        }
+        arguments[name] = photo([*noise[1].split(", "), 16, "N"])
+        return self._add(replace(draft, origin="option", arguments=arguments, sizes=BASE_SIZES))
 
     def _add_changed(self, draft: CallDraft, main: Call, method: str, **changes: Any) -> bool:
         """Add the first call with changed lines, if it passes."""
@@ -289,7 +315,12 @@ class _CallSearch:
 
         def named(arguments: Arguments, parameters: list[inspect.Parameter]) -> Arguments:
             takes_device = any(parameter.name == "device" for parameter in parameters)
-            return arguments | {"device": "torch.device(device)"} if takes_device else arguments
+            is_left_out = draft.origin == "option" and arguments.get("device") == "None"
+            return (
+                arguments | {"device": "torch.device(device)"}
+                if takes_device and not is_left_out
+                else arguments
+            )
 
         constructor = (
             None if draft.constructor is None else named(draft.constructor, parameters_of(self._target))

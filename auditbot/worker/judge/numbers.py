@@ -26,10 +26,18 @@ _CEILING = 0.05
 ON_ONE_DEVICE = ValuesConfig(error_factor=1, min_error=0, min_wrong_share=0, input_noise=0)
 
 
-def half_limits(dtype: torch.dtype) -> ValuesConfig:
-    """Return the limits for a whole call in half precision, which rounds at every step, against float32."""
+# Half a pixel in a thousand. For coordinates and matrices, where the call was given float32 ones.
+HALF_A_PIXEL = ValuesConfig(error_factor=100, min_error=5e-4, min_wrong_share=0.05, input_noise=1e-6)
+
+
+def half_limits(dtype: torch.dtype, *, for_geometry: bool = False) -> ValuesConfig:
+    """Return the limits for a whole call in half precision, which rounds at every step, against float32.
+
+    Coordinates must be as exact as rounding the inputs lets them be. An image may be off by much more.
+    """
     noise = torch.finfo(dtype).eps / 2
-    return ValuesConfig(error_factor=10, min_error=0.25, min_wrong_share=0.05, input_noise=noise)
+    least = HALF_A_PIXEL.min_error + 2 * noise if for_geometry else 0.25
+    return ValuesConfig(error_factor=10, min_error=least, min_wrong_share=0.05, input_noise=noise)
 
 
 class NotComparable(Exception):

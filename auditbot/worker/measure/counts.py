@@ -21,6 +21,7 @@ from auditbot.records.measurements import Counts, FunctionCount, LineCount
 from auditbot.records.verdicts import Reason
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared, Refused
 from auditbot.worker.literals import with_short_literals, wrapped
+from auditbot.worker.measure.repeats import RepeatedSyncs
 from auditbot.worker.tensors import flat_tensors, named_tensors
 from auditbot.worker.trace import Lineage, LiveCall, Trace, Work, all_on_cpu, stored_bytes
 
@@ -63,12 +64,13 @@ class _Meter(TorchFunctionMode):
         self._work = Work(bench.config.devices[bench.config.device].work_gb)
         self._shares = _Shares(bench.source)
         self._kernels: Counter[str] = Counter()
-        self._aten_calls = self._upload_syncs = self._moved_bytes = 0
+        self._aten_calls = self._moved_bytes = 0
         self._estimates = bench.device.type == "mps" and not bench.device.timed
         self._suspects: dict[tuple[str, Frame], Suspect] = {}
         self._largest_reduced: Waste | None = None
         self._first_upload: Upload | None = None
         self._host_lineage = Lineage[Frame](_is_large_on_cpu)
+        self._repeats = RepeatedSyncs(bench.source, bench.config.launch_bound.tiny_elements)
 
     def count(self, prepared: Prepared) -> Counts:
         prepared.rewind()
@@ -79,11 +81,13 @@ class _Meter(TorchFunctionMode):
             raise Refused(detail, Reason.NOT_EMULATED)
         total = self._shares.total
         estimate = apple_costs.estimate(total.launches, total.syncs, self._moved_bytes)
+        if (repeats := self._repeats.worst()) and self._estimates:
+            repeats = replace(repeats, seconds=apple_costs.estimate(0, repeats.spare, 0).overhead_s)
         return Counts(
             aten_calls=self._aten_calls,
             launches=total.launches,
             syncs=total.syncs,
-            upload_syncs=min(self._upload_syncs, total.syncs),
+            upload_syncs=min(total.uploads, total.syncs),
             tiny=total.tiny,
             written_bytes=total.written_bytes,
             peak_bytes=self._work.peak_bytes,
@@ -93,6 +97,7 @@ class _Meter(TorchFunctionMode):
             functions=self._shares.busiest_functions(),
             waste=self._waste([result, {n: value for n, value in prepared.variables.items() if n[0] != "_"}]),
             upload=self._first_upload,
+            repeats=repeats,
             estimate=estimate if self._estimates else None,
             suspect=max(self._suspects.values(), key=lambda suspect: suspect.seconds, default=None),
         )
@@ -118,8 +123,10 @@ class _Meter(TorchFunctionMode):
                 self._shares.add(_Share(tiny=1))
             return
         self._infer_syncs(call.waits)
+        self._repeats.note(call)
         if call.is_transfer:
-            self._upload_syncs += call.waits and not all_on_cpu(call.outputs)
+            if call.waits and not all_on_cpu(call.outputs):
+                self._shares.add(_Share(uploads=1))
             return
         self._kernels[call.kernel] += 1
         self._shares.add(_Share(launches=1, tiny=is_tiny, written_bytes=written_bytes))
@@ -184,6 +191,7 @@ class _Share:
 
     launches: int = 0
     syncs: int = 0
+    uploads: int = 0
     tiny: int = 0
     written_bytes: int = 0
     depth: int = 0
@@ -197,6 +205,7 @@ class _Share:
     def add(self, other: "_Share") -> None:
         self.launches += other.launches
         self.syncs += other.syncs
+        self.uploads += other.uploads
         self.tiny += other.tiny
         self.written_bytes += other.written_bytes
 
@@ -253,7 +262,7 @@ class _Shares:
         busiest = sorted(self._innermost_lines.items(), key=lambda item: -item[1].events)[:_TOP_LINES]
         lines = [(self._source.frame_of(*place), share) for place, share in busiest if share.events]
         shown = [*self._main_loop(), *lines][:_TOP_LINES]
-        return tuple(LineCount(frame, share.launches, share.syncs) for frame, share in shown)
+        return tuple(LineCount(frame, share.launches, share.syncs, share.uploads) for frame, share in shown)
 
     def _main_loop(self) -> list[tuple[Frame, _Share]]:
         """Return the outermost loop that holds more than half of the events, if there is one."""

@@ -163,21 +163,6 @@ def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Be
     return ()
 
 
-def origin_in_backward(case: Case, bench: Bench) -> tuple[tuple[Frame, ...], bool]:
-    """Return the forward line whose gradient raises or first has a NaN, and whether that decomposes a matrix.
-
-    torch's anomaly mode warns of the line, and names its gradient's function, such as `LinalgSvdBackward0`.
-    """
-    recording = warnings.catch_warnings(record=True, action="always")
-    with recording as said, suppress(*CASE_ERRORS), torch.autograd.set_detect_anomaly(True):
-        bench.run(case, bench.device.type)
-    for text in (str(warning.message) for warning in said or ()):
-        if frames := bench.source.printed_frames(text):
-            functions = (f"{name.title().replace('_', '')}Backward" for name in aten_facts.DECOMPOSITIONS)
-            return frames, any(function in text for function in functions)
-    return (), False
-
-
 def aten_ops_of(case: Case, bench: Bench) -> set[str]:
     """Return the names of the aten ops that a case calls on the CPU."""
     called: set[str] = set()

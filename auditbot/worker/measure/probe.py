@@ -15,7 +15,7 @@ from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.causes import Cause
 from auditbot.records.kinds import KINDS, Kind
-from auditbot.records.measurements import Fault, Measurement
+from auditbot.records.measurements import NO_TENSOR, Fault, Measurement
 from auditbot.records.verdicts import ABOUT_VALUES, Reason, Unknown
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.discovery import resolve
@@ -42,7 +42,10 @@ class _Attempt:
     used_device: bool = True
 
 
-_FOR_THE_HOST = re.compile(r"\b(to|on|returns?|as) (a |the )?(cpu|numpy|host)\b|^cpu\b", re.IGNORECASE)
+_FOR_THE_HOST = re.compile(
+    r"\b(to|on|returns?|as) (a |the )?(cpu|numpy|host)\b|^cpu\b|\bhost memory", re.IGNORECASE
+)
+_MAKES_SAMPLES = re.compile(r"^(create|make|generate|get)_\w*(random|sample|dummy|example|fake|synthetic)")
 _COMPARES = re.compile(r"\b(than|unlike|same as)\b", re.IGNORECASE)  # "faster than on the CPU"
 # The CPU's result for the call that was probed last. Its other placements should give the same.
 _on_cpu: dict[tuple[object, ...], Result] = {}
@@ -160,11 +163,16 @@ def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
     form = case.form
     reads_its_state = case.placement == Placement.ARGUMENTS and device.used_device and not form.arguments
     has_a_lead = was_left or form.inputs or reads_its_state or "device" in form.arguments
+    why_minor = None if has_a_lead else NO_TENSOR
+    if not has_a_lead and case.placement in bench.config.for_library(bench.config.library).placement_methods:
+        why_minor = f"only `{case.placement}` names the device"
+    elif not was_left and "device" not in form.arguments and _MAKES_SAMPLES.search(case.called):
+        why_minor = NO_TENSOR  # Its arguments only say how large the sample is.
     return Fault(
         kind="device-placement",
         error=f"{name} comes back on the CPU",
         assertion=f"assert {name}.device.type == device",
-        minor=None if has_a_lead else "no tensor of the call is on the device",
+        minor=why_minor,
         frames=frames,
         culprit=bench.source.innermost_culprit(frames),
         seed=seed,
@@ -190,7 +198,9 @@ def _fault_of(error: BaseException, case: Case, seed: int, bench: Bench) -> Faul
     return Unknown(Reason.CASE_MISPLACED, text)
 
 
-def fault_of(error: BaseException, kind: Kind | Reason, case: Case, bench: Bench) -> Fault | Unknown:
+def fault_of(
+    error: BaseException, kind: Kind | Reason, case: Case, bench: Bench, *, on_cpu_too: bool = False
+) -> Fault | Unknown:
     """Return the fault that an error of this kind shows, or why it shows none."""
     text = error_kinds.describe(error)
     frames = tuple(frame for _, frame in bench.source.raised_through(error))
@@ -205,7 +215,7 @@ def fault_of(error: BaseException, kind: Kind | Reason, case: Case, bench: Bench
     minds_subclasses = _arose_in_torchs_python(steps[-1].filename) or any(
         map(bench.source.tests_exact_type, frames)
     )
-    if kind == "crash" and bench.device.predicted and minds_subclasses:
+    if kind == "crash" and bench.device.predicted and minds_subclasses and not on_cpu_too:
         return Unknown(Reason.NOT_EMULATED, f"its tensors are a subclass, which may be the cause: {text}")
     if kind == "crash" and not case.trusted:
         return Unknown(Reason.UNTRUSTED_GUESS, text)

@@ -1,6 +1,7 @@
 """The setting backward: a case whose result is the gradients of a call."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator
 
@@ -9,45 +10,62 @@ from msgspec.structs import replace
 from torch import nn
 
 from auditbot.protocol.messages import TrySetting
-from auditbot.records.base import Frame
 from auditbot.records.cases import Case
-from auditbot.records.measurements import NOT_FINITE, Fault
+from auditbot.records.measurements import NO_GRADIENT, NOT_FINITE, Fault
 from auditbot.records.verdicts import Reason, Unknown
 from auditbot.worker.bench import CPU, Bench, Prepared
+from auditbot.worker.catalog.discovery import resolve
+from auditbot.worker.judge.numbers import half_limits
 from auditbot.worker.judge.results import Result
-from auditbot.worker.measure.origins import origin_in_backward
+from auditbot.worker.settings.gradients import lost_gradients, origin_in_backward, where_it_is_lost
+from auditbot.worker.settings.inputs import real_values, special_inputs
 from auditbot.worker.settings.lines import Lines
 from auditbot.worker.settings.precision import cast
-from auditbot.worker.settings.rules import Observed, SettingRules, Variant, with_special_inputs
+from auditbot.worker.settings.rules import Observed, SettingRules, Variant
 from auditbot.worker.tensors import named_tensors
 
 # The weights are unequal, since a plain sum hides a gradient that goes to the wrong element.
 _LOSS = "def loss(t):\n    return (t.flatten() * torch.linspace(0.5, 1.5, t.numel(), device=t.device)).sum()"
 # For half precision, where only NaN and inf count. Weights can make a gradient too large to fit at all.
 _PLAIN_SUM = "def loss(t):\n    return t.float().sum()"
+_SAYS_SO = re.compile(
+    r"\b(no|not|non|without|stops?|blocks?)\b[^.]{0,40}(gradient|differentiable|autograd)|detach|no_grad|inference"
+    r"|gradients?\b[^.]{0,40}\b(no|not|zero)\b",
+    re.IGNORECASE,
+)
 
 
 class Backward(SettingRules):
     named_by = re.compile(r"gradient|differentiable", re.IGNORECASE)
 
     def variants(self, lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Variant]:
-        gradients = gradients_of(lines, bench)
-        if not gradients:
-            return
-        wide = functools.partial(gradient_case, gradients=gradients)
-        summed = functools.partial(wide, loss=_PLAIN_SUM)
-        for name, plain in with_special_inputs(lines, job, ["zeros", "a flat input", "an identity matrix"]):
-            yield Variant(plain=plain, write=wide, inputs=name, write_reference=wide)
-            yield Variant(
-                plain=plain,
-                write=functools.partial(summed, suffix=".half()"),
-                inputs=f"{name or 'its input'} in float16",
-                dtype=torch.float16,
-                write_reference=summed,
-                write_before=functools.partial(cast, dtype=torch.float16),
-            )
+        if gradients := gradients_of(lines, bench):
+            wide = functools.partial(gradient_case, gradients=gradients)
+            summed = functools.partial(wide, loss=_PLAIN_SUM)
+            for plain in special_inputs(lines, job, ["zeros", "a flat input", "an identity matrix"]):
+                yield Variant(plain=plain, write=wide, write_reference=wide)
+                yield Variant(
+                    plain=plain,
+                    write=functools.partial(summed, suffix=".half()"),
+                    twist="in float16" if plain.name else "its input in float16",
+                    dtype=torch.float16,
+                    limits=half_limits(torch.float16),
+                    write_reference=summed,
+                    write_before=functools.partial(cast, dtype=torch.float16),
+                )
+            yield from (Variant(plain=real, write=wide, write_reference=wide) for real in real_values(lines))
+        for name, outputs in lost_gradients(_needing_gradients(lines, ""), bench):
+            if lines.case.random and not (lines.image and name == lines.image.name):
+                continue  # Nobody expects a gradient by the bounds of a draw, or through a random search.
+            # The last term keeps the call from raising where the result has no gradient at all.
+            losses = " + ".join([*(f"loss({output})" for output in outputs), f"0 * {name}.sum()"])
+            write = functools.partial(gradient_case, gradients=f"torch.autograd.grad({losses}, {name})[0]")
+            yield Variant(plain=lines, write=write, write_reference=write, loses_gradient=name)
 
     def judge(self, variant: Variant, found: Result, compare: Callable[[], Observed]) -> Observed:
+        if variant.loses_gradient and not found.tensors["result"].any():
+            error = f"the result varies with {variant.loses_gradient}, {NO_GRADIENT}"
+            return Observed(Fault(kind="wrong-result", error=error, assertion="assert result.any()"))
         is_half = variant.dtype != torch.float32
         # In float32 the reference may have the NaN too. An infinite gradient may be the true one.
         if not is_half and (name := next((n for n, t in found.tensors.items() if t.isnan().any()), None)):
@@ -75,12 +93,21 @@ class Backward(SettingRules):
             )
         return Observed(doubt=Unknown(Reason.NOT_APPLICABLE, "on this input the result is a constant"))
 
-    def origin(self, case: Case, fault: Fault, bench: Bench) -> tuple[tuple[Frame, ...], str | None] | None:
+    def located(self, variant: Variant, fault: Fault, bench: Bench) -> Fault | Unknown:
         if fault.difference:
-            return None
-        frames, is_decomposition = origin_in_backward(case, bench)
+            return super().located(variant, fault, bench)
+        if name := variant.loses_gradient:
+            frames = where_it_is_lost(_needing_gradients(variant.plain, ""), name, bench)
+            texts = [
+                inspect.getdoc(resolve(variant.plain.case.op)) or "",
+                *map(bench.source.docstring_at, frames),
+            ]
+            if any(map(_SAYS_SO.search, texts)):
+                return Unknown(Reason.NOT_APPLICABLE, "its documentation speaks of the gradient")
+            return replace(fault, frames=frames)
+        frames, is_decomposition = origin_in_backward(variant.write(variant.plain), bench)
         why = "a decomposition has no gradient where two of its values are equal"
-        return frames, why if is_decomposition and fault.assertion else None
+        return replace(fault, frames=frames, minor=why if is_decomposition and fault.assertion else None)
 
 
 def gradient_case(lines: Lines, gradients: str, suffix: str = "", loss: str = _LOSS) -> Case:
@@ -91,7 +118,11 @@ def gradient_case(lines: Lines, gradients: str, suffix: str = "", loss: str = _L
 
 def _needing_gradients(lines: Lines, suffix: str) -> Case:
     return lines.written(
-        lambda m: f"{suffix}.requires_grad_()" if m.is_float else suffix * (m.tensor is None)
+        lambda m: (
+            f"{suffix}.requires_grad_()"
+            if m.is_float and not (m.role and m.role.label)
+            else suffix * (m.is_float or m.tensor is None)
+        )
     )
 
 

@@ -19,11 +19,11 @@ class Strided(SettingRules):
         yield Variant(plain=lines, write=_swapping(".mT", least_rank=2))
         if job.special_inputs and lines.main and len(lines.main.shape) > 2:
             write = _swapping(".transpose(0, 1)", least_rank=3)
-            yield Variant(plain=lines, write=write, inputs="the first two axes swapped")
+            yield Variant(plain=lines, write=write, twist="the first two axes swapped")
             clips = lines.with_values(
                 lambda m: f"torch.stack([{m.source}] * 2)" if lines.is_like_main(m) else None
             )
-            yield Variant(plain=clips, write=write, inputs="one more leading axis, swapped with the next")
+            yield Variant(plain=clips, write=write, twist="one more leading axis, swapped with the next")
 
 
 def _swapping(swap: str, least_rank: int) -> Callable[[Lines], Case]:

@@ -24,12 +24,12 @@ class SideArguments(SettingRules):
             if not is_small or not (has_more or "device" in job.case.form.arguments):
                 continue
             on_cpu, name = _leaving(side.name, ""), f"`{side.name}` on the CPU"
-            yield Variant(plain=lines, write=on_cpu, inputs=name, side_argument=side.name)
+            yield Variant(plain=lines, write=on_cpu, twist=name, side_argument=side.name)
             if side.is_float:
                 yield Variant(
                     plain=lines,
                     write=_leaving(side.name, ".double()"),
-                    inputs=f"{name} in float64",
+                    twist=f"{name} in float64",
                     side_argument=side.name,
                     write_before=on_cpu,
                 )

@@ -23,14 +23,13 @@ from auditbot.worker.judge.numbers import (
     NOISY_RUNS,
     NotComparable,
     explain,
-    half_limits,
     scale_of,
     with_noise,
 )
 from auditbot.worker.judge.outputs import Comparison, excused, judge_on_device, pairs_of, unsteady_parts
 from auditbot.worker.judge.results import Part, Result, result_of
 from auditbot.worker.judge.shadow import shadowed
-from auditbot.worker.measure.origins import aten_ops_of, first_wrong_line, kind_by_arguments, origin_of
+from auditbot.worker.measure.origins import aten_ops_of, kind_by_arguments
 from auditbot.worker.measure.probe import cpu_failure, fault_of
 from auditbot.worker.settings.backward import Backward
 from auditbot.worker.settings.layout import ChannelsLast, Strided
@@ -50,7 +49,8 @@ RULES: dict[Setting, SettingRules] = {
 }
 _ABOUT_DTYPES = re.compile(r"\b(half|b?float16|dtypes?)\b|scalar ?type|input type|HalfTensor", re.IGNORECASE)
 _LIMIT = re.compile(
-    r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|raises?|limited)\b"
+    r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|limited)\b"
+    r"|\b(not |non-)differentiable|\braises?\W+((an?\W+)?[\w:]*\W*\w*Error|for|on|with|in)\b"
 )
 
 
@@ -64,7 +64,7 @@ def try_setting(job: TrySetting, bench: Bench) -> Measurement:
         # The call's own input decides the outcome. Doubts about special inputs stay in `by_input`.
         if not by_input or (observed.doubt and observed.doubt.code == Reason.MACHINE):
             doubt = observed.doubt
-        by_input[variant.inputs or OWN_INPUT] = _why_not_passed(observed)
+        by_input.setdefault(variant.inputs or OWN_INPUT, _why_not_passed(observed))
         if observed.doubt and observed.doubt.code == Reason.DIED:
             break
         if fault := observed.fault:
@@ -101,7 +101,7 @@ class _VariantTrial:
         self._case, self._reference = variant.write(variant.plain), variant.write_reference(variant.plain)
         self._is_half = variant.dtype != torch.float32
         self._changes_dtypes = self._is_half or variant.side_argument is not None
-        self._limits = half_limits(variant.dtype) if self._is_half else bench.config.values
+        self._limits = variant.limits or bench.config.values
 
     def run(self, job: TrySetting) -> Observed:
         plain_case = self._variant.plain.written()
@@ -135,8 +135,10 @@ class _VariantTrial:
         is_shared = on_cpu is not None and (on_cpu.kind, on_cpu.culprit) == (found.kind, found.culprit)
         if not self._works_before(CPU if is_shared else device_type, exactly=bool(found.difference)):
             return _unknown(Reason.OTHER, "it goes wrong without this setting too")
-        fault = replace(found, on_cpu_too=is_shared, case=self._case, inputs=self._variant.inputs)
-        fault = self._located(fault)
+        named = replace(found, inputs=self._variant.inputs, inputs_in_words=self._variant.plain.in_words)
+        fault = self._located(replace(named, on_cpu_too=is_shared, case=self._case))
+        if isinstance(fault, Unknown):
+            return Observed(doubt=fault)
         return Observed(replace(fault, minor=fault.minor or self._why_minor(fault)), observed.doubt)
 
     def _on_cpu(self, case: Case, seed: int = 0) -> Result | Unknown:
@@ -221,8 +223,8 @@ class _VariantTrial:
         generator, size = torch.Generator().manual_seed(0), self._limits.input_noise
 
         def noisy_input(moved: Moved, run: int) -> str | None:
-            draw = f"torch.randn({moved.shape}, generator=torch.Generator().manual_seed({run}))"
-            return f"({moved.source}) * (1 + {size} * {draw})" if moved.is_float else None
+            draw = f"torch.randn(t.shape, generator=torch.Generator().manual_seed({run}))"
+            return f"(lambda t: t * (1 + {size} * {draw}))({moved.source})" if moved.is_float else None
 
         def noisy_weights(prepared: Prepared) -> None:
             module = prepared.variables.get("module")
@@ -274,6 +276,8 @@ class _VariantTrial:
         if isinstance(error, Refused):
             return Observed(doubt=error.why)
         text = error_kinds.describe(error)
+        if self._variant.may_be_refused:
+            return _unknown(Reason.NOT_APPLICABLE, f"it refuses mixed dtypes, as torch does: {text}")
         if observed := self._rules.judge_error(self._variant, text, self._reference_runs):
             return observed
         kind = error_kinds.classify_error(error)
@@ -282,12 +286,16 @@ class _VariantTrial:
             kind = "unsupported-dtype"
         if kind == "crash" and device_type != CPU and self._bench.device.is_healthy():
             kind = kind_by_arguments(self._case, seed, self._bench) or kind
-        fault = fault_of(error, kind, self._case, self._bench)
+        on_cpu = self._on_cpu(self._case, seed) if kind == "crash" else None
+        is_shared = isinstance(on_cpu, Unknown) and on_cpu.detail == text
+        fault = fault_of(error, kind, self._case, self._bench, on_cpu_too=is_shared)
         if isinstance(fault, Unknown):
             return Observed(doubt=fault)
         last = traceback.extract_tb(error.__traceback__)[-1]
         is_own_check = self._bench.source.file_of(last.filename) and re.match("raise|assert", last.line or "")
-        if is_own_check and not self._variant.side_argument:
+        # Under autocast a check gets float32, and fails for its own arithmetic unless it asks about autocast.
+        is_refusal = is_own_check and (not self._case.context or "autocast" in text.lower())
+        if is_refusal and not self._variant.side_argument:
             return Observed(replace(fault, minor="the library refuses it with a check of its own"))
         if re.search(r"derivative for .* is not implemented", text):
             return Observed(replace(fault, minor="torch has no derivative for that step"))
@@ -296,7 +304,7 @@ class _VariantTrial:
     def _reference_runs(self) -> bool:
         return isinstance(self._on_cpu(self._reference), Result)
 
-    def _located(self, fault: Fault) -> Fault:
+    def _located(self, fault: Fault) -> Fault | Unknown:
         """Blame the line that first goes wrong."""
         case, bench, frames = self._case, self._bench, fault.frames
         if self._variant.side_argument:  # The op that takes the argument answers for it.
@@ -307,14 +315,10 @@ class _VariantTrial:
             fault = replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True)
         if frames or fault.minor:
             return fault
-        if origin := self._rules.origin(case, fault, bench):
-            frames, fault = origin[0], replace(fault, minor=origin[1])
-        elif fault.difference:
-            on = CPU if self._reference == case else bench.device.type
-            frames = first_wrong_line(case, self._reference, on, 0, 0.05 if self._is_half else 0.01, bench)
-        elif fault.assertion:
-            frames = origin_of(case, 0, lambda t: t.is_floating_point() and not t.isfinite().all(), bench)
-        return replace(fault, frames=frames, culprit=bench.source.innermost_culprit(frames))
+        found = self._rules.located(self._variant, fault, bench)
+        if isinstance(found, Unknown):
+            return found
+        return replace(found, culprit=bench.source.innermost_culprit(found.frames))
 
     def _unpromised(self) -> str | None:
         """Return why a side argument is no fault of the op's, unless its documentation accepts it."""
@@ -330,9 +334,6 @@ class _VariantTrial:
         ]
         sentences = (sentence for text in texts for sentence in re.split(r"(?<=\.)\s", text))
         named_by = self._rules.named_by
-        on_the_setting = [said for said in sentences if named_by and named_by.search(said)]
-        # A value that differs on every device may be meant to, so for that any word about the setting counts.
-        may_be_meant = fault.difference and (self._is_half or fault.on_cpu_too)
-        if any(may_be_meant or _LIMIT.search(said) for said in on_the_setting):
+        if named_by and any(named_by.search(said) and _LIMIT.search(said) for said in sentences):
             return "its documentation states such a limit"
         return None

@@ -124,6 +124,7 @@ recipes:
   "*.ScaleSpaceDetector": ["op(64)(gray)"]
 
   # Geometry
+  "*.center_crop, *.CenterCrop2D": ["op(image, (H // 2, W // 2))", "op((H // 2, W // 2))(image)"]
   "*.average_quaternions": ["op(Quaternion)"]
   "*.RANSAC":
     - op('homography', max_iter=2, batch_size=64)(torch.rand(N, 2) * 32, torch.rand(N, 2) * 32)
