@@ -15,13 +15,17 @@ from pathlib import Path
 import click
 
 DATA = Path(__file__).parent / "data"
-BUGS_TARGET, SETTINGS_TARGET = 22, 0.85
+TARGETS, SETTINGS_TARGET = {"known-bugs": 22, "fresh-bugs": 14}, 0.85
 PLACEMENT = ({"device-placement"}, set())
 # For each group of bugs, the kinds and the settings that can be its symptom.
 SYMPTOMS = {
     "autocast": ({"wrong-result", "unsupported-dtype"}, {"autocast"}),
     "backward": ({"wrong-result", "crash"}, {"backward"}),
     "half": ({"wrong-result", "unsupported-dtype"}, {"float16", "bfloat16"}),
+    "mixed-dtype": ({"wrong-result"}, {"float16", "bfloat16"}),
+    # A reentrant checkpoint, which loses gradients, also makes `torch.autograd.grad` raise.
+    "lost-gradient": ({"wrong-result", "crash"}, {"backward"}),
+    "default-device": ({"device-placement", "unsupported-dtype"}, set()),
     "layout": ({"crash"}, {"strided", "channels_last"}),
     "float64": ({"unsupported-dtype"}, set()),
     "loop": ({"launch-bound"}, set()),
@@ -31,6 +35,15 @@ SYMPTOMS = {
     "placement": PLACEMENT,
     "silent-cpu": PLACEMENT,
     "unmoved-state": PLACEMENT,
+}
+# In neither set: with no `device`, its grid is made on the CPU.
+GRID = {
+    "id": "unproject-meshgrid-cpu",
+    "version": "0.8.3",
+    "fixed_in": None,
+    "ops": ["kornia.geometry.unproject_meshgrid"],
+    "file": "kornia/geometry/depth.py",
+    "group": "placement",
 }
 
 
@@ -63,7 +76,7 @@ def is_same_op(one, other):
 
 
 def shows(finding, bug):
-    kinds, settings = SYMPTOMS[bug["group"]]
+    kinds, settings = SYMPTOMS.get(bug["group"], (set(), set()))  # No setting tries the other groups.
     frames = (finding["evidence"]["fault"] or {}).get("frames", [])
     files = {finding["location"].partition(":")[0], *(frame["file"] for frame in frames)}
     has_setting = bool(settings & set(finding["settings"])) if settings else not finding["settings"]
@@ -76,18 +89,20 @@ def outcome(bug, findings):
     later = {finding["id"] for finding in findings.get(bug["fixed_in"], ())}
     gone = sorted((f for f in found if f["id"] not in later), key=lambda f: f["tracker_only"])
     if not gone:
-        return False, f"still shown in {bug['fixed_in']}" if found else "missed"
+        return None, f"still shown in {bug['fixed_in']}" if found else "missed"
     finding = gone[0]
     symptom = (finding["error"] or finding["kind"]).splitlines()[0]
     where = f"{finding['location'].partition(':')[2]}: {symptom:.60}"
-    return True, f"found{' (a tracker line)' * finding['tracker_only']} in {where}"
+    as_what = "a tracker line" if finding["tracker_only"] else "an issue"
+    return as_what, f"{as_what} in {where}"
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path, resolve_path=True))
 @click.option("--device", default="emulated-mps")
 def main(folder, device):
-    bugs = json.loads((DATA / "known-bugs.json").read_text())["bugs"]
+    sets = {name: json.loads((DATA / f"{name}.json").read_text())["bugs"] for name in TARGETS}
+    bugs = [*(bug for of_set in sets.values() for bug in of_set), GRID]
     failures = json.loads((DATA / "setting-failures-0.8.3.json").read_text())["failures"]
     ops = {"0.8.3": [failure["op"] for failure in failures]}
     for bug in bugs:
@@ -108,11 +123,15 @@ def main(folder, device):
             if seen.get("setting") == failure["setting"]
         )
     ]
-    found, share = sum(is_found for is_found, _ in outcomes.values()), 1 - len(missed) / len(failures)
-    click.echo(f"Known bugs: {found} of {len(bugs)}; the target is {BUGS_TARGET}")
+    share, is_met = 1 - len(missed) / len(failures), bool(outcomes[GRID["id"]][0])
+    for name, of_set in sets.items():
+        found = [as_what for bug in of_set if (as_what := outcomes[bug["id"]][0])]
+        apart = f"{found.count('an issue')} as issues, {found.count('a tracker line')} as tracker lines"
+        click.echo(f"{name}: {len(found)} of {len(of_set)} ({apart}); the target is {TARGETS[name]}")
+        is_met = is_met and len(found) >= TARGETS[name]
     click.echo(f"Failures in settings: {share:.0%} of {len(failures)}; the target is {SETTINGS_TARGET:.0%}")
     click.echo("".join(f"  missed: {line}\n" for line in missed), nl=False)
-    raise SystemExit(found < BUGS_TARGET or share < SETTINGS_TARGET)
+    raise SystemExit(not is_met or share < SETTINGS_TARGET)
 
 
 if __name__ == "__main__":

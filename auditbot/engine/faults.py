@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
 from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
-from auditbot.records.cases import Case, Op, Setting, family_of
+from auditbot.records.cases import FAMILIES, Case, Op, Setting, family_of
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of, is_ordinary
@@ -47,8 +47,12 @@ def fault_symptoms(
             return replace(fault, minor="the library says that this option is not for this device")
         if case.setting != Setting.PLAIN and not op.exported:
             return replace(fault, minor=fault.minor or "no package of the library exports the op")
-        has_sibling = (case.form.module_method or case.op, fault.inputs) in accepted
-        return replace(fault, minor=None) if fault.minor == NO_SIBLING and has_sibling else fault
+        if fault.minor == NO_SIBLING and (case.form.module_method or case.op, fault.inputs) in accepted:
+            if case.form.module_method:
+                return replace(fault, minor=None)
+            if case.setting in FAMILIES and not _is_own_check(fault):
+                return replace(fault, minor="only some of its options take such an argument")
+        return fault
 
     faults = [
         (m.confirms, m.case, weighed(m.case, fault)) for m in measurements if m.case for fault in m.faults
@@ -83,13 +87,13 @@ def fault_symptoms(
             yield symptom
 
 
+def _is_own_check(fault: Fault) -> bool:
+    return bool(fault.frames) and fault.frames[-1].source.startswith("raise")
+
+
 def _refuses_the_device(fault: Fault) -> bool:
-    is_librarys_own = bool(fault.frames) and fault.frames[-1].source.startswith("raise")
-    return (
-        fault.kind == "crash"
-        and is_librarys_own
-        and bool(re.search(r"(?i)\b(device|mps|cuda)\b", fault.error))
-    )
+    names_it = re.search(r"(?i)\b(device|mps|cuda)\b", fault.error)
+    return fault.kind == "crash" and _is_own_check(fault) and bool(names_it)
 
 
 def _holder(fault: Fault) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import io
 import linecache
 import os
@@ -100,6 +101,13 @@ class LibrarySource:
         """Return the stack without its innermost calls that got `device=None`: their caller is to blame."""
         frames = self.live_frames()
         while len(frames) > 1 and frames[-1].f_locals.get("device", ...) is None:
+            frames.pop()
+        return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in frames)
+
+    def stack_that_casts(self) -> tuple[Frame, ...]:
+        """Return the stack without its innermost calls that were given a dtype: their caller chose it."""
+        frames = self.live_frames()
+        while len(frames) > 1 and "dtype" in inspect.getargs(frames[-1].f_code).args:
             frames.pop()
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in frames)
 

@@ -40,8 +40,9 @@ def is_ordinary(kind: Kind, family: str, why_minor: str | None) -> bool:
 
     That is no finding at all.
     """
-    mixes_dtypes = family == MINOR_FAMILIES["precision"] and kind != "wrong-result"
-    return why_minor in (NO_SIBLING, NO_TENSOR) and (kind == "device-placement" or mixes_dtypes)
+    # An argument that is taken on the CPU, but not in float64, is moved before it is cast.
+    is_float64 = kind == "unsupported-dtype" and family != MINOR_FAMILIES["precision"]
+    return why_minor in (NO_SIBLING, NO_TENSOR) and kind != "wrong-result" and not is_float64
 
 
 def is_about_nan(error: str | None) -> bool:
@@ -92,6 +93,10 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     @property
     def is_only_wider(self) -> bool:
         return self.minor == WIDER_DTYPE
+
+    @property
+    def loses_gradient(self) -> bool:
+        return self.error.endswith(NO_GRADIENT)
 
     @property
     def input_name(self) -> str:

@@ -146,6 +146,8 @@ def _template_of(finding: Finding) -> str:
         return "broken-import"
     if evidence.fault and evidence.fault.case:
         return "setting"
+    if evidence.repeats:
+        return "repeated-syncs"
     raises_nothing = evidence.upload or (evidence.fault and evidence.fault.assertion)
     return "left-on-cpu" if raises_nothing else finding.kind
 

@@ -84,15 +84,15 @@ def needs_default_device(finding: Finding) -> bool:
 
 
 def condition(finding: Finding) -> str:
-    """Return what a call needs to show a finding, such as "in float16"; or nothing."""
+    """Return what a call needs to show a finding, such as "in float16, with zeros"; or nothing."""
+    inputs = f"with {finding.fault.inputs.replace('`', '')}" if finding.fault and finding.fault.inputs else ""
     if finding.settings:
         by_phrase: dict[str, list[str]] = defaultdict(list)
         for setting in finding.settings:
             by_phrase[_PHRASES.get(setting, "in {}")].append(setting)
-        return " or ".join(phrase.format(" or ".join(names)) for phrase, names in sorted(by_phrase.items()))
-    if finding.fault and finding.fault.inputs:
-        return f"with {finding.fault.inputs.replace('`', '')}"
-    return "with a default device" if needs_default_device(finding) else ""
+        phrases = (phrase.format(" or ".join(names)) for phrase, names in sorted(by_phrase.items()))
+        return ", ".join(filter(None, (" or ".join(phrases), inputs)))
+    return inputs or ("with a default device" if needs_default_device(finding) else "")
 
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
@@ -116,6 +116,9 @@ def headline(finding: Finding) -> str:
         return f"reduces a tensor {times:,}× the size of its data{faster}"
     if finding.evidence and (upload := finding.evidence.upload):
         return f"{'keeps' if upload.is_kept else 'computes'} a full-size tensor on the CPU, and uploads it"
+    if finding.evidence and (repeats := finding.evidence.repeats):
+        again = "selects with one mask" if repeats.how == "mask" else "reads one small tensor"
+        return f"{again} again and again: {repeats.spare:,} spare syncs at {finding.evidence.shape}"
     if loss := time_lost(finding):
         return f"loses {duration(loss[1])} to the CPU at {loss[0]}"
     if cost := time_estimated(finding):

@@ -129,6 +129,8 @@ def time_estimated(finding: Finding) -> tuple[str, float] | None:
     """Return the shape with the greatest estimated cost on an Apple GPU, and those seconds."""
     if finding.evidence and finding.evidence.suspect:
         return finding.evidence.shape, finding.evidence.suspect.seconds
+    if finding.evidence and (repeats := finding.evidence.repeats):
+        return (finding.evidence.shape, repeats.seconds) if repeats.seconds else None
     estimates = ((at.shape, at.counts.estimate) for at in figures_of(finding) if at.counts)
     costs = ((shape, estimate.overhead_s) for shape, estimate in estimates if estimate)
     return _largest(costs) if finding.kind == "launch-bound" else None

@@ -16,6 +16,7 @@ from difflib import SequenceMatcher
 from msgspec.structs import asdict, replace
 
 from auditbot.records.base import error_gist
+from auditbot.records.cases import Setting
 from auditbot.records.causes import Cause, Likeness, namesakes
 from auditbot.records.findings import Finding, Group, joined, member_ids
 from auditbot.records.issues import Issue, Match
@@ -232,7 +233,17 @@ def _are_siblings(a: Finding, b: Finding) -> bool:
         return _kernel(a) == _kernel(b) != ""
     are_twins = _DIMENSIONS.sub("", a.culprit) == _DIMENSIONS.sub("", b.culprit)
     is_copied = len(_line(a)) >= _MIN_COPIED_LINE and _line(a) == _line(b)
-    return are_twins or is_copied or _share_an_attribute(a, b) or _take_the_same_edit(a, b)
+    are_alike = _share_an_attribute(a, b) or _take_the_same_edit(a, b) or _lose_precision_alike(a, b)
+    return are_twins or is_copied or are_alike
+
+
+def _lose_precision_alike(a: Finding, b: Finding) -> bool:
+    """Tell whether functions of one subpackage all need autocast off, or all fail in one way in half."""
+    ours, theirs = (finding.fault.trouble if finding.fault else None for finding in (a, b))
+    if not ours or not theirs or _parts(a)[0].split(".")[:2] != _parts(b)[0].split(".")[:2]:
+        return False
+    only_autocast = [finding.settings == (Setting.AUTOCAST,) for finding in (a, b)]
+    return all(only_autocast) or (not any(only_autocast) and ours.how == theirs.how)
 
 
 def _take_the_same_edit(a: Finding, b: Finding) -> bool:

@@ -163,16 +163,13 @@ def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
     form = case.form
     reads_its_state = case.placement == Placement.ARGUMENTS and device.used_device and not form.arguments
     has_a_lead = was_left or form.inputs or reads_its_state or "device" in form.arguments
-    why_minor = None if has_a_lead else NO_TENSOR
-    if not has_a_lead and case.placement in bench.config.for_library(bench.config.library).placement_methods:
-        why_minor = f"only `{case.placement}` names the device"
-    elif not was_left and "device" not in form.arguments and _MAKES_SAMPLES.search(case.called):
-        why_minor = NO_TENSOR  # Its arguments only say how large the sample is.
+    # The arguments of a factory of sample data only say how large the sample is.
+    has_a_lead = has_a_lead and not (_MAKES_SAMPLES.search(case.called) and "device" not in form.arguments)
     return Fault(
         kind="device-placement",
         error=f"{name} comes back on the CPU",
         assertion=f"assert {name}.device.type == device",
-        minor=why_minor,
+        minor=None if has_a_lead else NO_TENSOR,
         frames=frames,
         culprit=bench.source.innermost_culprit(frames),
         seed=seed,

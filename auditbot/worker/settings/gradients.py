@@ -34,7 +34,10 @@ def lost_gradients(case: Case, bench: Bench) -> Iterator[tuple[str, list[str]]]:
             inputs = {
                 n: v for n, v in prepared.variables.items() if isinstance(v, Tensor) and v.requires_grad
             }
-            outputs = _floats_in(prepared.invoke())
+            output = prepared.invoke()
+            if any(tensor.dtype == torch.int64 for _, tensor in named_tensors(output, "")):
+                return  # It chooses, and its scores only say why.
+            outputs = _floats_in(output)
             # The weights are unequal, since a softmax has no gradient for its plain sum.
             losses = [(t * torch.rand_like(t)).sum() for t in outputs.values() if t.requires_grad]
             gradients = torch.autograd.grad(losses, [*inputs.values()], allow_unused=True) if losses else ()

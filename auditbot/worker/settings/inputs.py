@@ -15,7 +15,7 @@ from auditbot.worker.settings.lines import Change, Lines, Moved
 from auditbot.worker.settings.ranges import ranges_of
 
 # Filed issues store the name of the input that showed them, so a name must keep its meaning.
-_WIDE = "a width past 2,048"
+WIDE = "a width past 2,048"
 _GEOMETRY, _MAGNITUDES, _PHOTO = "real camera geometry", "real magnitudes", "a dark photo"
 STRIP, _MANY = "an image 4,202 pixels wide", "thousands of items"
 
@@ -33,7 +33,7 @@ def special_inputs(lines: Lines, job: TrySetting, names: Sequence[str] | None = 
         if (changed := lines.with_values(edits[name])).values != lines.values:
             yield replace(changed, name=name)
     if job.wide and not names:
-        yield replace(_lines_of(job.wide, job), name=_WIDE)
+        yield replace(_lines_of(job.wide, job), name=WIDE)
 
 
 def _lines_of(case: Case, job: TrySetting) -> Lines:

@@ -21,6 +21,7 @@ from auditbot.worker.settings.lines import Lines, Moved
 from auditbot.worker.settings.ranges import Step, steps_in_half
 from auditbot.worker.settings.rules import Observed, SettingRules, Variant
 
+_LAYERS = ("aten::convolution", "aten::addmm")
 _CASTS = {torch.float16: ".half()", torch.bfloat16: ".bfloat16()"}
 
 
@@ -43,6 +44,8 @@ class _Precision(SettingRules):
         in_half, narrowing = steps_in_half(variant.write(variant.plain), reference, variant.dtype, bench)
         rounding: Step | None = None
         if fault.difference and variant.limits == HALF_A_PIXEL:
+            if any(step.kernel in _LAYERS for step in in_half):
+                return Unknown(Reason.ROUNDING, "it has learned layers, for which half precision is meant")
             if not (rounding := max(narrowing, key=lambda step: step.largest, default=None)):
                 return Unknown(Reason.ROUNDING, "it computes with a half argument, and narrows no other")
         elif fault.difference and variant.plain.name == STRIP:

@@ -61,7 +61,7 @@ def _ranges_of(case: Case, dtype: torch.dtype, bench: Bench) -> Ranges:
         terms = [_sizes(term) for term in call.args[:2]] if call.name in aten_facts.SUMS else []
         work.run(call)
         for output in [t for t in call.outputs if t.is_floating_point() and t.numel()][:1]:
-            if frames := bench.source.stack():
+            if frames := bench.source.stack_that_casts():
                 sizes = _sizes(output)
                 steps.append(Step(frames, call.kernel, float(sizes.max()), *_failure(sizes, terms, limits)))
 
@@ -106,7 +106,11 @@ def steps_in_half(
         is_given = source is not None and source.dtype == torch.float32 and lineage.first_mark([source])
         lineage.follow(call, lambda _: None)
         is_half = any(tensor.dtype == dtype for tensor in call.outputs)
-        if not is_half or not (call.does_work or call.is_from_data) or not (frames := bench.source.stack()):
+        if (
+            not is_half
+            or not (call.does_work or call.is_from_data)
+            or not (frames := bench.source.stack_that_casts())
+        ):
             return
         in_half.add(frames[-1])
         values = values_of(source) if source is not None and is_given else None

@@ -32,6 +32,7 @@ from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.measure.origins import aten_ops_of, kind_by_arguments
 from auditbot.worker.measure.probe import cpu_failure, fault_of
 from auditbot.worker.settings.backward import Backward
+from auditbot.worker.settings.inputs import STRIP, WIDE
 from auditbot.worker.settings.layout import ChannelsLast, Strided
 from auditbot.worker.settings.lines import Lines, Moved
 from auditbot.worker.settings.precision import Autocast, HalfPrecision
@@ -50,7 +51,7 @@ RULES: dict[Setting, SettingRules] = {
 _ABOUT_DTYPES = re.compile(r"\b(half|b?float16|dtypes?)\b|scalar ?type|input type|HalfTensor", re.IGNORECASE)
 _LIMIT = re.compile(
     r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|limited)\b"
-    r"|\b(not |non-)differentiable|\braises?\W+((an?\W+)?[\w:]*\W*\w*Error|for|on|with|in)\b"
+    r"|\b(divided by|rescaled|clamped|saturates?|(not |non-)differentiable)\b|\braises?\W+((an?\W+)?[\w:]*\W*\w*Error|for|on|with|in)\b"
 )
 
 
@@ -251,7 +252,10 @@ class _VariantTrial:
             if scale_of(right) < dtype.eps:  # Beside inputs of about 1, so small a result is all rounding.
                 return Unknown(Reason.ROUNDING, f"{name} is too small for {dtype.dtype}")
         is_reshaped = not are_numbers or getattr(value, "shape", None) != getattr(right, "shape", None)
-        if self._is_half and is_reshaped and self._aten_ops & aten_facts.SELECT_BY_VALUE:
+        # Beside a large image, a mask is wrong for its coordinates, and not for a value near a threshold.
+        is_a_mask = isinstance(right, Tensor) and bool(((right == 0) | (right == 1)).all())
+        is_a_mask = is_a_mask and self._variant.plain.name not in (STRIP, WIDE)
+        if self._is_half and (is_reshaped or is_a_mask) and self._aten_ops & aten_facts.SELECT_BY_VALUE:
             return Unknown(Reason.ROUNDING, f"a threshold may decide what {name} holds")
         choices = aten_facts.LEAVE_A_CHOICE | (aten_facts.DEPEND_ON_TIES if self._is_half else set())
         if self._is_half and isinstance(right, Tensor) and right.dtype == torch.int64:
