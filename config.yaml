@@ -66,7 +66,7 @@ launch_bound:
   tiny_calls: 150 # this many tiny calls and syncs in one call get a line in the tracker,
   # if it also makes half as many launches and syncs;
   decisive_ratio: 3 # and an issue only if the op is this much slower than the CPU, or slower at every shape
-  spare_syncs: 3 # a function that could do without this many, by selecting or reading once, gets a line
+  spare_syncs: 2 # a function that could do without this many, by selecting or reading once, gets a line
 
 timing:
   slow_ratio: 1.4 # the device loses when it takes this many times the CPU's time

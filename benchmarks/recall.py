@@ -55,6 +55,8 @@ def swept(version, ops, folder, device):
         subprocess.run([sys.executable, "-m", *install], check=True)
     if not (out / "findings.json").exists():
         selection = [f"--select=*.{name}" for name in sorted({op.rpartition(".")[2] for op in ops})]
+        config = folder / "config.yaml"
+        config.write_text("explain: {patch_tries: 0}")  # Patches would take half of the time.
         command = [
             sys.executable,
             "-m",
@@ -62,6 +64,7 @@ def swept(version, ops, folder, device):
             "sweep",
             f"--device={device}",
             f"--out={out}",
+            f"--config={config}",
             *selection,
         ]
         subprocess.run(
@@ -107,7 +110,7 @@ def main(folder, device):
     ops = {"0.8.3": [failure["op"] for failure in failures]}
     for bug in bugs:
         for version in filter(None, (bug["version"], bug["fixed_in"])):
-            ops.setdefault(version, []).extend(bug["ops"])
+            ops.setdefault(version, []).extend([*bug["ops"], *bug.get("siblings", ())])
     findings = {version: swept(version, ops[version], folder, device) for version in sorted(ops)}
 
     outcomes = {bug["id"]: outcome(bug, findings) for bug in bugs}

@@ -15,14 +15,17 @@ from auditbot.records.runs import Environment
 from auditbot.records.verdicts import ABOUT_VALUES
 from auditbot.runs.order import version
 
+# The name that siblings share and a side argument, with an op that takes that argument.
+Accepted = dict[tuple[str, str], str]
 
-def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, str]]:
-    """Return each side argument that a call takes without a fault, with the name that its siblings share.
+
+def accepted_arguments(measurements: Iterable[Measurement]) -> Accepted:
+    """Return each side argument that a call takes without a fault.
 
     Methods of one name are siblings, in any class. So are an op's calls with other options.
     """
     return {
-        (m.case.form.module_method or m.op, inputs)
+        (m.case.form.module_method or m.op, inputs): m.op
         for m in measurements
         if m.case
         for inputs, doubt in m.by_input.items()
@@ -33,29 +36,18 @@ def accepted_arguments(measurements: Iterable[Measurement]) -> set[tuple[str, st
 def fault_symptoms(
     op: Op,
     measurements: Sequence[Measurement],
-    accepted: set[tuple[str, str]],
+    accepted: Accepted,
     on: Environment,
     *,
     confirmed: bool,
 ) -> Iterator[Symptom]:
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
-
     options = {index for index, call in enumerate(calls_of(measurements)) if call.origin == "option"}
-
-    def weighed(case: Case, fault: Fault) -> Fault:
-        if case.call in options and case.setting == Setting.PLAIN and _refuses_the_device(fault):
-            return replace(fault, minor="the library says that this option is not for this device")
-        if case.setting != Setting.PLAIN and not op.exported:
-            return replace(fault, minor=fault.minor or "no package of the library exports the op")
-        if fault.minor == NO_SIBLING and (case.form.module_method or case.op, fault.inputs) in accepted:
-            if case.form.module_method:
-                return replace(fault, minor=None)
-            if case.setting in FAMILIES and not _is_own_check(fault):
-                return replace(fault, minor="only some of its options take such an argument")
-        return fault
-
     faults = [
-        (m.confirms, m.case, weighed(m.case, fault)) for m in measurements if m.case for fault in m.faults
+        (m.confirms, m.case, _weighed(fault, m.case, op, accepted, is_option=m.case.call in options))
+        for m in measurements
+        if m.case
+        for fault in m.faults
     ]
     first_seen = [(case, _cause(case, fault)) for confirms, case, fault in faults if not confirms]
     named_holders: dict[tuple[str, ...], str] = {}
@@ -85,6 +77,21 @@ def fault_symptoms(
                 evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
                 symptom = replace(symptom, evidence=evidence, minor=True)
             yield symptom
+
+
+def _weighed(fault: Fault, case: Case, op: Op, accepted: Accepted, *, is_option: bool) -> Fault:
+    """Return a fault as minor or not, by what is known of the op and its siblings."""
+    if is_option and case.setting == Setting.PLAIN and _refuses_the_device(fault):
+        return replace(fault, minor="the library says that this option is not for this device")
+    if case.setting != Setting.PLAIN and not op.exported:
+        return replace(fault, minor=fault.minor or "no package of the library exports the op")
+    sibling = accepted.get((case.form.module_method or case.op, fault.inputs or ""))
+    if fault.minor == NO_SIBLING and sibling:
+        if case.form.module_method:
+            return replace(fault, minor=None, sibling=sibling)
+        if case.setting in FAMILIES and not _is_own_check(fault):
+            return replace(fault, minor="only some of its options take such an argument")
+    return fault
 
 
 def _is_own_check(fault: Fault) -> bool:

@@ -72,11 +72,11 @@ def setting_job(op: str, call: Call, placement: Placement, index: int, setting: 
     sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
     case = at_sizes(op, call, placement, index, sizes)
     is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
+    can_grow = is_main and not call.sizes.keys().isdisjoint("WN")  # The worker sees what that would cost.
     is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)
     can_widen = is_main and "W" in call.sizes and not call.costly
     wide = at_sizes(op, call, placement, index, _WIDE) if can_widen else None
     large = at_sizes(op, call, placement, index, _STRIP if "W" in call.sizes else _MANY)
-    can_grow = is_main and not call.sizes.keys().isdisjoint("WN")
     return TrySetting(replace(case, setting=setting), is_main, wide, large if can_grow else None)
 
 

@@ -79,6 +79,7 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     reference: Case | None = None
     trouble: Trouble | None = None  # in half precision, where it begins
     on_cpu_too: bool = False
+    sibling: str | None = None  # an op whose method of the same name takes the side argument
 
     @property
     def kernel(self) -> str:

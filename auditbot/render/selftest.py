@@ -11,7 +11,7 @@ from auditbot.records.cases import Case, Placement, Shape
 from auditbot.records.findings import Evidence, Finding, Growth, ShapeFigures
 from auditbot.records.issues import Change, Comment, Match
 from auditbot.records.kinds import KINDS, Kind
-from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Timing
+from auditbot.records.measurements import Counts, Fault, LineCount, Measurement, Repeats, Timing
 from auditbot.records.runs import Environment, LaunchCost, Options, OpTotals, Run, Sweep
 from auditbot.render.issues import Renderer, render_drafts
 from auditbot.render.report import Triaged, render_report
@@ -58,12 +58,15 @@ def _findings() -> tuple[Finding, ...]:
         replace(_finding("torch-finding", "missing-op"), owner="torch"),
         _finding("left-on-cpu", "wrong-result", assertion="assert result"),
         _finding("setting", "wrong-result", assertion="assert result", case=_CASE),
+        _finding("repeated-syncs", "launch-bound", repeats=Repeats("mask", _LINES, 3)),
         _finding("broken-import", "crash", imported="lib 0.9"),
     )
 
 
-def _finding(name: str, kind: Kind, imported: str | None = None, **of_fault: Any) -> Finding:
-    evidence = Evidence(op=_OP, placement="function", shape="base", imported=imported)
+def _finding(
+    name: str, kind: Kind, imported: str | None = None, repeats: Repeats | None = None, **of_fault: Any
+) -> Finding:
+    evidence = Evidence(op=_OP, placement="function", shape="base", imported=imported, repeats=repeats)
     if KINDS[kind].is_speed:
         figures = (ShapeFigures("base", _COUNTS, _TIMING, _TIMING),)
         evidence = replace(evidence, figures=figures, growth=Growth("syncs", "base", 1, "large", 2))

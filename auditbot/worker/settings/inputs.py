@@ -96,11 +96,11 @@ def real_values(lines: Lines) -> Iterator[Lines]:
 
 def risky_inputs(lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Lines]:
     """Yield a dark photo and a large input, each only if float32's ranges say that float16 may fail."""
-    if not job.special_inputs:
+    if not job.special_inputs and not job.large:
         return
     sample = _with_photo(lines) if lines.image else next(real_values(lines), lines)
     ranges = ranges_of(sample.written(), torch.float16, bench)
-    if lines.image and (job.every_input or any(step.how for step in ranges.steps)):
+    if lines.image and job.special_inputs and (job.every_input or any(step.how for step in ranges.steps)):
         yield sample
     if not job.large:
         return

@@ -51,7 +51,8 @@ RULES: dict[Setting, SettingRules] = {
 _ABOUT_DTYPES = re.compile(r"\b(half|b?float16|dtypes?)\b|scalar ?type|input type|HalfTensor", re.IGNORECASE)
 _LIMIT = re.compile(
     r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|limited)\b"
-    r"|\b(divided by|rescaled|clamped|saturates?|(not |non-)differentiable)\b|\braises?\W+((an?\W+)?[\w:]*\W*\w*Error|for|on|with|in)\b"
+    r"|\b(divided by|rescaled|clamped|saturates?|(not |non-)differentiable)\b"
+    r"|\braises?\W+((an?\W+)?[\w:]*\W*\w*Error|for|on|with|in)\b"
 )
 
 
@@ -327,7 +328,10 @@ class _VariantTrial:
     def _unpromised(self) -> str | None:
         """Return why a side argument is no fault of the op's, unless its documentation accepts it."""
         argument = self._variant.side_argument
-        return NO_SIBLING if argument and not is_promised(self._case, argument) else None
+        if not argument or is_promised(self._case, argument):
+            return None
+        takes_a_device = "device" in self._case.form.arguments and not self._is_half
+        return "it takes a device, and does not move this argument there" if takes_a_device else NO_SIBLING
 
     def _why_minor(self, fault: Fault) -> str | None:
         if self._variant.side_argument:
