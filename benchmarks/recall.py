@@ -21,7 +21,7 @@ PLACEMENT = ({"device-placement"}, set())
 SYMPTOMS = {
     "autocast": ({"wrong-result", "unsupported-dtype"}, {"autocast"}),
     "backward": ({"wrong-result", "crash"}, {"backward"}),
-    "half": ({"wrong-result", "unsupported-dtype"}, {"float16", "bfloat16"}),
+    "half": ({"wrong-result", "unsupported-dtype", "crash"}, {"float16", "bfloat16"}),
     "mixed-dtype": ({"wrong-result"}, {"float16", "bfloat16"}),
     # A reentrant checkpoint, which loses gradients, also makes `torch.autograd.grad` raise.
     "lost-gradient": ({"wrong-result", "crash"}, {"backward"}),

@@ -4,6 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 
+from auditbot.protocol.cases import SCENE
 from auditbot.records.base import Owner, Record, error_gist
 from auditbot.records.cases import FAMILIES, Case, Op, Placement, Setting
 from auditbot.records.causes import Cause
@@ -163,7 +164,8 @@ def _script_of(case: Case, fault: Fault, device: str) -> str:
     """Return the lines of a setting, or of a fault that raises nothing, with the assertion that fails."""
     lines = [case.prelude(device, fault.seed), case.statement()]
     if plain := fault.reference:
-        again = ["", f"torch.manual_seed({fault.seed})", case.setup, case.statement()]
+        setup = (line for line in case.setup.splitlines() if not line.startswith(SCENE))
+        again = ["", f"torch.manual_seed({fault.seed})", *setup, case.statement()]
         lines = [plain.prelude(device, fault.seed), plain.statement("expected")]
         if fault.difference and not fault.difference.in_the_reference:
             lines.append(f"expected = {fault.difference.output}")

@@ -8,6 +8,7 @@ from auditbot.protocol.messages import Probe, TrySetting
 from auditbot.records.cases import NO_FORM, Call, Case, Placement, Setting, Shape
 from auditbot.records.measurements import Fault
 
+SCENE = "real_"  # begins the name of each variable that only holds a part of the real scene
 _WIDE = {"B": 1, "H": 8, "W": 2112}  # Past 2,048, float16 cannot tell neighbouring columns apart.
 # Also the middle is past 2,048, and the number of pixels past 65,504, which is the most that float16 holds.
 _STRIP = {"B": 1, "H": 16, "W": 4202}

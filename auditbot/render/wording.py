@@ -103,7 +103,7 @@ def check_command(finding: Finding, environment: Environment | None) -> str | No
     device = environment.device if environment else assumed
     settings = [word for setting in finding.settings for word in ("--setting", setting)]
     members = finding.members if isinstance(finding, Group) else ()
-    sibling = finding.fault and finding.fault.sibling  # Without it, the check would not show the finding.
+    sibling = finding.fault.sibling if finding.fault else None  # The finding shows only beside it.
     ops = dict.fromkeys([op, *filter(None, (*map(main_op, members), sibling))])
     return shlex.join(["auditbot", "check", *ops, "--device", device, *settings])
 

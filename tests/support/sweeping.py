@@ -120,3 +120,26 @@ def sweep(out, *arguments, path=(), **variables):
     done = auditbot("sweep", "--out", out, *device, *arguments, path=path, **variables)
     assert done.returncode == 0, done.stderr
     return Folder(out)
+
+
+_RAISING = """
+import json, sys, torch
+from auditbot.devices.emulated.device import EmulatedMps
+from auditbot.protocol.error_kinds import describe
+device, raised = EmulatedMps(), {}
+device.start()
+for key, script in json.load(sys.stdin).items():
+    with device.active():
+        try:
+            exec(script, {})
+        except Exception as error:
+            raised[key] = describe(error)
+print(json.dumps(raised))
+"""
+
+
+def raised_by_reproducers(findings):
+    """Run each finding's reproducer on the emulator, and return the errors by finding."""
+    scripts = json.dumps({finding["id"]: finding["repro"] for finding in findings})
+    command = [sys.executable, "-c", _RAISING]
+    return json.loads(subprocess.check_output(command, input=scripts, env=environment(), text=True))

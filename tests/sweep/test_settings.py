@@ -1,14 +1,19 @@
 """Faults that one default float32 forward call does not show."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from tests.support.sweeping import WITHOUT_PATCHES, auditbot, environment, selecting, short_names, sweep
+from tests.support.sweeping import (
+    WITHOUT_PATCHES,
+    auditbot,
+    raised_by_reproducers,
+    selecting,
+    short_names,
+    sweep,
+)
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +53,10 @@ def test_each_error_has_a_test_that_fails_even_where_the_cpu_fails_too(audit):
     assert [f["culprit"] for f in errors if not f["evidence"]["test"]] == []
 
 
-def test_a_refusal_a_wider_result_and_an_unpromised_side_argument_are_tracker_lines(audit):
+def test_a_refusal_and_a_wider_result_are_tracker_lines_and_what_torch_always_does_is_none(audit):
     lines = {name for f in audit.findings if f["tracker_only"] for name in short_names(f)}
-    assert lines >= {"refuses_half", "refuses_an_option", "widens", "divide"}
-    assert not lines & {"healthy", "to_host", "main_axis", "Unlucky"}
+    assert lines >= {"refuses_half", "refuses_an_option", "widens"}
+    assert not lines & {"healthy", "to_host", "main_axis", "Unlucky", "divide"}
 
 
 @pytest.mark.parametrize(
@@ -82,29 +87,9 @@ def test_a_bug_behind_an_option_a_second_method_or_a_mask_is_reproduced(audit, c
     assert call in audit.finding("device-placement", culprit)["repro"]
 
 
-RAISING = """
-import json, sys, torch
-from auditbot.devices.emulated.device import EmulatedMps
-from auditbot.protocol.error_kinds import describe
-device, raised = EmulatedMps(), {}
-device.start()
-for key, script in json.load(sys.stdin).items():
-    with device.active():
-        try:
-            exec(script, {})
-        except Exception as error:
-            raised[key] = describe(error)
-print(json.dumps(raised))
-"""
-
-
 def test_every_reproducer_raises_the_error_of_its_finding_or_fails_its_assertion(audit):
     findings = {f["id"]: f for f in audit.findings if f["error"]}
-    scripts = json.dumps({key: finding["repro"] for key, finding in findings.items()})
-    done = subprocess.run(
-        [sys.executable, "-c", RAISING], input=scripts, env=environment(), capture_output=True, text=True
-    )
-    raised = json.loads(done.stdout)
+    raised = raised_by_reproducers(findings.values())
     assert len(findings) > 12
     for key, finding in findings.items():
         fault = finding["evidence"]["fault"]

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from auditbot.records.explanations import Stray
+from auditbot.records.explanations import Stray, Trouble
 from auditbot.triage.identity import sets_of_siblings
 from tests.support.github.sweeps import bug
 
@@ -26,6 +26,13 @@ def calling(name, kernel):
     return bug(name, kind="missing-op", aten_op=kernel)
 
 
+def losing(name, how, setting="float16", package="geometry"):
+    found = bug(name, kind="wrong-result")
+    fault = replace(found.evidence.fault, trouble=Trouble(how, found.evidence.fault.culprit, "aten::mul", 1))
+    evidence, culprit = replace(found.evidence, fault=fault), f"kornia.{package}.{name.lower()}:{name}"
+    return replace(found, evidence=evidence, settings=(setting,), culprit=culprit)
+
+
 THREE = ROTATE, SCALE, SHEAR = sorted(map(keeping, ("Rotate", "Scale", "Shear")), key=lambda f: f.id)
 
 
@@ -43,6 +50,11 @@ THREE = ROTATE, SCALE, SHEAR = sorted(map(keeping, ("Rotate", "Scale", "Shear"))
         (bug("A", culprit="_blur"), bug("B", culprit="_blur3d", kind="crash"), 2),
         (calling("A", "aten::eigh.values"), calling("B", "aten::eigh"), 1),
         (calling("A", "aten::eigh"), calling("B", "aten::svd"), 2),
+        (losing("A", "overflows"), losing("B", "overflows"), 1),
+        (losing("A", "overflows"), losing("B", "vanishes"), 2),
+        (losing("A", "overflows"), losing("B", "overflows", package="color"), 2),
+        (losing("A", "overflows", "autocast"), losing("B", "rounds", "autocast"), 1),
+        (losing("A", "rounds", "autocast"), losing("B", "rounds"), 2),
     ],
 )
 def test_what_counts_as_one_change(a, b, count):

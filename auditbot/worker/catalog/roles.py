@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from auditbot.config.schema import patterns_in
+from auditbot.protocol.cases import SCENE
 from auditbot.reading import read_yaml
 
 
@@ -38,6 +39,8 @@ class Role(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 source, leading, rank = f"({source})[-{leading[-1]}:]", leading[:-1], rank + 1
             elif "N" in pattern:
                 source = f"({source})[-1]"
+            if leading == (1,):
+                return f"({source})[None]"
             return f"({source}).repeat{(*leading, *[1] * rank)}" if leading else source
         return None
 
@@ -64,7 +67,7 @@ def role_of(name: str, shape: tuple[int, ...], description: str) -> Role | None:
 
 def in_the_scene(values: Sequence[str]) -> tuple[str, list[str]]:
     """Return the lines of the scene that some values need, and the values for a scene of that size."""
-    real = [value for value in values if "real_" in value]
+    real = [value for value in values if SCENE in value]
     count = max([_LEAST_POINTS, *(int(taken) for value in real for taken in _TAKEN.findall(value))])
     lines: list[str] = []
     for name, source in reversed(_TABLE.scene.items()):

@@ -42,6 +42,7 @@ from auditbot.worker.catalog.roles import photo
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
+from auditbot.worker.settings.lines import Lines
 from auditbot.worker.tensors import named_tensors
 from auditbot.worker.trace import Reach, WorkLimit
 
@@ -136,7 +137,10 @@ class _CallSearch:
         for index, call in calls.items():
             work = self._reaches[index].work
             # A setting changes tensors and dtypes, so a new argument of either kind counts too.
+            # So does one with a known role, which gets real values.
+            moved = Lines.of(make_case(self._op.name, call, next(iter(call.builds)))).moved
             steps = {
+                *((each.parameter, each.role.in_words) for each in moved if each.role),
                 *self._reaches[index].steps,
                 *call.inputs,
                 *({"dtype"} & {*(call.form or NO_FORM).arguments}),

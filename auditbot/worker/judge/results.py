@@ -16,6 +16,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from auditbot.records.cases import Case
 from auditbot.worker.bench import Bench, Prepared
@@ -138,10 +139,13 @@ def result_of(case: Case, device_type: str, seed: int, bench: Bench, adjust: Adj
         reachable = (value for value in (*values.values(), *held.values()) if isinstance(value, Tensor))
         used_device = any(not tensor.is_cpu for tensor in reachable)
         keeps_cpu_tensors = not used_device and any(t.dim() for _, t in named_tensors(module, "", depth=3))
+        # torch keeps the sizes of a packed sequence on the CPU.
+        sizes = [value.batch_sizes for value in values.values() if isinstance(value, PackedSequence)]
         on_cpu = tuple(
             name
             for name, tensor in named_tensors(None if result is module else result, "result", depth=2)
             if tensor.is_cpu and tensor.numel() > (0 if tensor.is_floating_point() else _FEW)
+            if not any(tensor is each for each in sizes)
         )
     return Result(
         returned=returned,

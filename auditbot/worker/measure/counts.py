@@ -19,6 +19,7 @@ from auditbot.records.cases import Case
 from auditbot.records.explanations import Suspect, Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 from auditbot.records.verdicts import Reason
+from auditbot.worker import documented
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared, Refused
 from auditbot.worker.literals import with_short_literals, wrapped
 from auditbot.worker.measure.repeats import RepeatedSyncs
@@ -36,6 +37,8 @@ _REPEATS = 8
 def count(case: Case, bench: Bench, *, warm: bool = True) -> Counts:
     """Count one invocation on the device. A warm count leaves out the calls that only fill caches."""
     counts = _count(case, bench, warm)
+    if counts.upload and documented.works_on_the_host(case, [counts.upload.frame], bench):
+        return replace(counts, upload=None)
     if not warm or not counts.upload:
         return counts
     # An issue shows these lines, so they lose their long literals if they then upload the same.

@@ -1,7 +1,5 @@
 """Runs a case on the CPU and on the device, and says what went wrong on the device alone."""
 
-import inspect
-import re
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,8 +15,8 @@ from auditbot.records.causes import Cause
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import NO_TENSOR, Fault, Measurement
 from auditbot.records.verdicts import ABOUT_VALUES, Reason, Unknown
+from auditbot.worker import documented
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
-from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.judge.numbers import explain
 from auditbot.worker.judge.outputs import Comparison, judge_on_device
 from auditbot.worker.judge.results import Result, result_of
@@ -42,11 +40,6 @@ class _Attempt:
     used_device: bool = True
 
 
-_FOR_THE_HOST = re.compile(
-    r"\b(to|on|returns?|as) (a |the )?(cpu|numpy|host)\b|^cpu\b|\bhost memory", re.IGNORECASE
-)
-_MAKES_SAMPLES = re.compile(r"^(create|make|generate|get)_\w*(random|sample|dummy|example|fake|synthetic)")
-_COMPARES = re.compile(r"\b(than|unlike|same as)\b", re.IGNORECASE)  # "faster than on the CPU"
 # The CPU's result for the call that was probed last. Its other placements should give the same.
 _on_cpu: dict[tuple[object, ...], Result] = {}
 
@@ -133,25 +126,13 @@ def _attempt(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt:
     if device:
         verdict = judge_on_device(case, seed, cpu, device, bench)
         attempt.used_device, attempt.doubt = device.used_device, verdict.unknown
-        if device.on_cpu and not _converts(case):
+        if device.on_cpu and not documented.gives_host_data(case):
             attempt.faults.append(_left_on_cpu(device, case, seed, bench))
         if wrong := verdict.wrong:
             attempt.faults.append(
                 Fault(kind="wrong-result", error=explain(wrong), difference=wrong, seed=seed)
             )
     return attempt
-
-
-def _converts(case: Case) -> bool:
-    """Tell whether the documentation of what a case calls says that it gives something for the host."""
-    target = resolve(case.op)
-    called = getattr(target, case.form.method or "", target)
-    summary, *paragraphs = (inspect.getdoc(called) or "").split("\n\n")
-    of_the_result = (
-        text for text in paragraphs if re.match(r"\s*:?(returns?|outputs?)\b", text, re.IGNORECASE)
-    )
-    sentences = " ".join((called.__name__, summary, *of_the_result)).replace("_", " ").split(". ")
-    return any(_FOR_THE_HOST.search(said) and not _COMPARES.search(said) for said in sentences)
 
 
 def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
@@ -164,7 +145,7 @@ def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
     reads_its_state = case.placement == Placement.ARGUMENTS and device.used_device and not form.arguments
     has_a_lead = was_left or form.inputs or reads_its_state or "device" in form.arguments
     # The arguments of a factory of sample data only say how large the sample is.
-    has_a_lead = has_a_lead and not (_MAKES_SAMPLES.search(case.called) and "device" not in form.arguments)
+    has_a_lead = has_a_lead and not (documented.makes_samples(case) and "device" not in form.arguments)
     return Fault(
         kind="device-placement",
         error=f"{name} comes back on the CPU",

@@ -1,7 +1,6 @@
 """The setting backward: a case whose result is the gradients of a call."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable, Iterator
 
@@ -13,8 +12,8 @@ from auditbot.protocol.messages import TrySetting
 from auditbot.records.cases import Case
 from auditbot.records.measurements import NO_GRADIENT, NOT_FINITE, Fault
 from auditbot.records.verdicts import Reason, Unknown
+from auditbot.worker import documented
 from auditbot.worker.bench import CPU, Bench, Prepared
-from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.judge.numbers import half_limits
 from auditbot.worker.judge.results import Result
 from auditbot.worker.settings.gradients import lost_gradients, origin_in_backward, where_it_is_lost
@@ -28,11 +27,6 @@ from auditbot.worker.tensors import named_tensors
 _LOSS = "def loss(t):\n    return (t.flatten() * torch.linspace(0.5, 1.5, t.numel(), device=t.device)).sum()"
 # For half precision, where only NaN and inf count. Weights can make a gradient too large to fit at all.
 _PLAIN_SUM = "def loss(t):\n    return t.float().sum()"
-_SAYS_SO = re.compile(
-    r"\b(no|not|non|without|stops?|blocks?)\b[^.]{0,40}(gradient|differentiable|autograd)|detach|no_grad|inference"
-    r"|gradients?\b[^.]{0,40}\b(no|not|zero)\b",
-    re.IGNORECASE,
-)
 
 
 class Backward(SettingRules):
@@ -98,12 +92,8 @@ class Backward(SettingRules):
             return super().located(variant, fault, bench)
         if name := variant.loses_gradient:
             frames = where_it_is_lost(_needing_gradients(variant.plain, ""), name, bench)
-            texts = [
-                inspect.getdoc(resolve(variant.plain.case.op)) or "",
-                *map(bench.source.docstring_at, frames),
-            ]
-            if any(map(_SAYS_SO.search, texts)):
-                return Unknown(Reason.NOT_APPLICABLE, "its documentation speaks of the gradient")
+            if documented.has_no_gradient(variant.plain.case, frames, bench):
+                return Unknown(Reason.NOT_APPLICABLE, "its documentation says that it gives no gradient")
             return replace(fault, frames=frames)
         frames, is_decomposition = origin_in_backward(variant.write(variant.plain), bench)
         why = "a decomposition has no gradient where two of its values are equal"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from auditbot.protocol.messages import TrySetting
 from auditbot.records.cases import Case
-from auditbot.records.measurements import WIDER_DTYPE, Fault
+from auditbot.records.measurements import WIDER_DTYPE, Fault, is_about_nan
 from auditbot.records.verdicts import Reason, Unknown
 from auditbot.worker.bench import Bench
 from auditbot.worker.judge.numbers import HALF_A_PIXEL, half_limits
@@ -48,7 +48,7 @@ class _Precision(SettingRules):
                 return Unknown(Reason.ROUNDING, "it has learned layers, for which half precision is meant")
             if not (rounding := max(narrowing, key=lambda step: step.largest, default=None)):
                 return Unknown(Reason.ROUNDING, "it computes with a half argument, and narrows no other")
-        elif fault.difference and variant.plain.name == STRIP:
+        elif variant.plain.name == STRIP and not is_about_nan(fault.error):
             exact = 2 / torch.finfo(variant.dtype).eps
             rounding = next((step for step in (*narrowing, *in_half) if step.largest > exact), None)
         if rounding:
@@ -161,7 +161,7 @@ def _under_autocast(plain: Lines, dtype: torch.dtype, *, is_geometry: bool = Fal
     return Variant(
         plain=plain,
         write=lambda lines: replace(lines.written(), context=f"torch.autocast(device, dtype={dtype})"),
-        twist="" if dtype == torch.float16 else f"{'' if plain.name else 'its input '}in bfloat16",
+        twist="" if dtype == torch.float16 else "and " * bool(plain.name) + "`dtype=torch.bfloat16`",
         dtype=dtype,
         limits=HALF_A_PIXEL if is_geometry else half_limits(dtype),
     )

@@ -1,7 +1,6 @@
 """Runs a call in one setting, and judges it against the plain call. A fault on the CPU too still counts."""
 
 import functools
-import inspect
 import re
 import traceback
 from collections.abc import Callable
@@ -17,8 +16,8 @@ from auditbot.records.causes import Cause
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import NO_SIBLING, NOT_FINITE, Fault, Measurement
 from auditbot.records.verdicts import ABOUT_VALUES, PASS, Difference, Reason, Unknown
+from auditbot.worker import documented
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
-from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.judge.numbers import (
     NOISY_RUNS,
     NotComparable,
@@ -49,11 +48,6 @@ RULES: dict[Setting, SettingRules] = {
     Setting.SIDE_ARGUMENTS: SideArguments(),
 }
 _ABOUT_DTYPES = re.compile(r"\b(half|b?float16|dtypes?)\b|scalar ?type|input type|HalfTensor", re.IGNORECASE)
-_LIMIT = re.compile(
-    r"\b(not supported|unsupported|overflows?|underflows?|NaN|loses?|cannot|limited)\b"
-    r"|\b(divided by|rescaled|clamped|saturates?|(not |non-)differentiable)\b"
-    r"|\braises?\W+((an?\W+)?[\w:]*\W*\w*Error|for|on|with|in)\b"
-)
 
 
 def try_setting(job: TrySetting, bench: Bench) -> Measurement:
@@ -281,10 +275,12 @@ class _VariantTrial:
         if isinstance(error, Refused):
             return Observed(doubt=error.why)
         text = error_kinds.describe(error)
-        if self._variant.may_be_refused:
+        if self._variant.may_be_refused and _ABOUT_DTYPES.search(text):
             return _unknown(Reason.NOT_APPLICABLE, f"it refuses mixed dtypes, as torch does: {text}")
         if observed := self._rules.judge_error(self._variant, text, self._reference_runs):
             return observed
+        if self._is_half and self._case.setting != Setting.BACKWARD and not self._reference_runs():
+            return _unknown(Reason.NOT_APPLICABLE, f"rounding makes the input itself invalid: {text}")
         kind = error_kinds.classify_error(error)
         is_about_dtypes = self._is_half and _ABOUT_DTYPES.search(text) and not error_kinds.named_kernel(text)
         if is_about_dtypes and kind in ("crash", "missing-op"):
@@ -318,7 +314,8 @@ class _VariantTrial:
         can_shadow = may_be_torchs and bench.device.is_healthy()
         if can_shadow and (kernel := shadowed(case, 0, bench).kernel_showing(fault.kind)):
             fault = replace(fault, aten_op=fault.aten_op or kernel.name, in_kernel=True)
-        if frames or fault.minor:
+        # Where mixed dtypes raise for their values, the cast that spoilt those is to blame.
+        if fault.minor or (frames and not self._variant.may_be_refused):
             return fault
         found = self._rules.located(self._variant, fault, bench)
         if isinstance(found, Unknown):
@@ -336,12 +333,7 @@ class _VariantTrial:
     def _why_minor(self, fault: Fault) -> str | None:
         if self._variant.side_argument:
             return self._unpromised()
-        texts = [
-            inspect.getdoc(resolve(self._case.op)) or "",
-            *map(self._bench.source.docstring_at, fault.frames),
-        ]
-        sentences = (sentence for text in texts for sentence in re.split(r"(?<=\.)\s", text))
         named_by = self._rules.named_by
-        if named_by and any(named_by.search(said) and _LIMIT.search(said) for said in sentences):
+        if named_by and documented.states_a_limit(named_by, self._case, fault.frames, self._bench):
             return "its documentation states such a limit"
         return None

@@ -2,18 +2,19 @@
 # they are used.
 
 # One scene, so that the arguments of a call agree with each other: two cameras a metre apart see
-# N points that are 3 to 500 metres away. A reproducer shows only the lines that it needs.
+# N points that are 3 to 500 metres away. A reproducer shows only the lines that it needs, and only
+# once. So each name begins with `real_`, and no line draws from torch's own generator.
 scene:
   real_K: torch.tensor([[800.0, 0, 640], [0, 800, 360], [0, 0, 1]])
   real_R: torch.tensor([[0, -0.03, 0.1], [0.03, 0, -0.02], [-0.1, 0.02, 0]]).matrix_exp()
   real_t: torch.tensor([[-1.0], [0.1], [0.05]])
   real_E: torch.linalg.cross(real_t.expand(3, 3), real_R, dim=0)
   real_pose: torch.cat([torch.cat([real_R, real_t], 1), torch.eye(4)[3:]])
-  real_pixels: torch.rand(N, 2) * torch.tensor([1280, 720])
+  real_pixels: torch.rand(N, 2, generator=torch.Generator().manual_seed(0)) * torch.tensor([1280, 720])
   real_rays: torch.cat([real_pixels, torch.ones(N, 1)], 1) @ real_K.inverse().T
   real_points: real_rays * torch.logspace(0.5, 2.7, N)[:, None]
   real_seen: (real_points @ real_R.T + real_t.T) @ real_K.T
-  real_matches: real_seen[:, :2] / real_seen[:, 2:] + torch.randn(N, 2) / 2
+  real_matches: real_seen[:, :2] / real_seen[:, 2:] + real_pixels.sin() / 2
 
 # An image that is black and flat above one long edge. Below, it fades from bright to dark, so that
 # the edge goes on as a weak contour.
