@@ -57,7 +57,7 @@ def fault_symptoms(
         if (
             confirms != confirmed
             or case not in showed_it
-            or is_ordinary(fault.kind, cause.family, fault.minor)
+            or (is_ordinary(fault.kind, cause.family, fault.minor) and not fault.fatal)
         ):
             continue
         if cause.family and any(earlier == Cause.of_fault(fault) for _, earlier in first_seen):

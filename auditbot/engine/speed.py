@@ -134,18 +134,18 @@ class _SpeedRules:
         return counts.tiny >= limit and counts.events >= limit / 2 and could_lose
 
     def repeated_syncs(self) -> Iterator[Symptom]:
-        """Yield syncs that could be one. It merits an issue if they cost time, and no loop has one for it."""
+        """Yield syncs that could be one, unless a loop has an issue. It is minor if they cost little."""
         shape = max(self.measured, key=lambda at: at.counts.repeats.spare if at.counts.repeats else 0)
-        if (repeats := shape.counts.repeats) and repeats.spare >= self.config.launch_bound.spare_syncs:
-            symptom = self._symptom("launch-bound", repeats.lines[0].frame, [shape], "count", repeats=repeats)
+        repeats = shape.counts.repeats
+        if not repeats or repeats.spare < self.config.launch_bound.spare_syncs:
+            return
+        symptom = self._symptom("launch-bound", repeats.lines[0].frame, [shape], "count", repeats=repeats)
+        if all(other.minor for other in self.launch_bound()):
             share = repeats.spare / max(shape.counts.events, 1)
             loses = self._loses(shape.timings) and shape.timings[0].lost * share >= self._min_lost_s
-            costs = repeats.seconds >= self._min_lost_s
-            has_issue = any(not other.minor for other in self.launch_bound())
+            minor = not loses and repeats.seconds < self._min_lost_s
             sightings = (Sighting.of(shape.case, "count", "syncs"),)
-            yield replace(
-                symptom, sightings=sightings, minor=has_issue or not (loses or costs), rests_on_timing=loses
-            )
+            yield replace(symptom, sightings=sightings, minor=minor, rests_on_timing=loses)
 
     def known_slow_kernel(self) -> Iterator[Symptom]:
         """Yield a kernel that is known to be slow on MPS. It is minor, since its time is an estimate."""

@@ -150,8 +150,19 @@ def keep_on_the_cpu(site: Site) -> Ideas:
         yield Idea(
             summary,
             [after(_last_argument(site.node), ', device="cpu"')],
+            _later_uses(site),  # One of them may need it on the default device.
             left=_others_lacking("device", site),
         )
+
+
+def _later_uses(site: Site) -> set[Line]:
+    """Return the lines that read what the running call's statement assigns."""
+    scope, statement = site.scope, site.scope.parents[site.node]
+    while not isinstance(statement, ast.stmt):
+        statement = scope.parents[statement]
+    names = (target.id for target in getattr(statement, "targets", ()) if isinstance(target, ast.Name))
+    uses = (use for name in names for use in scope.uses_of(name, after_line=end_of(statement)[0]))
+    return {(scope.path, use.lineno) for use in uses}
 
 
 def move_what_is_drawn(site: Site, mismatch: Mismatch) -> Ideas:

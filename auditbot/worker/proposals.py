@@ -66,6 +66,8 @@ def _leads(case: Case, fault: Fault, bench: Bench) -> Iterator[Lead]:
         )
         made = [sites[0] for sites, _ in run.origins() if not has_float64]
         yield from ((None, site, repairs.keep_on_the_cpu(site)) for site in (*run.sites[:1], *made))
+        if has_float64:
+            return  # Without a default device its float64 works, and a narrower one would change that call.
     run = _FailedRun(case, fault.seed, bench, mismatch.is_stray)
     if has_float64:
         yield from ((None, site, repairs.float32_on_mps(site)) for site in run.sites[:1])

@@ -66,7 +66,7 @@ def branches(image):
     return image * 2 if image.is_cpu else _on_a_gpu(image)
 
 def uncovers(image):
-    image = image + torch.ones(image.shape[-1])
+    image = image + torch.ones(image.shape[-1], device="cpu")
     return image.double().float()
 
 def typo(image):
@@ -85,7 +85,7 @@ EDITS = {
         ),
         "_before": "_after",
         "reshape(-1)": "view(-1)",
-        "image = image + torch.ones(": "image = image + image.new_ones(",
+        'torch.ones(image.shape[-1], device="cpu")': "image.new_ones(image.shape[-1])",
         "def typo(image):\n    return image": "def typo(image):\n    return imag",
         "def untouched(image):": (
             "def added(image):\n    return image + torch.ones(image.shape[-1])\n\n"
@@ -191,7 +191,7 @@ import torch
 _calls = itertools.count(1)
 
 def _stray(image):
-    return image + torch.ones(image.shape[-1])
+    return image + torch.ones(image.shape[-1], device="cpu")
 
 def first(image):
     return _stray(image)
@@ -213,7 +213,7 @@ def mended(image):
 """
 # Only the last one mends a bug in a way that can be checked on both sides, in every op that had it.
 BLOCKING_EDITS = {
-    "image + torch.ones(": "image + image.new_ones(",
+    'torch.ones(image.shape[-1], device="cpu")': "image.new_ones(image.shape[-1])",
     "_stray(image) * 2": "_stray(image.double())",
     "    return image * (0 if": "    image.argmax()\n    return image * (0 if",
     "next(_calls)": "(2 if image.is_cpu else 6)",

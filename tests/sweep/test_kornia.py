@@ -109,5 +109,6 @@ def test_faults_in_settings_are_found_in_a_recent_release(tmp_path):
     )
     assert {(*short_names(f), *f["settings"]) for f in audit.findings} == {
         ("SIFTFeatureScaleSpace", "autocast"),
+        ("laf_to_boundary_points", "autocast"),
         ("laf_to_boundary_points", "channels_last"),
     }

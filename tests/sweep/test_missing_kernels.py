@@ -32,7 +32,7 @@ def test_it_is_listed_under_the_same_id(kernel, torch_version, docs, fallback, w
     measured = [sweeps.measurement(found.sightings[0], "fail", faults=(fault,))]
     op = Op(found.subjects[0], found.culprit, found.location, about_mps=(docs,))
     on = sweeps.sweep(torch=torch_version).run.environment
-    [symptom] = fault_symptoms(op, measured, set(), on, confirmed=False)
+    [symptom] = fault_symptoms(op, measured, {}, on, confirmed=False)
     assert (symptom.minor, symptom.family) == (why is not None, "")
     assert why is None or why in symptom.evidence.fault.minor
 
@@ -54,7 +54,7 @@ def test_a_kernel_that_refuses_some_arguments_gets_no_detour_and_behind_an_optio
             invocation="op()",
         )
         catalog = Measurement(op=op.name, step="catalog", outcome="pass", calls=(call,))
-        [symptom] = fault_symptoms(op, [catalog, measured], set(), on, confirmed=False)
+        [symptom] = fault_symptoms(op, [catalog, measured], {}, on, confirmed=False)
         assert (symptom.minor, may_have_a_patch(symptom)) == (is_listed, False)
 
 

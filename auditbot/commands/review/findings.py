@@ -59,9 +59,9 @@ def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
     new.pool.shows_progress = True
     found = sides.stages(new, measured).findings(is_new, fixes=True)
     new.pool.shows_progress = False
-    found = ranked(
-        [*found, *as_findings(by_cause(_lost_gradients(sides, edits)), new.ops.values(), new.environment)]
-    )
+    explained = {op for f in found if f.fault and f.fault.loses_gradient for op in f.subjects}
+    lost = (symptom for symptom in _lost_gradients(sides, edits) if symptom.case.op not in explained)
+    found = ranked([*found, *as_findings(by_cause(lost), new.ops.values(), new.environment)])
     new_ids = {finding.id for finding in found}
     found += sides.stages(new, measured).findings(is_undecided, fixes=False)
     accepted = accepted_reasons(found, new.config.accepted, new.environment.torch_version)

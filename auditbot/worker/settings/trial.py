@@ -91,6 +91,13 @@ def _unknown(code: Reason, detail: str = "") -> Observed:
     return Observed(doubt=Unknown(code, detail))
 
 
+def _flips_a_few(found: Part, expected: Part) -> bool:
+    ours, right = found.value, expected.value
+    if not isinstance(ours, Tensor) or not isinstance(right, Tensor):
+        return False
+    return bool(((right == 0) | (right == 1)).all() and (ours != right).sum() < right.numel() / 4)
+
+
 class _VariantTrial:
     def __init__(self, rules: SettingRules, variant: Variant, bench: Bench) -> None:
         self._rules, self._variant, self._bench = rules, variant, bench
@@ -247,10 +254,10 @@ class _VariantTrial:
             if scale_of(right) < dtype.eps:  # Beside inputs of about 1, so small a result is all rounding.
                 return Unknown(Reason.ROUNDING, f"{name} is too small for {dtype.dtype}")
         is_reshaped = not are_numbers or getattr(value, "shape", None) != getattr(right, "shape", None)
-        # Beside a large image, a mask is wrong for its coordinates, and not for a value near a threshold.
-        is_a_mask = isinstance(right, Tensor) and bool(((right == 0) | (right == 1)).all())
-        is_a_mask = is_a_mask and self._variant.plain.name not in (STRIP, WIDE)
-        if self._is_half and (is_reshaped or is_a_mask) and self._aten_ops & aten_facts.SELECT_BY_VALUE:
+        # A value near a threshold flips a few pixels of a mask. In a wide image, wrong coordinates do that.
+        flips_a_few = not is_reshaped and _flips_a_few(found, expected)
+        may_flip = is_reshaped or (flips_a_few and self._variant.plain.name not in (STRIP, WIDE))
+        if self._is_half and may_flip and self._aten_ops & aten_facts.SELECT_BY_VALUE:
             return Unknown(Reason.ROUNDING, f"a threshold may decide what {name} holds")
         choices = aten_facts.LEAVE_A_CHOICE | (aten_facts.DEPEND_ON_TIES if self._is_half else set())
         if self._is_half and isinstance(right, Tensor) and right.dtype == torch.int64:

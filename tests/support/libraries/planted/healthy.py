@@ -19,7 +19,7 @@ def brighten(image: Tensor, factor: float = 1.5) -> Tensor:
 
 
 def add_scalar(image: Tensor) -> Tensor:
-    return image + torch.tensor(0.5, dtype=torch.float64)
+    return image + torch.tensor(0.5, dtype=torch.float64, device="cpu")
 
 
 def gather_rows(image: Tensor) -> Tensor:
