@@ -72,7 +72,8 @@ def fault_symptoms(
             continue
         for symptom in _symptoms(op, case, fault, showed_it):
             why = _why_minor(fault, op, on, is_option=case.call in options)
-            if symptom.owner == "library" and not fault.minor and why:
+            why = why if symptom.owner == "library" else _why_outdated(fault, on)
+            if not fault.minor and why:
                 # Make it a tracker line but keep its id, so that an issue filed for it still matches.
                 evidence = replace(symptom.evidence, fault=replace(fault, minor=why))
                 symptom = replace(symptom, evidence=evidence, minor=True)
@@ -162,12 +163,20 @@ def _why_minor(fault: Fault, op: Op, on: Environment, *, is_option: bool) -> str
     is_absent = lacks_the_whole_kernel(fault)
     if is_option and not is_absent:
         return "torch refuses only this value of an option"
-    is_older = version(on.torch_version).release < version(NEWEST_TORCH).release
-    if is_absent and is_older and kernel in GAINED_FOR_MPS:
-        return f"torch {NEWEST_TORCH} has the kernel"
+    if why := _why_outdated(fault, on):
+        return why
     if any(_states_it(paragraph, kernel, is_absent=is_absent) for paragraph in op.about_mps):
         return "the op's documentation says so"
     return None
+
+
+def _why_outdated(fault: Fault, on: Environment) -> str | None:
+    """Say so if the newest torch has a kernel that this one lacks, or serves through the CPU."""
+    kernel = fault.kernel.removeprefix("aten::")
+    is_older = on.device_type == "mps" and version(on.torch_version).release < version(NEWEST_TORCH).release
+    is_lacking = fault.kind == "missing-op" and (fault.fallback or lacks_the_whole_kernel(fault))
+    has_it = is_older and is_lacking and not GAINED_FOR_MPS.isdisjoint((kernel, f"_{kernel}"))
+    return f"torch {NEWEST_TORCH} has the kernel" if has_it else None
 
 
 def _states_it(paragraph: str, kernel: str, *, is_absent: bool) -> bool:

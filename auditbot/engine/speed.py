@@ -143,9 +143,10 @@ class _SpeedRules:
         if all(other.minor for other in self.launch_bound()):
             share = repeats.spare / max(shape.counts.events, 1)
             loses = self._loses(shape.timings) and shape.timings[0].lost * share >= self._min_lost_s
-            minor = not loses and repeats.seconds < self._min_lost_s
+            # With random weights, a model's loops are not as long as in real use.
+            minor = shape.case.random_weights or (not loses and repeats.seconds < self._min_lost_s)
             sightings = (Sighting.of(shape.case, "count", "syncs"),)
-            yield replace(symptom, sightings=sightings, minor=minor, rests_on_timing=loses)
+            yield replace(symptom, sightings=sightings, minor=minor, rests_on_timing=loses and not minor)
 
     def known_slow_kernel(self) -> Iterator[Symptom]:
         """Yield a kernel that is known to be slow on MPS. It is minor, since its time is an estimate."""

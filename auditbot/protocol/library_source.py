@@ -169,6 +169,13 @@ class LibrarySource:
     def docstring_at(self, frame: Frame) -> str:
         return "".join(ast.get_docstring(node) or "" for node in self._functions_around(frame)[:1])
 
+    def text_at(self, frame: Frame) -> str:
+        """Return the lines of a frame's function, with their comments."""
+        lines = linecache.getlines(self.path_of(frame.file))
+        return "".join(
+            line for f in self._functions_around(frame)[:1] for line in lines[f.lineno - 1 : f.end_lineno]
+        )
+
     def _functions_around(self, frame: Frame) -> list[_Function]:
         return [node for node in self._around(frame) if isinstance(node, _Function)]
 

@@ -29,7 +29,9 @@ def plan(now: Situation) -> Plan:
     to_file = tuple(step.row for step in steps if step.row and step.change and not step.change.issue)
     return Plan(
         decisions=tuple(_decisions(steps, now)),
-        findings=tuple(f for f in now.audit.findings if f.owner == "torch" or now.wants_issue(f)),
+        findings=tuple(
+            f for f in now.audit.findings if (f.owner == "torch" and not f.minor) or now.wants_issue(f)
+        ),
         changes=tuple(step.change for step in steps if step.change),
         trackers=tuple(
             TrackerChange(

@@ -57,6 +57,12 @@ def states_a_limit(setting: re.Pattern[str], case: Case, frames: Sequence[Frame]
     return any(setting.search(said) and _LIMIT.search(said) for said in _sentences(case, frames, bench))
 
 
+def leaves_it_to_autocast(frame: Frame, bench: Bench) -> bool:
+    """Tell whether a function's comments speak of autocast, while its code does not turn that off."""
+    text = bench.source.text_at(frame)
+    return bool(re.search(r"#.*autocast", text)) and not re.search(r"(?m)^\s*(with |@).*autocast", text)
+
+
 def _sentences(case: Case, frames: Sequence[Frame], bench: Bench) -> list[str]:
     """Return those of the op's docstring, and of the functions on a stack."""
     texts = [inspect.getdoc(resolve(case.op)) or "", *map(bench.source.docstring_at, frames)]

@@ -37,6 +37,17 @@ def test_it_is_listed_under_the_same_id(kernel, torch_version, docs, fallback, w
     assert why is None or why in symptom.evidence.fault.minor
 
 
+@pytest.mark.parametrize(("torch_version", "is_minor"), [("2.13.0", True), (f"{NEWEST_TORCH}.0", False)])
+def test_torch_is_not_asked_for_a_kernel_that_its_newest_release_has(torch_version, is_minor):
+    found = sweeps.missing_kernel("_linalg_eigh.eigenvalues")
+    fault = replace(found.evidence.fault, aten_op=found.aten_op, in_kernel=True)
+    measured = [sweeps.measurement(found.sightings[0], "fail", faults=(fault,))]
+    op = Op(found.subjects[0], found.culprit, found.location)
+    on = sweeps.sweep(torch=torch_version).run.environment
+    symptoms = fault_symptoms(op, measured, {}, on, confirmed=False)
+    assert {(s.owner, s.minor) for s in symptoms} == {("torch", is_minor), ("library", is_minor)}
+
+
 def test_a_kernel_that_refuses_some_arguments_gets_no_detour_and_behind_an_option_no_issue():
     found = sweeps.missing_kernel("grid_sampler_3d")
     fault = replace(found.evidence.fault, error="RuntimeError: Unsupported Bicubic interpolation")

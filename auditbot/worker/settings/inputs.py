@@ -136,4 +136,5 @@ def _as_strip(lines: Lines) -> Lines:
         offset = [4001.0, 0, 4001, 0] if m.shape[-1] == 4 else [4001.0, *[0] * (m.shape[-1] - 1)]
         return f"({m.source}) + torch.tensor({offset})"
 
-    return replace(lines.with_values(far_right), name=STRIP)
+    in_words = "the image is wide so that its coordinates are large; one of a few hundred pixels may do"
+    return replace(lines.with_values(far_right), name=STRIP, in_words=in_words)

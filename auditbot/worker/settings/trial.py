@@ -340,6 +340,12 @@ class _VariantTrial:
     def _why_minor(self, fault: Fault) -> str | None:
         if self._variant.side_argument:
             return self._unpromised()
+        if (
+            self._case.context
+            and fault.trouble
+            and documented.leaves_it_to_autocast(fault.trouble.frame, self._bench)
+        ):
+            return "a comment in its code leaves that step to autocast"
         named_by = self._rules.named_by
         if named_by and documented.states_a_limit(named_by, self._case, fault.frames, self._bench):
             return "its documentation states such a limit"

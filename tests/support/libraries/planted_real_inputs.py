@@ -28,6 +28,11 @@ def move(points: Tensor, R: Tensor) -> Tensor:
     return points @ R.to(points).mT
 
 
+def chain(R1: Tensor, R2: Tensor) -> Tensor:
+    """>>> _ = chain(torch.eye(3)[None], torch.eye(3)[None])"""
+    return R1 @ R2  # The result has the dtype that autocast gives it.
+
+
 def blur(image: Tensor) -> Tensor:
     """Autocast moves it by as much as it moves `compose`."""
     return nn.functional.conv2d(image, image.new_full((1, image.shape[1], 3, 3), 0.037))
