@@ -10,6 +10,7 @@ from auditbot.config import load_config
 from auditbot.config.schema import Accepted
 from auditbot.errors import InputError
 from auditbot.records.kinds import KINDS
+from auditbot.records.measurements import NO_SIBLING
 from auditbot.runs.audit import accepted_reasons, idle_entries
 from tests.support.github.sweeps import bug, looping, op, sweep
 
@@ -98,3 +99,12 @@ def test_a_bad_entry_is_refused(tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize(("why", "stays"), [(NO_SIBLING, False), ("no package exports the op", True)])
+def test_a_line_about_what_torch_always_does_leaves_the_tracker_at_once(story, why, stays):
+    evidence = replace(SHEAR.evidence, fault=replace(SHEAR.evidence.fault, minor=why))
+    story.sweep(replace(SHEAR, minor=True, evidence=evidence))
+    assert "RandomShear" in story.section("A.")
+    story.sweep(unrun=[SHEAR])
+    assert ("RandomShear" in story.section("A.")) == stays
