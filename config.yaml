@@ -111,6 +111,14 @@ replay:
   varied_calls: 6 # of each overload, that are also replayed in other layouts and sizes
   slow_ratio: 3 # a kernel is slow at this many times the CPU's time, net of the launch cost
 
+# The limits of --calls-from. A note says what they cut.
+recording:
+  calls_an_op: 16 # that differ in their options or ranks. Of those, a few that reach other code are kept
+  max_s: 1800 # for all suites and scripts together
+  test_s: 60 # a test that takes longer is left out, and the suite goes on
+  memory_gb: 6 # likewise
+  disk_mb: 256 # of calls and printed output
+
 # Findings to live with: listed in the tracker with the reason, never filed, and no cause for exit 1.
 #   - { finding: 2f1c08deee7569ed, reason: the loop is deliberate }
 #   - { op: "*.find_fundamental", kind: missing-op, torch: "<2.14", reason: documented }
@@ -149,6 +157,9 @@ libraries:
   default:
     repository: null # OWNER/NAME, searched for duplicates
     skip: {} # pattern of dotted names: why those ops are left out
+    calls_from: [] # pytest files or folders, or scripts, as --calls-from; from the working directory
+    # A fault that the CPU has too merits an issue only in these settings. Others are only listed.
+    supports: [autocast, strided, channels_last]
     # Patterns of `module:function`, in any letter case, for helpers that only check their
     # arguments. They are never blamed.
     checks: ["*[:._]check", "*[:._]check_*", "*[:._]validate", "*[:._]validate_*", "*[:._]assert_*"]
@@ -163,6 +174,7 @@ libraries:
     helper_names: {}
   kornia:
     repository: kornia/kornia
+    supports: [float16, bfloat16, autocast, backward, strided, channels_last]
     skip:
       "kornia.core.check.*": a checking helper
       "kornia.io.*": reads or writes files

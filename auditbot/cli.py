@@ -128,6 +128,12 @@ _REQUEST_OPTIONS: dict[str, Callable[[Command], Command]] = {
     "shard": click.option(
         "--shard", callback=_shard, metavar="I/N", help="Only the I-th of N parts of the ops."
     ),
+    "calls_from": click.option(
+        "--calls-from",
+        multiple=True,
+        metavar="PATH",
+        help="Also take calls from this pytest file or folder, or script. Repeatable.",
+    ),
     "resume": click.option("--resume", is_flag=True, help="Go on with the run in --out."),
 }
 
@@ -195,7 +201,7 @@ def replay(request: SweepRequest, config: Config, out: Path, pytest_args: tuple[
 
 @main.command(short_help="Measure a few ops, to prove a fix.")
 @click.argument("ops", nargs=-1, required=True, metavar="OP...")
-@request_options("device", "settings")
+@request_options("device", "settings", "calls_from")
 @click.option("--against", metavar="PATH_OR_GIT_REF", help="Another checkout, or a commit, to compare with.")
 @config_option
 def check(ops: tuple[str, ...], request: SweepRequest, against: str | None, config: Config) -> None:
@@ -225,7 +231,7 @@ def check(ops: tuple[str, ...], request: SweepRequest, against: str | None, conf
     metavar="TIME",
     help="The limit for measuring; 5m by default.",
 )
-@request_options("device", "library")
+@request_options("device", "library", "calls_from")
 @config_option
 @out_option
 def review(base: str | None, run: Path | None, request: SweepRequest, config: Config, out: Path) -> None:

@@ -42,7 +42,7 @@ class Progress:
     def __init__(self, title: str, total: int, *, is_shown: bool = True) -> None:
         self._title, self._total, self._done, self._is_shown = title, total, 0, is_shown
         self._lock = threading.Lock()
-        self._started = self._last_line = time.monotonic()
+        self._started, self._has_ended = time.monotonic(), threading.Event()
         self._bar = bars.Progress(
             bars.TextColumn(title, markup=False),
             bars.BarColumn(),
@@ -58,22 +58,27 @@ class Progress:
     def __enter__(self) -> "Progress":
         if not self._bar.disable:
             self._bar.start()
+        else:
+            threading.Thread(target=self._print_now_and_then, daemon=True).start()
         return self
+
+    def _print_now_and_then(self) -> None:
+        """A log has no bar. It gets lines, also while one slow case keeps the count from moving."""
+        while not self._has_ended.wait(_LINE_EVERY_S):
+            self._print_line()
 
     def advance(self) -> None:
         with self._lock:
             self._done += 1
             self._bar.advance(self._task)
-            if self._bar.disable and time.monotonic() - self._last_line > _LINE_EVERY_S:
-                self._print_line()
 
     def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
         if not self._bar.disable:
             self._bar.stop()
         if self._total:
             self._print_line()
 
     def _print_line(self) -> None:
-        self._last_line = time.monotonic()
         if self._is_shown:
-            note(f"{self._title}: {self._done}/{self._total} in {self._last_line - self._started:.0f} s")
+            note(f"{self._title}: {self._done}/{self._total} in {time.monotonic() - self._started:.0f} s")

@@ -21,7 +21,7 @@ from auditbot.engine.sweep import SweepStages
 from auditbot.engine.verification import compare
 from auditbot.errors import AuditError, InputError
 from auditbot.protocol.cases import make_case
-from auditbot.protocol.messages import Compare, Count, FindCalls, Time
+from auditbot.protocol.messages import Compare, Count, Time
 from auditbot.records.cases import Case, Op, Placement, Setting, Shape
 from auditbot.records.causes import verdict_on
 from auditbot.records.explanations import Compared
@@ -85,9 +85,16 @@ def check_ops(
                 f"--against names {here.library_root}, which is the copy being checked. "
                 "Name another checkout, or a git ref such as HEAD."
             )
+        here.record(ops)
+        if there:
+            there.recorded = here.recorded
         stages = SweepStages(here, ops, request.settings)
         findings, measurements = stages.run(), here.pool.journal.measurements()
-        for text in (*unmatched_names(config, here.survey.ops), *failed_recipes(measurements)):
+        for text in (
+            *here.recorded.notes,
+            *unmatched_names(config, here.survey.ops),
+            *failed_recipes(measurements),
+        ):
             note(f"Note: {text}")
         confirmed = {finding.id for finding in findings}
         unconfirmed = [each for each in stages.symptoms() if each.cause.id(on.library) not in confirmed]
@@ -176,7 +183,7 @@ def _compared(
     """Compare the table's cases, and every other call at its own size."""
     calls = list(calls_of(measurements))
     if op.name in there.ops:  # A call that the edit broke is not found here any more.
-        calls += (call for call in there.run(FindCalls(there.ops[op.name])).calls if call.trusted)
+        calls += (call for call in there.run(there.finding_calls(there.ops[op.name])).calls if call.trusted)
     cases: dict[tuple[str, str], Case] = {}
     for case in (*in_table, *(make_case(op.name, c, next(iter(c.builds))) for c in calls if c.builds)):
         cases.setdefault((case.setup, case.invocation), case)

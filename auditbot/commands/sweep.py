@@ -51,6 +51,8 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
         run, ops = _new_run(runner)
         earlier = runner.run_to_resume(run.options, out)
         known = read_known_calls(out, run.started)
+        runner.side.record(ops)  # Before the folder changes, since a suite may be refused.
+        run = replace(run, notes=(*run.notes, *runner.side.recorded.notes))
         if earlier:
             run = replace(run, id=earlier.id, started=earlier.started, launch_cost=earlier.launch_cost)
         else:
@@ -85,7 +87,7 @@ def _new_run(runner: Runner) -> tuple[Run, list[Op]]:
         config_digest=config_digest(config, runner.side.library_root),
     )
     ops, left_out = choose(survey.ops, options, config.for_library(config.library).skip)
-    notes = [f"{module} cannot be imported: {error}" for module, error in survey.broken_modules.items()]
+    notes = _about_broken_modules(survey.broken_modules)
     notes += unmatched_names(config, survey.ops)
     if survey.environment.virtual:
         notes.append("The GPU is virtual, so nothing was timed, and its crashes and values are only listed.")
@@ -99,8 +101,18 @@ def _new_run(runner: Runner) -> tuple[Run, list[Op]]:
     return run, ops
 
 
+def _about_broken_modules(errors: dict[str, str]) -> list[str]:
+    if not errors:
+        return []
+    module, error = next(iter(errors.items()))
+    others = f" Nor can {len(errors) - 1} other modules, which {folder.RUN} lists." * (len(errors) > 1)
+    return [f"{module} cannot be imported: {error}{'.' * bool(others)}{others}"]
+
+
 def _report(run: Run, ops: list[Op], out: Path) -> None:
-    note(f"Exercised {run.ops.exercised} of {run.ops.public} public ops, and scaled {run.ops.scaled}.")
+    is_part = run.options.select or run.options.shard
+    among = f"{len(ops)} selected" if is_part else f"{run.ops.public} public"
+    note(f"Exercised {run.ops.exercised} of {among} ops, and scaled {run.ops.scaled}.")
     is_empty_shard = run.options.shard is not None and not ops
     if not run.ops.exercised and not is_empty_shard:
         first = f" For {ops[0].name}: {run.skipped[ops[0].name]}." if ops else ""

@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from auditbot.config.schema import Accepted, Config
 from auditbot.errors import InputError, did_you_mean
 from auditbot.reading import read_yaml
-from auditbot.records.cases import Setting
+from auditbot.records.cases import FAMILIES, SETTINGS, Setting
 from auditbot.records.kinds import KINDS
 
 MAX_EXPRESSION_CHARACTERS = 10_000
@@ -47,6 +47,13 @@ def load_config(path: Path | None = None) -> Config:
 def _convert(settings: dict[str, Any]) -> Config:
     libraries = settings["libraries"]
     settings["libraries"] = {name: _merge(libraries["default"], own) for name, own in libraries.items()}
+    for name, library in settings["libraries"].items():
+        library["supports"] = [str(setting).lower() for setting in library["supports"]]
+        if unknown := [setting for setting in library["supports"] if setting not in SETTINGS]:
+            choices = ", ".join(FAMILIES)
+            raise msgspec.ValidationError(
+                f"libraries.{name}.supports has {unknown[0]!r:.60}. The settings are {choices}"
+            )
     # Not strict, because YAML reads 1e-6 as a string.
     return msgspec.convert(settings, Config, strict=False)
 
@@ -180,6 +187,7 @@ class SweepRequest:
     budget_s: float | None = None
     shard: tuple[int, int] | None = None
     resume: bool = False
+    calls_from: tuple[str, ...] = ()  # beside those of the config
 
 
 def with_request(config: Config, request: SweepRequest) -> Config:
@@ -194,4 +202,8 @@ def with_request(config: Config, request: SweepRequest) -> Config:
     if not all(part.isidentifier() for part in library.split(".")):
         raise InputError(f"The library {library!r} is no import name. For a checkout, put it on PYTHONPATH.")
     sweep = replace(config.sweep, timeout_s=request.timeout_s or config.sweep.timeout_s)
+    own = config.for_library(library)
+    if added := tuple(path for path in request.calls_from if path not in own.calls_from):
+        own = replace(own, calls_from=(*own.calls_from, *added))
+        config = replace(config, libraries=config.libraries | {library.partition(".")[0]: own})
     return replace(config, device=device, library=library, sweep=sweep)

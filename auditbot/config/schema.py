@@ -101,6 +101,14 @@ class ReplayConfig(Record):
     slow_ratio: Positive
 
 
+class RecordingConfig(Record):
+    calls_an_op: AtLeastOne
+    max_s: Positive
+    test_s: Positive
+    memory_gb: Positive
+    disk_mb: Positive
+
+
 class Accepted(Record):
     """Findings that people have chosen to live with. Each key that is given must match."""
 
@@ -143,6 +151,8 @@ class GitHubConfig(Record):
 class LibraryConfig(Record):
     repository: Repository | None
     skip: dict[str, str]
+    calls_from: tuple[str, ...]
+    supports: tuple[str, ...]
     checks: tuple[str, ...]
     probability_arguments: tuple[str, ...]
     placement_methods: dict[str, str]
@@ -163,6 +173,7 @@ class Config(Record):
     timing: TimingConfig
     explain: ExplainConfig
     replay: ReplayConfig
+    recording: RecordingConfig
     accepted: tuple[Accepted, ...]
     filing: FilingConfig
     github: GitHubConfig

@@ -1,16 +1,16 @@
 """The symptoms that errors and wrong values amount to, and which of them are minor."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
 from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
-from auditbot.records.cases import FAMILIES, Case, Op, Setting, family_of
+from auditbot.records.cases import FAMILIES, Call, Case, Op, Setting, family_of
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Sighting
-from auditbot.records.measurements import NO_SIBLING, Fault, Measurement, calls_of, is_ordinary
+from auditbot.records.measurements import NO_SIBLING, UNSUPPORTED, Fault, Measurement, calls_of, is_ordinary
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import ABOUT_VALUES
 from auditbot.runs.order import version
@@ -40,9 +40,11 @@ def fault_symptoms(
     on: Environment,
     *,
     confirmed: bool,
+    supports: Collection[str] = tuple(FAMILIES),
 ) -> Iterator[Symptom]:
     """Yield what one op's first runs showed, or only what a fresh process showed again."""
-    options = {index for index, call in enumerate(calls_of(measurements)) if call.origin == "option"}
+    calls = calls_of(measurements)
+    options = {index for index, call in enumerate(calls) if call.origin == "option"}
     faults = [
         (m.confirms, m.case, _weighed(fault, m.case, op, accepted, is_option=m.case.call in options))
         for m in measurements
@@ -72,6 +74,7 @@ def fault_symptoms(
             continue
         for symptom in _symptoms(op, case, fault, showed_it):
             why = _why_minor(fault, op, on, is_option=case.call in options)
+            why = why or _why_unwanted(fault, showed_it, calls, supports)
             why = why if symptom.owner == "library" else _why_outdated(fault, on)
             if not fault.minor and why:
                 # Make it a tracker line but keep its id, so that an issue filed for it still matches.
@@ -168,6 +171,18 @@ def _why_minor(fault: Fault, op: Op, on: Environment, *, is_option: bool) -> str
     if any(_states_it(paragraph, kernel, is_absent=is_absent) for paragraph in op.about_mps):
         return "the op's documentation says so"
     return None
+
+
+def _why_unwanted(
+    fault: Fault, cases: Iterable[Case], calls: Sequence[Call], supports: Collection[str]
+) -> str | None:
+    """A fault that the CPU has too counts only in a promised setting, on an input that people have."""
+    if not fault.on_cpu_too or not (in_settings := [case for case in cases if case.setting in FAMILIES]):
+        return None
+    if not (promised := [case for case in in_settings if case.setting in supports]):
+        return f"{UNSUPPORTED}{in_settings[0].setting}"
+    is_wild = all(case.call < len(calls) and calls[case.call].wild for case in promised)
+    return "only a guessed input shows it, which no example or test resembles" if is_wild else None
 
 
 def _why_outdated(fault: Fault, on: Environment) -> str | None:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from auditbot.engine.process import Worker, run_job
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import worker_count
-from auditbot.protocol.messages import Job
+from auditbot.protocol.messages import FindCalls, Job
 from auditbot.records.base import digest
 from auditbot.records.measurements import Measurement
 from auditbot.records.verdicts import TRANSIENT, Reason
@@ -32,7 +32,8 @@ _LONG_STAGE = 30  # So many items need many fresh workers, which makes preloadin
 
 
 def key_of(job: Job, *, confirms: bool) -> str:
-    return digest((job, confirms))
+    # A resumed run records again, and must keep the calls that its cases are numbered by.
+    return digest((FindCalls(job.op) if isinstance(job, FindCalls) else job, confirms))
 
 
 class Journal:

@@ -45,7 +45,7 @@ class Settings(Record):
 def require_pytest() -> None:
     if not importlib.util.find_spec("pytest"):
         raise InputError(
-            f"replay runs the suite with pytest, which {sys.executable} lacks. "
+            f"The suite is run with pytest, which {sys.executable} lacks. "
             "Install it there, with whatever else the tests import: pip install pytest"
         )
 

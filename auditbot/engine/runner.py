@@ -18,6 +18,7 @@ from msgspec.structs import replace
 import auditbot
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
+from auditbot.engine.calls_from import check_paths
 from auditbot.engine.pool import Journal
 from auditbot.engine.process import INSTALLED, Source
 from auditbot.engine.sides import Side
@@ -128,6 +129,7 @@ def opened(
 ) -> Iterator[Runner]:
     """Lock the folder, if there is one, and start a worker. Nothing in the folder changes yet."""
     config, started = with_request(config, request), time.monotonic()
+    check_paths(config)
     if out:
         folder.prepare(out, files)
         if not request.resume:

@@ -5,13 +5,15 @@ The installed library, a base commit, a step of a bisection and a patched copy a
 
 import math
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
 from auditbot.config import Config
+from auditbot.engine.calls_from import Recorded, record_calls
 from auditbot.engine.pool import Pool
 from auditbot.engine.process import INSTALLED, Source, Worker, run_job
 from auditbot.errors import AuditError
@@ -31,6 +33,7 @@ class Side:
     def __init__(self, config: Config, source: Source = INSTALLED) -> None:
         """Raise ImportFailed if the library's own code raises, and AuditError for any other obstacle."""
         self.worker = Worker(config, source)
+        self.recorded = Recorded()
         self._pool: Pool | None = None
         try:
             self._settle_device()
@@ -61,6 +64,16 @@ class Side:
     def run(self, job: messages.Job, deadline: float = math.inf) -> Measurement:
         """Run one job on the first worker, past the journal."""
         return run_job(self.worker, job, self.config.sweep.timeout_s, deadline)
+
+    def record(self, ops: Iterable[Op]) -> None:
+        """Take calls of these ops from the config's `calls_from`, in at most half of the time left."""
+        now = time.monotonic()
+        self.recorded = record_calls(
+            self.config, ops, self.library_root, now + (self.pool.deadline - now) / 2
+        )
+
+    def finding_calls(self, op: Op) -> messages.FindCalls:
+        return messages.FindCalls(op, tuple(self.recorded.drafts.get(op.name, ())))
 
     def op_now(self, name: str) -> Op | None:
         """Return an op of another side, under the name that it has here."""

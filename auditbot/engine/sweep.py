@@ -15,7 +15,7 @@ from auditbot.engine.speed import kernel_alone, speed_symptoms, worth_attributin
 from auditbot.engine.turns import Turn, in_turn, rounds
 from auditbot.protocol.cases import job_for, make_case, setting_job, volume
 from auditbot.protocol.isolation import memory_limit
-from auditbot.protocol.messages import Attribute, Count, FindCalls, Job, Probe, Time
+from auditbot.protocol.messages import Attribute, Count, Job, Probe, Time
 from auditbot.records.base import GB, digest
 from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
 from auditbot.records.findings import Finding
@@ -82,10 +82,13 @@ class SweepStages:
     def symptoms(self, *, confirmed: bool = False) -> list[Symptom]:
         self._reread()
         symptoms: list[Symptom] = []
+        supports = self._config.for_library(self._config.library).supports
         accepted = accepted_arguments(self._pool.journal.measurements())
         for name, measured in self._measured.items():
             op = self._ops[name]
-            symptoms += fault_symptoms(op, measured, accepted, self._environment, confirmed=confirmed)
+            symptoms += fault_symptoms(
+                op, measured, accepted, self._environment, confirmed=confirmed, supports=supports
+            )
             symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
         return symptoms
 
@@ -110,7 +113,7 @@ class SweepStages:
 
     def _probe(self, op: Op, ask: Ask, measured: list[Measurement]) -> None:
         """Find the op's calls and run them, adding each result to `measured`."""
-        found = ask(FindCalls(op))
+        found = ask(self._side.finding_calls(op))
         calls = found.calls
         if found.code not in TRANSIENT and (earlier := missing_from(calls, op.name, self._known_calls)):
             calls += tuple(earlier)

@@ -53,6 +53,7 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
     (Reason.NOT_EMULATED, (r"from the 'Lazy' backend|\blazy:0",)),  # Lazy carries the emulator's tensors.
     (Reason.OUT_OF_MEMORY, (_MEMORY,)),
     ("crash", (_NO_SHADER,)),  # The compiler's own words may say "unsupported".
+    ("crash", (r"by an in-?place operation|in an in-?place operation|being modified inplace",)),  # autograd's
     # Cases put every tensor on the device, also one that torch wants on the CPU.
     (Reason.NEEDS_CPU_TENSOR, (r"should be a \dD CPU|expected \S+ to be on cpu\b",)),
     (
@@ -128,7 +129,8 @@ def named_kernel(text: str) -> str | None:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip()[:MAX_ERROR_CHARACTERS]
+    text = f"{type(error).__name__}: {error}".strip()[:MAX_ERROR_CHARACTERS]
+    return re.sub(r"\bLazy(?=[A-Z]\w*Type\b)", "MPS", text)  # Lazy carries the emulator's tensors.
 
 
 def first_line(error: BaseException) -> str:

@@ -34,6 +34,7 @@ class Conditions(Message):
 
 class FindCalls(Message):
     op: Op
+    recorded: tuple[str, ...] = ()  # drafts from `--calls-from`, as JSON
 
 
 class CaseJob(Message):

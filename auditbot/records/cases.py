@@ -8,9 +8,10 @@ from msgspec.structs import force_setattr
 
 from auditbot.records.base import Code, Record, digest
 
-# Where a call comes from. An "earlier" one showed a finding in an earlier sweep. An "option" is the
+# Where a call comes from. A "recorded" one was made by a test or a script, and an
+# "earlier" one showed a finding in an earlier sweep. An "option" is the
 # first call with one argument changed, and a "method" calls another method of the same class.
-Origin = Literal["recipe", "example", "guess", "earlier", "option", "method"]
+Origin = Literal["recipe", "example", "recorded", "guess", "earlier", "option", "method"]
 
 _SMALL, _LARGE, _BATCH = 256, 1024, 8
 
@@ -137,6 +138,9 @@ class Call(Record, kw_only=True, omit_defaults=True):
     invocation: str
     form: CallForm | None = None  # None only in what releases up to d0642df stored
     outline: str = ""  # see CallId
+    # A guess of a tensor that nothing describes, and that no example or test resembles. A fault that
+    # the CPU has too may only show that nobody calls the op so.
+    wild: bool = False
     plain_only: bool = False  # it runs only what the op's earlier calls run, or is too costly for settings
     costly: bool = False  # it gets special inputs only in float16
     heavy: bool = False  # so costly that it gets none, and no options

@@ -29,6 +29,7 @@ from auditbot.records.verdicts import ABOUT_VALUES, Difference, Reason, Unknown,
 # Why a fault is minor. The parent lifts this one when another op does take that argument.
 NO_SIBLING = "neither its documentation nor a sibling accepts such an argument"
 NO_TENSOR = "no tensor of the call is on the device"
+UNSUPPORTED = "`supports` does not list "  # and then the setting
 WIDER_DTYPE = "the result only comes back in a wider dtype"
 # How the error of a fault with NaN or inf ends. Filed issues store it, so it must stay as it is.
 NOT_FINITE = "is not finite"

@@ -13,6 +13,7 @@ from auditbot.records.base import Record
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Bisected, Sighting
 from auditbot.records.kinds import Kind
+from auditbot.records.measurements import UNSUPPORTED
 from auditbot.records.runs import LaunchCost, OpTotals, SettingsTable
 
 # Smaller comes first: a tier, then minus the size of the problem.
@@ -70,6 +71,11 @@ class Gist(Record, kw_only=True, omit_defaults=True):
     gain: float = 0  # how many times as fast that fix is...
     gain_on: str = ""  # ...on this device type
     minor: str = ""  # why an error is minor
+
+    @property
+    def unsupported(self) -> str:
+        """Return its setting, if it is minor only because the library does not promise that."""
+        return self.minor.removeprefix(UNSUPPORTED) if self.minor.startswith(UNSUPPORTED) else ""
 
 
 class Memo(Record, kw_only=True, omit_defaults=True):

@@ -116,7 +116,7 @@ def headline(finding: Finding) -> str:
         times = waste.size_bytes // max(waste.needed_bytes, 1)
         return f"reduces a tensor {times:,}× the size of its data{faster}"
     if finding.evidence and (upload := finding.evidence.upload):
-        return f"{'keeps' if upload.is_kept else 'computes'} a full-size tensor on the CPU, and uploads it"
+        return f"{'keeps a' if upload.is_kept else 'computes a full-size'} tensor on the CPU, and uploads it"
     if finding.evidence and (repeats := finding.evidence.repeats):
         again = "selects with one mask" if repeats.how == "mask" else "reads one small tensor"
         return f"{again} again and again: {repeats.spare:,} spare syncs at {finding.evidence.shape}"

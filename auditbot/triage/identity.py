@@ -227,6 +227,8 @@ def _share_an_attribute(a: Finding, b: Finding) -> bool:
 
 
 def _are_siblings(a: Finding, b: Finding) -> bool:
+    if a.culprit == b.culprit and a.family == b.family == "precision":
+        return {a.kind, b.kind} == {"crash", "unsupported-dtype"}  # Each dtype raises in its own words.
     if (a.kind, a.family) != (b.kind, b.family) or not (a.culprit and b.culprit) or a.culprit == b.culprit:
         return False
     if a.kind == "missing-op":

@@ -45,7 +45,7 @@ def source_of(value: Any, of_object: Callable[[Any], str]) -> str:
 
 def _container_source(value: Any, of_object: Callable[[Any], str]) -> str:
     if len(value) > _MAX_ITEMS:
-        raise Unwritable
+        raise Unwritable(f"it has more than {_MAX_ITEMS} items")
     if isinstance(value, dict):
         pairs = (f"{source_of(key, of_object)}: {source_of(item, of_object)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
@@ -57,12 +57,12 @@ def dotted(definition: Any) -> str:
     """Return the shortest public name of a class or a function."""
     parts, name = definition.__module__.split("."), definition.__name__
     if "<" in definition.__qualname__ or parts[0] == "__main__":
-        raise Unwritable
+        raise Unwritable(f"{name} cannot be imported")
     for length in range(1, len(parts) + 1):
         module = importlib.import_module(".".join(parts[:length]))
         if vars(module).get(name) is definition:
             return ".".join([*parts[:length], name])
-    raise Unwritable
+    raise Unwritable(f"{name} cannot be imported")
 
 
 def tensor_source(tensor: Tensor) -> str:

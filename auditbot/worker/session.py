@@ -37,6 +37,7 @@ from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.comparison import compare
 from auditbot.worker.kernel_cases import recorded_case, replay_job
 from auditbot.worker.measure.counts import count
+from auditbot.worker.measure.origins import insists_on_cuda
 from auditbot.worker.measure.probe import probe
 from auditbot.worker.measure.timing import attribute, cpu_threads, launch_cost, time_case
 from auditbot.worker.proposals import propose
@@ -85,7 +86,7 @@ class Session:
             measurement = messages.answer_to(request).as_unknown(refusal.why)
         except CASE_ERRORS as error:
             kind = classify_error(error)
-            code = kind if isinstance(kind, Reason) else Reason.OTHER
+            code = kind if isinstance(kind, Reason) and not insists_on_cuda(error, bench) else Reason.OTHER
             measurement = messages.unknown(request, code, describe(error))
         is_healthy = bench.device.is_healthy()
         if is_healthy:
@@ -101,8 +102,8 @@ class Session:
             with suppress(ImportError):
                 exec(job.case.imports, {})
         match job:
-            case messages.FindCalls(op):
-                return find_calls(op, self.knowledge, self.scripts, bench)
+            case messages.FindCalls(op, recorded):
+                return find_calls(op, recorded, self.knowledge, self.scripts, bench)
             case messages.Probe(case):
                 return probe(case, bench, job.seeds, watch_kernels=job.watch_kernels)
             case messages.TrySetting():

@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from auditbot.devices.emulated.kernels import support
+from auditbot.records.cases import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 LIBRARIES = Path(__file__).parent / "libraries"
@@ -72,6 +73,7 @@ def auditbot(*arguments, path=(), **variables):
 def config_with_device(folder, backend, memory_gb=1.75, work_gb=1.5, **settings):
     device = {"backend": backend, "memory_gb": memory_gb, "work_gb": work_gb, "variables": {}}
     settings.setdefault("workers", {"count": 1})  # Each imports torch, and other tests need the cores.
+    settings.setdefault("libraries", {}).setdefault("default", {"supports": [*map(str, FAMILIES)]})
     path = folder / "config.yaml"
     path.write_text(yaml.safe_dump({"device": "planted", "devices": {"planted": device}, **settings}))
     return path
@@ -138,8 +140,10 @@ print(json.dumps(raised))
 """
 
 
-def raised_by_reproducers(findings):
+def raised_by_reproducers(findings, *search_path):
     """Run each finding's reproducer on the emulator, and return the errors by finding."""
     scripts = json.dumps({finding["id"]: finding["repro"] for finding in findings})
     command = [sys.executable, "-c", _RAISING]
-    return json.loads(subprocess.check_output(command, input=scripts, env=environment(), text=True))
+    return json.loads(
+        subprocess.check_output(command, input=scripts, env=environment(*search_path), text=True)
+    )

@@ -12,6 +12,7 @@ from auditbot.commands.review.findings import with_findings
 from auditbot.commands.review.runs import BothSides
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
+from auditbot.engine.calls_from import check_paths
 from auditbot.engine.changes import Diff, Package
 from auditbot.engine.process import Source
 from auditbot.engine.reach import Reaches, reaches_of_run
@@ -39,6 +40,7 @@ def run_review(
     base: str | None, run: Path | None, request: SweepRequest, config: Config, out: Path
 ) -> Review:
     config = with_request(config, request)
+    check_paths(config)
     templates, repository = Templates(config.filing.templates), Repository.here(config.library)
     base = _main_branch(repository) if base is None else base
     commit = repository.merge_base(base, "HEAD")
@@ -120,6 +122,11 @@ def _review(
     ):
         _check_modules(old, new)
         edits = Edits(diff, [*old.ops.values(), *new.ops.values()], seen, prefix)
+        new.pool.set_budget(time.monotonic(), budget_s)
+        new.record(new.ops.values())
+        old.recorded = new.recorded
+        for text in new.recorded.notes:
+            note(f"Note: {text}")
         for side in (old, new):
             side.pool.set_budget(time.monotonic(), budget_s)
             side.pool.at_once, side.pool.shows_progress = max(1, len(side.pool.workers) // 2), False

@@ -16,7 +16,7 @@ from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.engine.verification import compare
 from auditbot.protocol.cases import make_case
-from auditbot.protocol.messages import Compare, FindCalls
+from auditbot.protocol.messages import Compare
 from auditbot.records.base import SourceLines
 from auditbot.records.cases import Call, Op
 from auditbot.records.causes import name_now
@@ -164,7 +164,7 @@ class BothSides:
 
     def _find_calls(self, side: Side, names: Collection[str]) -> None:
         ops: list[Op] = [op for op in side.ops.values() if op.name in names]
-        found = side.pool.run("Finding calls", ops, lambda op, ask: ask(FindCalls(op)))
+        found = side.pool.run("Finding calls", ops, lambda op, ask: ask(side.finding_calls(op)))
         self._found[side] |= {each.op: each for each in found}
 
     def _calls(self, side: Side, name: str) -> tuple[Call, ...]:

@@ -25,6 +25,9 @@ class CallDraft:
     trusted: bool = True
     in_eval_mode: bool = False
     factory: str | None = None  # the static method that builds the instance, in place of the constructor
+    # The methods that are called on the instance first, such as `update` before `compute`.
+    earlier: tuple[tuple[str | None, Arguments], ...] = ()
+    is_wild: bool = False  # see `Call.wild`
 
 
 def parameters_of(target: Any, method: str | None = None) -> list[inspect.Parameter]:

@@ -43,6 +43,7 @@ _MAX_COMBINATIONS = 5000
 class _Choice:
     source: str
     trusted: bool = True
+    is_wild: bool = False  # a tensor that neither its name nor its description says anything about
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Guesser:
             arguments = _named(called, sources[len(built) :])
             trusted = all(choice.trusted for choice in picked)
             draft = CallDraft("guess", constructor if is_built else None, method, arguments, trusted=trusted)
+            draft = replace(draft, is_wild=any(choice.is_wild for choice in picked))
             yield draft
             if index < 2 and inspect.isclass(self.target):
                 yield replace(draft, sizes=_LARGER)
@@ -191,8 +193,14 @@ class Guesser:
         typed = [] if tensors_only else typed  # For an optional tensor, any shape is too wild a guess.
         documented = [_random_of(shape)] if shape else []
         fallback = [] if typed or named or tensors_only else self.knowledge.values_for("Tensor")
+        is_needed_text = parameter.default is parameter.empty and "str" in map(
+            type_name, annotated_types(parameter)
+        )
+        # With no known word, any will do: the error that it raises often lists them.
+        words = self._named_values(parameter, method, "''") or ["'?'"] if is_needed_text else []
+        is_vague = not shape and self.knowledge.says_nothing_of(parameter.name)
         choices = []
-        for source in dict.fromkeys([*named, *documented, *typed, *fallback]):
+        for source in dict.fromkeys([*words[:2], *named, *documented, *typed, *fallback]):
             try:
                 with WorkLimit(_ARGUMENT_GB):
                     value = self.scripts.evaluate(source, BASE_SIZES)
@@ -200,7 +208,13 @@ class Guesser:
                 continue
             if accepts(parameter, value) and (isinstance(value, Tensor) or not tensors_only):
                 is_documented = not isinstance(value, Tensor) or not shape or fits(tuple(value.shape), shape)
-                choices.append(_Choice(source, is_documented))
+                choices.append(
+                    _Choice(
+                        source,
+                        is_documented,
+                        is_vague and isinstance(value, Tensor) and value.is_floating_point(),
+                    )
+                )
         return sorted(choices, key=lambda choice: not choice.trusted)[:_MAX_CHOICES]
 
     def _for_type(self, member: ast.expr) -> list[str]:

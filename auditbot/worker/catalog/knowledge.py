@@ -24,6 +24,9 @@ class Knowledge:
         self._recipes = [pair for table in tables for pair in table.get("recipes", {}).items()]
         self._options = [pair for table in tables for pair in table.get("options", {}).items()]
         self._left_alone = [pattern for table in tables for pattern in table.get("left_alone", ())]
+        # A library that is described says what its vague names stand for.
+        self._is_described = len(files) > 1 or bool(config.arguments)
+        self._vague = [pattern for table in tables for pattern in table.get("vague", ())]
         self.in_manual = [name for table in tables for name in table.get("in_manual", ())]
         self.users_recipes = {text for texts in config.recipes.values() for text in texts}
 
@@ -34,6 +37,11 @@ class Knowledge:
         )
         found = (value for values in fitting for value in values)
         return list(dict.fromkeys(self._expanded(str(value)) for value in found))
+
+    def says_nothing_of(self, name: str) -> bool:
+        """Tell whether a parameter's name leaves open what sort of tensor it takes."""
+        is_vague = any(fnmatchcase(name, pattern) for pattern in self._vague) or not self.values_for(name)
+        return is_vague and not self._is_described
 
     def options_for(self, name: str) -> list[str]:
         """Return the usual values of an option, for an op that documents none."""

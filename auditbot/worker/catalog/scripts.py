@@ -30,6 +30,8 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.tensors import named_tensors
 
 _MOVE = "{}.to(device)"
+# The names that cases, reproducers and tests use themselves.
+_OWN_VARIABLES = ("device", "module", "result", "expected", "output", "loss", "torch", "child")
 
 
 class Scripts:
@@ -52,6 +54,11 @@ class Scripts:
         callee = name if draft.constructor is None else "module"
         invocation = f"{callee}{method}({written(arguments, called_parameters(target, draft.method))})"
         builds = {Placement.FUNCTION: ""} if draft.constructor is None else self._builds(name, target, draft)
+        for number, (name_before, given) in enumerate(draft.earlier, 1):
+            more, passed = self._hoisted(given, draft.sizes, suffix=f"_{number}")
+            line = f"module{f'.{name_before}' if name_before else ''}"
+            line += f"({written(passed, called_parameters(target, name_before))})"
+            inputs, builds = inputs | more, {way: f"{lines}\n{line}" for way, lines in builds.items()}
         # Some constructors ignore the default, so a module is moved too, as its users must.
         modules = [f"{v} = {text}" for v, text in inputs.items() if self._is_module(text, draft.sizes)]
         lines = ["torch.set_default_device(device)", *modules, next(iter(builds.values()))]
@@ -70,6 +77,7 @@ class Scripts:
         return Call(
             origin=draft.origin,
             trusted=draft.trusted,
+            wild=draft.is_wild,
             random=False,
             sizes={symbol: size for symbol, size in draft.sizes.items() if re.search(rf"\b{symbol}\b", text)},
             imports=self._imports(text),
@@ -105,13 +113,15 @@ class Scripts:
         built = sketch(draft.constructor or {}, parameters_of(target))
         return digest((draft.method, built, sketch(draft.arguments, called_parameters(target, draft.method))))
 
-    def _hoisted(self, arguments: Arguments, sizes: dict[str, int]) -> tuple[dict[str, str], Arguments]:
+    def _hoisted(
+        self, arguments: Arguments, sizes: dict[str, int], suffix: str = ""
+    ) -> tuple[dict[str, str], Arguments]:
         """Give each argument that holds a tensor a variable, so that making it is not measured."""
-        taken = {"device", "module", "result", "torch", "child", self._package, *BASE_SIZES}
+        taken = {*_OWN_VARIABLES, self._package, *BASE_SIZES}
         inputs, passed = {}, dict(arguments)
         for name, source in arguments.items():
             if (moved := self._moved(source, sizes)) != _normal(source):
-                variable = name.replace("*", "input")
+                variable = name.replace("*", "input") + suffix
                 variable += "_in" if variable in taken or keyword.iskeyword(variable) else ""
                 inputs[variable], passed[name] = moved, variable
         return inputs, passed
@@ -178,7 +188,7 @@ class Scripts:
 
     def moved_after(self, use: Call, call: Call) -> dict[Placement, str]:
         """Return the build in which a module first serves `use` on the CPU, and so may keep tensors."""
-        built = call.builds[Placement.TO].removesuffix(_MOVE.format(""))
+        built = call.builds[Placement.TO].partition("\n")[0].removesuffix(_MOVE.format(""))
         on_cpu = substituted(use.invocation, use.inputs.get).replace(_MOVE.format(""), "")
         return {Placement.AFTER_USE: f"{built}\n{on_cpu}\nmodule = {_MOVE.format('module')}"}
 

@@ -38,15 +38,18 @@ from auditbot.worker.catalog.drafts import (
 from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
+from auditbot.worker.catalog.mends import mends
 from auditbot.worker.catalog.roles import photo
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
 from auditbot.worker.catalog.weights import Weights
+from auditbot.worker.measure.origins import insists_on_cuda
 from auditbot.worker.settings.lines import Lines
 from auditbot.worker.tensors import named_tensors
 from auditbot.worker.trace import Reach, WorkLimit
 
-_MAX_EXAMPLES = 3
+_MAX_EXAMPLES, _MAX_RECORDED = 3, 5
+_MAX_MENDS = 16  # guesses that follow what an error asked for
 _MAX_FIRST_METHODS, _MAX_METHODS = 6, 24
 _MAX_OPTIONS = 16
 _GUESSES_A_METHOD = 6
@@ -61,9 +64,11 @@ _MISFIT = "write op(...) for a function, op(...)(...) for a class, and only meth
 _ADDS_NOTHING = "it repeats another, or has no tensor"
 
 
-def find_calls(op: Op, knowledge: Knowledge, scripts: Scripts, bench: Bench) -> Measurement:
+def find_calls(
+    op: Op, recorded: Sequence[str], knowledge: Knowledge, scripts: Scripts, bench: Bench
+) -> Measurement:
     search = _CallSearch(op, resolve(op.name), knowledge, scripts, bench)
-    calls = search.run()
+    calls = search.run([msgspec.json.decode(text, type=CallDraft) for text in recorded])
     found = Measurement(
         op=op.name,
         step="catalog",
@@ -87,6 +92,7 @@ class _CallSearch:
         self._found: list[tuple[CallDraft, Call]] = []
         self._reaches: list[Reach] = []  # of each call that was found
         self._tried: set[str] = set()
+        self._returned_nothing = False  # in the last call that was run
         self._errors: list[str] = []
         self._refusal: Unknown | None = None
         self.unused_recipes: dict[str, str] = {}
@@ -106,7 +112,7 @@ class _CallSearch:
             )
         return Unknown(Reason.OTHER, "no example, recipe or guess gives it a tensor or a device")
 
-    def run(self) -> tuple[Call, ...]:
+    def run(self, recorded: Sequence[CallDraft]) -> tuple[Call, ...]:
         """Return the calls. Only the recipes, or else the first call, keep their size symbols."""
         self._add_recipes()
         growing = {
@@ -118,6 +124,9 @@ class _CallSearch:
         # Examples favour toy settings, so the defaults are what gets scaled.
         self._add_some(map(self._with_defaults, examples[:1]), 1)
         self._add_some(examples, _MAX_EXAMPLES)
+        # A call that needs what earlier ones left, such as `compute`, comes late in its example.
+        self._add_some((draft for draft in reversed(examples) if draft.earlier), 1)
+        self._add_recorded(recorded)
         growing = growing or self._best_to_scale(constructors)
         if growing and not growing[min(growing)].random_weights:
             self._add_variants(self._found[min(growing)][0])
@@ -162,6 +171,21 @@ class _CallSearch:
             text: why for text, why in unused.items() if text in self._knowledge.users_recipes
         }
 
+    def _add_recorded(self, drafts: Sequence[CallDraft]) -> None:
+        """Keep the first that passes, and then those that reach code which no call has reached yet."""
+        kept = 0
+        for draft in drafts:
+            reached = {step for reach in self._reaches for step in reach.steps}
+            if kept == _MAX_RECORDED or self._knowledge.leaves_alone(draft.method or ""):
+                continue
+            earlier = tuple(call for call in draft.earlier if not self._knowledge.leaves_alone(call[0] or ""))
+            if not self._add(replace(draft, earlier=earlier)):
+                continue
+            if kept and self._reaches[-1].steps.keys() <= reached:
+                del self._found[-1], self._reaches[-1]
+            else:
+                kept += 1
+
     def _with_defaults(self, draft: CallDraft) -> CallDraft:
         if draft.constructor is None:
             return draft
@@ -178,11 +202,14 @@ class _CallSearch:
                 break
         else:
             with WorkLimit(self._limits.work_gb):
-                self._guess(constructors)
+                if not any(call.origin == "recorded" for _, call in self._found):
+                    self._guess(constructors)
             candidates += [
                 scalable(self._op.name, call, self._bench) for _, call in self._found[len(candidates) :]
             ]
-        ranked = sorted(enumerate(candidates), key=lambda pair: (not pair[1].trusted, -len(pair[1].sizes)))
+        ranked = sorted(
+            enumerate(candidates), key=lambda pair: (not pair[1].trusted, pair[1].wild, -len(pair[1].sizes))
+        )
         return dict(ranked[:1])
 
     def _add_variants(self, draft: CallDraft) -> None:
@@ -262,21 +289,52 @@ class _CallSearch:
         return False
 
     def _guess(self, constructors: list[Arguments]) -> None:
+        """Guess a call of the op itself, or else of its methods: first those that take arguments."""
         entry = entry_point(self._target)
         is_callable = entry is None or any(
             entry in vars(base) for base in self._target.__mro__ if base is not nn.Module
         )
-        methods: list[str | None] = [None] if is_callable else [*public_methods(self._target)]
-        methods = [method for method in methods if not (method and self._knowledge.leaves_alone(method))]
-        found = 0
+        if is_callable and (self._guess_method(None, constructors) or self._found or entry is None):
+            return
+        methods = [
+            m for m in public_methods(self._target) if m != entry and not self._knowledge.leaves_alone(m)
+        ]
+        needs_nothing = {m for m in methods if not required(called_parameters(self._target, m))}
+        found, preparing = 0, None
         for method in methods:
-            for constructor in (*constructors[:1], None):
-                drafts = islice(self._guesser.drafts(method, constructor), self._limits.max_guesses)
-                if self._add_some(drafts, 1):
-                    found += 1
-                    break
-            if found == _MAX_FIRST_METHODS:
+            if method not in needs_nothing or not preparing:
+                found += self._guess_method(method, constructors)
+            else:  # A method that returned nothing has changed the object, and this one may tell how.
+                earlier = ((preparing.method, preparing.arguments),) * 2
+                found += self._add(replace(preparing, method=method, arguments={}, earlier=earlier))
+            is_new = self._found and self._found[-1][0].method == method and method not in needs_nothing
+            if is_new and self._returned_nothing and not preparing:
+                preparing = self._found[-1][0]
+                methods += [other for other in methods[: methods.index(method)] if other in needs_nothing]
+            if found >= _MAX_FIRST_METHODS + (preparing is not None):
                 return
+
+    def _guess_method(self, method: str | None, constructors: list[Arguments]) -> bool:
+        """Try the likeliest guesses. If none passes, do what their errors ask for."""
+        failed: dict[str, CallDraft] = {}
+
+        def passes(draft: CallDraft) -> bool:
+            known = len(self._errors)
+            if not (added := self._add(draft)) and len(self._errors) > known:
+                failed.setdefault(self._errors[-1], draft)
+            return added
+
+        for constructor in (*constructors[:1], None):
+            if any(map(passes, islice(self._guesser.drafts(method, constructor), self._limits.max_guesses))):
+                return True
+        mended, tries = set[str](), 0
+        while tries < _MAX_MENDS and (errors := [error for error in failed if error not in mended]):
+            mended.add(errors[-1])
+            for draft in mends(failed[errors[-1]], errors[-1], self._target):
+                tries += 1
+                if passes(draft):
+                    return True
+        return False
 
     def _add_some(self, drafts: Iterable[CallDraft], limit: int) -> int:
         return len(list(islice(filter(self._add, drafts), limit)))
@@ -305,6 +363,7 @@ class _CallSearch:
             call = msgspec.structs.replace(
                 call,
                 outline=self._scripts.outline(self._target, draft),
+                wild=call.wild and not self._resembles_a_known_call(call),
                 builds=_placements_worth_trying(call, is_model=is_model),
                 heavy=is_model or load > 1,
                 costly=load > _COSTLY_SHARE,
@@ -313,6 +372,13 @@ class _CallSearch:
             self._found.append((draft, call))
             self._reaches.append(limit)
         return call is not None
+
+    def _resembles_a_known_call(self, call: Call) -> bool:
+        def ranks(of: Call) -> list[int]:
+            moved = Lines.of(make_case(self._op.name, of, next(iter(of.builds)))).moved
+            return [len(each.shape) for each in moved if each.is_float][:1]
+
+        return any(ranks(known) == ranks(call) for _, known in self._found if not known.wild)
 
     def _with_device(self, draft: CallDraft) -> CallDraft:
         """Name the device wherever the op asks for one."""
@@ -354,7 +420,11 @@ class _CallSearch:
             prepared = Prepared(case, CPU, 0)
             before, module = torch.get_rng_state(), prepared.variables.get("module")
             held = dict(named_tensors(module, ""))
-            prepared.invoke()
+            try:
+                self._returned_nothing = prepared.invoke() is None
+            except Exception as error:
+                if not call.inputs or not insists_on_cuda(error, self._bench):
+                    raise
         builds = self._scripts.with_placements(call, module)
         keeps_more = any(tensor is not held.get(name) for name, tensor in named_tensors(module, ""))
         if keeps_more and Placement.TO in builds and (not self._found or call.origin == "method"):

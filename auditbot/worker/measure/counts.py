@@ -15,7 +15,7 @@ from auditbot.devices import apple_costs
 from auditbot.protocol import aten_facts
 from auditbot.protocol.library_source import LibrarySource, has_exact_type_test, name_in_source
 from auditbot.records.base import MB, Frame
-from auditbot.records.cases import Case
+from auditbot.records.cases import Case, Placement
 from auditbot.records.explanations import Suspect, Upload, Waste
 from auditbot.records.measurements import Counts, FunctionCount, LineCount
 from auditbot.records.verdicts import Reason
@@ -24,7 +24,7 @@ from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared, Refused
 from auditbot.worker.literals import with_short_literals, wrapped
 from auditbot.worker.measure.repeats import RepeatedSyncs
 from auditbot.worker.tensors import flat_tensors, named_tensors
-from auditbot.worker.trace import Lineage, LiveCall, Trace, Work, all_on_cpu, stored_bytes
+from auditbot.worker.trace import Lineage, LiveCall, Node, Trace, Work, all_on_cpu, stored_bytes
 
 _TOP_KERNELS = 8
 _TOP_FUNCTIONS = 24
@@ -52,17 +52,19 @@ def _count(case: Case, bench: Bench, warm: bool = True) -> Counts:
     limits = bench.config.launch_bound
     with bench.on(bench.device.type):
         prepared = Prepared(case, bench.device.type, 0)
-        counts = _Meter(bench).count(prepared)
+        counts = _Meter(case, bench).count(prepared)
         # A first call may fill caches. That matters only where the counts could make a finding.
         could_matter = counts.events >= limits.growth_min or counts.tiny >= limits.tiny_calls or counts.upload
-        return _Meter(bench).count(prepared) if warm and could_matter else counts
+        return _Meter(case, bench).count(prepared) if warm and could_matter else counts
 
 
 class _Meter(TorchFunctionMode):
     """Counts one invocation. It is a function mode too, since some reads bypass the dispatcher."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, case: Case, bench: Bench) -> None:
         super().__init__()
+        self._was_moved = case.placement == Placement.TO
+        self._left_behind: set[Node[Frame]] = set()  # the module's tensors that are still on the CPU
         self._device, self._source, self._config = bench.device, bench.source, bench.config
         self._work = Work(bench.config.devices[bench.config.device].work_gb)
         self._shares = _Shares(bench.source)
@@ -77,6 +79,9 @@ class _Meter(TorchFunctionMode):
 
     def count(self, prepared: Prepared) -> Counts:
         prepared.rewind()
+        if self._was_moved:
+            held = (tensor for _, tensor in named_tensors(prepared.variables.get("module"), ""))
+            self._left_behind = {self._host_lineage.node(t) for t in held if t.is_cpu and t.numel() > 1}
         with self._device.watching_syncs(self._add_syncs), self, Trace(self._on_call):
             result = prepared.invoke()
         if self._device.predicted and any(has_exact_type_test(f.co_filename) for f in self._shares.functions):
@@ -146,13 +151,16 @@ class _Meter(TorchFunctionMode):
             self._add_syncs(times)
 
     def _note_upload(self, call: LiveCall) -> None:
-        """Follow the large tensors on the CPU, and note one that goes to the device."""
+        """Note a tensor that goes to the device: a large one, or any that the module keeps on the CPU."""
 
         def here(_: object = None) -> Frame | None:
             return self._source.innermost_culprit(self._source.stack_that_places())
 
         self._host_lineage.follow(call, here)
-        if (large := list(filter(_is_large_on_cpu, call.inputs))) and not all_on_cpu(call.outputs):
+        kept = [
+            t for t in call.inputs if self._left_behind and self._host_lineage.node(t) in self._left_behind
+        ]
+        if (large := [*filter(_is_large_on_cpu, call.inputs), *kept]) and not all_on_cpu(call.outputs):
             origin = self._host_lineage.first_mark(large)
             if frame := origin or here():
                 self._first_upload = Upload(frame, tuple(large[0].shape), stored_bytes(large[0]), not origin)

@@ -1,6 +1,7 @@
 """Finds where a fault begins: in one kernel, at one line, or in the function that misplaced a tensor."""
 
 import inspect
+import re
 import sys
 import warnings
 from collections import Counter
@@ -161,6 +162,13 @@ def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Be
             result = Prepared(case, bench.device.type, seed).invoke()
         return lineage.first_mark(tensor for _, tensor in named_tensors(result, "")) or ()
     return ()
+
+
+def insists_on_cuda(error: BaseException, bench: Bench) -> bool:
+    """Tell whether the library sent a tensor to CUDA, on a machine that has none."""
+    frames = bench.source.raised_through(error)
+    is_absent = re.search(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs", str(error))
+    return bool(is_absent and frames) and "torch.cuda." not in frames[-1][1].source
 
 
 def aten_ops_of(case: Case, bench: Bench) -> set[str]:

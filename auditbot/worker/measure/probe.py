@@ -23,6 +23,7 @@ from auditbot.worker.judge.results import Result, result_of
 from auditbot.worker.judge.shadow import shadowed
 from auditbot.worker.measure.origins import (
     blame_placement,
+    insists_on_cuda,
     is_misplacement,
     kernel_that_falls_back,
     kind_by_arguments,
@@ -60,6 +61,7 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
             cpu = result_of(case, CPU, seed, bench)
         except CASE_ERRORS as error:
             never_ran = cpu_failure(error)
+            attempts += _on_a_device_without_cuda(case, seed, bench) if insists_on_cuda(error, bench) else []
             continue
         if watch_kernels:
             shadowed(case, seed, bench)
@@ -83,6 +85,19 @@ def probe(case: Case, bench: Bench, seeds: int, *, watch_kernels: bool = False) 
         case=case,
         on_device=on_device,
     ).with_faults([located(fault, case, bench) for fault in faults], next(iter(doubts), None))
+
+
+def _on_a_device_without_cuda(case: Case, seed: int, bench: Bench) -> list[_Attempt]:
+    """The CPU gives no result to compare with, but a hard-coded CUDA is a fault on any other device."""
+    try:
+        bench.run(case, bench.device.type, seed)
+    except CASE_ERRORS as error:
+        if insists_on_cuda(error, bench):
+            frames = tuple(frame for _, frame in bench.source.raised_through(error))
+            text = error_kinds.describe(error)
+            fault = Fault(kind="device-placement", error=text, frames=frames, culprit=frames[-1], seed=seed)
+            return [_Attempt([replace(fault, on_cpu_too=True)])]
+    return []
 
 
 def _remember(key: tuple[object, ...], cpu: Result) -> None:

@@ -109,6 +109,7 @@ def risky_inputs(lines: Lines, job: TrySetting, bench: Bench) -> Iterator[Lines]
         return
     more_work = math.prod(large.main.shape) / max(math.prod(lines.main.shape), 1)
     is_cheap = ranges.work_bytes * more_work < _MAX_LARGE_BYTES and len(ranges.steps) < _MAX_LARGE_STEPS
+    is_cheap = is_cheap and (large.image is not None or not ranges.selects_by_value)
     # Coordinates, counts and sums grow with the input, and any value may be one of those.
     longer = max(large.main.shape) / max(lines.main.shape)
     may_grow = 2 * ranges.largest * max(more_work, longer) > _EXACT_INTEGERS

@@ -88,6 +88,11 @@ class HalfPrecision(_Precision):
                 variant = self._variant(risky, lambda m, of=risky: m.tensor is None or of.is_like_main(m))  # type: ignore[misc]
                 yield dataclasses.replace(variant, twist="beside float32 coordinates", may_be_refused=True)
         yield from self._one_float32_argument(lines) if is_float16 else ()
+        labels = [m for m in lines.moved if m.role and m.role.label and m.parameter.startswith("target")]
+        if is_float16 and labels:  # Under autocast a model's predictions are half, and its targets are not.
+            variant = self._variant(lines, lambda m: m not in labels)
+            write_before = functools.partial(cast, dtype=self._dtype)
+            yield dataclasses.replace(variant, twist="float32 targets", write_before=write_before)
 
     def _variant(
         self, plain: Lines, chosen: Callable[[Moved], bool] = lambda _: True, *, is_geometry: bool = False

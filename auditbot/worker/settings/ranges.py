@@ -41,6 +41,7 @@ class Step:
 class Ranges:
     steps: Sequence[Step]
     work_bytes: int
+    selects_by_value: bool  # so its loops may run far longer on other values
 
     @property
     def largest(self) -> float:
@@ -54,10 +55,13 @@ def ranges_of(case: Case, dtype: torch.dtype, bench: Bench) -> Ranges:
 @functools.lru_cache(maxsize=2)  # The settings of a call ask in a row.
 def _ranges_of(case: Case, dtype: torch.dtype, bench: Bench) -> Ranges:
     steps, work, limits = [], Work(bench.config.catalog.work_gb), torch.finfo(dtype)
+    selections: list[str] = []
 
     def listen(call: LiveCall) -> None:
         if not call.does_work and not call.is_from_data:
             return
+        if torch.Tag.dynamic_output_shape in call.op.tags:
+            selections.append(call.name)
         terms = [_sizes(term) for term in call.args[:2]] if call.name in aten_facts.SUMS else []
         work.run(call)
         for output in [t for t in call.outputs if t.is_floating_point() and t.numel()][:1]:
@@ -69,7 +73,7 @@ def _ranges_of(case: Case, dtype: torch.dtype, bench: Bench) -> Ranges:
         prepared = Prepared(case, CPU, 0)
         with Trace(listen):
             prepared.invoke()
-    return Ranges(steps, work.total_bytes)
+    return Ranges(steps, work.total_bytes, bool(selections))
 
 
 def _sizes(values: Tensor | float) -> Tensor:

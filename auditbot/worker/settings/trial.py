@@ -290,7 +290,7 @@ class _VariantTrial:
             return _unknown(Reason.NOT_APPLICABLE, f"rounding makes the input itself invalid: {text}")
         kind = error_kinds.classify_error(error)
         is_about_dtypes = self._is_half and _ABOUT_DTYPES.search(text) and not error_kinds.named_kernel(text)
-        if is_about_dtypes and kind in ("crash", "missing-op"):
+        if is_about_dtypes and kind in ("crash", "missing-op") and "inplace" not in text.replace("-", ""):
             kind = "unsupported-dtype"
         if kind == "crash" and device_type != CPU and self._bench.device.is_healthy():
             kind = kind_by_arguments(self._case, seed, self._bench) or kind

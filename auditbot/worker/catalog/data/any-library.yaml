@@ -12,6 +12,13 @@ arguments:
     - torch.rand(B, 3, H, W)
     - torch.randint(0, 3, (B, H, W))
     - torch.randint(0, 2, (B, 1, H, W))
+    - torch.randint(0, 3, (B,))
+  "preds, y_pred, y_true, y_hat": ["torch.rand(B, 3, H, W)", "torch.rand(N)", "torch.rand(N, 3)", "torch.randint(0, 2, (N,))"]
+  "waveform, waveforms, audio, wav, signal": ["torch.rand(B, 256 * N) * 2 - 1"]
+  "specgram, spectrogram, mel*": ["torch.rand(B, 201, 4 * N)"]
+  "hidden_states, sequence, embeddings, tokens, query, q, key, value": ["torch.rand(B, N, 32)", "torch.rand(B, 2, N, 32)"]
+  "input_ids, token_ids": ["torch.randint(0, 3, (B, N))"]
+  "volume, volumes, voxels": ["torch.rand(B, 1, 16, H, W)"]
   "labels, label": ["torch.randint(0, 3, (B, H, W))", "torch.randint(0, 3, (B,))"]
   "mask, masks": ["torch.rand(B, 1, H, W) > 0.5", "torch.ones(B, 1, H, W)", "torch.ones(B, N)"]
   "points, points?, points_*, *_points, pts*, point*, keypoints*, kpts*, kp?, coords, *_coordinates":
@@ -69,8 +76,14 @@ arguments:
   "tuple?float;float?": ["(0.2, 0.8)", "(1.0, 2.0)"]
   "tuple?float;float;float?": ["(0.5, 0.5, 0.5)"]
   "list?int?, sequence?int?, tuple?int;...?": ["[1, 1, 1, 1]", "[3, 3]"]
-  "list?tensor?, sequence?tensor?": ["[image, image]"]
+  "list?tensor?, sequence?tensor?, tuple?tensor;tensor?, tuple?tensor;...?":
+    - "[image, image]"
+    - (torch.randint(0, 2, (N,)), torch.randint(0, 2, (N,)))
+    - (torch.rand(N, 3), torch.randint(0, 3, (N,)))
   "Module": ["torch.nn.Identity()"]
+
+# Names that may stand for any tensor. An image is tried for them, but proves little.
+vague: [x, y, input, "input?", inputs, tensor, src, data, "feat*", output]
 
 # The usual values of an option, for an op whose documentation lists none.
 options:
