@@ -51,6 +51,14 @@ def test_a_device_with_a_backend_of_its_own_is_another_device(tmp_path):
     assert (config.devices["MPS"].backend, config.devices["mps"]) == ("a:B", load_config().devices["mps"])
 
 
+def test_supports_takes_settings_in_any_letter_case_and_names_them_for_a_wrong_one(tmp_path):
+    config = load(tmp_path, "libraries: {other: {supports: [Float16]}}")
+    assert config.for_library("other").supports == ("float16",)
+    assert "float16" not in config.for_library("unheard_of").supports
+    with pytest.raises(InputError, match=r"libraries\.other\.supports has 'half'.*channels_last"):
+        load(tmp_path, "libraries: {other: {supports: [half]}}")
+
+
 def test_an_empty_file_is_the_defaults(tmp_path):
     assert load(tmp_path, "# nothing yet\n") == load_config()
 

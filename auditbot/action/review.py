@@ -117,8 +117,9 @@ def review(work: Workspace) -> int:
         change = this_change(Repository.here(config.library))
     device = inputs.device or config.device
     no_cuda = device == "emulated-mps" or (device == "auto" and not shutil.which("nvidia-smi"))
+    extra = ["pytest"] if config.for_library(config.library).calls_from else []
     python = programs.make_environment(
-        work.root / "environment", inputs.torch, inputs.kornia, without_cuda=no_cuda
+        work.root / "environment", inputs.torch, inputs.kornia, extra, without_cuda=no_cuda
     )
     options = {"device": inputs.device, "budget": inputs.budget, "config": inputs.config}
     command = [*programs.auditbot(python, "review", out=work.run, **options), change.base]

@@ -132,6 +132,15 @@ def written(name):
     return json.loads(Path("../out", name).read_text())
 
 
+def test_a_new_op_is_called_as_its_test_calls_it(checkout):
+    with Path("src/tints/__init__.py").open("a") as source:
+        source.write("\ndef coded(table, code):\n    assert code == 'x7'\n    return table.double()\n")
+    Path("test_coded.py").write_text("import tints, torch\ndef test_it(): tints.coded(torch.rand(9), 'x7')")
+    done = review("--calls-from=test_coded.py")
+    assert done.exit_code == 1, done.output
+    assert "tints.coded(table, 'x7')" in Folder(Path("../out")).finding("unsupported-dtype", "coded")["repro"]
+
+
 def test_it_reports_only_what_the_branch_and_its_edits_change(checkout):
     git("switch", "--create", "branch")
     edit("_helpers.py")
