@@ -38,7 +38,8 @@ def sides(tmp_path_factory):
     source, config = folder / "checkout/hard/__init__.py", folder / "config.yaml"
     source.parent.mkdir(parents=True)
     limits = {"timeout_s": 8, "seeds": 1}
-    config.write_text(json.dumps({"library": "hard", "device": "emulated-mps", "sweep": limits}))
+    settings = {"sweep": limits, "libraries": {"hard": {"supports": ["float16", "strided"]}}}
+    config.write_text(json.dumps({"library": "hard", "device": "emulated-mps", **settings}))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder / "checkout")
         source.write_text(library(op(name, when[name], "return out") for name in when))

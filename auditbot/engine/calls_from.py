@@ -59,7 +59,7 @@ def record_calls(config: Config, ops: Iterable[Op], library_root: Path, deadline
     deadline = min(deadline, time.monotonic() + config.recording.max_s)
     for path in config.for_library(config.library).calls_from if names else ():
         with TemporaryDirectory(prefix="auditbot-") as scratch:
-            _Recording(Path(path), Path(scratch), config, found, deadline).run(names, library_root)
+            _SourceOfCalls(Path(path), Path(scratch), config, found, deadline).run(names, library_root)
     if unwritten := sorted(found.skipped.keys() - found.drafts.keys()):
         first = unwritten[0]
         found.notes.append(
@@ -68,7 +68,7 @@ def record_calls(config: Config, ops: Iterable[Op], library_root: Path, deadline
     return found
 
 
-class _Recording:
+class _SourceOfCalls:
     """One suite or script. A suite starts again after a test that crashes, hangs or takes too much memory."""
 
     def __init__(self, path: Path, scratch: Path, config: Config, found: Recorded, deadline: float) -> None:
@@ -90,8 +90,8 @@ class _Recording:
         with self._stack, events.open("rb") as lines, (self._scratch / "log").open("wb+") as log:
             while True:
                 before = len(self._begun)
-                plan = recorded.Plan(names, tuple(self._begun), self._limits.calls_an_op)
-                (self._scratch / recorded.PLAN).write_bytes(to_json(plan))
+                brief = recorded.Brief(names, tuple(self._begun), self._limits.calls_an_op)
+                (self._scratch / recorded.BRIEF).write_bytes(to_json(brief))
                 stopped = self._run_once(library_root, lines, log)
                 has_gone_on = len(self._begun) > before and not self._is_spent(lines, log)
                 lost += [f"{self._begun[-1]} {stopped}"] if stopped and has_gone_on else []

@@ -3,10 +3,10 @@
 from auditbot.records.base import Record
 
 FOLDER_VARIABLE = "AUDITBOT_CALLS"  # names the folder with these two files
-PLAN, EVENTS = "plan.json", "events.jsonl"
+BRIEF, EVENTS = "brief.json", "events.jsonl"
 
 
-class Plan(Record):
+class Brief(Record):
     ops: dict[str, str]  # the name of each, by its definition
     begun: tuple[str, ...]  # the tests that an earlier process ran, or died in
     calls_an_op: int

@@ -17,10 +17,10 @@ def pytest_addoption() -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Recording())
+    config.pluginmanager.register(_RecordingCalls())
 
 
-class _Recording:
+class _RecordingCalls:
     def __init__(self) -> None:
         # torch is imported this late because a conftest.py may set variables that it reads as it loads.
         from auditbot.worker.catalog.suites import SuiteRecorder
@@ -36,7 +36,7 @@ class _Recording:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         self._recorder.tell(recorded.Collected(len(items)))
-        begun = set(self._recorder.plan.begun)
+        begun = set(self._recorder.brief.begun)
         items[:] = [item for item in items if item.nodeid not in begun]
 
     @pytest.hookimpl(wrapper=True)

@@ -40,7 +40,7 @@ class Library:
         self.ops = {op.name: op for op in ops}
 
     def calls(self, name):
-        return find_calls(self.ops[name], *self.tools, self.bench).calls
+        return find_calls(self.ops[name], (), *self.tools, self.bench).calls
 
     def script(self, name, shape="base", placement=None):
         call = self.calls(name)[0]

@@ -27,9 +27,9 @@ class SuiteRecorder(CallRecorder):
     def __init__(self) -> None:
         super().__init__()
         folder = Path(os.environ[recorded.FOLDER_VARIABLE])
-        self.plan = msgspec.json.decode((folder / recorded.PLAN).read_bytes(), type=recorded.Plan)
+        self.brief = msgspec.json.decode((folder / recorded.BRIEF).read_bytes(), type=recorded.Brief)
         self._events = (folder / recorded.EVENTS).open("ab", buffering=0)  # A crash loses nothing.
-        self._package = next(iter(self.plan.ops), "").partition(".")[0].partition(":")[0]
+        self._package = next(iter(self.brief.ops), "").partition(".")[0].partition(":")[0]
         self._kept: dict[str, set[Hashable]] = defaultdict(set)  # the outlines of each op's calls
         self._waiting: dict[int, list[CallDraft]] = {}  # for their call to return
         self._skipped: set[str] = set()
@@ -61,7 +61,7 @@ class SuiteRecorder(CallRecorder):
             self._waiting.clear()
 
     def _name_of(self, target: Any) -> str | None:
-        return self.plan.ops.get(f"{target.__module__}:{target.__qualname__}")
+        return self.brief.ops.get(f"{target.__module__}:{target.__qualname__}")
 
     def op_in(self, frame: FrameType) -> tuple[Any, str | None] | None:
         code = frame.f_code
@@ -71,12 +71,12 @@ class SuiteRecorder(CallRecorder):
             if not is_public or not frame.f_globals["__name__"].startswith(self._package):
                 return None
             return (cls, None if name == entry_point(cls) else name) if self._name_of(cls) else None
-        is_op = f"{frame.f_globals['__name__']}:{code.co_qualname}" in self.plan.ops
+        is_op = f"{frame.f_globals['__name__']}:{code.co_qualname}" in self.brief.ops
         return (frame.f_globals[code.co_name], None) if is_op and code.co_name in frame.f_globals else None
 
     def on_start(self, seen: Seen) -> None:
         op = self._name_of(seen.target) or ""
-        if len(self._kept[op]) >= self.plan.calls_an_op or _outline(seen) in self._kept[op]:
+        if len(self._kept[op]) >= self.brief.calls_an_op or _outline(seen) in self._kept[op]:
             return
         try:
             self._waiting[id(seen)] = self.drafts_of(seen, "recorded")
