@@ -99,15 +99,15 @@ class LibrarySource:
 
     def stack_that_places(self) -> tuple[Frame, ...]:
         """Return the stack without its innermost calls that got `device=None`: their caller is to blame."""
-        frames = self.live_frames()
-        while len(frames) > 1 and frames[-1].f_locals.get("device", ...) is None:
-            frames.pop()
-        return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in frames)
+        return self._stack_above(lambda frame: frame.f_locals.get("device", ...) is None)
 
     def stack_that_casts(self) -> tuple[Frame, ...]:
         """Return the stack without its innermost calls that were given a dtype: their caller chose it."""
+        return self._stack_above(lambda frame: "dtype" in inspect.getargs(frame.f_code).args)
+
+    def _stack_above(self, is_helper: Callable[[FrameType], bool]) -> tuple[Frame, ...]:
         frames = self.live_frames()
-        while len(frames) > 1 and "dtype" in inspect.getargs(frames[-1].f_code).args:
+        while len(frames) > 1 and is_helper(frames[-1]):
             frames.pop()
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in frames)
 

@@ -72,10 +72,13 @@ class Stray(Record):
     name: str | None = None  # of the attribute or the parameter
 
 
+Loss = Literal["overflows", "vanishes", "swallows", "rounds"]
+
+
 class Trouble(Record):
     """A kernel call whose float32 values do not survive in half precision."""
 
-    how: Literal["overflows", "vanishes", "swallows", "rounds"]
+    how: Loss
     frame: Frame
     kernel: str
     value: float  # in float32: the largest one, or the one that vanishes or is swallowed

@@ -35,7 +35,7 @@ def gives_host_data(case: Case) -> bool:
         text for text in paragraphs if re.match(r"\s*:?(returns?|outputs?)\b", text, re.IGNORECASE)
     )
     sentences = " ".join((called.__name__, summary, *of_the_result)).replace("_", " ").split(". ")
-    return any(_FOR_THE_HOST.search(said) and not _COMPARES.search(said) for said in sentences)
+    return any(map(_names_the_host, sentences))
 
 
 def makes_samples(case: Case) -> bool:
@@ -43,9 +43,7 @@ def makes_samples(case: Case) -> bool:
 
 
 def works_on_the_host(case: Case, frames: Sequence[Frame], bench: Bench) -> bool:
-    return any(
-        _FOR_THE_HOST.search(said) and not _COMPARES.search(said) for said in _sentences(case, frames, bench)
-    )
+    return any(map(_names_the_host, _sentences(case, frames, bench)))
 
 
 def has_no_gradient(case: Case, frames: Sequence[Frame], bench: Bench) -> bool:
@@ -61,6 +59,10 @@ def leaves_it_to_autocast(frame: Frame, bench: Bench) -> bool:
     """Tell whether a function's comments speak of autocast, while its code does not turn that off."""
     text = bench.source.text_at(frame)
     return bool(re.search(r"#.*autocast", text)) and not re.search(r"(?m)^\s*(with |@).*autocast", text)
+
+
+def _names_the_host(sentence: str) -> bool:
+    return bool(_FOR_THE_HOST.search(sentence)) and not _COMPARES.search(sentence)
 
 
 def _sentences(case: Case, frames: Sequence[Frame], bench: Bench) -> list[str]:

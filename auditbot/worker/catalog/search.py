@@ -1,14 +1,11 @@
-"""Finds the calls of one op that pass on the CPU, and which of their sizes can grow."""
+"""Finds the calls of one op that pass on the CPU."""
 
-import functools
 import inspect
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import islice
-from types import CodeType, FrameType
 from typing import Any
 
 import msgspec
@@ -16,9 +13,8 @@ import torch
 from torch import nn
 
 from auditbot.protocol import aten_facts
-from auditbot.protocol.cases import make_case, other_small_case, with_sizes
+from auditbot.protocol.cases import make_case
 from auditbot.protocol.error_kinds import classify, first_line
-from auditbot.protocol.library_source import LibrarySource, name_in_source
 from auditbot.records.base import GB, MB, digest
 from auditbot.records.cases import NO_FORM, Call, CallForm, Op, Placement
 from auditbot.records.measurements import Measurement
@@ -39,12 +35,14 @@ from auditbot.worker.catalog.examples import example_drafts
 from auditbot.worker.catalog.guesses import Guesser, required
 from auditbot.worker.catalog.knowledge import Knowledge
 from auditbot.worker.catalog.mends import mends
+from auditbot.worker.catalog.reached import Reached
 from auditbot.worker.catalog.roles import photo
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
+from auditbot.worker.catalog.sizes import frozen, scalable
 from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.measure.origins import insists_on_cuda
-from auditbot.worker.settings.lines import Lines
+from auditbot.worker.settings.lines import Lines, Moved
 from auditbot.worker.tensors import named_tensors
 from auditbot.worker.trace import Reach, WorkLimit
 
@@ -147,9 +145,8 @@ class _CallSearch:
             work = self._reaches[index].work
             # A setting changes tensors and dtypes, so a new argument of either kind counts too.
             # So does one with a known role, which gets real values.
-            moved = Lines.of(make_case(self._op.name, call, next(iter(call.builds)))).moved
             steps = {
-                *((each.parameter, each.role.in_words) for each in moved if each.role),
+                *((each.parameter, each.role.in_words) for each in self._moved_by(call) if each.role),
                 *self._reaches[index].steps,
                 *call.inputs,
                 *({"dtype"} & {*(call.form or NO_FORM).arguments}),
@@ -214,8 +211,9 @@ class _CallSearch:
 
     def _add_variants(self, draft: CallDraft) -> None:
         self._add_some(self._guesser.variants(draft), self._limits.max_variants)
+        # Where `device` may be left out, the op should take it from its tensors.
         called = called_parameters(self._target, draft.method)
-        if any(p.name == "device" and p.default is None for p in called):  # Its tensors should then decide.
+        if any(p.name == "device" and p.default is None for p in called):
             arguments = {name: value for name, value in draft.arguments.items() if name != "device"}
             if self._scripts.call(self._op.name, self._target, replace(draft, arguments=arguments)).inputs:
                 self._add(replace(draft, origin="option", arguments=arguments | {"device": "None"}))
@@ -289,7 +287,7 @@ class _CallSearch:
         return False
 
     def _guess(self, constructors: list[Arguments]) -> None:
-        """Guess a call of the op itself, or else of its methods: first those that take arguments."""
+        """Guess a call of the op itself, or else of its methods. One such as `compute` follows `update`."""
         entry = entry_point(self._target)
         is_callable = entry is None or any(
             entry in vars(base) for base in self._target.__mro__ if base is not nn.Module
@@ -373,10 +371,12 @@ class _CallSearch:
             self._reaches.append(limit)
         return call is not None
 
+    def _moved_by(self, call: Call) -> tuple[Moved, ...]:
+        return Lines.of(make_case(self._op.name, call, next(iter(call.builds)))).moved
+
     def _resembles_a_known_call(self, call: Call) -> bool:
         def ranks(of: Call) -> list[int]:
-            moved = Lines.of(make_case(self._op.name, of, next(iter(of.builds)))).moved
-            return [len(each.shape) for each in moved if each.is_float][:1]
+            return [len(each.shape) for each in self._moved_by(of) if each.is_float][:1]
 
         return any(ranks(known) == ranks(call) for _, known in self._found if not known.wild)
 
@@ -446,81 +446,3 @@ def _placements_worth_trying(call: Call, *, is_model: bool) -> dict[Placement, s
 
 def _is_chance(default: Any) -> bool:
     return type(default) is float and 0 <= default <= 1
-
-
-def scalable(op: str, call: Call, bench: Bench) -> Call:
-    """Return the call with only those size symbols left that can change."""
-    if call.random_weights:
-        return frozen(call, call.sizes)
-    for free in _subsets(call.sizes):
-        candidate = frozen(call, {symbol: size for symbol, size in call.sizes.items() if symbol not in free})
-        try:
-            with WorkLimit(bench.config.catalog.work_gb):
-                bench.run(other_small_case(op, candidate, next(iter(call.builds))), CPU)
-        except CASE_ERRORS:
-            continue
-        return candidate
-    return frozen(call, call.sizes)
-
-
-def _subsets(sizes: dict[str, int]) -> Iterator[frozenset[str]]:
-    symbols = frozenset(sizes)
-    choices = (symbols, symbols - {"N"}, symbols - {"B"}, symbols - {"H", "W"}, symbols & {"B"})
-    return filter(None, dict.fromkeys(choices))
-
-
-def frozen(call: Call, sizes: dict[str, int]) -> Call:
-    """Return the call with numbers in the place of these symbols."""
-    return msgspec.structs.replace(
-        call,
-        sizes={symbol: size for symbol, size in call.sizes.items() if symbol not in sizes},
-        inputs={variable: with_sizes(source, sizes) for variable, source in call.inputs.items()},
-        builds={placement: with_sizes(lines, sizes) for placement, lines in call.builds.items()},
-        invocation=with_sizes(call.invocation, sizes),
-    )
-
-
-class Reached:
-    """Tracing slows the Python code that watches aten calls, so a call runs once more to be traced.
-
-    A recipe may run a whole model. It is traced in the run that checks it.
-    """
-
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self._depths: dict[tuple[CodeType, str], int] = {}  # The same code in two files is equal.
-
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        source, earlier = self._bench.source, sys.gettrace()
-
-        def on_call(frame: FrameType, *_: object) -> None:
-            path = frame.f_code.co_filename
-            if source.file_of(path) and (frame.f_code, path) not in self._depths:
-                self._depths[frame.f_code, path] = len(source.live_frames()) - 1
-
-        sys.settrace(on_call)  # Unlike a profiler, it does not hear of returns or of calls into C.
-        try:
-            yield
-        finally:
-            sys.settrace(earlier)
-
-    def functions(self, op: str, calls: Sequence[Call]) -> dict[str, int]:
-        """Return each function with its depth: the library's frames above it when it was first called."""
-        for index, call in enumerate(calls):
-            placements = list(call.builds)[: 1 if index else None]
-            for placement in placements[call.origin == "recipe" :]:
-                case = make_case(op, call, placement)
-                with suppress(*CASE_ERRORS), self.tracing():
-                    self._bench.run(case, CPU)
-        deepest_first = sorted(self._depths.items(), key=lambda pair: -pair[1])
-        found = {_name(code, path, self._bench.source): depth for (code, path), depth in deepest_first}
-        # A base class matters even if none of its code runs: it has attributes, and can gain a method.
-        bases = getattr(resolve(op), "__mro__", ())[1:]
-        own = (base for base in bases if base.__module__.partition(".")[0] == op.partition(".")[0])
-        return found | {f"{base.__module__}:{base.__qualname__}": 1 for base in own}
-
-
-@functools.cache
-def _name(code: CodeType, path: str, source: LibrarySource) -> str:
-    return source.frame(path, name_in_source(code), 0).function

@@ -36,7 +36,7 @@ def lost_gradients(case: Case, bench: Bench) -> Iterator[tuple[str, list[str]]]:
             }
             output = prepared.invoke()
             if any(tensor.dtype == torch.int64 for _, tensor in named_tensors(output, "")):
-                return  # It chooses, and its scores only say why.
+                return  # An op that returns indices makes a choice, and nobody trains through its scores.
             outputs = _floats_in(output)
             # The weights are unequal, since a softmax has no gradient for its plain sum.
             losses = [(t * torch.rand_like(t)).sum() for t in outputs.values() if t.requires_grad]

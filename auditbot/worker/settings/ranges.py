@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from msgspec.structs import replace
@@ -13,14 +12,13 @@ from torch import Tensor
 from auditbot.protocol import aten_facts
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case, Setting
-from auditbot.records.explanations import Trouble
+from auditbot.records.explanations import Loss, Trouble
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.results import reachable_tensors
 from auditbot.worker.tensors import values_of
 from auditbot.worker.trace import Lineage, LiveCall, Trace, Work
 
-_How = Literal["overflows", "vanishes", "swallows", "rounds"]
-_LEAST_STEPS = 8  # A value of fewer steps of the dtype's smallest has lost all but one digit.
+_LEAST_STEPS = 8  # Under this many times the dtype's smallest number, a value keeps one digit at most.
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Step:
     frames: tuple[Frame, ...]
     kernel: str
     largest: float
-    how: _How | None  # the dtype would fail there
+    how: Loss | None  # the dtype would fail there
     value: float  # the one that it would fail on
 
     def as_trouble(self) -> Trouble:
@@ -81,7 +79,7 @@ def _sizes(values: Tensor | float) -> Tensor:
     return torch.as_tensor(values).detach().to_dense().add(0.0).abs().nan_to_num(nan=0, posinf=0)
 
 
-def _failure(sizes: Tensor, terms: list[Tensor], limits: torch.finfo) -> tuple[_How | None, float]:
+def _failure(sizes: Tensor, terms: list[Tensor], limits: torch.finfo) -> tuple[Loss | None, float]:
     if (largest := float(sizes.max())) > limits.max:
         return "overflows", largest
     if (lost := sizes[(sizes > 0) & (sizes < _LEAST_STEPS * limits.tiny * limits.eps)]).numel():
