@@ -23,6 +23,8 @@ class Device:
     reports_syncs: ClassVar[bool] = False
     # True if a process that has started the device may still fork. No GPU driver allows that.
     survives_fork: ClassVar[bool] = False
+    # True while the aten calls that a trace sees are those of torch's own detour through the CPU.
+    is_falling_back = False
     _settled_bytes = _SLACK_BYTES
 
     def absence(self) -> str | None:

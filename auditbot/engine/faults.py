@@ -64,6 +64,8 @@ def fault_symptoms(
             continue
         if cause.family and any(earlier == Cause.of_fault(fault) for _, earlier in first_seen):
             continue  # The plain call shows it too.
+        if case.setting not in supports and any(other.setting in supports for other in showed_it):
+            continue  # Its issue is to show a setting that the library promises.
         # A tensor that a module leaves behind fails each of its methods, and is still one cause.
         holder = () if cause.family else _holder(fault)
         if (

@@ -9,6 +9,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -32,7 +33,9 @@ def source_of(value: Any, of_object: Callable[[Any], str]) -> str:
         return tensor_source(value)
     if isinstance(value, torch.Size):
         return f"torch.Size({list(value)})"
-    if type(value) in (list, tuple, dict):
+    if isinstance(value, np.ndarray) and value.size <= _MAX_LITERAL_VALUES and value.dtype.kind in "fiub":
+        return f"numpy.array({numbers_source(value.tolist())}, dtype='{value.dtype}')"
+    if type(value) in (list, tuple, dict, set):
         return _container_source(value, of_object)
     if isinstance(value, float):
         return numbers_source(float(value))
@@ -49,6 +52,8 @@ def _container_source(value: Any, of_object: Callable[[Any], str]) -> str:
     if isinstance(value, dict):
         pairs = (f"{source_of(key, of_object)}: {source_of(item, of_object)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, set):
+        return f"set({source_of(sorted(value, key=repr), of_object)})"
     items = ", ".join(source_of(item, of_object) for item in value)
     return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
 

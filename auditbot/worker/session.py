@@ -210,7 +210,7 @@ def describe_environment(library: ModuleType, root: Path, bench: Bench) -> Envir
     variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     return Environment(
         library=bench.config.library,
-        library_version=_version(library),
+        library_version=_version(sys.modules.get(library.__name__.partition(".")[0], library)),
         commit=commit,
         commit_date=commit_date,
         torch_version=str(torch.__version__),

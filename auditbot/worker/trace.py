@@ -23,6 +23,7 @@ from auditbot.worker.tensors import flat_tensors
 _MULTIPLICATIONS_A_BYTE = 16
 # With a window and an image past these sizes, oneDNN in torch 2.13 takes dozens of times as long for each.
 _WIDE_WINDOW, _LARGE_PLANE, _SLOW_CONVOLUTION = 400, 2**15, 32
+_SWEEPS = 20  # A decomposition costs about as much as so many products of its matrix.
 
 Mark = TypeVar("Mark")
 
@@ -222,4 +223,6 @@ def _multiplications(call: LiveCall) -> int:
     if call.name in aten_facts.PRODUCTS:
         left, right = call.inputs[-2:]
         return left.numel() * right.shape[-1]
+    if call.name in aten_facts.DECOMPOSITIONS and call.inputs[0].dim() > 1:
+        return _SWEEPS * call.inputs[0].numel() * min(call.inputs[0].shape[-2:])
     return 0

@@ -183,6 +183,14 @@ def test_svd_falls_back_only_while_its_kernel_is_missing():
     assert bool(caught) == (kernels.support("_linalg_svd.U")[0] == "missing")
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="other FFT libraries word it otherwise")
+def test_what_only_the_cpus_fft_refuses_is_no_fault_of_mps():
+    spectrum = torch.view_as_complex(on_device(5, 2).half())
+    with pytest.raises(NotImplementedError) as raised:
+        torch.fft.irfft(spectrum)
+    assert classify_error(raised.value) == Reason.NOT_EMULATED
+
+
 def test_the_table_is_read_by_whole_keys_and_through_delegates():
     assert kernels.support("add.Tensor")[0] == "native"
     assert kernels.support("any.dims")[0] != "missing"

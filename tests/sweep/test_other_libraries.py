@@ -89,6 +89,26 @@ def flatten(image: Tensor):
 
 def flatten_anything(x: Tensor):
     return x.view(len(x), -1)
+
+def singular_vectors(image: Tensor):
+    return torch.linalg.svd(image[..., :2, :].flatten(1, 2)[..., :256])[2]
+
+def grouped(image: Tensor):
+    assert image.shape[1] % 32 == 0
+    return image.double()
+
+def rotate(vectors: Tensor):
+    assert vectors.shape[1:] == (7,), "Input should be a Bx7 tensor."
+    return vectors.double()
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, image):
+        return image.double() ** 2
+
+def pick(scores, classes, costs):
+    assert classes == {4, 9} and costs.ndim == 2
+    return scores * torch.tensor(costs[0], dtype=torch.float32)
 '''
 SUITE = """
 import os, time
@@ -114,7 +134,8 @@ def test_lookup(rows, scheme):
     shelf.lookup(torch.rand(rows, 30), torch.tensor([0, 2]), scheme)
 """
 SCRIPT = """
-import torch, shelf
+import numpy, torch, shelf
+shelf.pick(torch.rand(2), {9, 4}, numpy.eye(2))
 tally = shelf.Tally(1234)
 for _ in range(2):
     tally.update(torch.rand(100))
@@ -156,6 +177,10 @@ def test_exactly_the_planted_faults_merit_an_issue(audit):
         ("score", "unsupported-dtype"),
         ("to_gpu", "device-placement"),
         ("flatten", "crash"),
+        ("grouped", "unsupported-dtype"),
+        ("rotate", "unsupported-dtype"),
+        ("Square", "unsupported-dtype"),
+        ("pick", "device-placement"),
     }
 
 
@@ -219,3 +244,23 @@ def test_a_path_that_gives_nothing_is_refused_and_the_folder_stays(top, tmp_path
     done = auditbot("sweep", *options, "--calls-from", tmp_path / name, path=[top])
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert not (tmp_path / "out/run.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("limit", "then", "message"),
+    [
+        ("memory_gb: 0.5", "kept = bytearray(b'1') * 2**29", "used more than 0.5 GB"),
+        ("disk_mb: 1", "print('1' * 2**21, flush=True)", "wrote more than 1 MB"),
+        ("max_s: 8", "", "ran out of time"),
+    ],
+)
+def test_a_limit_ends_a_recording_and_keeps_its_calls(top, tmp_path, limit, then, message):
+    call = "shelf.lookup(torch.rand(4, 3), torch.tensor([0, 2]), 'rows-7')"
+    (tmp_path / "use.py").write_text(f"import time, torch, shelf\n{call}\n{then}\ntime.sleep(600)")
+    (tmp_path / "config.yaml").write_text(f"{{library: shelf, recording: {{{limit}}}}}")
+    options = ("--config", tmp_path / "config.yaml", "--device=emulated-mps", "--setting=plain")
+    cut = sweep(
+        tmp_path / "out", *options, *selecting("lookup"), "--calls-from", tmp_path / "use.py", path=[top]
+    )
+    assert message in " ".join(cut.run["notes"])
+    assert cut.run["exercised"] == ["shelf.lookup"]

@@ -131,7 +131,8 @@ def _spare_the_dtensor_import() -> None:
 
 def _svd_on_cpu(matrix: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     warn_of_fallback("linalg_svd")
-    return tuple(part.to(CARRIER) for part in torch.linalg.svd(matrix.cpu(), full_matrices))
+    with patch.multiple(EmulatedMps, is_falling_back=True):
+        return tuple(part.to(CARRIER) for part in torch.linalg.svd(matrix.cpu(), full_matrices))
 
 
 def _ctc_loss(scores: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, *options: Any) -> Any:

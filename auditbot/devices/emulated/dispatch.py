@@ -108,7 +108,7 @@ class _Operands:
     def _unwrap(self, value: Any) -> Any:
         if is_on_device(value):
             self.wrapper_by_values[id(value.values_on_cpu)] = value
-            self.has_half |= value.values_on_cpu.dtype in _WIDER
+            self.has_half |= value.values_on_cpu.dtype in (*_WIDER, torch.complex32)
             return value.values_on_cpu
         if isinstance(value, Tensor):
             self.on_host.append(value)
@@ -267,6 +267,8 @@ def _in_half(kernel: Any, name: str, op: Any, args: list[Any], kwargs: dict[str,
         try:
             return kernel(op, args, kwargs)
         except RuntimeError as error:
+            if "MKL" in str(error):  # The CPU's library refuses it, which says nothing about MPS.
+                raise NotEmulated(f"{name} in half precision") from None
             if not _CPU_LACKS_IT.search(str(error)) or "linalg" in name or name in kernels.LINEAR_ALGEBRA:
                 raise
     half = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16

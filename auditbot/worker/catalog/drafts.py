@@ -32,6 +32,10 @@ class CallDraft:
 
 def parameters_of(target: Any, method: str | None = None) -> list[inspect.Parameter]:
     """Return what a caller passes to a function, a constructor, or a method of a class."""
+    if method == "apply" and hasattr(
+        target, "setup_context"
+    ):  # An autograd function takes what `forward` does.
+        return [parameter for parameter in parameters_of(target.forward) if parameter.name != "ctx"]
     function = getattr(target, method) if method else target.__init__ if inspect.isclass(target) else target
     try:
         parameters = list(inspect.signature(function).parameters.values())

@@ -193,7 +193,7 @@ class Scripts:
         return {Placement.AFTER_USE: f"{built}\n{on_cpu}\nmodule = {_MOVE.format('module')}"}
 
     def _imports(self, source: str) -> str:
-        modules = {self._library}
+        modules = {self._library, *re.findall(r"\b(numpy)\.array\(", source)}
         for name in re.findall(rf"\b{self._package}(?:\.\w+)+", source):
             module = name
             while module not in self._loaded_with_library and not _is_importable(module):

@@ -292,25 +292,23 @@ class _CallSearch:
         is_callable = entry is None or any(
             entry in vars(base) for base in self._target.__mro__ if base is not nn.Module
         )
-        if is_callable and (self._guess_method(None, constructors) or self._found or entry is None):
+        called = "apply" if entry and issubclass(self._target, torch.autograd.Function) else None
+        if is_callable and (self._guess_method(called, constructors) or self._found or entry is None):
             return
         methods = [
             m for m in public_methods(self._target) if m != entry and not self._knowledge.leaves_alone(m)
         ]
-        needs_nothing = {m for m in methods if not required(called_parameters(self._target, m))}
+        needs_nothing = [m for m in methods if not required(called_parameters(self._target, m))]
         found, preparing = 0, None
         for method in methods:
-            if method not in needs_nothing or not preparing:
-                found += self._guess_method(method, constructors)
-            else:  # A method that returned nothing has changed the object, and this one may tell how.
-                earlier = ((preparing.method, preparing.arguments),) * 2
-                found += self._add(replace(preparing, method=method, arguments={}, earlier=earlier))
-            is_new = self._found and self._found[-1][0].method == method and method not in needs_nothing
-            if is_new and self._returned_nothing and not preparing:
-                preparing = self._found[-1][0]
-                methods += [other for other in methods[: methods.index(method)] if other in needs_nothing]
-            if found >= _MAX_FIRST_METHODS + (preparing is not None):
-                return
+            if found < _MAX_FIRST_METHODS and self._guess_method(method, constructors):
+                found += 1
+                if self._returned_nothing and method not in needs_nothing:
+                    preparing = preparing or self._found[-1][0]
+        if preparing:  # It returned nothing, so it has changed the object. Another method may tell how.
+            earlier = ((preparing.method, preparing.arguments),) * 2
+            asking = (replace(preparing, method=m, arguments={}, earlier=earlier) for m in needs_nothing)
+            self._add_some(asking, _MAX_FIRST_METHODS)
 
     def _guess_method(self, method: str | None, constructors: list[Arguments]) -> bool:
         """Try the likeliest guesses. If none passes, do what their errors ask for."""

@@ -123,7 +123,7 @@ class _Meter(TorchFunctionMode):
         if not call.does_work and not call.is_from_data:
             return
         written_bytes = self._work.run(call)
-        if not self._first_upload:
+        if not self._first_upload and not self._device.is_falling_back:
             self._note_upload(call)
         is_tiny = all(tensor.numel() <= self._config.launch_bound.tiny_elements for tensor in call.tensors)
         if all_on_cpu(call.tensors):
