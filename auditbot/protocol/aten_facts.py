@@ -69,6 +69,8 @@ INTERPOLATING = {
     *("linspace", "logspace", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),
     *("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"),
 }
+# They draw numbers in the order of a tensor's memory, so its layout decides which element gets which.
+DRAW_IN_MEMORY_ORDER = {"uniform_", "normal_", "bernoulli_", "rand_like", "randn_like", "native_dropout"}
 POWERS = {"pow", "pow_"}
 # The names of outputs that depend on how a solver pivots, or serve only the backward pass.
 WORKSPACE_OUTPUTS = {"LU", "pivots", "info", "reserve", "buffer"}

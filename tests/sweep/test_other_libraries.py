@@ -93,6 +93,13 @@ def flatten_anything(x: Tensor):
 def singular_vectors(image: Tensor):
     return torch.linalg.svd(image[..., :2, :].flatten(1, 2)[..., :256])[2]
 
+def fill_with_noise(image: Tensor):
+    return image.uniform_()
+
+def make_table(code, **options):
+    assert code == 55
+    return torch.ones(3, device=options["device"])
+
 def grouped(image: Tensor):
     assert image.shape[1] % 32 == 0
     return image.double()
@@ -135,6 +142,7 @@ def test_lookup(rows, scheme):
 """
 SCRIPT = """
 import numpy, torch, shelf
+shelf.make_table(55, device=None)
 shelf.pick(torch.rand(2), {9, 4}, numpy.eye(2))
 tally = shelf.Tally(1234)
 for _ in range(2):

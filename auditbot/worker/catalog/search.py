@@ -382,7 +382,7 @@ class _CallSearch:
         """Name the device wherever the op asks for one."""
 
         def named(arguments: Arguments, parameters: list[inspect.Parameter]) -> Arguments:
-            takes_device = any(parameter.name == "device" for parameter in parameters)
+            takes_device = "device" in (*arguments, *(parameter.name for parameter in parameters))
             is_left_out = draft.origin == "option" and arguments.get("device") == "None"
             return (
                 arguments | {"device": "torch.device(device)"}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from auditbot.protocol import aten_facts, error_kinds
 from auditbot.protocol.messages import Trying, TrySetting, answer_to
-from auditbot.records.cases import OWN_INPUT, Case, Setting
+from auditbot.records.cases import FAMILIES, OWN_INPUT, Case, Setting
 from auditbot.records.causes import Cause
 from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import NO_SIBLING, NOT_FINITE, Fault, Measurement
@@ -246,6 +246,8 @@ class _VariantTrial:
 
     def _excuse(self, name: str, found: Part, expected: Part) -> Unknown | None:
         """Return what may explain a part that differs, beyond what noise on the inputs shows."""
+        if FAMILIES.get(self._case.setting) == "layout" and self._aten_ops & aten_facts.DRAW_IN_MEMORY_ORDER:
+            return Unknown(Reason.RANDOM_VALUES)
         value, right, dtype = found.value, expected.value, torch.finfo(self._variant.dtype)
         are_numbers = isinstance(value, Tensor) and isinstance(right, Tensor)
         if self._is_half and isinstance(right, Tensor) and right.is_floating_point():
