@@ -246,6 +246,26 @@ def review(base: str | None, run: Path | None, request: SweepRequest, config: Co
         raise SystemExit(status)
 
 
+@main.command(
+    short_help="Show all that a script meets on a device.",
+    context_settings={"allow_interspersed_args": False},
+)
+@request_options("device")
+@click.option("--out", type=_PATH, metavar="DIR", help="Also write findings.json and report.html there.")
+@click.option("-m", "is_module", is_flag=True, help="Run a module, as `python -m` does.")
+@click.argument("target", metavar="(SCRIPT | -m MODULE)")
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def trace(request: SweepRequest, out: Path | None, **program: Any) -> None:
+    """Run your program once, go on past each error, and list its errors and slow loops by line.
+
+    The exit status is 1 if it found an error, and 3 if the program failed for a reason of its own.
+    """
+    from auditbot.commands.trace import run_trace
+    from auditbot.protocol.messages import TraceRequest
+
+    raise SystemExit(run_trace(TraceRequest(with_request(load_config(None), request), **program), out))
+
+
 @main.command(short_help="Find the commit or torch version that did it.")
 @click.argument("op")
 @click.option("--finding", metavar="ID", help="Which of the op's findings, if several differ.")

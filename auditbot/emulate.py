@@ -22,27 +22,34 @@ def main(is_module: bool, target: str, arguments: tuple[str, ...]) -> None:
 
     device = EmulatedMps(has_own_stream=True)
     device.start()
-    sys.argv, sys.excepthook = [target, *arguments], _print_without_the_emulator
+    sys.excepthook = print_without_the_emulator
     with device.active():
-        if is_module:
-            _require_module(target)  # It imports the parent packages, which may ask for the device.
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            sys.path.insert(0, str(Path(target).resolve().parent))
-            runpy.run_path(target, run_name="__main__")
+        run_program(target, arguments, is_module=is_module)
 
 
-def _print_without_the_emulator(
+def run_program(target: str, arguments: tuple[str, ...], *, is_module: bool) -> None:
+    """Run a script or a module as `python` would."""
+    sys.argv = [target, *arguments]
+    sys.path.insert(0, str(Path.cwd() if is_module else Path(target).resolve().parent))
+    if is_module:
+        _require_module(target)  # It imports the parent packages, which may ask for the device.
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(target, run_name="__main__")
+
+
+def print_without_the_emulator(
     kind: type[BaseException], error: BaseException, steps: TracebackType | None
 ) -> None:
-    """Print an error from the script's first frame on, without the frames that pytest would hide too."""
+    """Print an error from the script's first frame on, without auditbot's frames."""
     frames = [frame for frame, _ in traceback.walk_tb(steps)]
     first = max(
         (n + 1 for n, frame in enumerate(frames) if frame.f_globals.get("__name__") == "runpy"), default=0
     )
     shown = traceback.TracebackException(kind, error, steps)
-    pairs = list(zip(shown.stack, frames, strict=False))[first:]
-    shown.stack[:] = [line for line, frame in pairs if not frame.f_globals.get("__tracebackhide__")]
+    shown.stack[:] = [
+        line for line in shown.stack[first:] if not Path(line.filename).is_relative_to(Path(__file__).parent)
+    ]
     shown.print()
 
 

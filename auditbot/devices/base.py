@@ -2,14 +2,17 @@
 
 import ctypes
 import gc
+import re
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import psutil
 import torch
 
+from auditbot.protocol.error_kinds import FALLBACK_WARNING, without_origin
 from auditbot.records.base import DeviceType
 
 _SLACK_BYTES = 2**28
@@ -104,3 +107,25 @@ class Device:
                 return negated.cpu().tolist() == [0, -1, -2, -3]
         except RuntimeError:
             return False
+
+
+@contextmanager
+def intercepting_warnings(pattern: str, take: Callable[[str], object]) -> Iterator[None]:
+    """Give `take` each warning that matches, with its class. All others are shown as ever."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", pattern)
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *others: Any) -> None:
+            if re.match(pattern, str(message), re.IGNORECASE):
+                take(f"{category.__name__}: {without_origin(str(message))}")
+            else:
+                show_others(message, category, *others)
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
+def intercepting_fallbacks(take: Callable[[str], object]) -> AbstractContextManager[None]:
+    """Hear of torch's warnings that a kernel ran on the CPU instead."""
+    return intercepting_warnings(FALLBACK_WARNING, take)

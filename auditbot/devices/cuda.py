@@ -3,11 +3,10 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
-from auditbot.devices.base import Device
+from auditbot.devices.base import Device, intercepting_warnings
 
 
 class Cuda(Device):
@@ -39,13 +38,9 @@ class Cuda(Device):
 
     @contextmanager
     def watching_syncs(self, on_sync: Callable[[], None]) -> Iterator[None]:
-        def show(message: Warning | str, *_: Any) -> None:
-            if "called a synchronizing CUDA operation" in str(message):
-                on_sync()
-
-        with warnings.catch_warnings(action="always"):
-            warnings.showwarning = show  # type: ignore[assignment]
-            torch.cuda.set_sync_debug_mode("warn")
+        with intercepting_warnings(".*called a synchronizing CUDA operation", lambda _: on_sync()):
+            with warnings.catch_warnings(action="ignore"):  # It warns that it is a prototype.
+                torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield
             finally:

@@ -6,14 +6,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from auditbot.engine.findings import Symptom
-from auditbot.protocol.aten_facts import GAINED_FOR_MPS, NEWEST_TORCH
+from auditbot.protocol.aten_facts import release_with
 from auditbot.records.cases import FAMILIES, Call, Case, Op, Setting, family_of
 from auditbot.records.causes import Cause
 from auditbot.records.findings import Evidence, Sighting
 from auditbot.records.measurements import NO_SIBLING, UNSUPPORTED, Fault, Measurement, calls_of, is_ordinary
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import ABOUT_VALUES
-from auditbot.runs.order import version
 
 # The name that siblings share and a side argument, with an op that takes that argument.
 Accepted = dict[tuple[str, str], str]
@@ -53,7 +52,9 @@ def fault_symptoms(
     ]
     first_seen = [(case, _cause(case, fault)) for confirms, case, fault in faults if not confirms]
     named_holders: dict[tuple[str, ...], str] = {}
-    for confirms, case, fault in sorted(faults, key=lambda entry: _cause(*entry[1:])):
+    for confirms, case, fault in sorted(
+        faults, key=lambda entry: (bool(entry[2].behind), _cause(*entry[1:]))
+    ):
         cause = _cause(case, fault)
         showed_it = {seen_in: earlier for seen_in, earlier in first_seen if earlier == cause}
         if (
@@ -189,11 +190,9 @@ def _why_unwanted(
 
 def _why_outdated(fault: Fault, on: Environment) -> str | None:
     """Say so if the newest torch has a kernel that this one lacks, or serves through the CPU."""
-    kernel = fault.kernel.removeprefix("aten::")
-    is_older = on.device_type == "mps" and version(on.torch_version).release < version(NEWEST_TORCH).release
     is_lacking = fault.kind == "missing-op" and (fault.fallback or lacks_the_whole_kernel(fault))
-    has_it = is_older and is_lacking and not GAINED_FOR_MPS.isdisjoint((kernel, f"_{kernel}"))
-    return f"torch {NEWEST_TORCH} has the kernel" if has_it else None
+    release = release_with(fault.kernel, on.torch_version) if is_lacking and on.device_type == "mps" else None
+    return release and f"torch {release} has the kernel"
 
 
 def _states_it(paragraph: str, kernel: str, *, is_absent: bool) -> bool:

@@ -94,6 +94,7 @@ def _fitness_to_show(symptom: Symptom) -> tuple[bool | int | str, ...]:
     return (
         symptom.minor,
         symptom.rests_on_timing,
+        bool(fault and fault.behind),  # Its reproducer meets another error first.
         # An issue about NaN closes once all is finite, so wrong values in any op must come first.
         is_about_nan(fault.error if fault else None),
         bool(fault and fault.inputs),  # The call's own input is the more convincing.

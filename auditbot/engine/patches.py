@@ -68,7 +68,9 @@ class PatchStages:
         self._is_partial = any(
             op.name not in whole and not any(map(op.matches, skip)) for op in side.ops.values()
         )
-        self._known = {Cause.of_fault(f) for each in measured.values() for m in each for f in m.faults}
+        self._known = {
+            Cause.of_fault(f) for each in measured.values() for m in each for f in m.faults if not f.behind
+        }
 
     def run(self, findings: Sequence[list[Symptom]]) -> None:
         pool = self._pool
@@ -155,9 +157,9 @@ class PatchStages:
 
 
 def _gets_a_test(symptom: Symptom) -> bool:
-    """A fallback is no error, and a test that hangs would stop a suite."""
+    """A fallback is no error, a test that hangs would stop a suite, and one may meet another error first."""
     fault, merits_issue = symptom.evidence.fault, symptom.owner == "library" and not symptom.minor
-    return merits_issue and fault is not None and not fault.fallback and not fault.hung
+    return merits_issue and fault is not None and not (fault.fallback or fault.hung or fault.behind)
 
 
 def _run_test(symptoms: list[Symptom], ask: Ask) -> None:
@@ -174,7 +176,7 @@ def _run_test(symptoms: list[Symptom], ask: Ask) -> None:
 
 def may_have_a_patch(symptom: Symptom) -> bool:
     fault, kind = symptom.evidence.fault, symptom.kind
-    if symptom.owner != "library" or (fault and fault.fatal):
+    if symptom.owner != "library" or (fault and (fault.fatal or fault.behind)):
         return False
     if not KINDS[kind].has_rewrites:
         family = FAMILIES.get(symptom.case.setting)

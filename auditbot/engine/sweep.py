@@ -259,7 +259,7 @@ def _working(measured: Sequence[Measurement], *, but_for: Kind | None = None) ->
         for m in measured
         if m.case
         if (m.on_device and m.ran_to_its_end and not any(fault.assertion for fault in m.faults))
-        or {fault.kind for fault in m.faults} == {but_for}
+        or {fault.kind for fault in m.faults if not fault.behind} == {but_for}
     }
     # A default device would stay set for the CPU's side of a timing too.
     unfit = (Placement.DEFAULT_DEVICE, Placement.AFTER_USE)

@@ -288,6 +288,7 @@ def _causes_of(measurement: Measurement, symptom: Symptom) -> dict[Cause, Fault]
     return {
         Cause.of_fault(fault, theirs if theirs != ours and (ours or fault.minor) else ""): fault
         for fault in measurement.faults
+        if not fault.behind
     }
 
 

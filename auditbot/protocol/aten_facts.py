@@ -4,6 +4,8 @@ Every key is an exact name without its overload, as in "aten::NAME". The source 
 in torch's documentation. What only the emulator needs is in `devices/emulated/kernels.py`.
 """
 
+from packaging.version import Version
+
 # They allocate, or only relabel memory.
 NO_WORK = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -110,3 +112,10 @@ GAINED_FOR_MPS = {
     *("record_stream", "segment_reduce", "special_airy_ai", "special_laguerre_polynomial_l"),
     *("special_legendre_polynomial_p", "take"),
 }
+
+
+def release_with(kernel: str, torch_version: str) -> str | None:
+    """Return a later torch that has an MPS kernel which this one lacks, if one does."""
+    name = kernel.removeprefix("aten::")
+    is_older = Version(torch_version).release[:2] < Version(NEWEST_TORCH).release
+    return NEWEST_TORCH if is_older and not GAINED_FOR_MPS.isdisjoint((name, f"_{name}")) else None

@@ -77,6 +77,9 @@ _RULES: tuple[tuple[Kind | Reason, tuple[str, ...]], ...] = (
 )
 
 
+FALLBACK_WARNING = rf"(?s)(?=.*\bMPS\b).*({_FALLBACK})"
+
+
 class NotEmulated(NotImplementedError):
     """The emulator cannot do this, though a real device may."""
 
@@ -105,6 +108,10 @@ def excuse_for_death(stderr: str) -> Reason | None:
     return Reason.OUT_OF_MEMORY if re.search(_MEMORY, stderr, re.IGNORECASE) else None
 
 
+def lacks_cuda(error: BaseException) -> bool:
+    return bool(re.search(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs", str(error)))
+
+
 def is_about_a_shader(text: str) -> bool:
     """A virtual GPU cannot compile some shaders. On a real one, that is a bug of torch's."""
     return _NO_SHADER in text
@@ -116,7 +123,7 @@ def silent_gpu_fault(stderr: str) -> str | None:
 
 
 def is_fallback(warning: str) -> bool:
-    return bool(re.search(r"\bMPS\b", warning) and re.search(_FALLBACK, warning, re.IGNORECASE))
+    return bool(re.match(FALLBACK_WARNING, warning, re.IGNORECASE))
 
 
 def without_origin(warning: str) -> str:

@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -149,13 +150,24 @@ class LibrarySource:
             return frames[-1]  # Even if it only forwards: its callee is not the library's, so fix it here.
         return next(filter(self.can_be_blamed, reversed(frames)), None)
 
-    def loop_around(self, frame: Frame) -> Frame | None:
-        """Return the first line of the outermost loop that holds a line."""
+    def loops_around(self, frame: Frame) -> Iterator[Frame]:
+        """Yield the first line of each loop that holds a line, outermost first."""
         for node in self._around(frame):
-            if isinstance(node, ast.For | ast.While):
+            is_simple = not hasattr(node, "body")
+            is_comprehension = is_simple and any(isinstance(n, ast.comprehension) for n in ast.walk(node))
+            if isinstance(node, ast.stmt) and (is_comprehension or isinstance(node, ast.For | ast.While)):
                 source = linecache.getline(self.path_of(frame.file), node.lineno).strip()
-                return Frame(frame.function, frame.file, node.lineno, source)
-        return None
+                yield Frame(frame.function, frame.file, node.lineno, source)
+
+    def catches(self, error: BaseException) -> bool:
+        """Tell whether the running code would handle an error and go on, as a probe for a dtype does."""
+        for depth, live in enumerate(reversed(self.live_frames())):
+            for node in statements_around(live.f_code.co_filename, live.f_lineno):
+                handler = _handler_for(error, node, live)
+                # Far from the error, one that raises only at times is most often a retry for lack of memory.
+                if handler is not None and not _gives_up(handler, even_at_times=depth > 0):
+                    return True
+        return False
 
     def compares_devices(self, frame: Frame) -> bool:
         """Tell whether a line is an `assert` about two tensors' devices, or stands under such an `if`."""
@@ -181,6 +193,68 @@ class LibrarySource:
 
     def _around(self, frame: Frame) -> Iterator[ast.AST]:
         return statements_around(self.path_of(frame.file), frame.line)
+
+
+class ProgramSource(LibrarySource):
+    """All the source of a program: its own, and that of the packages that it uses, apart from torch."""
+
+    def __init__(self, torch_folder: Path) -> None:
+        super().__init__("", ("*[:._]check", "*[:._]check_*"), prefix="")
+        self._hidden = (torch_folder, Path(__file__).parent.parent)
+        self._paths: dict[str, str] = {}  # by file
+        self._own: set[str] = set()
+        self._home = Path.cwd()
+
+    def file_of(self, path: str) -> str | None:
+        if path not in self._file_by_path:
+            self._file_by_path[path] = None if path.startswith("<") else self._shown(self._home / path)
+        return self._file_by_path[path]
+
+    def _shown(self, path: Path) -> str | None:
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+        is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not is_installed
+        if is_pythons or any(map(path.is_relative_to, self._hidden)):
+            return None
+        own = [] if is_installed else [self._home, self._home / sys.path[0]]
+        folders = [*own, *sorted((self._home / each for each in sys.path), reverse=True), Path("/")]
+        folder = next(filter(path.is_relative_to, folders))
+        file = path.relative_to(folder).as_posix()
+        self._paths[file] = str(path)
+        self._own |= {file} if folder in own else set()
+        return file
+
+    def path_of(self, file: str) -> str:
+        return self._paths.get(file, file)
+
+    def running_frame(self) -> Frame | None:
+        return next((self.frame_of(live.f_code, live.f_lineno) for live in self.live_frames()[-1:]), None)
+
+    def own_line_behind(self, frame: Frame, stack: Sequence[Frame]) -> Frame | None:
+        """For a line of a package, return the user's own line that led there."""
+        own = (each for each in reversed(stack) if each.file in self._own)
+        return None if frame.file in self._own else next(own, None)
+
+
+def _handler_for(error: BaseException, node: ast.AST, live: FrameType) -> list[ast.stmt] | None:
+    """Return the lines with which a `try`, or a `with suppress(...)`, would meet an error of a frame."""
+    handlers: list[tuple[ast.expr | None, list[ast.stmt]]] = []
+    if isinstance(node, ast.Try) and live.f_lineno <= (node.body[-1].end_lineno or 0):
+        handlers = [(handler.type, handler.body) for handler in node.handlers]
+    elif isinstance(node, ast.With):
+        calls = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
+        catching = (call for call in calls if re.search("suppress$|[rR]aises", ast.unparse(call.func)))
+        handlers = [(classes, []) for call in catching for classes in call.args]
+    for classes, lines in handlers:
+        with suppress(Exception):  # It names no class.
+            if not classes or isinstance(error, eval(ast.unparse(classes), live.f_globals, live.f_locals)):
+                return lines
+    return None
+
+
+def _gives_up(handler: list[ast.stmt], *, even_at_times: bool) -> bool:
+    nodes = [node for each in handler for node in ast.walk(each)] if even_at_times else handler[-1:]
+    exits = (isinstance(n, ast.Expr) and re.match(r"(\w+\.)?_?exit\(", ast.unparse(n)) for n in nodes)
+    return any(isinstance(node, ast.Raise) for node in nodes) or any(exits)
 
 
 @functools.cache

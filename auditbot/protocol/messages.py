@@ -5,7 +5,8 @@ from typing import ClassVar, Literal
 from auditbot.config import Config
 from auditbot.records.base import Record, Step, to_json
 from auditbot.records.cases import Case, Op
-from auditbot.records.explanations import RegressionTest
+from auditbot.records.explanations import RegressionTest, Traced
+from auditbot.records.findings import Finding
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.replays import AtenCall, Replayed
 from auditbot.records.runs import Environment, LaunchCost
@@ -187,6 +188,28 @@ class Measured(Message):
     measurement: Measurement
     device_is_healthy: bool
     request: int  # which of this worker's requests it answers, counting from 1
+
+
+class TraceRequest(Record):
+    config: Config
+    target: str  # a script or a module
+    is_module: bool
+    arguments: tuple[str, ...]
+
+
+# "stopped" is at an error of the device's that could not be mended, and "failed" at the program's own.
+Ending = Literal["finished", "stopped", "failed", "not-emulated", "died", "interrupted", "refused"]
+
+
+class TraceResult(Record, kw_only=True):
+    ending: Ending
+    device: str = ""
+    predicted: bool = False
+    findings: tuple[Finding, ...] = ()
+    lines: tuple[Traced, ...] = ()  # the costliest
+    total: Traced | None = None  # None if nothing ran on the device
+    refusal: str = ""  # why the program did not start
+    exit_status: int = 0  # of that refusal
 
 
 _PatchJob = WriteTest | RunTest | Script | Propose | Compare

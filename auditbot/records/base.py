@@ -50,6 +50,10 @@ class Frame(Record):
     source: str
 
     @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
     def location(self) -> str:
         return f"{self.file}:{self.function.partition(':')[2]}"
 

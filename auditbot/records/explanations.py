@@ -72,6 +72,21 @@ class Stray(Record):
     name: str | None = None  # of the attribute or the parameter
 
 
+class Traced(Record, kw_only=True, omit_defaults=True):
+    """A line of a program under `auditbot trace`: one that fails, or that costs time."""
+
+    frame: Frame
+    own_line: Frame | None = None  # if that is a package's, the user's line that led there
+    times: int = 0  # that it failed, or that a slow loop ran
+    follows: Frame | None = None  # an earlier error, whose mend or whose tensor may be the cause
+    newer_torch: str | None = None  # a release that has the missing kernel
+    launches: int = 0
+    syncs: int = 0
+    uploads: int = 0  # among the syncs
+    seconds: float = 0  # in those; on the emulator, an estimate
+    busiest: Frame | None = None  # the costliest line inside a loop
+
+
 Loss = Literal["overflows", "vanishes", "swallows", "rounds"]
 
 

@@ -15,6 +15,7 @@ from auditbot.records.explanations import (
     RegressionTest,
     Stray,
     Suspect,
+    Traced,
     Upload,
     VerifiedPatch,
     Waste,
@@ -84,6 +85,7 @@ class Evidence(Record, kw_only=True):
     stray: Stray | None = None
     test: RegressionTest | None = None
     replay: ReplayEvidence | None = None
+    traced: Traced | None = None
 
 
 class Bisected(Record, kw_only=True, omit_defaults=True):

@@ -80,6 +80,7 @@ class Fault(Record, kw_only=True, omit_defaults=True):
     reference: Case | None = None
     trouble: Trouble | None = None  # in half precision, where it begins
     on_cpu_too: bool = False
+    behind: str | None = None  # the call's first error, which had to be mended before this one showed
     sibling: str | None = None  # an op whose method of the same name takes the side argument
 
     @property

@@ -10,6 +10,7 @@ from statistics import median
 from typing import get_args
 
 from auditbot.records.cases import FAMILIES, SMALLEST_SHAPES, Placement, Setting
+from auditbot.records.explanations import Traced
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Action, Plan
 from auditbot.records.kinds import KINDS
@@ -208,7 +209,10 @@ def write_report(audit: Audit, templates: Templates, out: Path, triaged: Triaged
     return out / folder.REPORT
 
 
-def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = None) -> str:
+def render_report(
+    audit: Audit, templates: Templates, triaged: Triaged | None = None, lines: Sequence[Traced] | None = None
+) -> str:
+    """Only a trace has `lines`."""
     run = audit.run
     decisions = triaged.plan.decisions if triaged else ()
     counts = Counter(decision.action for decision in decisions)
@@ -230,7 +234,11 @@ def render_report(audit: Audit, templates: Templates, triaged: Triaged | None = 
         predicted=audit.predicted,
         run=run,
         triaged=triaged,
-        notes=list(dict.fromkeys([*(run.notes if run else ()), *(triaged.warnings if triaged else ())])),
+        lines=lines,
+        about_traced=wording.about_traced,
+        notes=list(
+            dict.fromkeys([*(run.notes if run else audit.notes), *(triaged.warnings if triaged else ())])
+        ),
         groups=groups,
         affected=affected,
         places=places,

@@ -2,12 +2,13 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.table import Table
 from rich.text import Text
 
 from auditbot.records.cases import Placement, Setting
+from auditbot.records.explanations import Traced
 from auditbot.records.findings import Finding, Group
 from auditbot.records.runs import Environment
 from auditbot.runs.order import busiest, figures_of, ranked, slowest, time_estimated, time_lost
@@ -97,7 +98,7 @@ def condition(finding: Finding) -> str:
 
 def check_command(finding: Finding, environment: Environment | None) -> str | None:
     op, evidence = main_op(finding), finding.evidence
-    if not op or (evidence and (evidence.replay or evidence.imported)):
+    if not op or (evidence and (evidence.replay or evidence.imported or evidence.traced)):
         return None
     assumed = "emulated-mps" if finding.predicted else finding.device
     device = environment.device if environment else assumed
@@ -110,6 +111,8 @@ def check_command(finding: Finding, environment: Environment | None) -> str | No
 
 def headline(finding: Finding) -> str:
     """Return the one figure, or the error, that says how bad it is."""
+    if finding.evidence and finding.evidence.traced:
+        return next(about_traced(finding))
     if finding.evidence and (waste := finding.evidence.waste):
         gains = [gain.factor for fix in finding.evidence.fixes[:1] for gain in fix.gains[:1]]
         faster = f"; a rewrite is {figure(round(gains[0], 1))}× as fast" if gains else ""
@@ -135,6 +138,33 @@ def headline(finding: Finding) -> str:
     return ": ".join(filter(None, (condition(finding), _error_in_short(finding))))
 
 
+def about_traced(finding: Finding) -> Iterator[str]:
+    """Yield what a program met at one line, and then what leads to its cause."""
+    assert finding.evidence
+    traced, stray = finding.evidence.traced, finding.evidence.stray
+    assert traced
+    times = f"{traced.times:,} times" if traced.times > 1 else "once"
+    if finding.fault:
+        yield f"{_error_in_short(finding):.160} ({times})"
+    else:
+        yield f"{cost(traced, predicted=finding.predicted)}, in a loop that ran {times}"
+    leads = {
+        "Its costliest line is": traced.busiest,
+        "Your line that led there is": traced.own_line,
+        "The tensor on the CPU was made at": stray.frame if stray and stray.frame != traced.frame else None,
+        "It may follow from the error, or its mend, at": traced.follows,
+    }
+    yield from (f"{words} {frame.place}: {frame.source:.60}" for words, frame in leads.items() if frame)
+    if traced.newer_torch:
+        yield f"torch {traced.newer_torch} has the kernel"
+
+
+def cost(line: Traced, *, predicted: bool) -> str:
+    uploads = f" ({line.uploads:,} of them uploads)" if line.uploads else ""
+    time = f"{'an estimated' if predicted else 'a measured'} {duration(line.seconds)}"
+    return f"{time} in {line.launches:,} launches and {line.syncs:,} syncs{uploads}"
+
+
 def _error_in_short(finding: Finding) -> str:
     """Reword torch's long errors, whose point comes last, where a narrow column would cut it off."""
     if finding.fault and finding.fault.fallback and finding.aten_op:
@@ -143,6 +173,8 @@ def _error_in_short(finding: Finding) -> str:
         return f"{finding.aten_op} has no kernel"
     if finding.kind == "device-placement" and "all tensors to be on the same device" in (finding.error or ""):
         return f"tensors on two devices in {function_name(finding) or short_name(finding)}"
+    if "MPS Tensor to float64" in (finding.error or ""):
+        return "MPS has no float64"
     if "view size is not compatible" in (finding.error or ""):
         return "view() refuses that memory layout"
     return (finding.error or finding.aten_op or "").strip().partition("\n")[0]

@@ -36,7 +36,8 @@ class Audit:
     sweep: Sweep | None  # None for a findings file
     url: str | None = None  # of the workflow run that files it
     accepted: Mapping[str, str] = field(default_factory=dict)  # the reason, by finding id
-    notes: tuple[str, ...] = ()  # about entries of `accepted` that accept nothing
+    notes: tuple[str, ...] = ()  # about entries of `accepted` that accept nothing, or about a trace
+    is_emulated: bool = False  # for a trace, which has no run and may have no finding to tell
 
     @classmethod
     def from_sweep(cls, sweep: Sweep) -> "Audit":
@@ -84,7 +85,9 @@ class Audit:
     def predicted(self) -> bool:
         if self.run:
             return self.run.environment.predicted
-        return bool(self.findings) and all(finding.predicted for finding in self.findings)
+        return self.is_emulated or (
+            bool(self.findings) and all(finding.predicted for finding in self.findings)
+        )
 
     @cached_property
     def coverage(self) -> Coverage | None:

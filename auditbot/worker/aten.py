@@ -68,6 +68,17 @@ def does_work(op: Any) -> bool:
     return not (op.is_view or torch.Tag.inplace_view in op.tags or short_name(op) in aten_facts.NO_WORK)
 
 
+@functools.cache
+def may_wait(op: Any) -> bool:
+    """Tell whether the host may wait for the device in this call."""
+    known = aten_facts.READS | aten_facts.COPIES | aten_facts.TAKE_MASKS
+    return short_name(op) in known or torch.Tag.dynamic_output_shape in op.tags
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def overload_name(op: Any) -> str:
     return str(op._overloadname)
 

@@ -4,9 +4,8 @@ import functools
 import os
 import random
 import sys
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -14,8 +13,7 @@ import numpy as np
 import torch
 
 from auditbot.config import Config
-from auditbot.devices.base import Device
-from auditbot.protocol.error_kinds import is_fallback, without_origin
+from auditbot.devices.base import Device, intercepting_fallbacks
 from auditbot.protocol.library_source import LibrarySource
 from auditbot.protocol.messages import Message, Running
 from auditbot.records.base import Frame
@@ -71,6 +69,7 @@ class Bench:
     # Tells the parent what is running, in case this process dies.
     announce: Callable[[Message], None]
     sides_used: set[str] = field(default_factory=set)  # by any case, in this process
+    on_the_device: Callable[[], AbstractContextManager[object]] = nullcontext  # surrounds each case there
 
     @contextmanager
     def on(self, device_type: str) -> Iterator[None]:
@@ -80,7 +79,8 @@ class Bench:
         pid, restore = os.getpid(), _saved_defaults()
         with nullcontext() if device_type == CPU else self.device.active():
             try:
-                yield
+                with nullcontext() if device_type == CPU else self.on_the_device():
+                    yield
                 if device_type != CPU:
                     self.device.synchronize()
             except Exception:
@@ -101,13 +101,7 @@ class Bench:
     def catching_fallbacks(self) -> Iterator[dict[tuple[Frame, ...], str]]:
         """Collect torch's warnings that a kernel ran on the CPU instead, by library stack."""
         fallbacks: dict[tuple[Frame, ...], str] = {}
-
-        def show(message: Warning | str, category: type[Warning], *_: Any) -> None:
-            if is_fallback(text := without_origin(str(message))):
-                fallbacks.setdefault(self.source.stack(), f"{category.__name__}: {text}")
-
-        with warnings.catch_warnings(action="always"):
-            warnings.showwarning = show  # type: ignore[assignment]
+        with intercepting_fallbacks(lambda text: fallbacks.setdefault(self.source.stack(), text)):
             yield fallbacks
 
 

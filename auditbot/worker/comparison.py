@@ -22,9 +22,9 @@ from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench
 from auditbot.worker.judge.outputs import judge_edit, unsteady_parts
 from auditbot.worker.judge.results import Part, Result, result_of
+from auditbot.worker.measure.mending import on_the_cpu
 from auditbot.worker.settings.backward import gradient_case, gradients_of
 from auditbot.worker.settings.lines import Lines
-from auditbot.worker.tensors import flat_tensors, map_tensors
 
 _NO_GRADIENT = 1e-7
 
@@ -72,7 +72,7 @@ def _results_past_missing_kernels(
         except RuntimeError as error:
             if saved or job.device_type == CPU or classify_error(error) != "missing-op":
                 raise
-    with CpuFallback():
+    with CpuFallback(job.device_type):
         return _results(cases, job, bench), True
 
 
@@ -184,10 +184,10 @@ def _in_narrower_dtype(result: Result, dtype: torch.dtype) -> Result:
 class CpuFallback(aten.Watcher):
     """Lets an op run although the device lacks a kernel, which it runs on the CPU instead."""
 
-    def __init__(self, listener: Callable[..., object] = lambda op, **call: None) -> None:
+    def __init__(self, device_type: str, listener: Callable[..., object] = lambda op, **call: None) -> None:
         """The listener is told of each aten call once the device has tried it."""
         super().__init__()
-        self._listener = listener
+        self._device_type, self._listener = device_type, listener
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
@@ -196,8 +196,6 @@ class CpuFallback(aten.Watcher):
             self._listener(op, args=args, kwargs=kwargs, error=error)
             if classify_error(error) != "missing-op":
                 raise
-            like = next(tensor for tensor in flat_tensors(args) if not tensor.is_cpu)
-            args, kwargs = map_tensors((args, kwargs), Tensor.cpu)
-            return map_tensors(op(*args, **kwargs), lambda t: like.new_empty(t.shape, dtype=t.dtype).copy_(t))
+            return on_the_cpu(op, (args, kwargs), self._device_type)
         self._listener(op, args=args, kwargs=kwargs)
         return result

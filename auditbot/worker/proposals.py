@@ -122,7 +122,7 @@ def _rewrites(job: Propose, bench: Bench) -> list[Patch]:
     with bench.on(bench.device.type):
         prepared = Prepared(job.case, bench.device.type, 0)
         # Going on past a missing kernel shows the other places that need it.
-        with suppress(*CASE_ERRORS), CpuFallback(match):
+        with suppress(*CASE_ERRORS), CpuFallback(bench.device.type, match):
             prepared.invoke()
     ideas = (
         (Idea(text, [*edits], left=_lines_left(site, edits)), site) for text, (site, edits) in found.items()

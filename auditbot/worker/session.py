@@ -137,10 +137,11 @@ def can_start_before_forking(config: Config) -> bool:
     return config.device != "auto" and bool(_device_class(config, config.device).survives_fork)
 
 
-def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
+def open_device(config: Config, *, for_a_program: bool = False) -> tuple[str, Device, dict[str, str]]:
     """Return the device that was asked for, or under `auto` the first that works.
 
     The last part has the problem of each earlier device that should have worked on this machine.
+    A user's program keeps the memory and the precision that a real GPU gives it.
     """
     problem, passed_over, device = "the config names none", {}, Device()
     for name in config.devices if config.device == "auto" else [config.device]:
@@ -152,8 +153,9 @@ def open_device(config: Config) -> tuple[str, Device, dict[str, str]]:
             continue
         os.environ.update(config.devices[name].variables)  # Under `auto` the parent could not know them.
         try:
-            device.limit_memory(memory_limit(replace(config, device=name)))
-            device.start()
+            if device.predicted or not for_a_program:
+                device.limit_memory(memory_limit(replace(config, device=name)))
+                device.start()
             device.preflight()
         except Exception as error:
             problem = passed_over[name] = f"it failed a test calculation with {describe(error)}"

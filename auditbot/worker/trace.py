@@ -43,9 +43,11 @@ class LiveCall:
     def run(self) -> Any:
         """Return the result. The kernel runs only the first time."""
         if not self._has_run:
-            self._result = self.op(*self.args, **self.kwargs)
-            self.outputs, self._has_run = flat_tensors(self._result), True
+            self.set_result(self.op(*self.args, **self.kwargs))
         return self._result
+
+    def set_result(self, result: Any) -> None:
+        self._result, self.outputs, self._has_run = result, flat_tensors(result), True
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -63,7 +65,8 @@ class LiveCall:
         if self.name in aten_facts.COPIES and (source := self.inputs[-1]).is_cpu:
             # A scalar that is copied into a tensor only fills it.
             return source.dim() > 0 or len(self.inputs) == 1
-        return self.is_from_data or all_on_cpu(self.outputs)
+        writes_in_place = self.name.endswith("_")  # Those that write to a list of tensors return nothing.
+        return self.is_from_data or (all_on_cpu(self.outputs) and not writes_in_place)
 
     @property
     def waits(self) -> bool:
@@ -99,8 +102,11 @@ class Node(Generic[Mark]):
 class Lineage(Generic[Mark]):
     """Follows some tensors through a trace, and keeps a mark on each, such as the line where it began."""
 
-    def __init__(self, follows: Callable[[Tensor], bool] = lambda _: True) -> None:
-        self._follows = follows
+    def __init__(
+        self, follows: Callable[[Tensor], bool] = lambda _: True, *, keeps_parents: bool = True
+    ) -> None:
+        """Parents are for `ancestors`. With them, it grows with every call."""
+        self._follows, self._keeps_parents = follows, keeps_parents
         # Not by address, since a later tensor may get the address of one that was freed.
         self._nodes: Any = WeakIdKeyDictionary()
 
@@ -125,7 +131,7 @@ class Lineage(Generic[Mark]):
         for output in filter(self._follows, call.outputs):
             node = self.node(output)
             node.mark = inherited or begin(output)
-            node.parents.update(parents)
+            node.parents.update(parents if self._keeps_parents else ())
 
     def ancestors(self, tensors: Iterable[Tensor]) -> set[Node[Mark]]:
         """Return the tensors' own nodes, and all that they were computed from."""

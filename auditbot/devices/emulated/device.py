@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -225,6 +225,19 @@ class _AnyGenerator(metaclass=_GeneratorType):
     pass
 
 
+class _AnyEvent(torch.Event):
+    """The emulator finishes each kernel at once, so an event of its device has always happened."""
+
+    def __new__(cls, device: Any = None, **options: Any) -> Any:
+        if device is None or torch.device(device).type != "mps":
+            return super().__new__(cls, device, **options)
+        return SimpleNamespace(record=_nothing, wait=_nothing, synchronize=_nothing, query=lambda: True)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
 @functools.wraps(_load)
 def _load_anywhere(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     """A `map_location` moves storage, and a device tensor has none of its own."""
@@ -304,12 +317,10 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
     on_mps = {
         "is_available": _is_available,
         "device_count": lambda: 1,
-        "synchronize": lambda: None,
-        "empty_cache": lambda: None,
+        **dict.fromkeys(("synchronize", "empty_cache", "set_per_process_memory_fraction"), _nothing),
         "current_allocated_memory": lambda: 0,
         "driver_allocated_memory": lambda: 0,
         "recommended_max_memory": lambda: _MEMORY_BYTES,
-        "set_per_process_memory_fraction": lambda fraction: None,
     }
     about_the_mac = {
         "is_available": _is_available,
@@ -319,7 +330,7 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
         "get_core_count": lambda: 16,
     }
     return [
-        (torch, {"Generator": _AnyGenerator, "load": _load_anywhere}),
+        (torch, {"Generator": _AnyGenerator, "Event": _AnyEvent, "load": _load_anywhere}),
         (nn.Module, {"_apply": _convert_module}),
         (nn.Parameter, {"__new__": staticmethod(_parameter)}),
         # dynamo refuses to load if this has a signature of its own.
@@ -338,5 +349,6 @@ def _replacements() -> list[tuple[object, dict[str, Any]]]:
             synchronize=None,
         ),
         told(platform, "device", system="Darwin", machine="arm64"),
+        told(platform, "available", processor="arm"),
         (sys, {"platform": _Platform(_PLATFORM)}),
     ]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 __tracebackhide__ = True  # A traceback ends at the line that called torch, as on a Mac.
 
@@ -103,6 +104,8 @@ class DeviceTensor(Tensor):
         return self.detach().cpu().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        if has_torch_function_unary(self):  # A function mode sees this call, as on a real device.
+            return handle_torch_function(DeviceTensor.numpy, (self,), self, force=force)
         if not force:
             raise TypeError(
                 "can't convert mps:0 device type tensor to numpy. "

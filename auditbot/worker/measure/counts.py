@@ -111,11 +111,7 @@ class _Meter(TorchFunctionMode):
         )
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """A list of device scalars becomes a tensor, or an index, by reading each of them."""
-        indexes = function in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple)
-        if indexes or function in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
-            lists = [value for value in (args[1] if indexes else args) if isinstance(value, list | tuple)]
-            self._infer_syncs(sum(not tensor.is_cpu for tensor in flat_tensors(lists)))
+        self._infer_syncs(hidden_reads(function, args))
         return function(*args, **(kwargs or {}))
 
     def _on_call(self, call: LiveCall) -> None:
@@ -190,6 +186,15 @@ class _Meter(TorchFunctionMode):
         if largest and largest.size_bytes >= self._config.explain.waste_factor * needed_bytes:
             return replace(largest, needed_bytes=needed_bytes)
         return None
+
+
+def hidden_reads(function: Any, args: Any) -> int:
+    """A list of device scalars becomes a tensor, or an index, by reading each. No aten call shows that."""
+    indexes = function in (Tensor.__getitem__, Tensor.__setitem__) and isinstance(args[1], tuple)
+    if not indexes and function not in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+        return 0
+    lists = [value for value in (args[1] if indexes else args) if isinstance(value, list | tuple)]
+    return sum(not tensor.is_cpu for tensor in flat_tensors(lists))
 
 
 def _is_large_on_cpu(tensor: Tensor) -> bool:
@@ -281,7 +286,7 @@ class _Shares:
         loops: dict[Frame, _Share] = defaultdict(_Share)
         for place, line in self._lines.items() if events > 2 * _REPEATS else ():
             frame = self._source.frame_of(*place)
-            if loop := self._source.loop_around(frame) or (frame if line.entries >= _REPEATS else None):
+            if loop := next(self._source.loops_around(frame), frame if line.entries >= _REPEATS else None):
                 loops[loop].add(line)
                 loops[loop].depth = line.depth
         holders = [(loop, share) for loop, share in loops.items() if share.events > events / 2]

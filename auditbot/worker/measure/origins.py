@@ -1,7 +1,6 @@
 """Finds where a fault begins: in one kernel, at one line, or in the function that misplaced a tensor."""
 
 import inspect
-import re
 import sys
 import warnings
 from collections import Counter
@@ -12,12 +11,10 @@ from itertools import islice, takewhile
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from auditbot.protocol import aten_facts
-from auditbot.protocol.error_kinds import classify, describe, without_origin
+from auditbot.protocol.error_kinds import classify, describe, lacks_cuda, without_origin
 from auditbot.protocol.library_source import watching_calls
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
@@ -27,18 +24,19 @@ from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared
 from auditbot.worker.judge.numbers import is_close
 from auditbot.worker.judge.shadow import BadKernel, shadowed
 from auditbot.worker.literals import with_short_literals
+from auditbot.worker.measure.mending import marked_kind, run_marking_errors
 from auditbot.worker.tensors import flat_tensors, map_tensors, named_tensors, values_of, widened
-from auditbot.worker.trace import Lineage, LiveCall, Trace, all_on_cpu
+from auditbot.worker.trace import Lineage, LiveCall, Trace
 
 _SAMPLED_VALUES = 256
 _MAX_REPEATS = 16  # of one line in one call, and of one function
 _MAX_TENSORS_SHOWN = 16
-_DOUBLES = {torch.float64, torch.complex128}
-_KIND = "auditbot_kind"
 
 
 def located(fault: Fault, case: Case, bench: Bench) -> Fault:
     """Add the kernel that shows a fault by itself, if one does, and the line where a wrong value begins."""
+    if fault.behind:  # The search for a kernel would end at the call's first error.
+        return fault
     is_named = fault.kind == "missing-op" and fault.aten_op is not None
     fault = replace(fault, in_kernel=is_named)
     can_shadow = KINDS[fault.kind].may_be_a_kernels and not fault.fallback
@@ -167,8 +165,7 @@ def origin_of(case: Case, seed: int, is_bad: Callable[[Tensor], bool], bench: Be
 def insists_on_cuda(error: BaseException, bench: Bench) -> bool:
     """Tell whether the library sent a tensor to CUDA, on a machine that has none."""
     frames = bench.source.raised_through(error)
-    is_absent = re.search(r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs", str(error))
-    return bool(is_absent and frames) and "torch.cuda." not in frames[-1][1].source
+    return bool(lacks_cuda(error) and frames) and "torch.cuda." not in frames[-1][1].source
 
 
 def aten_ops_of(case: Case, bench: Bench) -> set[str]:
@@ -185,32 +182,12 @@ def kind_by_arguments(case: Case, seed: int, bench: Bench) -> Kind | None:
         with _marking_errors(bench):
             bench.run(case, bench.device.type, seed)
     except CASE_ERRORS as error:
-        return getattr(error, _KIND, None)
+        return marked_kind(error)
     return None
 
 
 def _marking_errors(bench: Bench) -> Trace:
-    """Return a trace in which a kernel's error gets the attribute `_KIND`."""
-
-    def run(call: LiveCall) -> None:
-        try:
-            call.run()
-        except Exception as error:
-            setattr(error, _KIND, _kind_shown_by(call, bench))
-            raise
-
-    return Trace(run)
-
-
-def _kind_shown_by(call: LiveCall, bench: Bench) -> Kind | None:
-    tensors = flat_tensors([v for name, v in call.arguments.items() if name not in aten_facts.MAY_BE_ON_CPU])
-    if all_on_cpu(tensors):
-        return None
-    arrays = [tensor for tensor in tensors if tensor.dim() or not tensor.is_cpu]  # A scalar may be anywhere.
-    if call.name not in aten_facts.COPIES and any(tensor.is_cpu for tensor in arrays):
-        return "device-placement"
-    dtypes = {call.arguments.get("dtype"), *(tensor.dtype for tensor in arrays)}
-    return "unsupported-dtype" if dtypes & _DOUBLES and bench.device.type == "mps" else None
+    return Trace(lambda call: run_marking_errors(call, bench.device.type))
 
 
 def kernel_that_falls_back(case: Case, seed: int, warning: str, bench: Bench) -> str | None:
@@ -291,7 +268,7 @@ def _passes_once_moved(frame: FrameType, entered_with: dict[str, Any], bench: Be
 
 
 def is_misplacement(error: BaseException, bench: Bench) -> bool:
-    kind = getattr(error, _KIND, None) or classify(describe(error))
+    kind = marked_kind(error) or classify(describe(error))
     if kind != "crash":
         return kind == "device-placement"
     # The error of a library's own check may not mention devices, so read the check's source.

@@ -1,6 +1,8 @@
 """Runs a case on the CPU and on the device, and says what went wrong on the device alone."""
 
+import dataclasses
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,7 @@ from auditbot.worker.judge.numbers import explain
 from auditbot.worker.judge.outputs import Comparison, judge_on_device
 from auditbot.worker.judge.results import Result, result_of
 from auditbot.worker.judge.shadow import shadowed
+from auditbot.worker.measure.mending import Mending, mendable_kind
 from auditbot.worker.measure.origins import (
     blame_placement,
     insists_on_cuda,
@@ -30,6 +33,8 @@ from auditbot.worker.measure.origins import (
     located,
     origin_of,
 )
+
+_MAX_MENDS = 8  # in one call
 
 
 @dataclass
@@ -137,6 +142,8 @@ def _attempt(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt:
         except CASE_ERRORS as error:
             found = _fault_of(error, case, seed, bench)
             attempt = _Attempt(doubt=found) if isinstance(found, Unknown) else _Attempt([found])
+    if attempt.faults and KINDS[attempt.faults[0].kind].is_on_the_host:
+        attempt.faults += _faults_behind(attempt.faults[0], case, bench)
     attempt.faults += [_fallback(case, frames, warning, seed, bench) for frames, warning in fallbacks.items()]
     if device:
         verdict = judge_on_device(case, seed, cpu, device, bench)
@@ -148,6 +155,34 @@ def _attempt(case: Case, seed: int, cpu: Result, bench: Bench) -> _Attempt:
                 Fault(kind="wrong-result", error=explain(wrong), difference=wrong, seed=seed)
             )
     return attempt
+
+
+def _faults_behind(first: Fault, case: Case, bench: Bench) -> Iterator[Fault]:
+    """Mend each error in turn, and blame the next as if it were the first. So a fix keeps its id."""
+    mended: set[tuple[Kind, str]] = set()
+
+    def place_of(kind: Kind, frames: tuple[Frame, ...]) -> tuple[Kind, str]:
+        return kind, frames[-1].place if frames else ""
+
+    def mending() -> Mending:
+        return Mending(
+            bench.device.type, bench.source, lambda kind: place_of(kind, bench.source.stack()) in mended
+        )
+
+    fault, past = first, dataclasses.replace(bench, on_the_device=mending)
+    # Under a default device, the stray tensor is often the one that is on the device.
+    while (
+        case.placement != Placement.DEFAULT_DEVICE and len(mended) < _MAX_MENDS and bench.device.is_healthy()
+    ):
+        mended.add(place_of(fault.kind, fault.frames))
+        try:
+            past.run(case, bench.device.type, first.seed)
+            return
+        except CASE_ERRORS as error:
+            found = _fault_of(error, case, first.seed, past) if mendable_kind(error) else None
+        if not isinstance(found, Fault) or place_of(found.kind, found.frames) in mended:
+            return
+        yield (fault := replace(found, behind=first.error))
 
 
 def _left_on_cpu(device: Result, case: Case, seed: int, bench: Bench) -> Fault:
