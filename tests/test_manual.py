@@ -18,7 +18,7 @@ from auditbot.config.schema import Config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-MAX_WORDS = 19_000
+MAX_WORDS = 17_000
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 FLAG = re.compile(r"--[a-z][a-z-]*")
 # Flags that the manual shows, and that are not auditbot's or pytest's.
@@ -89,13 +89,25 @@ def flags_of(command):
     return {flag for option in command.get_params(click.Context(command)) for flag in option.opts}
 
 
+def before_the_script(words):
+    """Return the words that `auditbot trace` reads itself. What follows a script's name is the script's."""
+    options = [param for param in main.commands["trace"].params if isinstance(param, click.Option)]
+    take_a_value = {flag for option in options if not option.is_flag for flag in option.opts}
+    for place, word in enumerate(words):
+        if not word.startswith("-") and not (place and words[place - 1] in take_a_value):
+            return words[:place]
+    return words
+
+
 def unknown_in_commands(text, pytest_flags) -> Iterator[str]:
     targets = re.findall(r"^([\w./-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     any_flag = pytest_flags.union(*map(flags_of, (main, *main.commands.values())))
     for program, *words in commands(text):
         if program == "auditbot" and words and not words[0].startswith("-"):
             end = words.index("--") if "--" in words else len(words)
-            if command := main.commands.get(words[0]):
+            if words[0] == "trace":
+                yield from flags_in(before_the_script(words[1:])) - flags_of(main.commands["trace"])
+            elif command := main.commands.get(words[0]):
                 yield from flags_in(words[:end]) - flags_of(command)
                 yield from flags_in(words[end:]) - pytest_flags
             else:
@@ -187,6 +199,7 @@ def test_planted_mistakes_are_found(pytest_flags):
 PYTHONPATH=. .venv/bin/auditbot sweep --select '*' \\
   --dry-run
 auditbot replay --resume -- --ignore x --forget y && python -m pytest --emulate-mps --emulate-tpu
+auditbot trace --device cuda --fast -m train --epochs 1
 ```
 
 ```text
@@ -196,5 +209,5 @@ auditbot wrote this line.
 """
     assert list(broken_links(text, ROOT / "docs/terms.md")) == ["none.md", "terms.md#none", "#nor"]
     assert list(unknown_keys(text)) == ["filing.most", "devices.mps.work"]
-    wrong = ["--wet-run", "make tea", "--dry-run", "--forget", "--emulate-tpu", "auditbot mop"]
+    wrong = ["--wet-run", "make tea", "--dry-run", "--forget", "--emulate-tpu", "--fast", "auditbot mop"]
     assert list(unknown_in_commands(text, pytest_flags)) == wrong
