@@ -88,10 +88,6 @@ class Change(Record, kw_only=True):
     evidence: Finding | None = None  # None keeps the evidence that the issue shows
     comment: Comment | None = None
 
-    @property
-    def writes(self) -> int:
-        return 2 if self.comment else 1
-
 
 class TrackerChange(Record):
     name: TrackerName
