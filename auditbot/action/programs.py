@@ -8,7 +8,6 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
@@ -16,14 +15,12 @@ from auditbot.action import workflow
 from auditbot.action.workflow import VERSION, is_nightly
 from auditbot.errors import AuditError, InputError
 from auditbot.github.torch_builds import nightly_index
-from auditbot.runs.order import nightly_date
 
 ACTION_ROOT = Path(__file__).parents[2]
 # Only GitHub's: uv may need other secrets for a private index. Workers get none of either.
 _GITHUB_TOKEN = re.compile(r"(GH|GITHUB|ACTIONS)_.*TOKEN")
 _LAST_LINES = 12
 _GRACE_S = 5  # A runner sends its next signal after 7.5.
-_MAX_NIGHTLY_DAYS = 3
 _PINS = Path(__file__).with_name("requirements.txt")
 
 
@@ -127,6 +124,3 @@ def _check_torch(asked: str, folder: Path) -> None:
             f"torch {asked} was asked for, but {installed} was installed, so nothing was swept. "
             "Check that there is such a wheel for this machine, and that kornia's requirements allow it."
         )
-    built = nightly_date(installed)
-    if asked == "nightly" and built and (days := (datetime.now(UTC) - built).days) > _MAX_NIGHTLY_DAYS:
-        workflow.warn(f"The newest nightly for this machine, torch {installed}, is {days} days old.")

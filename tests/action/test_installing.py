@@ -1,7 +1,5 @@
 """Installing a nightly, with a stand-in for uv."""
 
-from datetime import UTC, datetime, timedelta
-
 import pytest
 
 from auditbot.action.programs import make_environment
@@ -15,15 +13,11 @@ def install(workflow, monkeypatch):
     return lambda torch: make_environment(workflow.folder / "environment", torch, "latest")
 
 
-@pytest.mark.parametrize(("days", "warns"), [(1, False), (20, True)])
-def test_only_torch_comes_from_the_nightly_index_and_an_old_one_is_a_warning(
-    install, workflow, monkeypatch, capsys, days, warns
-):
-    monkeypatch.setenv("NIGHTLY_ON_THE_INDEX", f"2.15.0.dev{datetime.now(UTC) - timedelta(days=days):%Y%m%d}")
+def test_only_torch_comes_from_the_nightly_index(install, workflow, monkeypatch):
+    monkeypatch.setenv("NIGHTLY_ON_THE_INDEX", "2.15.0.dev20260913")
     install("nightly")
     _, nightly, the_rest = (set(call["arguments"]) for call in workflow.uv_calls)
     assert {"--no-deps", "--prerelease=allow"} <= nightly - the_rest
-    assert ("::warning" in capsys.readouterr().out) == warns
 
 
 def test_a_nightly_that_is_not_there_may_have_expired(install):
