@@ -59,7 +59,7 @@ def commit(source):
 def checkout(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("GH_", "GITHUB_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr("auditbot.commands.triage.find_credentials", lambda: None)
+    monkeypatch.setattr("auditbot.commands.triage.find_token", lambda: "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "checkout").mkdir()
     monkeypatch.chdir(tmp_path / "checkout")

@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 from markupsafe import Markup
@@ -24,8 +24,8 @@ from auditbot.commands.triage import TriageRequest, TriageResult, run_triage
 from auditbot.config import Config, load_config
 from auditbot.engine.known_calls import KnownCalls
 from auditbot.errors import AuditError, InputError
-from auditbot.github.client import NO_TOKEN, Client, check_authors, check_repository, find_credentials
-from auditbot.github.issues import listing
+from auditbot.github.client import NO_TOKEN, Client, check_repository, find_token
+from auditbot.github.issues import fetch_issues
 from auditbot.github.torch_builds import APPLE_SILICON, list_nightlies
 from auditbot.reading import read_json
 from auditbot.records.base import digest
@@ -39,7 +39,7 @@ from auditbot.render.wording import short_name
 from auditbot.runs import folder
 from auditbot.runs.audit import read_merged
 from auditbot.runs.order import VIRTUAL, lane_name, version
-from auditbot.triage.board import Known, Tracker, read_board
+from auditbot.triage.board import Tracker, read_board
 
 _REPLAY = "replay"  # In a run folder, the replay that is filed with it.
 _PLAIN_URL = re.compile(r"https?://[\w.:/%-]+", re.ASCII)
@@ -67,13 +67,11 @@ def poll(work: Workspace) -> None:
 
 
 def _tracker(repository: str, config: Config) -> Tracker:
-    if (credentials := find_credentials()) is None:
+    if not (token := find_token()):
         raise InputError(f"Cannot read the tracker: {NO_TOKEN}.")
-    known, logins = Known(), config.github.logins
-    with closing(Client(credentials, config.github)) as client:
-        check_repository(client, repository)
-        known.add(listing(client, repository, direction="asc"))
-    check_authors(known.issues.values(), logins)
+    client, logins = Client(token, config.github), config.github.logins
+    check_repository(client, repository)
+    known = fetch_issues(client, (), repository, None)
     return read_board(known, repository=repository, logins=logins, tracker_titles={}).tracker("tracker")
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -20,13 +19,12 @@ from auditbot.engine.selection import unmatched_names
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.errors import AuditError, InputError
-from auditbot.github.client import NO_TOKEN, Client, check_repository, find_credentials, how_to_list, login_of
+from auditbot.github.client import NO_TOKEN, Client, check_repository, find_token, how_to_list, login_of
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import worker_environment
 from auditbot.records.cases import Setting
 from auditbot.records.runs import Environment
 from auditbot.render.selftest import rehearsed_templates
-from auditbot.render.wording import duration
 from auditbot.runs.order import version
 from auditbot.terminal import say
 from auditbot.triage.board import is_listed
@@ -99,13 +97,6 @@ def _conditions(side: Side) -> Iterator[Check]:
     load, cores = psutil.getloadavg()[1], psutil.cpu_count() or 1
     if load > cores:
         yield Check("warning", "load", f"The load is {load:.1f} on {cores} cores. Stop other work first.")
-    cost = found.launch_cost
-    yield Check(
-        "ok",
-        "launch",
-        f"one tiny kernel on {seen.device} takes {duration(cost.with_sync)} with a sync and "
-        f"{duration(cost.in_chain)} in a chain; on the CPU, {duration(cost.cpu)}",
-    )
 
 
 _POWER = ("power_source", "thermal_pressure")
@@ -117,9 +108,6 @@ def check_power(seen: Environment) -> Check:
         return Check("skipped", "power", "this machine does not report its power and thermal state")
     return Check("ok", "power", "on mains power, with no Low Power Mode and no thermal pressure")
 
-
-_HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
-_MAX_HIGH = 2
 
 _EFFECTS = {
     "PYTORCH_ENABLE_MPS_FALLBACK": "runs missing kernels on the CPU",
@@ -135,8 +123,7 @@ _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def check_variables(config: Config) -> list[Check]:
-    in_workers = worker_environment(config, Path())
-    checks = [*_harmful_variables(in_workers), *_watermarks(in_workers), *_thread_limits(in_workers, config)]
+    checks = list(_harmful_variables(config))
     return checks or [Check("ok", "variables", "none would spoil a sweep")]
 
 
@@ -144,39 +131,19 @@ def _is_on(name: str, variables: Mapping[str, str]) -> bool:
     return name in variables and (variables[name] != "0" or name in _ON_EVEN_AT_ZERO)
 
 
-def _harmful_variables(in_workers: Mapping[str, str]) -> Iterator[Check]:
+def _harmful_variables(config: Config) -> Iterator[Check]:
+    in_workers = worker_environment(config, Path())
     for name, effect in _EFFECTS.items():
         if _is_on(name, in_workers):
             remedy = "Take it out of workers.pass_variables and the device's variables in your config."
-            yield _bad_setting(f"{name} reaches the workers, and {effect}. {remedy}")
+            yield problem("variables", InputError(f"{name} reaches the workers, and {effect}. {remedy}"))
         elif _is_on(name, os.environ):
             text = f"{name} {effect}. Workers do not get it, but a reproducer run from this shell would."
             yield Check("warning", "variables", f"{text} Run: unset {name}")
-
-
-def _watermarks(in_workers: Mapping[str, str]) -> Iterator[Check]:
-    high, low = in_workers.get(_HIGH, "unset"), in_workers.get(_LOW, "unset")
-    try:  # A worker derives the low one from the high one, but not the other way round.
-        is_sound = high == low == "unset" or 0 < float(high) <= _MAX_HIGH
-        is_sound &= low == "unset" or 0 <= float(low) <= float(high)
-    except ValueError:
-        is_sound = False
-    if not is_sound:
-        yield _bad_setting(
-            f"With {_HIGH}={high} and {_LOW}={low}, allocations fail or have no limit. "
-            "Remove them from devices.mps.variables, or set them to 1.0 and 0.8."
-        )
-
-
-def _thread_limits(in_workers: Mapping[str, str], config: Config) -> Iterator[Check]:
     for name in _THREAD_LIMITS:
         if name in in_workers and not config.timing.cpu_threads:
             text = f"{name}={in_workers[name]} sets the threads of the CPU's side of each timing"
             yield Check("warning", "variables", f"{text}, which can hide a slow path. Run: unset {name}")
-
-
-def _bad_setting(text: str) -> Check:
-    return Check("problem", "variables", text, InputError.exit_status)
 
 
 _SETTINGS = (Setting.PLAIN, Setting.FLOAT16, Setting.STRIDED)
@@ -271,23 +238,21 @@ def _config(path: Path | None) -> tuple[Config, Check]:
 
 def check_access(config: Config) -> Iterator[Check]:
     try:
-        credentials = find_credentials()
-        if credentials is None:
+        if not (token := find_token()):
             yield Check("skipped", "GitHub", f"{NO_TOKEN}. Sweeps and dry runs need none")
             return
-        with closing(Client(credentials, config.github)) as client:
-            login = login_of(client)
-            yield _login(login, config)
-            yield _repository(client, login, config)
-            if upstream := config.for_library(config.library).repository:
-                client.get(f"/repos/{upstream}")
-                yield Check("ok", "duplicates", f"the token can read {upstream}")
+        client = Client(token, config.github)
+        yield _login(client)
+        yield _repository(client, config)
+        if upstream := config.for_library(config.library).repository:
+            client.get(f"/repos/{upstream}")
+            yield Check("ok", "duplicates", f"the token can read {upstream}")
     except AuditError as error:
         yield problem("GitHub", error)
 
 
-def _login(login: str | None, config: Config) -> Check:
-    logins = config.github.logins
+def _login(client: Client) -> Check:
+    login, logins = login_of(client), client.config.logins
     if login is None:
         return Check("ok", "login", f"an App's or an Action's token; it must write as {' or '.join(logins)}")
     if is_listed(login, logins):
@@ -297,18 +262,13 @@ def _login(login: str | None, config: Config) -> Check:
     return Check("problem" if means_to_file else "warning", "login", text, InputError.exit_status)
 
 
-def _repository(client: Client, login: str | None, config: Config) -> Check:
+def _repository(client: Client, config: Config) -> Check:
     try:
         name = filing_repository(TriageRequest(dry_run=True), config)
         if name is None:
             return Check("skipped", "repository", "to check one, set GITHUB_REPOSITORY to OWNER/NAME")
         check_repository(client, name)
-        next(client.pages(f"/repos/{name}/issues"))
-        permissions = client.get(f"/repos/{name}").get("permissions")
+        next(client.items(f"/repos/{name}/issues"), None)
     except AuditError as error:
         return problem("repository", error)
-    # GitHub gives a person's role here, and nothing useful for an App.
-    if login and isinstance(permissions, dict) and not permissions.get("push"):
-        text = f"{login} cannot push to {name}, so GitHub drops the labels of new issues."
-        return Check("warning", "repository", f"{text} Give that account write access.")
     return Check("ok", "repository", f"the token can read the issues of {name}; writing was not tried")

@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
 from auditbot.errors import AuditError, InputError
 from auditbot.github.applier import Applier
-from auditbot.github.client import NO_TOKEN, Client, check_login, check_repository, find_credentials
+from auditbot.github.client import NO_TOKEN, Client, check_login, check_repository, find_token
 from auditbot.github.issues import fetch_issues, read_issues, release_date, search_torch
 from auditbot.records.issues import Action, Issue, Match, Plan, PlanFile, Write
 from auditbot.records.state import IssueState
@@ -29,22 +28,12 @@ from auditbot.runs import folder
 from auditbot.runs.audit import Audit, merge_sweeps, read_findings_file, read_merged
 from auditbot.terminal import note, say
 from auditbot.triage import markers
-from auditbot.triage.board import TRACKER_NAMES, Known, Situation, match_findings, read_board
+from auditbot.triage.board import TRACKER_NAMES, Known, Situation, read_board
 from auditbot.triage.matcher import Matcher
 from auditbot.triage.planner import plan
 
 _NEVER_WRITTEN = "pytorch/pytorch"
 _NAMED = 3  # of the findings that share a line
-_DONE: dict[Action, str] = {
-    "create": "filed",
-    "update": "updated",
-    "reopen": "reopened",
-    "close": "closed",
-    "link": "linked",
-    "hold": "held",
-    "list": "listed in a tracker",
-    "none": "left alone",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,9 +110,8 @@ def propose(
         logins=config.github.logins,
         tracker_titles={renderer.tracker_title(name): name for name in TRACKER_NAMES},
     )
-    matches = dict(settled or {})
-    unmatched = [finding for finding in audit.findings if finding.id not in matches]
-    matches |= match_findings(unmatched, Matcher(board.others, config, audit.library), known)
+    matcher, settled = Matcher(board.others, config, audit.library), settled or {}
+    matches = {f.id: settled.get(f.id) or known.match(f, matcher) for f in audit.findings}
     decided = plan(Situation(audit, board, matches, renderer.title, config.filing))
 
     names = {filed.state.id: _name(filed.state) for filed in board.filed}
@@ -177,8 +165,9 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
     _check_options(request)
     repository = filing_repository(request, config)
     templates = rehearsed_templates(config.filing)
-    credentials = None if request.issues else find_credentials()
-    if not request.dry_run and credentials is None:
+    token = "" if request.issues else find_token()
+    client = Client(token, config.github) if token else None
+    if not request.dry_run and client is None:
         raise InputError(f"Cannot file: {NO_TOKEN}. Or add --dry-run for drafts only.")
     audit = Audit.from_sweep(read_merged(request.runs)) if request.runs else None
     if request.findings:
@@ -190,43 +179,33 @@ def run_triage(request: TriageRequest, config: Config, out: Path) -> TriageResul
         known.add(read_issues(request.issues, repository or upstream))
     folder.prepare(out, folder.OF_TRIAGE)
 
-    with ExitStack() as stack:
-        client, applier, web_url = None, None, None
-        if credentials:
-            client = stack.enter_context(closing(Client(credentials, config.github)))
-            if repository and not request.dry_run:
-                check_login(client, config.github.logins)
-                applier = Applier(client, repository, config)
-            web_url = check_repository(client, repository) if repository else None
-        audit = _with_findings_saved(audit, request, config, out).accepting(config.accepted)
-        audit = dataclasses.replace(audit, url=_workflow_run_url())
-        if client:
-            logins = config.github.logins
-            known = fetch_issues(client, audit.findings, home=repository, upstream=upstream, logins=logins)
-            audit = _dated(audit, upstream, client, known)
-        elif not request.issues:
-            known.give_up(audit.findings, "there is no token")
+    applier = None
+    if client and repository and not request.dry_run:
+        check_login(client)
+        applier = Applier(client, repository, config.filing.labels)
+    web_url = check_repository(client, repository) if client and repository else None
+    audit = _with_findings_saved(audit, request, config, out).accepting(config.accepted)
+    audit = dataclasses.replace(audit, url=_workflow_run_url())
+    if client:
+        known = fetch_issues(client, audit.findings, repository, upstream)
+        # The findings in a release get the date of its tag. Those in a checkout have its commit's.
+        if audit.run and upstream and not all(finding.audited for finding in audit.findings):
+            audit = audit.dated(release_date(client, upstream, audit.run.environment.library_version, known))
+    elif not request.issues:
+        known.give_up(audit.findings, "there is no token")
 
-        def decide(settled: Mapping[str, Match]) -> Proposal:
-            proposal = propose(audit, known, templates, config, repository, settled)
-            proposal = dataclasses.replace(proposal, dry_run=request.dry_run, repository_url=web_url)
-            _save(proposal, out)
-            return proposal
+    def decide(settled: Mapping[str, Match]) -> Proposal:
+        proposal = propose(audit, known, templates, config, repository, settled)
+        proposal = dataclasses.replace(proposal, dry_run=request.dry_run, repository_url=web_url)
+        _save(proposal, out)
+        return proposal
 
-        proposal = _library_then_torch(decide, audit, known, client, applier, config)
-
+    proposal = _library_then_torch(decide, audit, known, client, applier)
     result = _result(proposal, applier, out)
     _print(proposal, result, out)
     if applier and applier.refusal:
         raise applier.refusal
     return result
-
-
-def _dated(audit: Audit, repository: str | None, client: Client, known: Known) -> Audit:
-    """Give the findings in a release the date of its tag. Those in a checkout have its commit's."""
-    if audit.run is None or repository is None or all(finding.audited for finding in audit.findings):
-        return audit
-    return audit.dated(release_date(client, repository, audit.run.environment.library_version, known))
 
 
 def _library_then_torch(
@@ -235,7 +214,6 @@ def _library_then_torch(
     known: Known,
     client: Client | None,
     applier: Applier | None,
-    config: Config,
 ) -> Proposal:
     """GitHub may hold a search up for minutes, so the library's issues are written before the first."""
     to_search = [finding for finding in audit.findings if client and finding.owner == "torch"]
@@ -247,7 +225,7 @@ def _library_then_torch(
         if tracker.name in proposal.tracker_writes:
             applier.send_tracker(tracker, proposal.renderer)
     if client and to_search:
-        search_torch(client, to_search, torch_tracker.state.rows, known, config.github)
+        search_torch(client, to_search, torch_tracker.state.rows, known)
         proposal = decide({key: match for key, match in proposal.matches.items() if key not in waiting})
     if applier and torch_tracker.name in proposal.tracker_writes:
         applier.send_tracker(proposal.plan.trackers[1], proposal.renderer)
@@ -323,7 +301,7 @@ def _print(proposal: Proposal, result: TriageResult, out: Path) -> None:
         note(warning)
     say(f"\nThe full report is {result.report}")
     print_findings(proposal.renderer.audit.findings)
-    actions = ", ".join(f"{count} {_DONE[action]}" for action, count in result.counts.most_common())
+    actions = ", ".join(f"{count} {action}" for action, count in result.counts.most_common())
     if result.plan.halted and (actions or not proposal.dry_run):
         say(result.plan.halted)
     if proposal.dry_run:

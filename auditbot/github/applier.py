@@ -8,20 +8,21 @@
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from auditbot.config import Config
 from auditbot.errors import InputError
-from auditbot.github.client import GONE, Client, GitHubError, how_to_list
-from auditbot.github.issues import is_by, to_issue
+from auditbot.github.client import Client, GitHubError, Gone, how_to_list
+from auditbot.github.issues import own_comments, to_issue
 from auditbot.records.issues import Issue, TrackerChange, Write
 from auditbot.records.state import TrackerState
 from auditbot.render.issues import MAX_BODY, NoRoom, Renderer, is_unchanged
 from auditbot.triage import markers
 from auditbot.triage.board import is_listed
 
+_NO_LABELS = "GitHub dropped the labels of new issues. Give the token push access, or empty filing.labels."
 _STATE_FIELDS = {
     "close": {"state": "closed", "state_reason": "completed"},
     "reopen": {"state": "open", "state_reason": "reopened"},
@@ -32,7 +33,7 @@ _STATE_FIELDS = {
 class Applier:
     client: Client
     repository: str
-    config: Config
+    labels: Sequence[str]
     writes: int = 0
     numbers: dict[str, int] = field(default_factory=dict)  # of the issues created, by the key of the block
     skipped: list[Write] = field(default_factory=list)
@@ -88,8 +89,8 @@ class Applier:
         )
 
     def _create(self, write: Write) -> None:
-        labels, logins = self.config.filing.labels, self.config.github.logins
-        fields = {"title": write.title, "body": write.block, "labels": list(labels)}
+        logins = self.client.config.logins
+        fields = {"title": write.title, "body": write.block, "labels": list(self.labels)}
         issue = to_issue(self._send("POST", "", fields), self.repository)
         if not is_listed(issue.author, logins):
             raise InputError(
@@ -97,11 +98,8 @@ class Applier:
                 + how_to_list(issue.author, logins)
             )
         self.numbers[write.key] = issue.number
-        dropped = (
-            "GitHub dropped the labels of new issues. Give the token push access, or empty filing.labels."
-        )
-        if labels and not issue.labels and dropped not in self.problems:
-            self.problems.append(dropped)
+        if self.labels and not issue.labels and _NO_LABELS not in self.problems:
+            self.problems.append(_NO_LABELS)
 
     def _edit(self, write: Write, listed: Issue) -> bool:
         if (issue := self._as_it_is_now(listed)) is None:
@@ -117,29 +115,20 @@ class Applier:
 
     def _as_it_is_now(self, listed: Issue) -> Issue | None:
         """Read an issue again, since a person may have changed it after the listing."""
-        try:
+        with suppress(Gone, markers.UnreadableMarker):
             issue = to_issue(self.client.get(self._path(f"/{listed.number}")), self.repository)
             markers.around_block(issue.body)  # It raises if the edit damaged a marker.
             is_moved = issue.reference.lower() != listed.reference.lower()
             if not is_moved and (issue.state, issue.state_reason) == (listed.state, listed.state_reason):
                 return issue
-        except markers.UnreadableMarker:
-            pass
-        except GitHubError as error:
-            if error.status not in GONE:
-                raise
         self.problems.append(
             f"Left for the next run: a person changed issue {listed.number} while the bot ran."
         )
         return None
 
     def _has_comment(self, issue: Issue, comment: str) -> bool:
-        return any(
-            markers.occasion_of(posted.get("body") or "") == markers.occasion_of(comment)
-            and is_by(posted.get("user"), self.config.github.logins)
-            for page in self.client.pages(self._path(f"/{issue.number}/comments"))
-            for posted in page
-        )
+        posted = own_comments(self.client, self._path(f"/{issue.number}"))
+        return markers.occasion_of(comment) in map(markers.occasion_of, posted)
 
     def _send(self, verb: str, tail: str, fields: Mapping[str, object]) -> dict[str, object]:
         reply = self.client.send(verb, self._path(tail), fields)

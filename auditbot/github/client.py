@@ -13,7 +13,7 @@ import subprocess
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -30,7 +30,6 @@ NO_TOKEN = "there is no token. Set GH_TOKEN or GITHUB_TOKEN, or run `gh auth log
 _PUBLIC_API = "https://api.github.com"
 _GH_TIMEOUT_S = 10
 _PAGE_SIZE = 100
-GONE = (301, 404, 410)  # An issue was transferred or deleted.
 _ATTEMPTS = 3
 _MAX_MESSAGE_CHARACTERS = 300
 _UNSTATED_WAIT_S = 60  # GitHub's advice for a limit that names no time
@@ -38,21 +37,14 @@ _SEARCH_PAUSES = 2.5  # times the pause between writes; GitHub allows 30 searche
 _AGAIN = "What was written stays valid, and the next run finishes the job."
 
 
-@dataclass(frozen=True)
-class Credentials:
-    api_url: str
-    token: str = field(repr=False)
-
-
-def find_credentials() -> Credentials | None:
+def find_token() -> str:
+    """Return the token, or nothing."""
     for source in ("GH_TOKEN", "GITHUB_TOKEN", "gh auth token"):
-        token = (_ask_gh() if source.startswith("gh") else os.environ.get(source, "")).strip()
-        if not token:
-            continue
-        if not re.fullmatch(r"[!-~]+", token):
-            raise InputError(f"{source} holds spaces or other characters that no token has. Set it again.")
-        return Credentials(api_url(), token)
-    return None
+        if token := (_ask_gh() if source.startswith("gh") else os.environ.get(source, "")).strip():
+            break
+    if not re.fullmatch(r"[!-~]*", token):
+        raise InputError(f"{source} holds spaces or other characters that no token has. Set it again.")
+    return token
 
 
 def api_url() -> str:
@@ -94,6 +86,10 @@ class RateLimited(GitHubError):
     """A rate limit lasts longer than the bot may wait."""
 
 
+class Gone(GitHubError):
+    """What was asked for was moved or deleted, or never existed."""
+
+
 @dataclass(frozen=True)
 class Answer:
     status: int
@@ -109,22 +105,16 @@ class Answer:
         causes = [_cause(error) for error in errors] if isinstance(errors, list) else []
         return "; ".join([str(self.data.get("message", "")), *causes])
 
-    @property
-    def next_page(self) -> str | None:
-        links = requests.utils.parse_header_links(self.headers.get("link", ""))
-        return next((link["url"] for link in links if link.get("rel") == "next"), None)
-
 
 class Client:
-    def __init__(self, credentials: Credentials, config: GitHubConfig) -> None:
-        self._credentials = credentials
-        self._config = config
+    def __init__(self, token: str, config: GitHubConfig) -> None:
+        self.config, self._token, self._api_url = config, token, api_url()
         self._wait_left_s = max(config.wait_budget_s, config.max_wait_s)
         self._has_searched = False
         self.was_limited = False
         self._github = Github(
-            base_url=credentials.api_url,
-            auth=Auth.Token(credentials.token),
+            base_url=self._api_url,
+            auth=Auth.Token(token),
             user_agent="auditbot",
             timeout=math.ceil(config.timeout_s),  # PyGithub takes whole seconds.
             retry=None,
@@ -132,24 +122,24 @@ class Client:
             seconds_between_writes=config.write_pause_s,
         )
 
-    def close(self) -> None:
-        self._github.close()
-
     def get(self, path: str) -> dict[str, Any]:
-        return self._object("GET", path)
+        return self.send("GET", path)
 
-    def send(self, verb: str, path: str, body: Mapping[str, object]) -> dict[str, Any]:
-        return self._object(verb, path, body)
+    def send(self, verb: str, path: str, body: object = None, spare_s: float = 0) -> dict[str, Any]:
+        data = self._request(verb, path, body, spare_s).data
+        if not isinstance(data, dict):
+            raise _not_github(path)
+        return data
 
     def search(self, query: str) -> dict[str, Any]:
         if self._has_searched:
-            time.sleep(_SEARCH_PAUSES * self._config.write_pause_s)
+            time.sleep(_SEARCH_PAUSES * self.config.write_pause_s)
         self._has_searched = True
         # It leaves enough of the budget for the write that saves what was found.
         path = f"/search/issues?{urlencode({'q': query, 'per_page': _PAGE_SIZE})}"
-        return self._object("GET", path, spare_s=_UNSTATED_WAIT_S)
+        return self.send("GET", path, spare_s=_UNSTATED_WAIT_S)
 
-    def pages(self, path: str, **query: str | int) -> Iterator[list[dict[str, Any]]]:
+    def items(self, path: str, **query: str | int) -> Iterator[dict[str, Any]]:
         """Follow the Link header: GitHub refuses page numbers deep in a list."""
         url: str | None = f"{path}?{urlencode(query | {'per_page': _PAGE_SIZE})}"
         visited = set()
@@ -158,15 +148,10 @@ class Client:
             is_page = isinstance(reply.data, list) and all(isinstance(item, dict) for item in reply.data)
             if url in visited or not is_page:
                 raise _not_github(path)
-            yield reply.data
+            yield from reply.data
             visited.add(url)
-            url = reply.next_page
-
-    def _object(self, verb: str, url: str, body: object = None, spare_s: float = 0) -> dict[str, Any]:
-        data = self._request(verb, url, body, spare_s).data
-        if not isinstance(data, dict):
-            raise _not_github(url)
-        return data
+            links = requests.utils.parse_header_links(reply.headers.get("link", ""))
+            url = next((link["url"] for link in links if link.get("rel") == "next"), None)
 
     def _request(self, verb: str, url: str, body: object = None, spare_s: float = 0) -> Answer:
         """Wait and try again where that is safe. `spare_s` of the budget for waiting stays unspent."""
@@ -179,13 +164,13 @@ class Client:
                 wait_s = _limit_wait_s(reply, attempt)
                 self.was_limited |= wait_s is not None
             except (requests.RequestException, OSError) as error:
-                problem = f"{self._credentials.api_url} did not answer {verb} {_path(url)}"
+                problem = f"{self._api_url} did not answer {verb} {_path(url)}"
                 failure = GitHubError(f"{problem} ({type(error).__name__}). Check the network. {_AGAIN}")
                 wait_s = None
             # A write that was refused for a limit did not happen. After any other failure it may have.
             if wait_s is None and verb == "GET" and (failure.status or 500) >= 500:
-                wait_s = self._config.write_pause_s * attempt
-            longest_s = min(self._config.max_wait_s, max(self._wait_left_s - spare_s, 0))
+                wait_s = self.config.write_pause_s * attempt
+            longest_s = min(self.config.max_wait_s, max(self._wait_left_s - spare_s, 0))
             if wait_s is None or wait_s > longest_s or attempt == _ATTEMPTS:
                 break
             self._wait_left_s -= wait_s
@@ -196,9 +181,8 @@ class Client:
         try:
             status, headers, text = self._github.requester.requestJson(verb, url, input=body)
         except (RuntimeError, AssertionError):  # PyGithub follows no redirect to another host.
-            raise GitHubError(
-                f"{verb} {_path(url)} was sent on to another address. Check GITHUB_API_URL and --repo.", 301
-            ) from None
+            remedy = "Check GITHUB_API_URL and --repo."
+            raise Gone(f"{verb} {_path(url)} was sent on to another address. {remedy}", 301) from None
         except ValueError:  # It parses the limit headers and the next page's address.
             raise _not_github(url) from None
         try:
@@ -208,16 +192,15 @@ class Client:
 
     def _failure(self, verb: str, url: str, reply: Answer) -> GitHubError:
         # Hidden before it is cut, or the token's first part would be left.
-        message = reply.message.replace(self._credentials.token, "***")[:_MAX_MESSAGE_CHARACTERS]
+        message = reply.message.replace(self._token, "***")[:_MAX_MESSAGE_CHARACTERS]
         message = " ".join(message.split())  # A new line in a job's log could be a workflow command.
         said = f" ({message})" if message else ""
         what = f"GitHub answered {verb} {_path(url)} with {reply.status}{said}."
         if (wait_s := _limit_wait_s(reply)) is not None:
-            minutes = max(1, round(wait_s / 60))
-            return RateLimited(
-                f"{what} The rate limit is spent. Run again in {minutes} min. {_AGAIN}", reply.status
-            )
-        return GitHubError(f"{what} {_remedy(verb, reply.status, message)}", reply.status)
+            remedy = f"Run again in {max(1, round(wait_s / 60))} min. {_AGAIN}"
+            return RateLimited(f"{what} The rate limit is spent. {remedy}", reply.status)
+        error_type = Gone if reply.status in (301, 404, 410) else GitHubError
+        return error_type(f"{what} {_remedy(verb, reply.status, message)}", reply.status)
 
 
 def _cause(error: object) -> str:
@@ -278,12 +261,11 @@ def login_of(client: Client) -> str | None:
         raise
 
 
-def check_login(client: Client, logins: Sequence[str]) -> None:
+def check_login(client: Client) -> None:
     """The bot finds its issues by their author, so under another name it would file them all again."""
-    if (login := login_of(client)) and not is_listed(login, logins):
-        raise InputError(
-            f"The token belongs to {login}, so nothing was written. {how_to_list(login, logins)}"
-        )
+    if (login := login_of(client)) and not is_listed(login, client.config.logins):
+        remedy = how_to_list(login, client.config.logins)
+        raise InputError(f"The token belongs to {login}, so nothing was written. {remedy}")
 
 
 def check_authors(issues: Iterable[Issue], logins: Sequence[str]) -> None:

@@ -12,9 +12,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from auditbot.config.schema import GitHubConfig
 from auditbot.errors import InputError
-from auditbot.github.client import GONE, Client, GitHubError, RateLimited, check_authors
+from auditbot.github.client import Client, GitHubError, Gone, RateLimited, check_authors
 from auditbot.reading import MAX_JSON_BYTES, json_cause, read_text, within_memory
 from auditbot.records.findings import Finding
 from auditbot.records.issues import Issue, is_app
@@ -193,19 +192,14 @@ _NUMBERS_TO_PROBE = 4  # past the last issue: a first run creates three, and the
 
 
 def fetch_issues(
-    client: Client,
-    findings: Sequence[Finding],
-    *,
-    home: str | None,
-    upstream: str | None,
-    logins: Sequence[str],
+    client: Client, findings: Sequence[Finding], home: str | None, upstream: str | None
 ) -> Known:
     known = Known()
     if home:  # A failure here ends the run: a bot that cannot see its own issues would file them again.
         known.add(listing(client, home, direction="asc"))
-        check_authors(known.issues.values(), logins)
-        _learn_who_acted(client, findings, known, logins)
-        known.vanished = _count_vanished(client, home, list(known.issues.values()), logins)
+        check_authors(known.issues.values(), client.config.logins)
+        _learn_who_acted(client, findings, known)
+        known.vanished = _count_vanished(client, home, list(known.issues.values()))
     if upstream and findings and upstream.lower() != (home or "").lower():
         try:
             known.add(listing(client, upstream, direction="asc"))
@@ -245,22 +239,25 @@ def to_issue(data: Mapping[str, Any], repository: str | None = None) -> Issue:
         ) from None
 
 
-def is_by(account: Mapping[str, Any] | None, logins: Sequence[str]) -> bool:
-    return is_listed((account or {}).get("login"), logins)
+def listing(client: Client, repository: str, **query: str) -> Iterator[Issue]:
+    for data in client.items(f"/repos/{repository}/issues", state="all", **query):
+        yield to_issue(data, repository)
 
 
-def listing(client: Client, repository: str, max_pages: int | None = None, **query: str) -> Iterator[Issue]:
-    for page in islice(client.pages(f"/repos/{repository}/issues", state="all", **query), max_pages):
-        yield from (to_issue(data, repository) for data in page)
+def own_comments(client: Client, path: str) -> Iterator[str]:
+    """Yield the text of the bot's comments on the issue at a path."""
+    for comment in client.items(f"{path}/comments"):
+        if is_listed((comment.get("user") or {}).get("login"), client.config.logins):
+            yield comment.get("body") or ""
 
 
-def _own_key(issue: Issue, logins: Sequence[str]) -> str | None:
-    return markers.key_of(issue.body) if is_listed(issue.author, logins) else None
+def _own_key(client: Client, issue: Issue) -> str | None:
+    return markers.key_of(issue.body) if is_listed(issue.author, client.config.logins) else None
 
 
-def _count_vanished(client: Client, home: str, listed: Sequence[Issue], logins: Sequence[str]) -> int:
+def _count_vanished(client: Client, home: str, listed: Sequence[Issue]) -> int:
     """Count the numbers that the listing skips. Only those at its end count if the bot has no issue."""
-    keys = set(filter(None, (_own_key(issue, logins) for issue in listed)))
+    keys = set(filter(None, (_own_key(client, issue) for issue in listed)))
     last = max((issue.number for issue in listed), default=0)
     beyond = () if "tracker" in keys else range(_NUMBERS_TO_PROBE, 0, -1)
     at_the_end = next((n for n in beyond if _has_left(client, home, last + n)), 0)
@@ -270,70 +267,58 @@ def _count_vanished(client: Client, home: str, listed: Sequence[Issue], logins: 
 def _has_left(client: Client, home: str, number: int) -> bool:
     try:
         issue = to_issue(client.get(f"/repos/{home}/issues/{number}"), home)
-    except GitHubError as error:
-        if error.status not in GONE:
-            raise
+    except Gone as error:
         return error.status != 404
     return issue.repository.lower() != home.lower()
 
 
-def _learn_who_acted(
-    client: Client, findings: Sequence[Finding], known: Known, logins: Sequence[str]
-) -> None:
+def _learn_who_acted(client: Client, findings: Sequence[Finding], known: Known) -> None:
     """Ask who closed or reopened the bot's issues, where the listing does not say."""
     shown = {markers.finding_key(finding.id) for finding in findings}
     for name, issue in known.issues.items():
-        key = _own_key(issue, logins)
+        key = _own_key(client, issue)
         path = f"/repos/{issue.repository}/issues/{issue.number}"
         may_close = key and key not in shown and key not in TRACKER_NAMES
         closer_matters = key and (key in shown or issue.state_reason == "not_planned")
-        try:
+        with suppress(Gone):
             if closer_matters and issue.state == "closed" and issue.closed_by is None:
-                known.issues[name] = replace(
-                    issue, closed_by=to_issue(client.get(path), issue.repository).closed_by
-                )
-            elif may_close and issue.state_reason == "reopened" and _a_person_reopened(client, path, logins):
+                closer = to_issue(client.get(path), issue.repository).closed_by
+                known.issues[name] = replace(issue, closed_by=closer)
+            elif may_close and issue.state_reason == "reopened" and _a_person_reopened(client, path):
                 known.reopened_by_people.add(issue.reference)
-        except GitHubError as error:
-            if error.status not in GONE:
-                raise
 
 
-def _a_person_reopened(client: Client, path: str, logins: Sequence[str]) -> bool:
-    events = (event for page in client.pages(f"{path}/events") for event in page)
-    actors = [event.get("actor") or {} for event in events if event.get("event") == "reopened"]
-    if not all(is_by(actor, logins) for actor in actors):
+def _a_person_reopened(client: Client, path: str) -> bool:
+    events = (event for event in client.items(f"{path}/events") if event.get("event") == "reopened")
+    actors = [(event.get("actor") or {}).get("login", "") for event in events]
+    if not all(is_listed(actor, client.config.logins) for actor in actors):
         return True
-    if all(is_app(actor["login"]) for actor in actors):
+    if all(map(is_app, actors)):
         return False
     # With a personal token the bot shares a person's name, but only the bot leaves its comment.
-    comments = (comment for page in client.pages(f"{path}/comments") for comment in page)
-    ours = (comment.get("body") or "" for comment in comments if is_by(comment.get("user"), logins))
-    return len(actors) > sum(markers.has_comment_marker(text, "reopened") for text in ours)
+    comments = own_comments(client, path)
+    return len(actors) > sum(markers.has_comment_marker(text, "reopened") for text in comments)
 
 
 # The newest of a label's issues, which a search may not have indexed yet. Searches find the older.
-_LABEL_PAGES = 15
+_MAX_LABELLED = 1500
 
 
-def search_torch(
-    client: Client, findings: Sequence[Finding], rows: Sequence[Row], known: Known, config: GitHubConfig
-) -> None:
+def search_torch(client: Client, findings: Sequence[Finding], rows: Sequence[Row], known: Known) -> None:
     """Add what is found to `known`. The findings whose rows have waited longest for a search go first."""
-    for device, label in config.torch_labels.items():
+    repository = client.config.torch_repository
+    for device, label in client.config.torch_labels.items():
         if of_device := [finding for finding in findings if finding.device == device]:
             try:
-                known.add(listing(client, config.torch_repository, _LABEL_PAGES, labels=label))
+                known.add(islice(listing(client, repository, labels=label), _MAX_LABELLED))
             except GitHubError as error:
-                known.give_up(of_device, f"{config.torch_repository} could not be listed", error)
+                known.give_up(of_device, f"{repository} could not be listed", error)
     queue = sorted(rows, key=lambda row: (row.searched is not None, moment(row.searched)))
     places = {row.id: place for place, row in enumerate(queue)}
     in_turn = sorted(findings, key=lambda finding: places.get(finding.id, len(places)))
-    queries = {finding.id: _queries(finding, config.torch_repository) for finding in in_turn}
+    queries = {finding.id: _queries(finding, repository) for finding in in_turn}
     best_of_new = [query for row in queue if not row.searched for query in queries.get(row.id, [])[:1]]
-    complete, failure = _search(
-        client, [q for own in queries.values() for q in own], best_of_new, known, config
-    )
+    complete, failure = _search(client, [q for own in queries.values() for q in own], best_of_new, known)
 
     for finding in in_turn:
         sent = [complete[query] for query in queries[finding.id] if query in complete]
@@ -351,18 +336,18 @@ def search_torch(
 
 
 def _search(
-    client: Client, queries: list[str], best_of_new: list[str], known: Known, config: GitHubConfig
+    client: Client, queries: list[str], best_of_new: list[str], known: Known
 ) -> tuple[dict[str, bool], GitHubError | None]:
     """Return whether each query that was answered gave all its hits, and the last failure."""
     complete: dict[str, bool] = {}
     failure = None
-    while len(complete) < config.max_searches:
+    while len(complete) < client.config.max_searches:
         # Under a rate limit few searches get through, so each new finding gets its best one first.
         order = best_of_new + queries if client.was_limited else queries
         if (query := next((query for query in order if query not in complete), None)) is None:
             break
         try:
-            complete[query] = _run_search(client, query, known, config.torch_repository)
+            complete[query] = _run_search(client, query, known, client.config.torch_repository)
         except GitHubError as error:
             failure = error
             if error.status != 422:

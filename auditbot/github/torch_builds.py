@@ -16,7 +16,7 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from auditbot.errors import AuditError
-from auditbot.github.client import api_url, find_credentials
+from auditbot.github.client import api_url, find_token
 from auditbot.records.changes import TorchCommits
 
 _NIGHTLIES = "https://download.pytorch.org/whl/nightly/cpu"  # The `cpu` wheels have MPS.
@@ -137,16 +137,14 @@ def _get(path: str, timeout_s: float) -> dict[str, Any]:
     """Unlike the filer's client, it needs no token, and never waits for a limit to lift."""
     if timeout_s <= 0:
         raise AuditError("No time was left to ask GitHub.")
-    credentials = find_credentials()
-    headers = {"Authorization": f"token {credentials.token}"} if credentials else {}
+    headers = {"User-Agent": "auditbot"}
+    if token := find_token():
+        headers["Authorization"] = f"token {token}"
     try:
-        reply = requests.get(
-            api_url() + path, headers=headers | {"User-Agent": "auditbot"}, timeout=timeout_s
-        )
+        reply = requests.get(api_url() + path, headers=headers, timeout=timeout_s)
         data = reply.json() if reply.ok else None
     except (OSError, ValueError) as error:
         raise AuditError(f"{api_url()} did not answer ({type(error).__name__}).") from None
     if not isinstance(data, dict):
-        remedy = " A token in GH_TOKEN lifts the rate limit." * (reply.status_code in (403, 429))
-        raise AuditError(f"GitHub answered with {reply.status_code}.{'' if credentials else remedy}")
+        raise AuditError(f"GitHub answered with {reply.status_code}.")
     return data

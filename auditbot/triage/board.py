@@ -49,16 +49,10 @@ class Known:
         if findings and warning not in self.warnings:
             self.warnings.append(warning)
 
-
-def match_findings(findings: Sequence[Finding], matcher: Matcher, known: Known) -> dict[str, Match]:
-    matches = {}
-    for finding in findings:
-        match = matcher.match(finding)
-        # Finding nothing in a part of the issues does not make it new.
-        if match.kind == "new" and finding.id in known.unchecked:
-            match = Match("unchecked", (), known.unchecked[finding.id])
-        matches[finding.id] = match
-    return matches
+    def match(self, finding: Finding, matcher: Matcher) -> Match:
+        """Finding nothing in a part of the issues does not make it new."""
+        match, why = matcher.match(finding), self.unchecked.get(finding.id)
+        return Match("unchecked", (), why) if why and match.kind == "new" else match
 
 
 def is_listed(login: str | None, logins: Iterable[str]) -> bool:

@@ -40,7 +40,6 @@ def test_a_mac_on_its_battery_is_examined_whole_and_nothing_is_written(story, tm
     assert has(lines, "ok device mps (Apple M2) passed its test calculation")
     assert has(lines, "ok versions torch 2.")
     assert has(lines, "warning power", "Plug it in.")
-    assert has(lines, "ok launch", "with a sync")
     assert has(lines, "ok repository", HOME)
     assert TOKEN not in "".join(lines)
     assert story.github.log
@@ -92,8 +91,6 @@ def test_power_is_called_good_only_if_the_machine_answered():
         ({"OMP_NUM_THREADS": "1"}, {}, "warning", "unset OMP_NUM_THREADS"),
         ({}, {"PYTORCH_MPS_FAST_MATH": "1"}, "problem", "reaches the workers"),
         ({}, {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0.5"}, "ok", "none"),
-        ({}, {"PYTORCH_MPS_HIGH_WATERMARK_RATIO": "0"}, "problem", "1.0 and 0.8"),
-        ({}, {"PYTORCH_MPS_LOW_WATERMARK_RATIO": "low"}, "problem", "1.0 and 0.8"),
     ],
 )
 def test_a_variable_is_a_problem_only_if_it_spoils_the_workers(
