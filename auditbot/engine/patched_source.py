@@ -35,13 +35,11 @@ class PatchedSource:
         """Raise OSError or ValueError for a file that cannot be read or edited."""
         before = self.texts.get(step.file) or self._original(step.file)
         after = _with_comments_kept(before, edited(before, step.edits))
-        depth = step.file.count("/") + 1
-        text = _wrapped(before, after, Path(self.source.path_of(step.file)), depth)
+        path, depth = Path(self.source.path_of(step.file)), step.file.count("/") + 1
+        texts = {**self.texts, step.file: _wrapped(before, after, path, depth)}
         must_run = (*self.must_run, *self._in_the_original(step.must_run))
         left = (*self.left, *self._in_the_original(step.left))
-        return PatchedSource(
-            self.source, (*self.steps, step), {**self.texts, step.file: text}, must_run, left
-        )
+        return PatchedSource(self.source, (*self.steps, step), texts, must_run, left)
 
     @property
     def patch(self) -> Patch:
@@ -91,9 +89,8 @@ def _matcher(before: str, after: str) -> "difflib.SequenceMatcher[str]":
 
 def _changed_lines(before: str, after: str) -> list[range]:
     """Return the new lines of each edit, counted from 0."""
-    return [
-        range(start, end) for tag, _, _, start, end in _matcher(before, after).get_opcodes() if tag != "equal"
-    ]
+    opcodes = _matcher(before, after).get_opcodes()
+    return [range(start, end) for tag, _, _, start, end in opcodes if tag != "equal"]
 
 
 def _with_comments_kept(before: str, after: str) -> str:
@@ -116,23 +113,14 @@ def _with_comments_kept(before: str, after: str) -> str:
 
 def _wrapped(before: str, after: str, path: Path, depth: int) -> str:
     """Format the edited statements as the project does. `depth` folders up from `path` lies its top."""
-    options = next(filter(None, map(_formatter_options, path.parents[:depth])), None)
-    for lines in filter(None, reversed(_changed_lines(before, after))) if options else ():
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "ruff",
-            *(options or ()),
-            "--no-cache",
-            f"--stdin-filename={path}",
-        ]
+    if not (options := next(filter(None, map(_formatter_options, path.parents[:depth])), None)):
+        return after
+    ruff = [sys.executable, "-P", "-m", "ruff", *options, "--no-cache", f"--stdin-filename={path}"]
+    for lines in filter(None, reversed(_changed_lines(before, after))):
+        command = [*ruff, f"--range={lines.start + 1}-{lines.stop + 1}"]
         # A config that this ruff cannot read leaves the lines as they are.
         with suppress(subprocess.SubprocessError):
-            span = f"--range={lines.start + 1}-{lines.stop + 1}"
-            done = subprocess.run(
-                [*command, span], input=after.encode(), capture_output=True, check=True, timeout=30
-            )
+            done = subprocess.run(command, input=after.encode(), capture_output=True, check=True, timeout=30)
             after = done.stdout.decode()
     return after
 

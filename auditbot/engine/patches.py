@@ -65,12 +65,10 @@ class PatchStages:
         self._environment, self._config = side.environment, side.config
         skip = side.config.for_library(side.config.library).skip
         whole = {op for op in measured if all(m.code != Reason.OUT_OF_TIME for m in measured[op])}
-        self._is_partial = any(
-            op.name not in whole and not any(map(op.matches, skip)) for op in side.ops.values()
-        )
-        self._known = {
-            Cause.of_fault(f) for each in measured.values() for m in each for f in m.faults if not f.behind
-        }
+        left_out = (op for op in side.ops.values() if op.name not in whole)
+        self._is_partial = any(not any(map(op.matches, skip)) for op in left_out)
+        faults = (fault for each in measured.values() for m in each for fault in m.faults)
+        self._known = {Cause.of_fault(fault) for fault in faults if not fault.behind}
 
     def run(self, findings: Sequence[list[Symptom]]) -> None:
         pool = self._pool
@@ -140,9 +138,8 @@ class PatchStages:
         try:
             with copy.running(patched, for_timing=is_timed) as worker:
                 try:
-                    line = replace(
-                        line, fix=verifier.verify(patch, self._on(copy.original), self._on(worker))
-                    )
+                    fix = verifier.verify(patch, self._on(copy.original), self._on(worker))
+                    line = replace(line, fix=fix)
                 except Rejected as rejection:
                     line = line.as_unknown(Unknown(rejection.code, str(rejection)))
                     if (job := rejection.next_step) and job.fault:

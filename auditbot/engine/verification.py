@@ -215,18 +215,13 @@ class Verifier:
             expected = (had.keys() - {own}) | (others if with_the_fault else set())
             expected |= {cause for cause, fault in has.items() if _raised_before(fault, before)}
             if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
-                is_alike = with_the_fault and (
-                    fault.kind == shown.kind or case.placement == Placement.DEFAULT_DEVICE
-                )
+                is_alike = fault.kind == shown.kind or case.placement == Placement.DEFAULT_DEVICE
                 job = Propose(case, fault.culprit.function if fault.culprit else "", fault)
-                raise Rejected(
-                    f"{case.op} then shows {fault.kind}: {fault.error}", next_step=job if is_alike else None
-                )
-            verdict = (
-                verdict_on(own, [ran], inputs=had[own].input_name, beside=others)
-                if own and own in had
-                else PASS
-            )
+                next_step = job if with_the_fault and is_alike else None
+                raise Rejected(f"{case.op} then shows {fault.kind}: {fault.error}", next_step=next_step)
+            verdict = PASS
+            if own and own in had:
+                verdict = verdict_on(own, [ran], inputs=had[own].input_name, beside=others)
             if verdict.outcome == "fail" or (verdict.unknown and case == shown.case):
                 raise Rejected(f"{case.op} does not pass with it: {verdict.unknown or 'the fault remains'}")
             if verdict.unknown or has.keys() - had.keys():
@@ -250,14 +245,10 @@ class Verifier:
         for dtype in ("float64", "float16", "bfloat16"):
             yield dtype, replace(job, dtype=dtype), both
         yield "tensors as Parameters", replace(job, case=_with_parameters(job.case)), cpu
-        every_call = [(op, call) for op in ops for call in calls_of(self.measured[op])]
-        name = (
-            f"all {len(every_call)} known calls of the {len(ops)} ops that reach the edit"
-            if len(ops) > 1
-            else "each known call of the op"
-        )
-        for op, each in every_call:
-            yield name, replace(job, case=make_case(op, each, next(iter(each.builds)))), cpu
+        for op in ops:
+            for each in calls_of(self.measured[op]):
+                case = make_case(op, each, next(iter(each.builds)))
+                yield "each known call of each op that reaches the edit", replace(job, case=case), cpu
         for case in dict.fromkeys([*cases, *map(_with_parameters, cases)]):
             yield "the state dict", replace(job, case=replace(case, invocation=_STATE_DICT)), cpu
 

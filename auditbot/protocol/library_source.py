@@ -337,6 +337,13 @@ def syntax_tree(path: str) -> ast.Module:
         return ast.Module([], [])
 
 
+def leading_name(node: ast.AST) -> str:
+    """Return `a` for `a.b[0].c()`, or nothing for an expression that does not begin with a name."""
+    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def statements_around(path: str, line: int) -> Iterator[ast.AST]:
     """Yield the statements that hold a line, outermost first."""
     nodes: list[ast.AST] = [syntax_tree(path)]

@@ -10,9 +10,9 @@ from string import ascii_lowercase
 
 from torch import Tensor
 
-from auditbot.protocol.error_kinds import classify_error
 from auditbot.rewrites.sites import Site, atom
 
+# A pattern takes a site, and yields a summary and a replacement expression for each rewrite that fits.
 Proposals = Iterator[tuple[str, str]]
 
 
@@ -59,28 +59,24 @@ def contract_before_gathering(site: Site) -> Proposals:
 
 
 def round_trip(site: Site) -> Proposals:
-    if site.error is None or classify_error(site.error) != "missing-op":
+    if site.error is None:
         return
-    values = [site.value_of(node) for node in _all_operands(site, site.node)]
+    values = [site.value_of(node) for node in site.all_operands(site.node)]
     places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
     if not places:
         return
     device_type = values[places[0]].device.type
-    on_cpu, device = _on_cpu(site, site.node, places, device_type)
+    on_cpu, device = _on_cpu(site, places, device_type)
     source = ast.unparse(on_cpu).replace("device('cpu') if ", 'device("cpu") if ')
     is_single = isinstance(site.value_of(on_cpu), Tensor)
     summary = f"On {device_type.upper()}, run that call on the CPU and move its result back"
     yield summary, f"{source}.to({device})" if is_single else f"[part.to({device}) for part in {source}]"
 
 
-def _all_operands(site: Site, call: ast.Call) -> list[ast.expr]:
-    return [*site.operands(call), *(keyword.value for keyword in call.keywords)]
-
-
-def _on_cpu(site: Site, original: ast.Call, places: list[int], device_type: str) -> tuple[ast.expr, str]:
+def _on_cpu(site: Site, places: list[int], device_type: str) -> tuple[ast.expr, str]:
     """Return a call whose operands at these places leave that one type of device, and where they were."""
-    call = copy.deepcopy(original)
-    tensors = [_all_operands(site, call)[place] for place in places]
+    call = copy.deepcopy(site.node)
+    tensors = [site.all_operands(call)[place] for place in places]
     match like := tensors[0]:  # These are on the device of the whole, which is shorter to name.
         case (
             ast.Subscript(value=whole, slice=ast.Slice() | ast.Tuple())

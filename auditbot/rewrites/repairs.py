@@ -15,17 +15,18 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from auditbot.protocol.library_source import leading_name
 from auditbot.records.explanations import Edit
 from auditbot.rewrites import safety
-from auditbot.rewrites.safety import Flow, Line, Scope, Types, Unsafe, names_a_tensor, root_of
-from auditbot.rewrites.sites import Site, after, called_name, edit_of, end_of, lines_before
+from auditbot.rewrites.safety import Flow, Line, Scope, Types, Unsafe, names_a_tensor
+from auditbot.rewrites.sites import Atom, Site, after, called_name, edit_of, end_of, lines_before
 
 _CONVERSIONS = {
     "device": ("cpu", "cuda", "to"),
     "dtype": ("double", "float", "half", "to", "type", "type_as"),
 }
 # An argument that is passed to one of these may be a list or a number.
-_TAKE_OTHER_TYPES = ("as_tensor", "tensor", "is_tensor", "isinstance")
+_TAKE_OTHER_TYPES = {"as_tensor", "tensor", "is_tensor", "isinstance"}
 _ABOUT_BUFFERS = (
     "Like any buffer, it now follows `.half()` and `.to_empty()`, which replace it with a copy, "
     "and a scripted module has it in its state dict."
@@ -67,7 +68,7 @@ class Mismatch:
         earlier = (s for s in site.function.body if isinstance(s, ast.Assign | ast.AnnAssign))
         nodes = (node for statement in earlier if end_of(statement)[0] < line for node in ast.walk(statement))
         stored = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
-        names = [*site.parameters, *stored]
+        names = [*site.scope.parameters, *stored]
         sources = [*names, *map(ast.unparse, _attributes(site))]
         right = [(source, value) for source in sources if self.is_right(value := site.value_of(source))]
         right.sort(key=lambda pair: isinstance(pair[1], Tensor) or pair[0] not in names)
@@ -85,10 +86,9 @@ class Mismatch:
         may_be_a_number = source == name and annotation and not names_a_tensor(annotation, or_none=True)
         if may_be_a_number or (scope.may_be_none(name) and not scope.stores_of(name)):
             return False
-        calls = (scope.parents[use] for use in scope.uses_of(name, after_line=line - 1))
-        if source == name and any(
-            isinstance(call, ast.Call) and called_name(call) in _TAKE_OTHER_TYPES for call in calls
-        ):
+        parents = (scope.parents[use] for use in scope.uses_of(name, after_line=line - 1))
+        callees = {called_name(node) for node in parents if isinstance(node, ast.Call)}
+        if source == name and callees & _TAKE_OTHER_TYPES:
             return False
         later = [store for store in scope.stores_of(name) if store.lineno >= line]
         if self.attribute == "dtype":  # Any assignment may convert it, even `x = x / 255`.
@@ -97,29 +97,25 @@ class Mismatch:
         inner = (node for store in later for node in ast.walk(scope.parents[store]))
         return all(getattr(node, "attr", "") not in _CONVERSIONS["device"] for node in inner)
 
-    def flow_in(self, site: Site) -> Flow:
+    def lines_at_risk(self, site: Site, *changed: ast.expr) -> set[Line]:
         known = site.variables | site.at_the_error
         right = [name for name, value in known.items() if isinstance(value, Tensor) and self.is_right(value)]
-        return Flow(type(site.variables["self"]) if "self" in site.variables else None, right)
+        flow = Flow(type(site.variables["self"]) if "self" in site.variables else None, right)
+        for node in changed:
+            flow.follow(node, site.scope)
+        return flow.lines
 
 
 def _attributes(site: Site) -> list[ast.Attribute]:
     """Return what a function reads from its parameters, such as `self.camera.height`, in order."""
     found = (n for n in site.nodes() if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load))
-    read = (node for node in found if _is_simple(node) and root_of(node) in site.parameters)
+    read = (node for node in found if _is_simple(node) and leading_name(node) in site.scope.parameters)
     return sorted(read, key=lambda node: (node.lineno, node.col_offset, node.end_col_offset))
 
 
 def _is_simple(node: ast.expr) -> bool:
     """Tell whether it is a name such as `a.b.c`, which costs nothing to write twice."""
     return _is_simple(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
-
-
-def _lines_at_risk(site: Site, mismatch: Mismatch, *changed: ast.expr) -> set[Line]:
-    flow = mismatch.flow_in(site)
-    for node in changed:
-        flow.follow(node, site.scope)
-    return flow.lines
 
 
 def _types(site: Site, *, or_none: bool) -> Types:
@@ -130,51 +126,42 @@ def _types(site: Site, *, or_none: bool) -> Types:
     return Types(class_of, or_none=or_none)
 
 
+def _is_always_a_tensor(node: ast.expr, site: Site, *, or_none: bool) -> bool:
+    return _types(site, or_none=or_none).is_tensor(node, site.scope)
+
+
 def tell_the_factory(site: Site, mismatch: Mismatch) -> Ideas:
     """Give `device=` or `dtype=` to the running call."""
     keyword, name = mismatch.attribute, ast.unparse(site.node.func)
     if keyword == "device" and any(given.arg == "generator" for given in site.node.keywords):
         yield from move_what_is_drawn(site, mismatch)  # A generator belongs to one device.
     elif _lacks(site.node, keyword, site):
-        edit = after(_last_argument(site.node), f", {keyword}={mismatch.source_in(site, site.node.lineno)}")
-        at_risk = _lines_at_risk(site, mismatch, site.node)
+        edit = _with_argument(site.node, f"{keyword}={mismatch.source_in(site, site.node.lineno)}")
+        at_risk = mismatch.lines_at_risk(site, site.node)
         yield Idea(f"Give `{name}` its `{keyword}=`", [edit], at_risk, _others_lacking(keyword, site))
 
 
 def keep_on_the_cpu(site: Site) -> Ideas:
     """Keep a helper tensor where it is without a default device, so that nothing else can change."""
-    if _lacks(site.node, "device", site):
-        summary = (
-            f'Give `{ast.unparse(site.node.func)}` `device="cpu"`, so that a default device leaves it there'
-        )
-        yield Idea(
-            summary,
-            [after(_last_argument(site.node), ', device="cpu"')],
-            _later_uses(site),  # One of them may need it on the default device.
-            left=_others_lacking("device", site),
-        )
-
-
-def _later_uses(site: Site) -> set[Line]:
-    """Return the lines that read what the running call's statement assigns."""
-    scope, statement = site.scope, site.scope.parents[site.node]
-    while not isinstance(statement, ast.stmt):
-        statement = scope.parents[statement]
-    names = (target.id for target in getattr(statement, "targets", ()) if isinstance(target, ast.Name))
-    uses = (use for name in names for use in scope.uses_of(name, after_line=end_of(statement)[0]))
-    return {(scope.path, use.lineno) for use in uses}
+    if not _lacks(site.node, "device", site):
+        return
+    names = (target.id for target in getattr(site.statement, "targets", ()) if isinstance(target, ast.Name))
+    uses = (use for name in names for use in site.scope.uses_of(name, after_line=end_of(site.statement)[0]))
+    at_risk = {(site.scope.path, use.lineno) for use in uses}  # One may need it on the default device.
+    summary = f'Give `{ast.unparse(site.node.func)}` `device="cpu"`, so that a default device leaves it there'
+    yield Idea(summary, [_with_argument(site.node, 'device="cpu"')], at_risk, _others_lacking("device", site))
 
 
 def move_what_is_drawn(site: Site, mismatch: Mismatch) -> Ideas:
     """Move random numbers once they are drawn. With `device=`, a seed would give other numbers."""
     made, device = site.node, mismatch.source_in(site, site.node.lineno)
     summary = f"Move what `{ast.unparse(made.func)}` draws to `{device}`, which keeps a seed's numbers"
-    yield Idea(summary, [after(made, f".to({device})")], _lines_at_risk(site, mismatch, made))
+    yield Idea(summary, [after(made, f".to({device})")], mismatch.lines_at_risk(site, made))
 
 
-def _last_argument(call: ast.Call) -> ast.expr | ast.keyword:
+def _with_argument(call: ast.Call, text: str) -> Edit:
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-    return max(arguments, key=end_of)
+    return after(max(arguments, key=end_of), f", {text}")
 
 
 def _lacks(call: ast.Call, keyword: str, site: Site) -> bool:
@@ -196,8 +183,8 @@ def float32_on_mps(site: Site) -> Ideas:
     call, summary = site.node, "On MPS, which has no float64, use float32"
     if site.value_of("torch") is not torch:
         return
-    operands = [*site.operands(call), *(keyword.value for keyword in call.keywords)]
-    simple = [ast.Name(root_of(each) or "") if not _is_simple(each) else each for each in operands]
+    operands = site.all_operands(call)
+    simple = [ast.Name(leading_name(each)) if not _is_simple(each) else each for each in operands]
     on_device = (ast.unparse(each) for each in simple if Mismatch("device").is_right(site.value_of(each)))
     if not (like := next(on_device, None)):
         like = Mismatch("device").source_in(site, call.lineno)
@@ -215,7 +202,7 @@ def float32_on_mps(site: Site) -> Ideas:
         yield Idea(summary, [edit_of(doubles[0], f"torch.float32 if {test} else {name}")])
     elif called_name(call) == "to" and len(operands) == 2 and _is_simple(operands[0]):
         test = f"{is_mps} and {ast.unparse(operands[0])}.dtype == torch.float64"
-        yield Idea(summary, [after(_last_argument(call), f", dtype=torch.float32 if {test} else None")])
+        yield Idea(summary, [_with_argument(call, f"dtype=torch.float32 if {test} else None")])
 
 
 def assignments(site: Site) -> Iterator[tuple[str, ast.expr, ast.stmt]]:
@@ -242,26 +229,15 @@ def register_buffer(site: Site, name: str) -> Ideas:
     spellings = ("nn.Parameter", "Parameter", "torch.nn.Parameter")
     parameter = next((each for each in spellings if site.value_of(each) is nn.Parameter), None)
     # As a buffer, a Parameter would leave the state dict and the optimizer.
-    if parameter and ast.unparse(value) in site.parameters:
-        lines = [
-            f"if isinstance({ast.unparse(value)}, {parameter}):",
-            f"    {written}",
-            "else:",
-            f"    {text}",
-        ]
-        text = f"\n{' ' * statement.col_offset}".join(lines)
-    others = (
-        entry for entry in assignments(site) if entry[0] != name and not isinstance(entry[1], ast.Constant)
-    )
-    left = [node.lineno for _, kept, node in others if _types(site, or_none=True).is_tensor(kept, site.scope)]
+    if parameter and ast.unparse(value) in site.scope.parameters:
+        test = f"if isinstance({ast.unparse(value)}, {parameter}):"
+        text = f"\n{' ' * statement.col_offset}".join([test, f"    {written}", "else:", f"    {text}"])
+    computed = ((kept, node) for _, kept, node in assignments(site) if not isinstance(kept, ast.Constant))
+    alike = (node for kept, node in computed if _is_always_a_tensor(kept, site, or_none=True))
+    left = [node.lineno for node in alike if node is not statement]
     summary = f"Register `{name}` as a buffer, outside the state dict"
-    yield Idea(
-        summary,
-        [edit_of(statement, text)],
-        {*flow.lines, (site.scope.path, statement.lineno)},
-        left,
-        _ABOUT_BUFFERS,
-    )
+    at_risk = {*flow.lines, (site.scope.path, statement.lineno)}
+    yield Idea(summary, [edit_of(statement, text)], at_risk, left, _ABOUT_BUFFERS)
 
 
 def move_argument(site: Site, name: str, mismatch: Mismatch) -> Ideas:
@@ -274,23 +250,20 @@ def move_argument(site: Site, name: str, mismatch: Mismatch) -> Ideas:
         uses_it = any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(statement))
         return (uses_it and not only_checks) or end_of(statement)[0] >= site.line
 
-    first = next(filter(needs_it, site.function.body))
+    scope, first = site.scope, next(filter(needs_it, site.function.body))
     tensor = next(each for each in ("Tensor", "torch.Tensor") if site.value_of(each) is Tensor)
-    if safety.variable_is_written_to(name, site.scope, first.lineno - 1):
+    if safety.variable_is_written_to(name, scope, first.lineno - 1):
         raise Unsafe
     device = mismatch.source_in(site, first.lineno)
-    at_risk = _lines_at_risk(site, mismatch, *site.scope.uses_of(name, after_line=first.lineno - 1))
-    is_tensor = names_a_tensor(site.parameters[name], or_none=False) and not site.scope.may_be_none(name)
+    at_risk = mismatch.lines_at_risk(site, *scope.uses_of(name, after_line=first.lineno - 1))
+    is_tensor = names_a_tensor(scope.parameters[name], or_none=False) and not scope.may_be_none(name)
     lacks_float64 = f'{name}.dtype == torch.float64 and {device}.type == "{site.value_of(device).type}"'
-    for narrows in (False, True):
-        move = [f"if {lacks_float64}:", f"    {name} = {name}.float()"] * narrows + [
-            f"{name} = {name}.to({device})"
-        ]
-        lines = (
-            move if is_tensor else [f"if isinstance({name}, {tensor}):", *(f"    {line}" for line in move)]
-        )
-        summary = f"Move `{name}` to `{device}`" + ", in float32 where there is no float64" * narrows
-        yield Idea(summary, [lines_before(first, lines)], at_risk)
+    narrowing = [f"if {lacks_float64}:", f"    {name} = {name}.float()"]
+    for before, remark in (([], ""), (narrowing, ", in float32 where there is no float64")):
+        lines = [*before, f"{name} = {name}.to({device})"]
+        if not is_tensor:
+            lines = [f"if isinstance({name}, {tensor}):", *(f"    {line}" for line in lines)]
+        yield Idea(f"Move `{name}` to `{device}`{remark}", [lines_before(first, lines)], at_risk)
 
 
 def move_what_is_read(site: Site, mismatch: Mismatch, took_part: Callable[[ast.expr], bool]) -> Ideas:
@@ -306,13 +279,11 @@ def move_what_is_read(site: Site, mismatch: Mismatch, took_part: Callable[[ast.e
     ]
     device = mismatch.source_in(site, strays[0].lineno)
     for node in strays:
-        if safety.is_written_to(node, site.scope) or not _types(site, or_none=False).is_tensor(
-            node, site.scope
-        ):
+        if safety.is_written_to(node, site.scope) or not _is_always_a_tensor(node, site, or_none=False):
             raise Unsafe
     names = ", ".join(dict.fromkeys(f"`{ast.unparse(node)}`" for node in strays))
     edits = [after(node, f".to({device})") for node in strays]
-    yield Idea(f"Move {names} to `{device}`", edits, _lines_at_risk(site, mismatch, *strays))
+    yield Idea(f"Move {names} to `{device}`", edits, mismatch.lines_at_risk(site, *strays))
 
 
 def move_operand(site: Site, mismatch: Mismatch) -> Ideas:
@@ -321,13 +292,9 @@ def move_operand(site: Site, mismatch: Mismatch) -> Ideas:
     operands = [node.left, node.right] if isinstance(node, ast.BinOp) else node.args
     right = (each for each in operands if _is_simple(each) and isinstance(site.value_of(each), Tensor))
     like = next(each for each in right if mismatch.is_right(site.value_of(each)))
-    atoms = (
-        each for each in operands if isinstance(each, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-    )
-    strays = [each for each in atoms if mismatch.is_stray(site.value_of(each))]
-    # Arithmetic on None fails as it is, while a function may take None.
-    types = [_types(site, or_none=isinstance(node, ast.BinOp)) for _ in strays]
-    if strays and all(each.is_tensor(stray, site.scope) for each, stray in zip(types, strays, strict=True)):
+    strays = [each for each in operands if isinstance(each, Atom) and mismatch.is_stray(site.value_of(each))]
+    or_none = isinstance(node, ast.BinOp)  # Arithmetic on None fails as it is, but a function may take it.
+    if strays and all(_is_always_a_tensor(each, site, or_none=or_none) for each in strays):
         edits = [after(each, f".to({ast.unparse(like)}.device)") for each in strays]
         yield Idea(f"Move the other operand to the device of `{ast.unparse(like)}`", edits)
 
@@ -340,14 +307,10 @@ def reshape_for_view(site: Site) -> Ideas:
     is_a_cast = any(isinstance(site.value_of(each), torch.dtype) for each in call.args)
     is_promised = site.function.name.endswith("_") and not site.function.name.endswith("__")
     is_promised = is_promised or bool(_PROMISES_A_VIEW.search(ast.get_docstring(site.function) or ""))
-    is_written = safety.is_written_to(call, scope) or safety.variable_is_written_to(
-        root_of(call) or "", scope, end_of(call)[0]
-    )
-    if is_a_cast or is_promised or is_written:
+    base_is_written = safety.variable_is_written_to(leading_name(call), scope, end_of(call)[0])
+    if is_a_cast or is_promised or base_is_written or safety.is_written_to(call, scope):
         raise Unsafe
     new, (line, column) = name.replace("view", "reshape"), end_of(call.func)
-    left = [
-        end_of(other.func)[0] for other in site.calls() if other is not call and called_name(other) == name
-    ]
-    edit = Edit(line, column - len(name), line, column, new)
-    yield Idea(f"Use `{new}` for `{name}`, which copies only when it has to", [edit], left=left)
+    edits = [Edit(line, column - len(name), line, column, new)]
+    summary = f"Use `{new}` for `{name}`, which copies only when it has to"
+    yield Idea(summary, edits, left=site.lines_left(edits))

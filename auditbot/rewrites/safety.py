@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from auditbot.protocol.library_source import syntax_tree
+from auditbot.protocol.library_source import leading_name, syntax_tree
 
 _WORDS_OF_A_TENSOR = {"torch", "nn", "Tensor", "Parameter"}
 _WORDS_OF_A_CHOICE = {"Optional", "Union", "None"}
@@ -23,18 +23,6 @@ _WORKS_ANYWHERE = {*READS_NO_VALUES, "to", "cpu", "type_as", "item", "tolist"}
 _TAKES_ANY_TENSOR = {"isinstance", "len", "float", "int", "bool", "str", "repr", "print"}
 _GIVES_NO_TENSOR = {*READS_NO_VALUES, "item", "tolist", "numpy", "unbind", "split", "chunk"}
 _OF_TENSORS_ALONE = {*dir(torch.Tensor)} - {*dir(np.ndarray), *dir(torch.nn.Module), *dir(str), *dir(list)}
-_VIEWS = {
-    "diagonal",
-    "flatten",
-    "narrow",
-    "permute",
-    "select",
-    "split",
-    "squeeze",
-    "transpose",
-    "unbind",
-    "unsqueeze",
-}
 
 Line = tuple[str, int]  # a path, and a number
 
@@ -61,6 +49,13 @@ class Scope:
         given = self.function.args
         return {each.arg: each.annotation for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)}
 
+    @cached_property
+    def defaults(self) -> dict[str, ast.expr | None]:
+        given = self.function.args
+        positional = zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
+        by_keyword = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+        return {each.arg: value for each, value in (*positional, *by_keyword)}
+
     @property
     def package(self) -> str:
         return str(self.global_names["__name__"]).partition(".")[0]
@@ -73,50 +68,34 @@ class Scope:
         names = (node for node in self.parents if isinstance(node, ast.Name) and node.id == name)
         return [node for node in names if isinstance(node.ctx, ast.Store)]
 
-    def assigned_to(self, target: ast.expr) -> ast.expr | None:
-        """Return the value that a target gets, unless that is a part of something, as in a loop."""
-        statement = self.parents[target]
-        return statement.value if isinstance(statement, ast.Assign | ast.AnnAssign | ast.NamedExpr) else None
-
     def global_behind(self, node: ast.expr) -> Any:
         """Return what a name such as `F.pad` stands for, or None."""
         if isinstance(node, ast.Attribute):
             holder = self.global_behind(node.value)
             return getattr(holder, node.attr, None) if isinstance(holder, ModuleType | type) else None
-        is_global = (
-            isinstance(node, ast.Name) and node.id not in self.parameters and not self.stores_of(node.id)
-        )
-        return self.global_names.get(ast.unparse(node)) if is_global else None
+        if not isinstance(node, ast.Name) or node.id in self.parameters or self.stores_of(node.id):
+            return None
+        return self.global_names.get(node.id)
 
     def package_of(self, callee: ast.expr) -> str:
         """Return the package from which a function comes, or nothing for a method."""
-        root = self.global_behind(ast.Name(root_of(callee) or ""))
+        root = self.global_behind(ast.Name(leading_name(callee)))
         module = root.__name__ if isinstance(root, ModuleType) else getattr(root, "__module__", None)
         return (module or "").partition(".")[0]
 
     def may_be_none(self, name: str) -> bool:
-        given = self.function.args
-        positional = zip(reversed([*given.posonlyargs, *given.args]), reversed(given.defaults), strict=False)
-        defaults = {
-            each.arg: value
-            for each, value in (*positional, *zip(given.kwonlyargs, given.kw_defaults, strict=True))
-        }
-        texts = (ast.unparse(node) for node in (self.parameters.get(name), defaults.get(name)) if node)
+        texts = (ast.unparse(node) for node in (self.parameters.get(name), self.defaults.get(name)) if node)
         return any(re.search(r"\b(None|Optional)\b", text) for text in texts)
 
 
-def root_of(node: ast.AST) -> str | None:
-    """Return `a` for `a.b[0].c()`."""
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
+def targets_of(node: ast.AST) -> list[ast.expr]:
+    """Return what an assignment or a loop binds, or nothing for another node."""
+    return [node.target] if hasattr(node, "target") else getattr(node, "targets", [])
 
 
-def names_a_tensor(annotation: object, *, or_none: bool) -> bool:
-    text = (
-        ast.unparse(annotation) if isinstance(annotation, ast.AST) else inspect.formatannotation(annotation)
-    )
-    words = set(re.findall(r"\w+", text))
+def names_a_tensor(annotation: Any, *, or_none: bool) -> bool:
+    as_text = ast.unparse if isinstance(annotation, ast.AST) else inspect.formatannotation
+    words = set(re.findall(r"\w+", as_text(annotation)))
     return "Tensor" in words and words <= _WORDS_OF_A_TENSOR | (_WORDS_OF_A_CHOICE if or_none else set())
 
 
@@ -142,12 +121,9 @@ class Types:
             case ast.Name(id=name):
                 return self._is_tensor_variable(name, scope)
             case ast.Attribute(value=holder, attr=name):
-                cls = self._class_of(holder, scope)
-                return (
-                    self.is_tensor_attribute(cls, name)
-                    if cls
-                    else name in ("T", "mT", "data") and self.is_tensor(holder, scope)
-                )
+                if cls := self._class_of(holder, scope):
+                    return self.is_tensor_attribute(cls, name)
+                return name in ("T", "mT", "data") and self.is_tensor(holder, scope)
             case ast.Call(func=callee):
                 return self._gives_a_tensor(callee, scope)
         return False
@@ -158,12 +134,9 @@ class Types:
         if (cls, name) in self._entered:
             return True
         self._entered.add((cls, name))
-        self._owners |= {scope.function: cls for _, scope, is_sure in uses_of_attribute(cls, name) if is_sure}
-        stores = [
-            (node, scope)
-            for node, scope, _ in uses_of_attribute(cls, name)
-            if isinstance(node.ctx, ast.Store)
-        ]
+        uses = list(uses_of_attribute(cls, name))
+        self._owners |= {scope.function: cls for _, scope, is_sure in uses if is_sure}
+        stores = [(node, scope) for node, scope, _ in uses if isinstance(node.ctx, ast.Store)]
         declared = [vars(base).get("__annotations__", {}).get(name) for base in cls.__mro__]
         is_declared = any(names_a_tensor(each, or_none=self._or_none) for each in declared)
         return (bool(stores) or is_declared) and all(self._stores_a_tensor(*each) for each in stores)
@@ -185,9 +158,11 @@ class Types:
         return is_given and all(self._stores_a_tensor(store, scope) for store in stores)
 
     def _stores_a_tensor(self, target: ast.expr, scope: Scope) -> bool:
-        return isinstance(scope.parents[target], ast.AugAssign) or self.is_tensor(
-            scope.assigned_to(target), scope
-        )
+        match scope.parents[target]:
+            case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.NamedExpr(value=value):
+                return self.is_tensor(value, scope)
+        # Any other target gets a part of something, as in a loop.
+        return isinstance(scope.parents[target], ast.AugAssign)
 
     def _gives_a_tensor(self, callee: ast.expr, scope: Scope) -> bool:
         function = scope.global_behind(callee)
@@ -200,9 +175,8 @@ class Types:
             return names_a_tensor(function.__annotations__.get("return"), or_none=self._or_none)
         if isinstance(function, type):
             return issubclass(function, torch.Tensor)
-        return str(getattr(function, "__module__", "")).startswith(
-            "torch"
-        ) and not function.__name__.startswith(("is_", "get_", "numel"))
+        is_torchs = str(getattr(function, "__module__", "")).startswith("torch")
+        return is_torchs and not function.__name__.startswith(("is_", "get_", "numel"))
 
 
 def functions_with(package: str, *patterns: str) -> Iterator[tuple[Scope, str]]:
@@ -231,9 +205,8 @@ def uses_of_attribute(cls: type, name: str) -> Iterator[tuple[ast.Attribute, Sco
 
 def goes_through_its_buffers(cls: type) -> bool:
     """Tell whether a class treats all its buffers alike, as one that resets them does."""
-    return any(
-        is_sure for name in ("buffers", "named_buffers") for *_, is_sure in uses_of_attribute(cls, name)
-    )
+    uses = (*uses_of_attribute(cls, "buffers"), *uses_of_attribute(cls, "named_buffers"))
+    return any(is_sure for *_, is_sure in uses)
 
 
 def _subclasses(cls: type) -> Iterator[type]:
@@ -276,15 +249,8 @@ class Flow:
             case ast.Call() | ast.BinOp() | ast.Compare() | ast.Tuple() | ast.List() | ast.Subscript():
                 if self._meets(node, parent, scope):
                     self.follow(parent, scope, is_state=is_state)
-            case (
-                ast.Assign()
-                | ast.AnnAssign()
-                | ast.AugAssign()
-                | ast.NamedExpr()
-                | ast.For()
-                | ast.comprehension()
-            ):
-                for target in getattr(parent, "targets", None) or [parent.target]:  # type: ignore[union-attr]
+            case _ if targets := targets_of(parent):
+                for target in targets:
                     self._follow_target(target, scope, is_state)
             case ast.Return() if is_state:
                 self.follow_attribute(scope.function.name)
@@ -299,35 +265,32 @@ class Flow:
         package = scope.package_of(callee) if callee else ""
         if package not in ("", "torch", "math", scope.package):
             raise Unsafe
-        children = (
-            getattr(child, "value", child) if isinstance(child, ast.keyword) else child
-            for child in ast.iter_child_nodes(parent)
-            if child is not node and not (child is callee and package == "torch")
-        )
+        held = (child for child in ast.iter_child_nodes(parent) if child is not node)
+        operands = (child for child in held if not (child is callee and package == "torch"))
+        children = (child.value if isinstance(child, ast.keyword) else child for child in operands)
         others = [child for child in children if isinstance(child, ast.expr) and not _is_no_tensor(child)]
         given = {name for name, kind in scope.parameters.items() if names_a_tensor(kind, or_none=False)}
-        is_settled = any(root_of(other) in (*self._unaffected, *given) for other in others)
-        is_unknown_code = isinstance(callee, ast.Name) or root_of(callee or parent) == "self" != root_of(node)
-        if (is_unknown_code and package != "torch") or (
-            not is_settled
-            and any(root_of(other) not in scope.parameters.keys() - {"self"} for other in others)
-        ):
+        names = set(map(leading_name, others))
+        is_settled = not names.isdisjoint([*self._unaffected, *given])
+        is_a_method = leading_name(callee or parent) == "self" != leading_name(node)
+        is_unknown_code = (isinstance(callee, ast.Name) or is_a_method) and package != "torch"
+        meets_only_arguments = names <= scope.parameters.keys() - {"self"}
+        if is_unknown_code or not (is_settled or meets_only_arguments):
             self.lines.add((scope.path, parent.lineno))
         return not is_settled
 
     def _follow_target(self, target: ast.expr, scope: Scope, is_state: bool) -> None:
+        statement = scope.parents[target]
         if isinstance(target, ast.Attribute) and ast.unparse(target.value) == "self":
             self.follow_attribute(target.attr)
         elif isinstance(target, ast.Subscript) and scope.global_behind(target.value) is not None:
             raise Unsafe  # A cache would hand it to a call on another device.
-        elif not isinstance(target, ast.Name | ast.Tuple) or isinstance(scope.parents[target], ast.AugAssign):
+        elif not isinstance(target, ast.Name | ast.Tuple) or isinstance(statement, ast.AugAssign):
             self.lines.add((scope.path, target.lineno))
+        in_a_loop = isinstance(statement, ast.For | ast.comprehension)
+        line = 0 if in_a_loop else getattr(statement, "end_lineno", 0)
         for name in (n for n in ast.walk(target) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)):
-            statement = scope.parents[target]
-            in_a_loop = isinstance(statement, ast.For | ast.comprehension)
-            for use in scope.uses_of(
-                name.id, after_line=0 if in_a_loop else getattr(statement, "end_lineno", 0)
-            ):
+            for use in scope.uses_of(name.id, after_line=line):
                 self.follow(use, scope, is_state=is_state)
 
 
@@ -364,14 +327,13 @@ def is_written_to(node: ast.AST, scope: Scope, seen: set[ast.AST] | None = None)
             says_so = ast.unparse(callee).endswith("_") or any(each.arg == "inplace" for each in keywords)
             return says_so or _callee_writes(node, parent, scope, seen)
         case ast.Assign() | ast.AnnAssign() | ast.NamedExpr() | ast.For():
-            targets = getattr(parent, "targets", None) or [parent.target]  # type: ignore[union-attr]
+            targets = targets_of(parent)
             names = (each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name))
             if any(isinstance(target, ast.Attribute) for target in targets):
                 return True
-            is_copied = all(isinstance(target, ast.Subscript) for target in targets)
-            return not is_copied and any(
-                variable_is_written_to(name, scope, parent.lineno, seen) for name in names
-            )
+            if all(isinstance(target, ast.Subscript) for target in targets):  # Its values are copied.
+                return False
+            return any(variable_is_written_to(name, scope, parent.lineno, seen) for name in names)
         case ast.Subscript() | ast.Attribute() | ast.Call() | ast.IfExp() | ast.Tuple() | ast.List():
             return is_written_to(parent, scope, seen)
         case ast.Return():
@@ -398,13 +360,14 @@ def variable_is_written_to(
 def _callee_writes(argument: ast.AST, call: ast.Call, scope: Scope, seen: set[ast.AST]) -> bool:
     """Look into a function of the same file. What torch gives back may be a view of its argument."""
     name = ast.unparse(call.func).removeprefix("self.")
-    for function in (
-        n for n in ast.walk(syntax_tree(scope.path)) if isinstance(n, ast.FunctionDef) and n.name == name
-    ):
+    functions = (node for node in ast.walk(syntax_tree(scope.path)) if isinstance(node, ast.FunctionDef))
+    for function in (each for each in functions if each.name == name):
         inner = Scope(function, scope.global_names, scope.path)
         parameters = [each for each in inner.parameters if each != "self"]
         for value, parameter in zip(call.args, parameters, strict=False):
             if value is argument and variable_is_written_to(parameter, inner, 0, seen):
                 return True
-    may_be_a_view = name.rpartition(".")[2] in _VIEWS or name in ("enumerate", "zip", "reversed")
-    return may_be_a_view and is_written_to(call, scope, seen)
+    kernel = getattr(torch.ops.aten, name.rpartition(".")[2], None)
+    overloads = kernel.overloads() if kernel and hasattr(kernel, "overloads") else ()
+    is_a_view = any(getattr(kernel, each).is_view for each in overloads)
+    return (is_a_view or name in ("enumerate", "zip", "reversed")) and is_written_to(call, scope, seen)

@@ -6,7 +6,7 @@ Patterns and repairs look at a site, and propose edits of its function.
 import ast
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, Self
@@ -16,6 +16,7 @@ from auditbot.records.explanations import Edit
 from auditbot.rewrites.safety import Scope
 
 _MODULES = ("torch", "torch.linalg")
+Atom = ast.Name | ast.Attribute | ast.Subscript | ast.Call  # A method call can follow these as they are.
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Site:
     kernel: str = ""  # "sum", without namespace or overload
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    error: BaseException | None = None  # what the call raised
+    error: BaseException | None = None  # what the call raised, if the device lacks its kernel
 
     # What a pattern's replacement needs besides.
     inlined: list[ast.stmt] = field(default_factory=list)  # statements to drop; see `expanded`
@@ -49,10 +50,6 @@ class Site:
     @functools.cached_property
     def scope(self) -> Scope:
         return Scope(self.function, self.global_names, self.code.co_filename)
-
-    @property
-    def parameters(self) -> dict[str, ast.expr | None]:
-        return self.scope.parameters
 
     @property
     def line(self) -> int:
@@ -79,6 +76,11 @@ class Site:
             raise LookupError
         return self.running
 
+    @property
+    def statement(self) -> ast.stmt:
+        """Return the innermost statement that holds the running call."""
+        return [each for block in self._blocks() for each in block if self.node in ast.walk(each)][-1]
+
     def nodes(self) -> Iterator[ast.AST]:
         return (node for statement in self.function.body for node in ast.walk(statement))
 
@@ -99,9 +101,12 @@ class Site:
             return [call.func.value, *call.args]
         return list(call.args)
 
+    def all_operands(self, call: ast.Call) -> list[ast.expr]:
+        return [*self.operands(call), *(keyword.value for keyword in call.keywords)]
+
     def expanded(self, node: ast.expr) -> ast.expr:
         """Return the expression behind a name, if the statement just before made it for this one use."""
-        statement = self.inlined[-1] if self.inlined else self._statement()
+        statement = self.inlined[-1] if self.inlined else self.statement
         pairs = (pair for block in self._blocks() for pair in itertools.pairwise(block))
         earlier = next((first for first, second in pairs if second is statement), None)
         if not (isinstance(node, ast.Name) and isinstance(earlier, ast.Assign) and _assigns(earlier, node)):
@@ -117,22 +122,22 @@ class Site:
         """Return the edits that put an expression in the node's place, and drop the statements it inlined."""
         edits = [Edit(done.lineno, 0, end_of(done)[0] + 1, 0, "") for done in self.inlined]
         if self.preamble:
-            edits.append(lines_before(self._statement(), [self.preamble]))
+            edits.append(lines_before(self.statement, [self.preamble]))
         return [*edits, edit_of(self.node, replacement)]
+
+    def lines_left(self, edits: Iterable[Edit]) -> list[int]:
+        """Return the lines of the calls that stay, although the edits replace or rename a namesake."""
+        ends = {(edit.end_line, edit.end_column) for edit in edits}
+        changed = [call for call in self.calls() if ends & {end_of(call), end_of(call.func)}]
+        names = set(map(called_name, changed))
+        others = (call for call in self.calls() if call not in changed and called_name(call) in names)
+        return [end_of(call.func)[0] for call in others if ".cpu(" not in ast.unparse(call)]
 
     def _blocks(self) -> Iterator[list[ast.stmt]]:
         for node in ast.walk(self.function):
             for name in ("body", "orelse", "finalbody"):
                 if isinstance(block := getattr(node, name, None), list):
                     yield block
-
-    def _statement(self) -> ast.stmt:
-        """Return the innermost statement that holds the running call."""
-        return [each for block in self._blocks() for each in block if self.node in ast.walk(each)][-1]
-
-
-# A pattern takes a site, and yields a summary and a replacement expression for each rewrite that fits.
-Pattern = Callable[[Site], Iterator[tuple[str, str]]]
 
 
 def end_of(node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:
@@ -154,16 +159,11 @@ def lines_before(statement: ast.stmt, lines: list[str]) -> Edit:
 
 def atom(node: ast.expr) -> str:
     """Return an expression's source in a form that a method call can follow."""
-    source = ast.unparse(node)
-    return source if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({source})"
+    return ast.unparse(node) if isinstance(node, Atom) else f"({ast.unparse(node)})"
 
 
 def called_name(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else ast.unparse(call.func)
-
-
-def is_on_cpu_already(call: ast.Call) -> bool:
-    return any(isinstance(node, ast.Call) and called_name(node) == "cpu" for node in ast.walk(call))
 
 
 def _assigns(statement: ast.stmt, name: ast.Name) -> bool:

@@ -1,10 +1,8 @@
 """Does edited code give the same results? One side saves them, and the edited side judges its own."""
 
 import dataclasses
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -18,13 +16,13 @@ from auditbot.records.cases import Case
 from auditbot.records.explanations import Compared
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.records.verdicts import FAIL, PASS, Reason
-from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench
 from auditbot.worker.judge.outputs import judge_edit, unsteady_parts
 from auditbot.worker.judge.results import Part, Result, result_of
-from auditbot.worker.measure.mending import on_the_cpu
 from auditbot.worker.settings.backward import gradient_case, gradients_of
 from auditbot.worker.settings.lines import Lines
+from auditbot.worker.tensors import map_tensors
+from auditbot.worker.trace import LiveCall, Trace
 
 _NO_GRADIENT = 1e-7
 
@@ -72,7 +70,7 @@ def _results_past_missing_kernels(
         except RuntimeError as error:
             if saved or job.device_type == CPU or classify_error(error) != "missing-op":
                 raise
-    with CpuFallback(job.device_type):
+    with Trace(run_past_a_missing_kernel):
         return _results(cases, job, bench), True
 
 
@@ -140,9 +138,8 @@ def _cases(job: Compare, bench: Bench) -> dict[str, Case]:
         clones = (f"{n}={n}.clone() if torch.is_tensor({n}) else {n}" for n in job.case.form.inputs)
         on_clones = f"(lambda {', '.join(clones)}: {job.case.invocation})()"
         lines = lines_of(replace(job.case, invocation=on_clones))
-        cases["gradients"] = gradient_case(
-            lines, gradients_of(lines, bench, with_weights=True) or "None", cast
-        )
+        gradients = gradients_of(lines, bench, with_weights=True) or "None"
+        cases["gradients"] = gradient_case(lines, gradients, cast)
     return cases
 
 
@@ -181,21 +178,17 @@ def _in_narrower_dtype(result: Result, dtype: torch.dtype) -> Result:
     return result.with_parts(cast)
 
 
-class CpuFallback(aten.Watcher):
-    """Lets an op run although the device lacks a kernel, which it runs on the CPU instead."""
-
-    def __init__(self, device_type: str, listener: Callable[..., object] = lambda op, **call: None) -> None:
-        """The listener is told of each aten call once the device has tried it."""
-        super().__init__()
-        self._device_type, self._listener = device_type, listener
-
-    def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            result = op(*args, **kwargs)
-        except RuntimeError as error:
-            self._listener(op, args=args, kwargs=kwargs, error=error)
-            if classify_error(error) != "missing-op":
-                raise
-            return on_the_cpu(op, (args, kwargs), self._device_type)
-        self._listener(op, args=args, kwargs=kwargs)
-        return result
+def run_past_a_missing_kernel(call: LiveCall) -> RuntimeError | None:
+    """Run an aten call, on the CPU if the device lacks its kernel. Return the device's error then."""
+    try:
+        call.run()
+    except RuntimeError as error:
+        like = next((tensor for tensor in call.inputs if not tensor.is_cpu), None)
+        if classify_error(error) != "missing-op" or like is None:
+            raise
+        args, kwargs = map_tensors((call.args, call.kwargs), Tensor.cpu)
+        result = call.op(*args, **kwargs)
+        # Inside a kernel the emulator does not see `.to("mps")`.
+        call.set_result(map_tensors(result, lambda t: like.new_empty(t.shape, dtype=t.dtype).copy_(t)))
+        return error
+    return None

@@ -9,7 +9,7 @@ import functools
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -25,12 +25,12 @@ from auditbot.records.kinds import KINDS
 from auditbot.records.measurements import Fault, Measurement
 from auditbot.rewrites import repairs
 from auditbot.rewrites.repairs import Idea, Ideas, Mismatch
-from auditbot.rewrites.sites import Pattern, Site, called_name, edit_of, end_of, is_on_cpu_already
+from auditbot.rewrites.sites import Site, edit_of
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
-from auditbot.worker.comparison import CpuFallback
+from auditbot.worker.comparison import run_past_a_missing_kernel
 from auditbot.worker.tensors import flat_tensors, named_tensors
 from auditbot.worker.trace import Lineage, LiveCall, Node, Trace
 
@@ -61,9 +61,7 @@ def _leads(case: Case, fault: Fault, bench: Bench) -> Iterator[Lead]:
     has_float64 = fault.kind == "unsupported-dtype" and case.setting == Setting.PLAIN
     mismatch = Mismatch("dtype" if fault.kind == "unsupported-dtype" and not has_float64 else "device")
     if case.placement == Placement.DEFAULT_DEVICE:  # It may have dragged along a tensor that the CPU needs.
-        run = _FailedRun(
-            case, fault.seed, bench, lambda value: isinstance(value, Tensor) and not value.is_cpu
-        )
+        run = _FailedRun(case, fault.seed, bench, lambda each: isinstance(each, Tensor) and not each.is_cpu)
         made = [sites[0] for sites, _ in run.origins() if not has_float64]
         yield from ((None, site, repairs.keep_on_the_cpu(site)) for site in (*run.sites[:1], *made))
         if has_float64:
@@ -90,29 +88,22 @@ def _patch(idea: Idea, site: Site, bench: Bench) -> Patch:
     )
 
 
-def _lines_left(site: Site, edits: Iterable[Edit]) -> list[int]:
-    """Return the lines of the calls that stay, although the edits replace or rename another of that name."""
-    ends = {(edit.end_line, edit.end_column) for edit in edits}
-    changed = [call for call in site.calls() if ends & {end_of(call), end_of(call.func)}]
-    names = set(map(called_name, changed))
-    others = (call for call in site.calls() if call not in changed and not is_on_cpu_already(call))
-    return sorted({end_of(call.func)[0] for call in others if called_name(call) in names})
-
-
 def _rewrites(job: Propose, bench: Bench) -> list[Patch]:
     """Return one patch for each pattern that fits, with all the places in the culprit where it does."""
     source = bench.source
-    patterns: list[Pattern] = [pkgutil.resolve_name(name) for name in bench.config.explain.patterns]
+    patterns = [pkgutil.resolve_name(name) for name in bench.config.explain.patterns]
     seen: set[tuple[Any, int, Any]] = set()
     found: dict[str, tuple[Site, set[Edit]]] = {}  # by summary
 
-    def match(op: Any, **call: Any) -> None:
+    def match(call: LiveCall) -> None:
+        # Going on past a missing kernel shows the other places that need it.
+        error = run_past_a_missing_kernel(call)
         frames = [f for f in source.live_frames() if source.frame_of(f.f_code, 0).function == job.culprit]
-        if not frames or (place := (frames[-1].f_code, frames[-1].f_lasti, op)) in seen:
+        if not frames or (place := (frames[-1].f_code, frames[-1].f_lasti, call.op)) in seen:
             return
         seen.add(place)
         for pattern in patterns:
-            site = Site.of(frames[-1], kernel=aten.short_name(op), **call)
+            site = Site.of(frames[-1], kernel=call.name, args=call.args, kwargs=call.kwargs, error=error)
             with suppress(Exception):  # The source is not of the form that the pattern expects.
                 site.function = Site.of(frames[0]).function  # It may run in a closure or a comprehension.
                 for summary, replacement in pattern(site):
@@ -121,13 +112,12 @@ def _rewrites(job: Propose, bench: Bench) -> list[Patch]:
 
     with bench.on(bench.device.type):
         prepared = Prepared(job.case, bench.device.type, 0)
-        # Going on past a missing kernel shows the other places that need it.
-        with suppress(*CASE_ERRORS), CpuFallback(bench.device.type, match):
+        with suppress(*CASE_ERRORS), Trace(match):
             prepared.invoke()
-    ideas = (
-        (Idea(text, [*edits], left=_lines_left(site, edits)), site) for text, (site, edits) in found.items()
-    )
-    return [_patch(idea, site, bench) for idea, site in ideas]
+    return [
+        _patch(Idea(summary, [*edits], left=site.lines_left(edits)), site, bench)
+        for summary, (site, edits) in found.items()
+    ]
 
 
 def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
@@ -137,12 +127,9 @@ def _alternatives(case: Case, bench: Bench) -> Iterator[Patch]:
     if not inspect.isfunction(function) or not bench.source.file_of(function.__code__.co_filename):
         return
     site = Site(function.__code__, {}, {})
-    signature = site.function.args
-    positional = zip(reversed(signature.args), reversed(signature.defaults), strict=False)
-    for parameter, default in (*positional, *zip(signature.kwonlyargs, signature.kw_defaults, strict=True)):
-        name = parameter.arg
+    for name, default in site.scope.defaults.items():
         if name in bench.config.explain.alternative_arguments and isinstance(default, ast.Constant):
-            annotation = ast.unparse(parameter.annotation) if parameter.annotation else ""
+            annotation = ast.unparse(node) if (node := site.scope.parameters[name]) else ""
             choices = _choices(name, f"{description(target, None, name)} {annotation}", site)
             for choice in (choice for choice in choices if choice != default.value):
                 summary = f'Use `{name}="{choice}"`, as an argument or as the default'
@@ -217,11 +204,8 @@ class _FailedRun:
         yield from self._made(mismatch)
         if mismatch.attribute == "device":
             for site in self.sites[:_NEAREST]:
-                yield (
-                    None,
-                    site,
-                    repairs.move_what_is_read(site, mismatch, functools.partial(self._took_part, site)),
-                )
+                took_part = functools.partial(self._took_part, site)
+                yield None, site, repairs.move_what_is_read(site, mismatch, took_part)
             for site in self.sites[:1]:
                 yield None, site, repairs.move_operand(site, mismatch)
 
