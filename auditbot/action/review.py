@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ from auditbot.render.wording import headline, short_name
 from auditbot.runs import folder
 
 _HUNK = re.compile(r"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
-_FAILED, _NOT_COMPARED = 1, 3  # statuses of `auditbot review`, and of this step
+_FAILED, _NOT_COMPARED = 1, 3  # this step's statuses, as those of `auditbot review`
 _REMEDY = "Check the log of the review."
 
 
@@ -78,11 +78,8 @@ def this_change(repository: Repository) -> ChangeToReview:
     if request and parents[1:] != [request.head.sha]:
         # The workflow checked out the branch itself, so its history must reach to the base.
         return ChangeToReview(repository, repository.merge_base(request.base.sha, "HEAD"))
-    if (
-        not request
-        and repository.find(event.before)
-        and git(repository.top, "merge-base", event.before, "HEAD")
-    ):
+    is_a_fetched_push = not request and repository.find(event.before)
+    if is_a_fetched_push and git(repository.top, "merge-base", event.before, "HEAD"):
         return ChangeToReview(repository, event.before)
     if not parents:
         raise InputError(
@@ -124,13 +121,11 @@ def review(work: Workspace) -> int:
     options = {"device": inputs.device, "budget": inputs.budget, "config": inputs.config}
     command = [*programs.auditbot(python, "review", out=work.run, **options), change.base]
     try:
-        programs.run(command, failure="The review did not finish.", folder=inputs.kornia, fine=(0, _FAILED))
+        programs.run(command, failure="The review did not finish.", folder=inputs.kornia)
     except AuditError:
-        # If there is a report, the review finished and only compared too little.
+        # If there is a report, the review finished, and its status is only a verdict.
         if not (work.run / folder.REVIEW_TEXT).exists():
             raise
-    if not (work.run / folder.REVIEW).exists():  # Python itself exits 1 too.
-        raise AuditError(f"The review ended without a result. {_REMEDY}")
     return publish_review(work.run, change, inputs.fail_on)
 
 
@@ -144,49 +139,37 @@ def publish_review(out: Path, change: ChangeToReview, fail_on: str) -> int:
         workflow.warn(
             f"The budget ran out, and left out {len(reviewed.left_out)} of the ops. Raise the budget."
         )
-    failing = [finding for finding in findings if _fails(finding, fail_on)]
-    broken = [
-        _Remark(op, "Broken on every device", f"{op}: {text[:1000]}") for op, text in reviewed.broken.items()
-    ]
-    if reviewed.uncompared:
-        names = ", ".join(reviewed.uncompared[:3])
-        broken.append(_Remark("", "Not compared", f"No op was compared for {names}. The summary says why."))
-    errors, warnings = (broken, []) if fail_on != "never" else ([], broken)
-    _annotate("error", [*errors, *map(_remark_on, failing)], reviewed, change)
-    _annotate(
-        "warning", [*warnings, *(_remark_on(f) for f in findings if f not in failing)], reviewed, change
-    )
-    if failing or (errors and reviewed.broken):
-        return _FAILED
-    return _NOT_COMPARED if errors else 0
-
-
-def _fails(finding: Finding, fail_on: str) -> bool:
-    return fail_on == "any" or (
-        fail_on == "error" and finding.merits_issue and not KINDS[finding.kind].is_speed
-    )
+    remarks = list(_remarks(reviewed, findings, fail_on))
+    errors = [remark for remark in remarks if remark.status and fail_on != "never"]
+    for level, chosen in (("error", errors), ("warning", [each for each in remarks if each not in errors])):
+        for about, title, text, _ in chosen[: workflow.MAX_ANNOTATIONS]:
+            where = {}
+            if place := reviewed.places.get(about):
+                where = {"file": place.file, "line": str(change.line_on_github(place.file, place.line))}
+            workflow.annotate(level, text, title=title, **where)
+    return min((remark.status for remark in errors), default=0)  # A failure outranks what was not compared.
 
 
 class _Remark(NamedTuple):
     about: str  # a finding's id, or an op
     title: str
     text: str
+    status: int  # that it gives the step; 0 for a warning
 
 
-def _remark_on(finding: Finding) -> _Remark:
-    more = f" and {len(finding.subjects) - 1} more" if len(finding.subjects) > 1 else ""
-    title = f"New {finding.kind} on {finding.device.upper()}{' (predicted)' if finding.predicted else ''}"
-    blame = " It lies in torch itself." if finding.owner == "torch" else ""
-    text = (
-        f"{short_name(finding)}{more}: {headline(finding)[:1000]}\n"
-        f"The job's summary has the reproducer of finding {finding.id}.{blame}"
-    )
-    return _Remark(finding.id, title, text)
-
-
-def _annotate(level: str, remarks: Sequence[_Remark], reviewed: ReviewFile, change: ChangeToReview) -> None:
-    for about, title, text in remarks[: workflow.MAX_ANNOTATIONS]:
-        where = {}
-        if place := reviewed.places.get(about):
-            where = {"file": place.file, "line": str(change.line_on_github(place.file, place.line))}
-        workflow.annotate(level, text, title=title, **where)
+def _remarks(reviewed: ReviewFile, findings: Sequence[Finding], fail_on: str) -> Iterator[_Remark]:
+    for op, error in reviewed.broken.items():
+        yield _Remark(op, "Broken on every device", f"{op}: {error[:1000]}", _FAILED)
+    if reviewed.uncompared:
+        text = f"No op was compared for {', '.join(reviewed.uncompared[:3])}. The summary says why."
+        yield _Remark("", "Not compared", text, _NOT_COMPARED)
+    for finding in findings:
+        more = f" and {len(finding.subjects) - 1} more" if len(finding.subjects) > 1 else ""
+        title = f"New {finding.kind} on {finding.device.upper()}{' (predicted)' if finding.predicted else ''}"
+        blame = " It lies in torch itself." if finding.owner == "torch" else ""
+        text = (
+            f"{short_name(finding)}{more}: {headline(finding)[:1000]}\n"
+            f"The job's summary has the reproducer of finding {finding.id}.{blame}"
+        )
+        fails = fail_on == "any" or (finding.merits_issue and not KINDS[finding.kind].is_speed)
+        yield _Remark(finding.id, title, text, _FAILED if fails else 0)
