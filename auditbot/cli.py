@@ -209,14 +209,14 @@ def check(ops: tuple[str, ...], request: SweepRequest, against: str | None, conf
 
     The exit status is 1 while a finding remains, or if outputs or gradients differ from --against.
     """
-    from auditbot.commands.check import check_ops, describe, exit_status, library_of
+    from auditbot.commands.check import check_ops, exit_status, library_of
     from auditbot.render.templates import Templates
     from auditbot.terminal import say
 
     request = replace(request, library=library_of(ops, config.library))
     templates = Templates(config.filing.templates)
     checked = check_ops(ops, request, config, against)
-    say("\n\n".join(describe(each, templates) for each in checked))
+    say("\n\n".join(templates.render("check", checked=each) for each in checked))
     raise SystemExit(exit_status(checked))
 
 

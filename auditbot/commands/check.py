@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import iter_modules
-from tempfile import TemporaryDirectory
 
-from auditbot.commands.checkouts import Repository, git, has_uncommitted_edits, import_folder
+from auditbot.commands.checkouts import Repository, git, import_folder
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
 from auditbot.engine.findings import Symptom
@@ -29,13 +28,11 @@ from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.runs import Environment
 from auditbot.records.verdicts import FAIL, Reason, Verdict, undecided, worst
-from auditbot.render.templates import Templates
 from auditbot.runs.audit import accepted_reasons
 from auditbot.terminal import note
 
 # Cases that say nothing about the op, and so leave no doubt.
-_INVALID = (Reason.FAILS_ON_CPU, Reason.CASE_MISPLACED)
-_TRIES_NOTHING = (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
+_NO_DOUBT = (Reason.FAILS_ON_CPU, Reason.CASE_MISPLACED, Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
 
 
 @dataclass(frozen=True)
@@ -90,11 +87,8 @@ def check_ops(
             there.recorded = here.recorded
         stages = SweepStages(here, ops, request.settings)
         findings, measurements = stages.run(), here.pool.journal.measurements()
-        for text in (
-            *here.recorded.notes,
-            *unmatched_names(config, here.survey.ops),
-            *failed_recipes(measurements),
-        ):
+        about_the_config = (*unmatched_names(config, here.survey.ops), *failed_recipes(measurements))
+        for text in (*here.recorded.notes, *about_the_config):
             note(f"Note: {text}")
         confirmed = {finding.id for finding in findings}
         unconfirmed = [each for each in stages.symptoms() if each.cause.id(on.library) not in confirmed]
@@ -124,15 +118,10 @@ def check_ops(
         return list(map(checked, ops))
 
 
-def describe(checked: Checked, templates: Templates) -> str:
-    return templates.render("check", checked=checked)
-
-
 def exit_status(checked: Sequence[Checked]) -> int:
     """A failure outranks an unknown outcome, which is raised."""
-    doubts = [
-        f"It is unknown whether {c.op.name} passes: {why}." for c in checked if (why := c.verdict.unknown)
-    ]
+    unknown = (each for each in checked if each.verdict.unknown)
+    doubts = [f"It is unknown whether {each.op.name} passes: {each.verdict.unknown}." for each in unknown]
     outcome = worst(each.verdict for each in checked).outcome
     if outcome == "unknown":
         raise AuditError(" ".join(doubts))
@@ -146,15 +135,13 @@ def _doubts(
 ) -> Iterator[tuple[Case, Verdict]]:
     """Yield the cases that were not judged. A large shape counts only if it showed a fault once."""
     steps = ["probe"] if any(m.counts for m in measurements) else ["probe", "count"]
+    # Rounding moves most results in half precision, so it counts only in a setting that was named.
+    strict = (Setting.PLAIN, *request.settings)
     for m in measurements:
         if m.outcome == "unknown" and m.step in steps and m.case and m.code:
             is_large_probe = m.step == "probe" and m.case.shape != Shape.BASE
-            # Rounding moves most results in half precision, so it counts only in a setting that was named.
-            is_rounded = m.code == Reason.ROUNDING and m.case.setting not in (
-                Setting.PLAIN,
-                *request.settings,
-            )
-            if m.code not in (*_INVALID, *_TRIES_NOTHING) and not is_large_probe and not is_rounded:
+            is_rounded = m.code == Reason.ROUNDING and m.case.setting not in strict
+            if m.code not in _NO_DOUBT and not is_large_probe and not is_rounded:
                 yield m.case, undecided(m.code, m.detail)
     for symptom in (each for each in unconfirmed if each.evidence.fault):
         again = [m for m in measurements if m.confirms and m.case == symptom.case]
@@ -196,8 +183,9 @@ def _compared(
 
 
 def _version(side: Side, commit: str | None = None) -> str:
-    on = side.environment
-    edits = " with uncommitted edits" if on.commit and has_uncommitted_edits(str(side.library_root)) else ""
+    on, root = side.environment, side.library_root
+    is_edited = on.commit and git(root.parent, "status", "--porcelain", "--", root.name, ":(exclude)*.pyc")
+    edits = " with uncommitted edits" if is_edited else ""
     commit = commit or on.commit
     return on.library_version + (f" at {commit[:8]}{edits}" if commit else "")
 
@@ -232,9 +220,7 @@ def other_checkout(against: str, library: str) -> Iterator[Checkout]:
         raise InputError(
             f"--against {against!r:.100} is no folder, so it must be a git ref. {error}"
         ) from None
-    with TemporaryDirectory(prefix="auditbot-") as scratch:
-        if not (folder := repository.export(commit, Path(scratch))):
-            raise InputError(f"{repository.top} holds no {package} package at {against}. Name a later ref.")
+    with repository.exported(commit) as folder:
         yield Checkout(Source(folder, prefix=repository.prefix), Source(repository.folder), commit)
 
 

@@ -4,8 +4,11 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from auditbot.errors import InputError
 
@@ -56,14 +59,17 @@ class Repository:
         """Return the way from the top to the folder that holds the package, such as "src/"."""
         return "".join(f"{name}/" for name in self.folder.relative_to(self.top).parts)
 
-    def export(self, commit: str, scratch: Path) -> Path | None:
-        """Write a commit's files under `scratch`. Return the folder that holds the package, if any does."""
-        scratch.mkdir(parents=True, exist_ok=True)
-        _write_files(self.top, commit, scratch / "files", scratch / "index")
-        places = (scratch / "files" / self.prefix, scratch / "files")
-        if folder := next(filter(None, (import_folder(place, self.package) for place in places)), None):
+    @contextmanager
+    def exported(self, commit: str) -> Iterator[Path]:
+        """Write a commit's files to a temporary folder, and yield the folder that holds the package."""
+        with TemporaryDirectory(prefix="auditbot-") as scratch:
+            files = Path(scratch, "files")
+            _write_files(self.top, commit, files, Path(scratch, "index"))
+            folder = import_folder(files / self.prefix, self.package) or import_folder(files, self.package)
+            if not folder:
+                raise InputError(f"There is no {self.package} package at {commit[:8]}. Name a later ref.")
             self._copy_built_files(folder)
-        return folder
+            yield folder
 
     def _copy_built_files(self, target: Path) -> None:
         """A package may need files that its build wrote and git ignores, such as `_version.py`."""
@@ -76,9 +82,8 @@ class Repository:
 
     def changed_submodules(self, commit: str) -> list[str]:
         """Return the package's submodules that differ from a commit's, as paths from `folder`."""
-        differing = git(
-            self.folder, "diff-index", "--name-only", "--relative", "-z", commit, "--", self.package
-        )
+        how = ("diff-index", "--name-only", "--relative", "-z")
+        differing = git(self.folder, *how, commit, "--", self.package)
         return [name for name in (differing or "").split("\0") if name and (self.folder / name).is_dir()]
 
     def tracks(self, path: Path) -> bool:
@@ -106,11 +111,6 @@ def import_folder(path: Path, package: str) -> Path | None:
         if any(map(os.path.isfile, (folder / package / "__init__.py", folder / f"{package}.py"))):
             return folder
     return None
-
-
-def has_uncommitted_edits(library_root: str) -> bool:
-    root = Path(library_root)
-    return bool(git(root.parent, "status", "--porcelain", "--", root.name, ":(exclude)*.pyc"))
 
 
 def git(folder: Path, *arguments: str, **variables: str) -> str | None:

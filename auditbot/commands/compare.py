@@ -272,19 +272,16 @@ def _slower_cases(cases: list[Case], slow: dict[Case, _Timed], *, than: dict[Cas
     agreeing = Counter(case.op for case in cases if clears(case, _BAR * host[case], 0))
 
     def bar(case: Case) -> float:
-        if _does_more_work(slow[case], than[case]):
+        if _does_more_work(slow[case].counts, than[case].counts):
             return _BAR_WITH_MORE_WORK
         return (_BAR if agreeing[case.op] > 1 else _BAR_ALONE) * host[case]
 
     return [case for case in cases if clears(case, bar(case), _MIN_CHANGE_S)]
 
 
-def _does_more_work(slow: _Timed, fast: _Timed) -> bool:
-    amounts = (
-        (slow.counts.events, fast.counts.events),
-        (slow.counts.written_bytes, fast.counts.written_bytes),
-    )
-    return any(more > _BAR_WITH_MORE_WORK * less for more, less in amounts)
+def _does_more_work(slow: Counts, fast: Counts) -> bool:
+    has_more_events = slow.events > _BAR_WITH_MORE_WORK * fast.events
+    return has_more_events or slow.written_bytes > _BAR_WITH_MORE_WORK * fast.written_bytes
 
 
 def _host_slowdown(slow: _Timed, fast: _Timed) -> float:

@@ -7,7 +7,7 @@ import filecmp
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,16 +54,17 @@ class Package:
     def nodes(self, part: SourcePart) -> list[ast.stmt]:
         return [node for name, node in _parts_of(self.files.get(part.file, b"")) if name == part.name]
 
+    def walk(self, part: SourcePart) -> Iterator[ast.AST]:
+        return (node for top in self.nodes(part) for node in ast.walk(top))
+
     def has_function(self, part: SourcePart) -> bool:
         return any(isinstance(node, Function) for node in self.nodes(part))
 
     def lines_of_code(self, part: SourcePart) -> set[int]:
         """Return the lines of a function that run when it is called."""
         bodies = (node.body for node in self.nodes(part) if isinstance(node, Function))
-        spans = [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in bodies]
-        return {
-            line for line in _lines_of_code(self.files.get(part.file, b"")) if any(line in s for s in spans)
-        }
+        inside = {line for body in bodies for line in range(body[0].lineno, span(body[-1]).stop)}
+        return inside & _lines_of_code(self.files.get(part.file, b""))
 
 
 class Diff:
@@ -72,13 +73,12 @@ class Diff:
     def __init__(self, before: Package, after: Package, submodules: Iterable[str] = ()) -> None:
         """`submodules` are the folders of those that git says have changed."""
         self.before, self.after = before, after
-        files = {file for file, _ in before.files.items() ^ after.files.items()}
-        outlines = {file: [_outline(side.files.get(file, b"")) for side in (before, after)] for file in files}
-        parts = {
-            SourcePart(f, name) for f, (old, new) in outlines.items() for name, _ in old.items() ^ new.items()
-        }
-        # What a module runs as it is imported depends on the order too.
-        parts |= {SourcePart(f) for f, (old, new) in outlines.items() if _is_reordered(old, new)}
+        parts = set[SourcePart]()
+        for file in {file for file, _ in before.files.items() ^ after.files.items()}:
+            old, new = (_outline(side.files.get(file, b"")) for side in (before, after))
+            parts |= {SourcePart(file, name) for name, _ in old.items() ^ new.items()}
+            if _order(old, among=new) != _order(new, among=old):  # What runs on import depends on it too.
+                parts.add(SourcePart(file))
         shared = before.data_files & after.data_files
         same = filecmp.cmpfiles(before.folder, after.folder, shared, shallow=False)[0]
         data = (before.data_files | after.data_files) - set(same)
@@ -90,7 +90,7 @@ class Diff:
         """Return the lines that show a change. For lines that were only deleted, it is the one before."""
         lines = [line for _, new in self.edits(part.file) for line in new or [max(new.start - 1, 1)]]
         own = self.after.nodes(part)
-        inside = [n for n in lines if any(node.lineno <= n <= (node.end_lineno or n) for node in own)]
+        inside = [n for n in lines if any(n in span(node) for node in own)]
         return inside or (lines if self.after.files.get(part.file) else [])
 
     def edits(self, file: str) -> list[tuple[range, range]]:
@@ -98,12 +98,13 @@ class Diff:
         return _edits(*(side.files.get(file, b"") for side in (self.before, self.after)))
 
 
-def _is_reordered(old: Collection[str], new: Collection[str]) -> bool:
-    """Methods may stand in any order."""
-    shared = [
-        [name for name in side if name in old and name in new and "." not in name] for side in (old, new)
-    ]
-    return shared[0] != shared[1]
+def span(node: ast.stmt) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _order(names: Iterable[str], *, among: Collection[str]) -> list[str]:
+    """Leave out the methods, which may stand in any order."""
+    return [name for name in names if name in among and "." not in name]
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,18 +137,17 @@ def _lines_of_code(source: bytes) -> set[int]:
 def _outline(source: bytes) -> dict[str, str]:
     """Return each part's name with its syntax."""
     tree = _parse(source)
-    _drop(tree, lambda node: isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", 0), str))
+    for block in (getattr(node, name, None) for node in ast.walk(tree) for name in node._fields):
+        if isinstance(block, list):
+            block[:] = [statement for statement in block if not _is_only_text(statement)]
     dumps: dict[str, str] = defaultdict(str)  # A property has several functions of one name.
     for name, node in _parts(tree.body):
         dumps[name] += ast.dump(node)
     return dumps
 
 
-def _drop(tree: ast.AST, is_unwanted: Callable[[ast.AST], bool]) -> None:
-    for node in ast.walk(tree):
-        for _, value in ast.iter_fields(node):
-            if isinstance(value, list):
-                value[:] = [child for child in value if not is_unwanted(child)]
+def _is_only_text(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,13 +5,11 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from auditbot.engine.changes import OUTSIDE, Function, Package, SourcePart
-from auditbot.errors import InputError
+from auditbot.protocol.library_source import leading_name
 from auditbot.records.cases import Op
-from auditbot.runs import folder
-from auditbot.terminal import note
 
 # By op, the functions that its calls run, each with how many functions stand above it.
 Reaches = Mapping[str, Mapping[str, int]]
@@ -19,19 +17,6 @@ Reaches = Mapping[str, Mapping[str, int]]
 _ABOUT_A_SETTING = re.compile(
     r"mps|cpu|cuda|gpu|device\.type|dtype (==|!=|in|not in|is)|float16|half|_grad|contiguous|autocast"
 )
-
-
-def reaches_of_run(run: Path, library: str) -> Reaches:
-    on = folder.read_run(run).environment
-    if on.library != library:
-        raise InputError(
-            f"The run in {run} is of {on.library}, not of {library}. Give --run a sweep of {library}, "
-            "name the library with --library, or leave --run out."
-        )
-    reaches = {m.op: m.reaches for m in folder.read_journal(run) if m.reaches}
-    if not reaches:
-        note(f"Note: the run in {run} does not say which functions its ops reach, so it is not used.")
-    return reaches
 
 
 class Callers:
@@ -52,9 +37,8 @@ class Callers:
     def readers_of(self, part: SourcePart) -> list[SourcePart]:
         """Return the nearest functions that depend on a constant, an import or a class's attributes."""
         above = self._above({part}, past_functions=False)
-        methods = (
-            each for each, _ in self._source.parts_in(part.file) if each.name.startswith(f"{part.name}.")
-        )
+        in_its_file = (each for each, _ in self._source.parts_in(part.file))
+        methods = (each for each in in_its_file if each.name.startswith(f"{part.name}."))
         return [each for each in (*above, *methods) if self._source.has_function(each)]
 
     def ways_to(self, part: SourcePart, *, is_added_or_removed: bool) -> set[str]:
@@ -78,16 +62,14 @@ class Callers:
         """Tell whether it is a constant, or a class with an attribute that depends on one of these parts."""
         nodes = self._source.nodes(part)
         members = (each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body)
-        values = (
-            each.value for each in members if isinstance(each, ast.Assign | ast.AnnAssign) and each.value
-        )
+        attributes = (each for each in members if isinstance(each, ast.Assign | ast.AnnAssign))
+        values = (each.value for each in attributes if each.value)
         names = {node.id for value in values for node in ast.walk(value) if isinstance(node, ast.Name)}
         is_constant = any(isinstance(node, ast.Assign | ast.AnnAssign) for node in nodes)
         return is_constant or any(SourcePart(part.file, name) in above for name in names)
 
     def _branches_on_the_setting(self, part: SourcePart) -> bool:
-        inner = (node for top in self._source.nodes(part) for node in ast.walk(top))
-        tests = (node.test for node in inner if isinstance(node, ast.If | ast.IfExp))
+        tests = (node.test for node in self._source.walk(part) if isinstance(node, ast.If | ast.IfExp))
         return any(_ABOUT_A_SETTING.search(ast.unparse(test)) for test in tests)
 
     def _parts_above(self, part: SourcePart) -> dict[SourcePart, int]:
@@ -95,35 +77,32 @@ class Callers:
         if self._ops_among(above):
             return above
         # No op names it. It may be a function that is kept in a table, or the import that fills one.
-        modules = {
-            origin.replace(":", ".")
-            for node in self._source.nodes(part)
-            for _, origin in _imports(node, part.file)
-        }
-        files = [file for file in self._source.files if SourcePart(file).module in modules]
+        files = [file for origin in self._imported(part) for file in self._files_of(origin.replace(":", "."))]
         parts = [part, *(each for file in files for each, _ in self._source.parts_in(file))]
         functions = list(filter(self._source.has_function, parts))
-        tables = (
-            table for each in functions for table in (SourcePart(each.file), *self._decorators_of(each))
-        )
-        return self._above({part, *map(SourcePart, files), *tables})
+        own_files = (SourcePart(each.file) for each in functions)
+        decorators = (table for each in functions for table in self._decorators_of(each))
+        return self._above({part, *map(SourcePart, files), *own_files, *decorators})
 
     def _written_by(self, part: SourcePart) -> Iterator[SourcePart]:
         """Yield the constants of other modules that a statement such as `TABLE.update(...)` may change."""
         nodes = self._source.nodes(part)
-        names = [
-            _root_of(n.value.func) for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)
-        ]
+        calls = (n.value for n in nodes if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call))
+        names = list(map(leading_name, calls))
         names += [part.name] * any(isinstance(node, ast.Assign | ast.AugAssign) for node in nodes)
         for name in filter(None, names):
             yield from self._origins_of(SourcePart(part.file, name))
 
     def _origins_of(self, imported: SourcePart) -> Iterator[SourcePart]:
         """Yield the part of another module that an imported name stands for."""
-        for node in self._source.nodes(imported):
-            for module, _, name in (origin.partition(":") for _, origin in _imports(node, imported.file)):
-                files = (file for file in self._source.files if SourcePart(file).module == module)
-                yield from (SourcePart(file, name or OUTSIDE) for file in files)
+        for module, _, name in (origin.partition(":") for origin in self._imported(imported)):
+            yield from (SourcePart(file, name or OUTSIDE) for file in self._files_of(module))
+
+    def _imported(self, part: SourcePart) -> list[str]:
+        return [origin for node in self._source.nodes(part) for _, origin in _imports(node, part.file)]
+
+    def _files_of(self, module: str) -> list[str]:
+        return [file for file in self._source.files if SourcePart(file).module == module]
 
     def _ops_above(self, part: SourcePart) -> dict[str, int]:
         """Return the ops that may depend on a part, each with the number of calls that lie between."""
@@ -159,7 +138,7 @@ class Callers:
             yield from (part for part, node in parts if not isinstance(node, ast.Import | ast.ImportFrom))
         elif not name.startswith("__"):  # such as `__all__`
             yield from self._uses(used.file).get(name, ())
-            origins = [origin for node in self._source.nodes(used) for _, origin in _imports(node, used.file)]
+            origins = self._imported(used)
             # `import array` has nothing to do with an `np.array` elsewhere.
             is_foreign = bool(origins) and not any(each.startswith(self._source.name) for each in origins)
             keys = [used.function] if is_foreign else [used.function, f".{name}"]
@@ -190,26 +169,22 @@ class Callers:
         for part, node in nodes:
             if isinstance(node, ast.Name):
                 uses[node.id].add(part)
-            elif isinstance(node, ast.Attribute) and _root_of(node) in modules:
+            elif isinstance(node, ast.Attribute) and leading_name(node) in modules:
                 uses[f".{node.attr}"].add(part)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 uses[node.value].add(part)
                 uses[f".{node.value}"].update([part] * looks_up)
         return uses
 
-    def _naming_the_file(self, file: str) -> Iterator[SourcePart]:
-        """Yield the parts with a string that names a data file or its folder, or else the code beside it."""
+    def _naming_the_file(self, file: str) -> set[SourcePart]:
+        """Return the parts with a string that names a data file or its folder, or else the code beside it."""
         path = PurePosixPath(file)
-        for word in (path.name, path.stem, *[path.parent.name] * (len(path.parts) > 2), path.suffix or None):
-            texts = (
-                pair for each in (self._files_with(word) if word else ()) for pair in self._uses(each).items()
-            )
+        its_folder = path.parent.name if len(path.parts) > 2 else ""
+        for word in filter(None, (path.name, path.stem, its_folder, path.suffix)):
+            texts = (pair for each in self._files_with(word) for pair in self._uses(each).items())
             if users := {user for text, parts in texts if word in text.split("/") for user in parts}:
-                yield from users
-                return
-        yield from (
-            SourcePart(each) for each in self._source.files if PurePosixPath(each).parent == path.parent
-        )
+                return users
+        return {SourcePart(each) for each in self._source.files if PurePosixPath(each).parent == path.parent}
 
     def _callers_of_method(self, method: SourcePart) -> Iterator[SourcePart]:
         """Yield the functions that call a method of this name on an argument whose class they do not say."""
@@ -218,10 +193,8 @@ class Callers:
             for part, function in self._source.parts_in(file):
                 arguments = function.args.args if isinstance(function, Function) else []
                 untyped = {each.arg for each in arguments if not each.annotation} - {"self", "cls"}
-                attributes = (
-                    (n for n in ast.walk(function) if isinstance(n, ast.Attribute)) if untyped else ()
-                )
-                if any(node.attr == name and _root_of(node) in untyped for node in attributes):
+                attributes = (node for node in ast.walk(function) if isinstance(node, ast.Attribute))
+                if untyped and any(n.attr == name and leading_name(n) in untyped for n in attributes):
                     yield part
 
     def _decorators_of(self, part: SourcePart) -> Iterator[SourcePart]:
@@ -240,9 +213,3 @@ def _imports(node: ast.AST, file: str) -> Iterator[tuple[str, str]]:
         package = file.split("/")[: -node.level] if node.level else []
         module = ".".join(filter(None, (*package, node.module)))
         yield from ((alias.asname or alias.name, f"{module}:{alias.name}") for alias in node.names)
-
-
-def _root_of(node: ast.expr) -> str | None:
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None

@@ -60,7 +60,6 @@ def bisected(old, new, steps_in_time=99):
         history=history,
         ends=(history.steps[0], history.steps[-1]),
         outcome=outcome,
-        remembered=lambda *_: None,
         is_late=lambda: len(asked) > steps_in_time,
         close=lambda: None,
         config=SimpleNamespace(device="mps"),

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
-from auditbot.commands.check import check_ops, describe, exit_status, other_checkout
+from auditbot.commands.check import check_ops, exit_status, other_checkout
 from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest
 from auditbot.errors import AuditError, InputError
@@ -201,7 +201,7 @@ def test_a_finding_counts_unless_it_is_accepted_or_torchs(checked):
 
 
 def text_of(checked):
-    return describe(checked, TEMPLATES)
+    return TEMPLATES.render("check", checked=checked)
 
 
 def status(*checked):

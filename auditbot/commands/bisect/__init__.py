@@ -36,7 +36,7 @@ MANY_SKIPPED = 8
 _MAX_LISTED = 12
 
 
-def bisect_op(op: str, finding_id: str | None, ends: Ends, config: Config, out: Path) -> Bisection:
+def bisect_op(op: str, finding_id: str | None, ends: Ends, config: Config, out: Path) -> None:
     installed = {str(each.name): each.version for each in reversed([*metadata.distributions()])}
     history = _history(ends, config, installed.get("torch"), math.inf)
     folder.prepare(out, folder.OF_BISECT, hide_from_git=True)
@@ -47,7 +47,6 @@ def bisect_op(op: str, finding_id: str | None, ends: Ends, config: Config, out: 
     folder.write_json(out / folder.BISECTION, bisection)
     say(_summary(bisection, history.label))
     note(f"Wrote {out / folder.BISECTION}.")
-    return bisection
 
 
 def bisect_finding(
@@ -282,7 +281,6 @@ class Search:
 
     def _is_new(self, step: str, untried: int) -> bool | None:
         if step not in self._tried:
-            again = " (as before)" if self._steps.remembered(self._target, step) else ""
             with closing(self._steps):
                 outcome = self._steps.outcome(self._target, step)
             # An op that both ends have was not added or removed here. It only has another name.
@@ -290,7 +288,7 @@ class Search:
                 outcome = BisectStep(step, "skipped", "The library has no such op there.")
             self._tried[step] = outcome
             count = f"Step {len(self._tried) - 2} of about {len(self._tried) - 3 + untried.bit_length()}"
-            note(f"{count}, {self._history.label(step)}: {_in_words(outcome)}{again}")
+            note(f"{count}, {self._history.label(step)}: {_in_words(outcome)}")
         state = self._tried[step].state
         return None if state == "skipped" else (state == "present") == (self._new.state == "present")
 

@@ -82,9 +82,7 @@ class CommitHistory:
 
     @contextmanager
     def source(self, step: str) -> Iterator[Source]:
-        with TemporaryDirectory(prefix="auditbot-") as scratch:
-            if not (folder := self._repository.export(step, Path(scratch))):
-                raise InputError(f"That commit has no {self._repository.package} package.")
+        with self._repository.exported(step) as folder:
             yield Source(folder, python=self._python)
 
     def merged_branch(self, last_old: str, first_new: str) -> list[str]:

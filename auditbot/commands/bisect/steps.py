@@ -213,15 +213,10 @@ class Steps:
             self._check_deadline()
             raise type(error)(f"The end {self.history.label(end)} cannot be used. {error}") from None
 
-    def remembered(self, target: Target, step: str) -> BisectStep | None:
-        return self.known.steps.get(target.key_at(step))
-
     def outcome(self, target: Target, step: str) -> BisectStep:
-        if known := self.remembered(target, step):
+        if known := self.known.steps.get(target.key_at(step)):
             return known
         self._check_deadline()
-        if step in self.ends:  # An end that cannot be opened is an error, and not a step to skip.
-            self.side_at_end(step)
         try:
             side = self.side(step)
             state, detail = state_at(side, target, self._deadline)

@@ -3,7 +3,6 @@
 import dataclasses
 import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from auditbot.commands.checkouts import Repository
 from auditbot.commands.compare import ComparisonFile
@@ -15,7 +14,7 @@ from auditbot.config.loading import SweepRequest, with_request
 from auditbot.engine.calls_from import check_paths
 from auditbot.engine.changes import Diff, Package
 from auditbot.engine.process import Source
-from auditbot.engine.reach import Reaches, reaches_of_run
+from auditbot.engine.reach import Reaches
 from auditbot.engine.sides import Side
 from auditbot.errors import AuditError, InputError
 from auditbot.records.changes import Review, ReviewFile
@@ -46,10 +45,8 @@ def run_review(
     commit = repository.merge_base(base, "HEAD")
     if repository.tracks(out):
         raise InputError(f"git tracks files in {out}, which a review never changes. Choose another --out.")
-    seen = reaches_of_run(run, config.library) if run else {}
-    with TemporaryDirectory(prefix="auditbot-") as scratch:
-        if not (old_folder := repository.export(commit, Path(scratch))):
-            raise InputError(f"There is no {repository.package} package at {commit[:8]}. Name a later ref.")
+    seen = _reaches_of_run(run, config.library) if run else {}
+    with repository.exported(commit) as old_folder:
         if folder.is_own(out / folder.RUN):  # Keep that run whole.
             out /= "review"
         folder.prepare(out, folder.OF_REVIEW, hide_from_git=True)
@@ -84,6 +81,19 @@ def _main_branch(repository: Repository) -> str:
     if name := next(filter(repository.find, _MAIN_BRANCHES.split()), None):
         return name
     raise InputError("There is no branch main or master here. Name the base, as in `auditbot review HEAD~1`.")
+
+
+def _reaches_of_run(run: Path, library: str) -> Reaches:
+    on = folder.read_run(run).environment
+    if on.library != library:
+        raise InputError(
+            f"The run in {run} is of {on.library}, not of {library}. Give --run a sweep of {library}, "
+            "name the library with --library, or leave --run out."
+        )
+    reaches = {m.op: m.reaches for m in folder.read_journal(run) if m.reaches}
+    if not reaches:
+        note(f"Note: the run in {run} does not say which functions its ops reach, so it is not used.")
+    return reaches
 
 
 def _write(review: Review, text: str, out: Path) -> None:
@@ -132,16 +142,14 @@ def _review(
             side.pool.at_once, side.pool.shows_progress = max(1, len(side.pool.workers) // 2), False
         sides = BothSides(old, new, edits)
         sides.run()
-        review = with_findings(_with_results(review, sides, edits), sides, edits)
+        review = with_findings(_with_results(review, sides), sides)
     places = {finding.id: edits.place_of_finding(finding) for finding in review.new}
     places |= {change.op: edits.place_of(change.op, change.compared.frames[::-1]) for change in review.broken}
     return dataclasses.replace(review, places={name: place for name, place in places.items() if place})
 
 
-def _with_results(review: Review, sides: BothSides, edits: Edits) -> Review:
-    reviewed, left_out = sides.reviewed, sides.left_out
-    lines, lines_before = sides.lines_compared(reviewed)
-    uncompared = list(edits.uncompared(lines, reviewed, left_out, sides.reached, sides.known))
+def _with_results(review: Review, sides: BothSides) -> Review:
+    reviewed, left_out, uncompared = sides.reviewed, sides.left_out, list(sides.uncompared)
     if not reviewed:  # A new op for which no call is known is only named, since it broke nothing.
         uncompared = uncompared or [*left_out, *sorted(sides.unchecked.keys() & sides.old.ops.keys())]
     return dataclasses.replace(
@@ -152,7 +160,7 @@ def _with_results(review: Review, sides: BothSides, edits: Edits) -> Review:
         reviewed=tuple(reviewed),
         left_out=tuple(left_out),
         unchecked=sides.unchecked,
-        not_run=tuple(edits.not_run(lines, lines_before, reviewed)),
+        not_run=tuple(sides.edits.not_run(*sides.lines_compared(reviewed), reviewed)),
         uncompared=tuple(uncompared),
     )
 

@@ -2,9 +2,9 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from auditbot.engine.changes import OUTSIDE, Diff, Package, SourcePart
+from auditbot.engine.changes import OUTSIDE, Diff, Package, SourcePart, span
 from auditbot.engine.reach import Callers, Reaches
 from auditbot.records.base import Frame, SourceLines
 from auditbot.records.cases import Op
@@ -36,14 +36,12 @@ class Edits:
             ranks += [(depth, turn, op) for turn, (depth, op) in enumerate(nearest)]
         return list(dict.fromkeys(op for *_, op in sorted(ranks)))
 
-    def still_needed(self, lines: SourceLines, compared: Collection[str], known: Reaches) -> set[str]:
-        """Return the ops that may reach an edited part that no comparison has run yet."""
+    def not_compared(self, lines: SourceLines, ops: Collection[str]) -> list[SourcePart]:
+        """Return the parts that have code to run, which the comparisons of these ops did not run."""
         parts = filter(self._can_run, self._diff.parts)
-        return {
-            op for p in parts if not self._was_compared(p, lines, compared) for op in self._may_run(p, known)
-        }
+        return [part for part in parts if not self._was_compared(part, lines, ops)]
 
-    def _may_run(self, part: SourcePart, known: Reaches) -> set[str]:
+    def may_run(self, part: SourcePart, known: Reaches) -> set[str]:
         """Return a part's ops, less those whose calls at the base are `known` not to get there."""
         is_an_old_function = part in self._functions and self._diff.before.has_function(part)
         ways = {part.function} if is_an_old_function else self._ways[part]
@@ -63,9 +61,8 @@ class Edits:
     def may_run_more(self, by_all_ops: SourceLines, by_this_op: SourceLines) -> bool:
         """Tell whether an op may get to edited lines that have not run, on the device or in another dtype."""
         for part in self._functions:
-            code, nodes = self._code(part, self._diff.after), self._diff.after.nodes(part)
-            inner = (node for top in nodes for node in ast.walk(top))
-            raising = {line for node in inner if isinstance(node, ast.Raise) for line in _span(node)}
+            code, nodes = self._code(part, self._diff.after), self._diff.after.walk(part)
+            raising = {line for node in nodes if isinstance(node, ast.Raise) for line in span(node)}
             missing = {line for _, line in code - by_all_ops} & self._edited_lines(part) - raising
             if not code & by_all_ops or (missing and code & by_this_op):
                 return True
@@ -76,29 +73,17 @@ class Edits:
     ) -> Iterator[str]:
         """Name each edited function, line, constant or file that no comparison was seen to depend on."""
         for part in self._diff.parts:
-            file = self._prefix + part.file
             if part.is_data or (part.name == OUTSIDE and set(reviewed).isdisjoint(self._ops[part])):
-                yield file
+                yield self._prefix + part.file
             elif part.name == OUTSIDE or not self._can_run(part):
                 continue
             elif not self._was_compared(part, lines, reviewed):
-                yield f"{file}:{part.name}"
+                yield self.name_of(part)
             elif missed := sorted(self._lines_not_run(part, lines, lines_before)):
-                yield f"{file}:{part.name}, line{'s' * (len(missed) > 1)} {', '.join(map(str, missed))}"
+                yield f"{self.name_of(part)}, line{'s' * (len(missed) > 1)} {', '.join(map(str, missed))}"
 
-    def uncompared(
-        self,
-        lines: SourceLines,
-        reviewed: Collection[str],
-        left_out: Collection[str],
-        reached: Collection[str],
-        known: Reaches,
-    ) -> Iterator[str]:
-        """Name the edited parts for which no op was compared, though one reaches them or may."""
-        for part in self._diff.parts:
-            is_wanted = part.function in reached or not self._may_run(part, known).isdisjoint(left_out)
-            if is_wanted and self._can_run(part) and not self._was_compared(part, lines, reviewed):
-                yield f"{self._prefix}{part.file}:{part.name}"
+    def name_of(self, part: SourcePart) -> str:
+        return f"{self._prefix}{part.file}:{part.name}"
 
     def _can_run(self, part: SourcePart) -> bool:
         """Tell whether a part has code of its own to run. A deleted one, an import and `__all__` do not."""
@@ -121,8 +106,8 @@ class Edits:
         edits = self._diff.edits(part.file)
         missed |= {new.start - 1 for old, new in edits if not new and not missed_before.isdisjoint(old)}
         # That a line ran does not tell whether `b` in `a or b` did.
-        known = {ast.dump(side) for side in _sides_of_choices(before.nodes(part))}
-        sides = _sides_of_choices(after.nodes(part) if part in self._functions else [])
+        known = {ast.dump(side) for side in _sides_of_choices(before.walk(part))}
+        sides = _sides_of_choices(after.walk(part) if part in self._functions else [])
         return missed | {side.lineno for side in sides if ast.dump(side) not in known}
 
     def _code(self, part: SourcePart, package: Package) -> SourceLines:
@@ -160,13 +145,9 @@ class Edits:
         return self.place_of(evidence.op, [*frames, Frame(finding.culprit or "", "", 0, "")])
 
 
-def _span(node: ast.stmt) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
-
-
-def _sides_of_choices(statements: Sequence[ast.stmt]) -> Iterator[ast.expr]:
+def _sides_of_choices(nodes: Iterable[ast.AST]) -> Iterator[ast.expr]:
     """Yield what `if`, `and` and `or` may skip, where it stands on the line of their test."""
-    for node in (node for statement in statements for node in ast.walk(statement)):
+    for node in nodes:
         if isinstance(node, ast.IfExp):
             yield from (side for side in (node.body, node.orelse) if side.lineno == node.test.lineno)
         elif isinstance(node, ast.BoolOp):

@@ -8,7 +8,6 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from auditbot.commands.review.edits import Edits
 from auditbot.commands.review.runs import BothSides
 from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.sides import Side
@@ -27,7 +26,7 @@ _DRAWS = 24  # seeds with which a random op must pass
 _HAS_A_GRADIENT = "assert any(gradient is not None and gradient.any() for gradient in result)"
 
 
-def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
+def with_findings(review: Review, sides: BothSides) -> Review:
     old, new, measured, library = sides.old, sides.new, sides.measured, sides.new.environment.library
     before, after = SideResults(old, sides.formers), SideResults(new)
     other_gradients = {change.op for change in review.changed if change.compared.what == "gradients"}
@@ -60,7 +59,7 @@ def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
     found = sides.stages(new, measured).findings(is_new, fixes=True)
     new.pool.shows_progress = False
     explained = {op for f in found if f.fault and f.fault.loses_gradient for op in f.subjects}
-    lost = (symptom for symptom in _lost_gradients(sides, edits) if symptom.case.op not in explained)
+    lost = (symptom for symptom in _lost_gradients(sides) if symptom.case.op not in explained)
     found = ranked([*found, *as_findings(by_cause(lost), new.ops.values(), new.environment)])
     new_ids = {finding.id for finding in found}
     found += sides.stages(new, measured).findings(is_undecided, fixes=False)
@@ -80,19 +79,19 @@ def with_findings(review: Review, sides: BothSides, edits: Edits) -> Review:
     )
 
 
-def _lost_gradients(sides: BothSides, edits: Edits) -> Iterator[Symptom]:
+def _lost_gradients(sides: BothSides) -> Iterator[Symptom]:
     """Yield a symptom for each call that had a gradient at the base, and has none at all now."""
     for change in (change for name in sides.measured for change in sides.results[name]):
         if not change.compared.lost_in or change.dtype != "float32" or change.compared.device_type != "cpu":
             continue
         case, op = replace(change.compared.lost_in, setting=Setting.BACKWARD), sides.new.ops.get(change.op)
-        part, place = edits.nearest(change.op, ()), edits.place_of(change.op, ())
+        part = sides.edits.nearest(change.op, ())
         error = "the result has no gradient, though it has one at the base"
         fault = Fault(kind="wrong-result", error=error, assertion=_HAS_A_GRADIENT, case=case, on_cpu_too=True)
         yield Symptom(
             kind=fault.kind,
             culprit=part.function if part else op.definition if op else change.op,
-            location=f"{place.file}:{part.name}" if part and place else None,
+            location=sides.edits.name_of(part) if part else None,
             case=case,
             evidence=Evidence(op=change.op, placement=case.placement, shape=case.shape, fault=fault),
             sightings=(Sighting.of(case, "probe", FAMILIES[Setting.BACKWARD]),),

@@ -18,11 +18,11 @@ from auditbot.engine.verification import compare
 from auditbot.protocol.cases import make_case
 from auditbot.protocol.messages import Compare
 from auditbot.records.base import SourceLines
-from auditbot.records.cases import Call, Op
+from auditbot.records.cases import Call
 from auditbot.records.causes import name_now
 from auditbot.records.changes import OpChange
 from auditbot.records.measurements import Measurement
-from auditbot.records.verdicts import TRANSIENT
+from auditbot.records.verdicts import TRANSIENT, Unknown
 from auditbot.terminal import Progress
 
 _OPS_A_WORKER = 4  # in one batch
@@ -32,7 +32,7 @@ _DOCUMENTED = ("example", "recipe")
 
 class BothSides:
     def __init__(self, old: Side, new: Side, edits: Edits) -> None:
-        self.old, self.new, self._edits = old, new, edits
+        self.old, self.new, self.edits = old, new, edits
         self.formers = _former_names(old, new)
         added, removed = sorted(new.ops.keys() - old.ops.keys()), sorted(old.ops.keys() - new.ops.keys())
         self._candidates = list(dict.fromkeys([*added, *edits.candidates, *removed]))
@@ -57,10 +57,10 @@ class BothSides:
 
     def _next_batch(self) -> list[str]:
         """A costly op runs alone, and so does the first, so that a short budget finishes one."""
-        lines = self.lines_compared(self.results)[0]
+        parts = self.edits.not_compared(self.lines_compared(self.results)[0], self.results)
         size = _OPS_A_WORKER * self.new.pool.at_once if self.results else 1
         while True:
-            needed = self._edits.still_needed(lines, self.results, self.known)
+            needed = {op for part in parts for op in self.edits.may_run(part, self.known)}
             first = sorted(self._waiting, key=lambda name: (name not in needed, self._is_costly(name)))[:size]
             if not (unknown := (set(first) & self.old.ops.keys()) - self._found[self.old].keys()):
                 return list(itertools.takewhile(lambda name: not self._is_costly(name), first)) or first[:1]
@@ -81,10 +81,7 @@ class BothSides:
     def left_out(self) -> list[str]:
         journals = (m for side in (self.old, self.new) for m in side.pool.journal.measurements())
         cut = {m.op for m in journals if m.code in TRANSIENT and m.step in ("catalog", "probe", "count")}
-        doubts = (
-            (name, each.compared.verdict.unknown) for name, all_ in self.results.items() for each in all_
-        )
-        cut |= {name for name, why in doubts if why and why.code in TRANSIENT}
+        cut |= {name for name in self.results if any(why.code in TRANSIENT for why in self._doubts(name))}
         unfinished = (cut - self.broken.keys()) | {*self._waiting}
         return [name for name in self._candidates if name in unfinished]
 
@@ -98,8 +95,7 @@ class BothSides:
         """Return the ops that were finished, and of which a result or all were not compared, with why."""
         reasons = {}
         for name in sorted(self.results.keys() & self.new.ops.keys() - {*self.left_out, *self.broken}):
-            verdicts = (each.compared.verdict for each in self.results[name])
-            if why := next((verdict.unknown for verdict in verdicts if verdict.unknown), None):
+            if why := next(self._doubts(name), None):
                 reasons[name] = str(why)
             elif not self.results[name]:
                 reasons[name] = self._found[self.new][name].reason or "it gives nothing to compare"
@@ -119,9 +115,13 @@ class BothSides:
                 yield from [each for each in failed if each.compared.what == what][:1]
 
     @property
-    def reached(self) -> set[str]:
-        """Return the functions that any op's calls run in the checkout."""
-        return {name for m in self._found[self.new].values() for name in m.reaches}
+    def uncompared(self) -> Iterator[str]:
+        """Name the edited parts for which no op was compared, though one reaches them or may."""
+        reviewed, left_out = self.reviewed, set(self.left_out)
+        reached = {name for m in self._found[self.new].values() for name in m.reaches}
+        for part in self.edits.not_compared(self.lines_compared(reviewed)[0], reviewed):
+            if part.function in reached or self.edits.may_run(part, self.known) & left_out:
+                yield self.edits.name_of(part)
 
     @property
     def known(self) -> Reaches:
@@ -134,6 +134,9 @@ class BothSides:
         lines = frozenset(line for each in judged for line in each.lines)
         return lines, frozenset(line for each in judged for line in each.lines_before)
 
+    def _doubts(self, name: str) -> Iterator[Unknown]:
+        return filter(None, (each.compared.verdict.unknown for each in self.results[name]))
+
     def _judged(self, name: str) -> Iterator[OpChange]:
         return (each for each in self.results[name] if not each.compared.verdict.unknown)
 
@@ -144,9 +147,8 @@ class BothSides:
         names = {name for name in names - self.results.keys() if self._is_worth_running(name)}
         self.results |= {name: [] for name in sorted(names)}
         for calls in (slice(1), slice(1, None)):
-            self._compare_all(
-                old, [(name, call) for name in sorted(names) for call in self._calls(old, name)[calls]]
-            )
+            pairs = [(name, call) for name in sorted(names) for call in self._calls(old, name)[calls]]
+            self._compare_all(old, pairs)
         self._find_calls(new, names - self.broken.keys())
         for name in sorted(names - self.broken.keys()):
             self._judge_refusals(name)
@@ -160,10 +162,10 @@ class BothSides:
         found = self._found[self.old].get(name)
         if not found or name not in self.new.ops:
             return name in self.new.ops or bool(found and found.calls)
-        return found.code not in TRANSIENT and self._edits.may_affect(self.new.ops[name], found.reaches)
+        return found.code not in TRANSIENT and self.edits.may_affect(self.new.ops[name], found.reaches)
 
     def _find_calls(self, side: Side, names: Collection[str]) -> None:
-        ops: list[Op] = [op for op in side.ops.values() if op.name in names]
+        ops = [op for op in side.ops.values() if op.name in names]
         found = side.pool.run("Finding calls", ops, lambda op, ask: ask(side.finding_calls(op)))
         self._found[side] |= {each.op: each for each in found}
 
@@ -178,13 +180,14 @@ class BothSides:
     def _compare_all(
         self, before: Side, calls: Iterable[tuple[str, Call]], device: str = "", dtype: str = "float32"
     ) -> None:
+        device_types = ["cpu", device] if device else ["cpu"]
+
         def compare_one(name: str, call: Call) -> None:
+            if name in self.broken:
+                return
             job = Compare(make_case(name, call, next(iter(call.builds))), dtype=dtype, allows="fixes")
-            device_types = ["cpu", device] if device else ["cpu"]
-            found = (
-                [] if name in self.broken else compare(before.pool.ask, self.new.pool.ask, job, device_types)
-            )
-            for change in (OpChange(name, call, job.case, dtype, each) for each in found):
+            for compared in compare(before.pool.ask, self.new.pool.ask, job, device_types):
+                change = OpChange(name, call, job.case, dtype, compared)
                 self.results[name].append(change)
                 if _raises(change) and call.trusted and not _is_refusal(change):
                     self.broken.setdefault(name, change)
@@ -196,10 +199,8 @@ class BothSides:
         has_new_example = any(call.origin in _DOCUMENTED for call in self._only_on(self.new, name))
         found = self._found[self.new].get(name)
         for change in filter(_raises, self.results[name]) if found and found.code not in TRANSIENT else ():
-            was_promised = (
-                change.call.origin in _DOCUMENTED and change.compared.frames and not has_new_example
-            )
-            if was_promised or not self._calls(self.new, name):
+            was_promised = change.call.origin in _DOCUMENTED and change.compared.frames
+            if (was_promised and not has_new_example) or not self._calls(self.new, name):
                 self.broken.setdefault(name, change)
 
     def _compare_further(self, name: str) -> None:
@@ -213,7 +214,7 @@ class BothSides:
         calls = [(name, call) for call in self._calls(self.old, name) if not call.heavy]
         further = [(calls, device, "float32"), (calls[:1], device, "float16"), (calls[:1], "", "float64")]
         for scenario in further:
-            if self._edits.may_run_more(self.lines_compared(self.results)[0], self.lines_compared([name])[0]):
+            if self.edits.may_run_more(self.lines_compared(self.results)[0], self.lines_compared([name])[0]):
                 self._compare_all(self.old, *scenario)
 
     def _share_calls(self, name: str) -> None:
