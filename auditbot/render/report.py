@@ -67,10 +67,7 @@ class Point:
     x: float
     y: float
     flagged: bool
-
-    @property
-    def ratio(self) -> float:
-        return self.y / self.x
+    excess: float  # what ranks it: the seconds lost to the CPU, or the factor of growth
 
 
 class Scatter:
@@ -93,10 +90,10 @@ class Scatter:
 
     @property
     def leaders(self) -> list[Point]:
-        """Return the flagged points that lie furthest above the diagonal, one for each op."""
+        """Return the flagged points with the greatest excess, one for each op."""
         by_op: dict[str, Point] = {}
-        telling = (point for point in self.points if point.flagged and point.x >= (self.floor or 0))
-        for point in sorted(telling, key=lambda p: -p.ratio):
+        telling = (point for point in self.points if point.flagged and point.excess > 0)
+        for point in sorted(telling, key=lambda point: -point.excess):
             by_op.setdefault(point.op, point)
         return list(by_op.values())[:_LEADERS]
 
@@ -104,7 +101,9 @@ class Scatter:
 def time_chart(rows: Sequence[OpRow], launch_floor_s: float | None) -> Scatter | None:
     """The CPU's time against the device's. A point is flagged when the device lost beyond the noise."""
     points = [
-        Point(row.name, at.shape, median(t.cpu), median(t.device), flagged=t.verdict == "slower")
+        Point(
+            row.name, at.shape, median(t.cpu), median(t.device), flagged=t.verdict == "slower", excess=t.lost
+        )
         for row in rows
         for at in row.figures
         if (t := at.timing)
@@ -121,7 +120,8 @@ def growth_chart(rows: Sequence[OpRow]) -> Scatter | None:
             events = {at.shape: at.events for at in of_call if at.events > 0}
             if small := next((events.pop(shape) for shape in SMALLEST_SHAPES if shape in events), None):
                 points += [
-                    Point(row.name, at, small, n, has_growth and n > small) for at, n in events.items()
+                    Point(row.name, at, small, n, has_growth and n > small, n / small)
+                    for at, n in events.items()
                 ]
     return Scatter(points) if points else None
 

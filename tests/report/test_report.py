@@ -120,13 +120,29 @@ def test_the_charts_hold_each_op_and_shape():
     rows = list(rows_of(samples.run()).values())
     times = time_chart(rows, launch_floor_s=2e-5)
     assert len(times.points) == 5
-    assert [(point.op, round(point.ratio)) for point in times.leaders] == [
-        (sweeps.op("Loop"), 9),
-        (sweeps.op("Pool"), 5),
+    assert [(point.op, round(point.excess, 3)) for point in times.leaders] == [
+        (sweeps.op("Loop"), 0.08),
+        (sweeps.op("Pool"), 0.04),
     ]
-    assert time_chart(rows, launch_floor_s=10).leaders == []
     assert (times.percent(1e-5), times.percent(1e-2), times.percent(10)) == (0, 50, 100)
     assert [(p.x, p.y, p.flagged) for p in growth_chart(rows).points] == [(11, 11, False), (100, 800, True)]
+
+
+def test_the_largest_losses_are_ranked_by_the_time_lost_net_of_the_launch_floor():
+    def timed(name, shape, cpu_ms, device_ms):
+        measured = samples.measured(name, shape, 1, cpu_ms / 1000, device_ms / 1000)
+        return replace(measured, timing=replace(measured.timing, floor=3e-4))
+
+    measurements = [
+        *(timed(f"Small{number}", "base", 0.3, 1.2) for number in range(8)),
+        timed("Heavy", "256x256", 1, 9),
+        timed("Heavy", "1024x1024", 200, 387.3),
+        timed("QuickOnTheCpu", "base", 0.1, 20.4),
+    ]
+    listed = page_of(sweeps.sweep(measurements=measurements)).text.partition("The largest losses")[2]
+    assert re.match(r" to the CPU 187 ms ?Heavy .{,20} at 1024x1024 20 ms ?QuickOnTheCpu .*? 600 µs", listed)
+    only_the_floor = sweeps.sweep(measurements=[timed("Tiny", "base", 0.01, 0.3)])
+    assert "The largest losses" not in page_of(only_the_floor).text
 
 
 def test_replayed_calls_and_timings_without_samples_are_no_trouble():
