@@ -16,7 +16,8 @@ import click
 from auditbot.commands.replay import run_replay
 from auditbot.config import load_config
 from auditbot.config.loading import SweepRequest
-from auditbot.engine.recording import SETTINGS_VARIABLE, read_calls, recording_command
+from auditbot.engine.recording import read_calls, recording_command
+from auditbot.protocol.recorded import SETTINGS_VARIABLE
 from auditbot.runs.folder import read_run
 
 MAX_TIME_RATIO, MAX_MEMORY_RATIO = 2, 1.1

@@ -9,15 +9,7 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
-from auditbot.engine.recording import (
-    LOG,
-    log_ending,
-    read_calls,
-    read_tally,
-    record_suite,
-    require_pytest,
-    was_cut_off,
-)
+from auditbot.engine import recording
 from auditbot.engine.replay import ReplayStages
 from auditbot.engine.runner import Runner, opened
 from auditbot.engine.variants import narrowed
@@ -30,54 +22,46 @@ from auditbot.terminal import note
 
 
 def run_replay(request: SweepRequest, arguments: Sequence[str], config: Config, out: Path) -> Sweep:
-    require_pytest()
-    recording = (out / folder.RECORDING).absolute()
+    recording.require_pytest()
+    kept, partial = (out / folder.RECORDING).absolute(), out / folder.PARTIAL_RECORDING
     with opened(request, config, out, files=folder.OF_REPLAY) as runner:
         config = runner.config
         limits = (config.replay, config.devices[config.device], config.values, config.timing)
         digest = unordered_digest(limits)
         options = Options(select=tuple(arguments), timeout_s=config.sweep.timeout_s, config_digest=digest)
         # If auditbot was stopped while it recorded, the folder still holds the run before, so none resumes.
-        starts_over = was_cut_off(arguments, out / folder.PARTIAL_RECORDING)
-        earlier = None if starts_over else runner.run_to_resume(options, out)
-        if earlier and earlier.replay:
-            run, calls = _resumed(earlier, recording)
+        run = None if recording.was_cut_off(arguments, partial) else runner.run_to_resume(options, out)
+        if run:
+            calls = recording.read_calls(kept)
+            if not run.replay or len(calls) != run.replay.signatures:
+                raise InputError(f"{kept} has lost recorded calls. {recording.REMEDY}")
         else:
-            run, calls = _recorded(earlier or runner.new_run(options), out / folder.PARTIAL_RECORDING, runner)
-            if not earlier:  # Only a recording that worked takes the place of the folder's run.
-                folder.set_aside(out)
-            folder.remove(recording)
+            run, calls = _recorded(runner.new_run(options), partial, runner)
+            folder.set_aside(out)  # Only a recording that worked takes the place of the folder's run.
+            folder.remove(kept)
             with folder.writing_to(out):
-                (out / folder.PARTIAL_RECORDING).rename(recording)
+                partial.rename(kept)
             folder.write_json(out / folder.RUN, run)
-        sweep = runner.measure(run, out, ReplayStages(runner.side, calls, recording).run)
+        sweep = runner.measure(run, out, ReplayStages(runner.side, calls, kept).run)
     assert sweep.run.replay
     _report(sweep.run.replay, out)
     return sweep
 
 
-def _resumed(run: Run, recording: Path) -> tuple[Run, list[RecordedCall]]:
-    calls = read_calls(recording)
-    if not run.replay or len(calls) != run.replay.signatures:
-        raise InputError(
-            f"{recording} has lost recorded calls. Leave out --resume to record the suite again."
-        )
-    return run, calls
-
-
-def _recorded(run: Run, recording: Path, runner: Runner) -> tuple[Run, list[RecordedCall]]:
+def _recorded(run: Run, into: Path, runner: Runner) -> tuple[Run, list[RecordedCall]]:
     started, library = time.monotonic(), runner.config.library
     deadline = runner.started + (runner.request.budget_s or math.inf) / 2
-    stopped = record_suite(run.options.select, runner.config, recording, deadline)
-    calls, tally = read_calls(recording), read_tally(recording)
+    stopped = recording.record_suite(run.options.select, runner.config, into, deadline)
+    calls, tally = recording.read_calls(into), recording.read_tally(into)
     if not calls:
         why = f": {stopped}" if stopped else ". Choose tests that compute with torch on the CPU"
-        raise AuditError(f"No kernel call was recorded in {tally.tests} tests{why}. {log_ending(recording)}")
+        ending = recording.log_ending(into)
+        raise AuditError(f"No kernel call was recorded in {tally.tests} tests{why}. {ending}")
     notes = []
     if stopped:
         notes.append(
             f"The replay is partial: after {tally.tests} of {tally.collected} tests, {stopped}. "
-            f"{folder.RECORDING}/{LOG} has its output."
+            f"{folder.RECORDING}/{recording.LOG} has its output."
         )
     if tally.library_root and Path(tally.library_root).resolve() != runner.side.library_root.resolve():
         notes.append(

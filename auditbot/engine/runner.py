@@ -18,9 +18,9 @@ from msgspec.structs import replace
 import auditbot
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine.calls_from import check_paths
 from auditbot.engine.pool import Journal
 from auditbot.engine.process import INSTALLED, Source
+from auditbot.engine.recording import check_paths
 from auditbot.engine.sides import Side
 from auditbot.errors import InputError
 from auditbot.protocol import messages

@@ -13,9 +13,9 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.engine.calls_from import Recorded, record_calls
 from auditbot.engine.pool import Pool
 from auditbot.engine.process import INSTALLED, Source, Worker, run_job
+from auditbot.engine.recording import Recorded, record_calls
 from auditbot.errors import AuditError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import is_alone

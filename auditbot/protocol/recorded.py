@@ -1,9 +1,17 @@
-"""What a test suite or a script that runs for `--calls-from` tells the parent, as lines of a file."""
+"""What the parent and a suite or a script that it records tell each other."""
 
+from auditbot.config.schema import ReplayConfig
 from auditbot.records.base import Record
 
-FOLDER_VARIABLE = "AUDITBOT_CALLS"  # names the folder with these two files
+SETTINGS_VARIABLE = "AUDITBOT_RECORDING"  # for a replay, holds the `Settings`
+FOLDER_VARIABLE = "AUDITBOT_CALLS"  # for `--calls-from`, names the folder with these two files
 BRIEF, EVENTS = "brief.json", "events.jsonl"
+
+
+class Settings(Record):
+    folder: str
+    library: str
+    limits: ReplayConfig
 
 
 class Brief(Record):

@@ -1,7 +1,11 @@
-"""The pytest plugin. `auditbot replay` loads it with `-p`; nothing registers it."""
+"""The plugin that `replay` and `--calls-from` load with `-p`. Nothing registers it.
+
+It imports torch late, because a conftest.py may set variables that torch reads as it loads.
+"""
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
 
@@ -9,28 +13,30 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from auditbot.engine.recording import SETTINGS_VARIABLE, Settings
+from auditbot.protocol import recorded
 from auditbot.protocol.isolation import refuse_other_hosts
 from auditbot.protocol.library_source import LibrarySource, root_of
 from auditbot.records.base import to_json
 from auditbot.records.replays import TALLY, Tally
 from auditbot.runs.folder import replace_file
 
+# A test's other parameters are left out after this many in a row have made no new call.
+_MAX_BARREN = 4
+
 
 def pytest_addoption() -> None:
-    # The first hook to run, and so before any conftest.py, which may download.
-    if SETTINGS_VARIABLE in os.environ:
-        refuse_other_hosts()
+    refuse_other_hosts()  # The first hook to run, and so before any conftest.py, which may download.
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if text := os.environ.get(SETTINGS_VARIABLE):
-        config.pluginmanager.register(_Recording(msgspec.json.decode(text, type=Settings)))
+    if text := os.environ.get(recorded.SETTINGS_VARIABLE):
+        config.pluginmanager.register(_RecordingKernels(msgspec.json.decode(text, type=recorded.Settings)))
+    elif recorded.FOLDER_VARIABLE in os.environ:
+        config.pluginmanager.register(_RecordingOps())
 
 
-class _Recording:
-    def __init__(self, settings: Settings) -> None:
-        # torch is imported this late because a conftest.py may set variables that it reads as it loads.
+class _RecordingKernels:
+    def __init__(self, settings: recorded.Settings) -> None:
         from auditbot.worker.recorder import Recorder, intercept_composites
 
         limits, processes = settings.limits, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
@@ -64,11 +70,8 @@ class _Recording:
             self._tests += 1
             self._save_tally()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._failed += report.failed and report.when != "teardown"
-        return report
 
     def pytest_unconfigure(self) -> None:
         self._recorder.close()
@@ -84,3 +87,39 @@ class _Recording:
             library_root=self._root,
         )
         replace_file(self._tally_path, to_json(tally).decode())
+
+
+class _RecordingOps:
+    def __init__(self) -> None:
+        from auditbot.worker.catalog.suites import SuiteRecorder
+
+        self._recorder = SuiteRecorder()
+        self._barren: Counter[str] = Counter()  # by test function
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with self._recorder.watching():  # A test's parameters may be objects that are built now.
+            return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        self._recorder.tell(recorded.Collected(len(items)))
+        begun = set(self._recorder.brief.begun)
+        items[:] = [item for item in items if item.nodeid not in begun]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        function, before = item.nodeid.partition("[")[0], self._recorder.news
+        self._recorder.tell(recorded.Begun(item.nodeid))
+        if self._barren[function] >= _MAX_BARREN:
+            item.add_marker(pytest.mark.skip(reason="its other parameters made no new call"))
+            return (yield)
+        with self._recorder.watching():
+            outcome = yield
+        has_news = self._recorder.news > before
+        self._barren[function] = 0 if has_news else self._barren[function] + self._has_run
+        return outcome
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when != "teardown":  # One that is skipped, or fails, says nothing about the next.
+            self._has_run = report.when == "call" and report.passed

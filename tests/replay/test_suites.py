@@ -1,6 +1,5 @@
 """Suites that fail, crash, hang, download or hold nothing."""
 
-import json
 import sys
 
 import pytest
@@ -106,11 +105,6 @@ def test_resume_after_a_recording_was_interrupted_keeps_the_earlier_run(tmp_path
 
     assert (replay(), Folder(out).run["id"]) == (130, earlier.run.id)
     assert (replay("--resume"), Folder(out / "previous").run["id"]) == (0, earlier.run.id)
-    # An older release moved the earlier run first, and left a run with no recording.
-    stub = Folder(out).run | {"replay": None, "finished": None}
-    (out / "run.json").write_text(json.dumps(stub))
-    assert (replay("--resume"), Folder(out).run["id"]) == (0, stub["id"])
-    assert Folder(out / "previous").run["id"] == earlier.run.id
 
 
 def test_a_suite_that_hangs_is_stopped(tmp_path):

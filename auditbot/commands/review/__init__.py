@@ -12,10 +12,10 @@ from auditbot.commands.review.findings import with_findings
 from auditbot.commands.review.runs import BothSides
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine.calls_from import check_paths
 from auditbot.engine.changes import Diff, Package
 from auditbot.engine.process import Source
 from auditbot.engine.reach import Reaches, reaches_of_run
+from auditbot.engine.recording import check_paths
 from auditbot.engine.sides import Side
 from auditbot.errors import AuditError, InputError
 from auditbot.records.changes import Review, ReviewFile
