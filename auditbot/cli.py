@@ -3,8 +3,7 @@
 import functools
 import re
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -28,21 +27,20 @@ _HOW_TO_GO_ON = {
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        with _stopping_as_on_ctrl_c() as received:
-            try:
-                return super().invoke(ctx)
-            except AuditError as error:
-                from auditbot.terminal import note
+        received = _stop_as_on_ctrl_c(ctx)
+        try:
+            return super().invoke(ctx)
+        except AuditError as error:
+            from auditbot.terminal import note
 
-                note(f"Error: {error}")
-                ctx.exit(error.exit_status)
-            except KeyboardInterrupt:
-                click.echo(f"Interrupted.{_HOW_TO_GO_ON.get(ctx.invoked_subcommand or '', '')}", err=True)
-                ctx.exit(128 + (received[0] if received else signal.SIGINT))
+            note(f"Error: {error}")
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            click.echo(f"Interrupted.{_HOW_TO_GO_ON.get(ctx.invoked_subcommand or '', '')}", err=True)
+            ctx.exit(128 + (received[0] if received else signal.SIGINT))
 
 
-@contextmanager
-def _stopping_as_on_ctrl_c() -> Iterator[list[int]]:
+def _stop_as_on_ctrl_c(ctx: click.Context) -> list[int]:
     """Make SIGTERM and SIGHUP unwind the stack, which ends the workers and removes temporary folders."""
     received: list[int] = []
 
@@ -51,15 +49,11 @@ def _stopping_as_on_ctrl_c() -> Iterator[list[int]]:
         if len(received) == 1:  # `timeout` sends two, and the second must not cut the cleaning short.
             raise KeyboardInterrupt
 
-    # One that is ignored, as under nohup, stays so.
-    handled = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
-    for number in handled:
-        signal.signal(number, stop)
-    try:
-        yield received
-    finally:
-        for number in handled:
-            signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # One that is ignored, as under nohup, stays so.
+            signal.signal(number, stop)
+            ctx.call_on_close(functools.partial(signal.signal, number, signal.SIG_DFL))
+    return received
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -242,8 +236,7 @@ def review(base: str | None, run: Path | None, request: SweepRequest, config: Co
     """
     from auditbot.commands.review import exit_status, run_review
 
-    if status := exit_status(run_review(base, run, request, config, out)):
-        raise SystemExit(status)
+    raise SystemExit(exit_status(run_review(base, run, request, config, out)))
 
 
 @main.command(

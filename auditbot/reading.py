@@ -11,7 +11,6 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import yaml
-from yaml.composer import Composer
 
 from auditbot.errors import InputError
 from auditbot.records.base import FORMAT, MB, to_json
@@ -25,15 +24,10 @@ YAML_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 T = TypeVar("T")
 
-_TOO_DEEP = f"It is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it."
 # Common mistakes that parsers do not name: a pattern for the text where parsing stopped, and the advice.
 _FENCE = (r"\s*```", "It holds a Markdown code fence; remove the lines with ```.")
 _CURLY = (r"[\u2018\u2019\u201c\u201d]", "It has curly quotes; use straight ones.")
-_YAML_CAUSES = (
-    _FENCE,
-    (r" *\t", "It is indented with a tab; use spaces."),
-    (rf".*[\[{{]{{{MAX_YAML_DEPTH + 1}}}", _TOO_DEEP),
-)
+_YAML_CAUSES = (_FENCE, (r" *\t", "It is indented with a tab; use spaces."))
 _JSON_CAUSES = (
     _FENCE,
     _CURLY,
@@ -126,7 +120,9 @@ def read_yaml(path: Path) -> Any:
     # Text that was copied from a web page has no-break spaces, which YAML takes for letters.
     text = read_text(path, MAX_YAML_BYTES).replace("\xa0", " ")
     try:
-        return _CheckedLoader(text, path).get_single_data()
+        _check_depth(text, path)
+        _check_nodes(yaml.compose(text, YAML_LOADER), path)
+        return yaml.load(text, YAML_LOADER)
     except yaml.MarkedYAMLError as error:
         index = error.problem_mark.line if error.problem_mark else 0
         cause = _cause("".join(text.split("\n")[index : index + 1]), _YAML_CAUSES)
@@ -137,48 +133,35 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {error}. Correct or quote that value.") from None
 
 
-class _CheckedLoader(YAML_LOADER):  # type: ignore[misc]
-    """Checks each node as it is built: the limits, and what YAML accepts but nobody means."""
+def _check_depth(text: str, path: Path) -> None:
+    """Go by the parser's events, since libyaml builds nodes by recursion and could overflow its stack."""
+    depth = 0
+    for event in yaml.parse(text, YAML_LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_YAML_DEPTH:
+            raise InputError(f"{path} is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it.")
 
-    # libyaml builds nodes in C, where they cannot be checked. PyYAML's own code does it here.
-    get_single_node, compose_document = Composer.get_single_node, Composer.compose_document
-    compose_scalar_node = Composer.compose_scalar_node
-    compose_sequence_node = Composer.compose_sequence_node
-    compose_mapping_node = Composer.compose_mapping_node
 
-    def __init__(self, text: str, path: Path) -> None:
-        super().__init__(text)
-        self.anchors: dict[str, yaml.Node] = {}
-        self._path, self._depth, self._values = path, 0, 0
-        self._sizes: dict[yaml.Node, int] = {}
-
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
-        if self._depth > MAX_YAML_DEPTH - self.check_event(yaml.SequenceStartEvent, yaml.MappingStartEvent):
-            raise InputError(f"{self._path}: {_TOO_DEEP}")
-        is_alias, before = self.check_event(yaml.AliasEvent), self._values
-        self._depth += 1
-        node: Any = Composer.compose_node(self, parent, index)
-        self._depth -= 1
-        # An alias inside its own anchor has no size yet, and would never end.
-        self._values += self._sizes.get(node, MAX_YAML_VALUES) if is_alias else 1
-        self._sizes.setdefault(node, self._values - before)
-        if self._values > MAX_YAML_VALUES:
-            raise InputError(
-                f"{self._path} expands to more than {MAX_YAML_VALUES:,} values. Use fewer aliases."
-            )
-        self._check(node)
-        return node  # type: ignore[no-any-return]
-
-    def _check(self, node: yaml.Node) -> None:
-        if isinstance(node, yaml.ScalarNode) and not node.style and (cause := _cause(node.value, (_CURLY,))):
+def _check_nodes(root: yaml.Node | None, path: Path) -> None:
+    """Refuse too many values, and what YAML accepts but nobody means."""
+    nodes = [root]  # It grows as it is walked, and has a node again for each alias of it.
+    for node in nodes:
+        if isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif isinstance(node, yaml.MappingNode):
+            _check_keys([key for key, _ in node.value if isinstance(key, yaml.ScalarNode)], path)
+            nodes += (child for pair in node.value for child in pair)
+        elif isinstance(node, yaml.ScalarNode) and not node.style and re.match(_CURLY[0], node.value):
             line = node.start_mark.line + 1
-            raise InputError(f"{self._path}, line {line}: {node.value:.60} is not quoted.{cause}")
-        line_by_key: dict[str, int] = {}
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-            name, line = str(key.value), key.start_mark.line + 1
-            if name in line_by_key:
-                raise InputError(
-                    f"{self._path}, line {line}: the key {name} repeats line {line_by_key[name]}. "
-                    "Keep one of them."
-                )
-            line_by_key[name] = line
+            raise InputError(f"{path}, line {line}: {node.value:.60} is not quoted. {_CURLY[1]}")
+        if len(nodes) > MAX_YAML_VALUES:
+            raise InputError(f"{path} expands to more than {MAX_YAML_VALUES:,} values. Use fewer aliases.")
+
+
+def _check_keys(keys: list[yaml.ScalarNode], path: Path) -> None:
+    lines: dict[str, int] = {}
+    for key in keys:
+        line = key.start_mark.line + 1
+        if first := lines.get(key.value):
+            raise InputError(f"{path}, line {line}: the key {key.value} repeats line {first}. Keep one.")
+        lines[key.value] = line
