@@ -9,8 +9,6 @@ from collections import defaultdict
 from collections.abc import Collection, Generator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from types import FrameType
-from typing import NamedTuple
 
 import pytest
 
@@ -27,21 +25,21 @@ from auditbot.terminal import plain
 _KNOWN = "a known failure on the emulated MPS"
 _IN_TESTS = "the tests' own code"
 
-
-def start(config: pytest.Config) -> None:
-    options, known = config.known_args_namespace, None
-    if options.known_failures is not None:
-        path = config.invocation_params.dir / Path(options.known_failures).expanduser()
-        try:
-            known = KnownFailures(path, updating=options.update_known_failures)
-        except InputError as error:
-            raise pytest.UsageError(plain(str(error))) from None
-    config.pluginmanager.register(_Emulation(config, known))
+# Failed tests are grouped as findings are: by the kind of error, and the function or kernel to blame.
+# The third part is the error without its numbers. It tells apart the causes that have no function to blame.
+FailureCause = tuple[str, str, str]
 
 
-class _Emulation:
-    def __init__(self, config: pytest.Config, known: KnownFailures | None) -> None:
-        self._config, self._known = config, known
+class Emulation:
+    def __init__(self, config: pytest.Config) -> None:
+        options = config.known_args_namespace
+        self._config, self._known = config, None
+        if options.known_failures is not None:
+            path = config.invocation_params.dir / Path(options.known_failures).expanduser()
+            try:
+                self._known = KnownFailures(path, updating=options.update_known_failures)
+            except InputError as error:
+                raise pytest.UsageError(plain(str(error))) from None
         self._test_files: set[Path] = set()
         self._unsupported = Unsupported(self._test_files)
         self._passed: set[str] = set()
@@ -94,8 +92,7 @@ class _Emulation:
         is_listed = self._known is not None and self._known.holds(self._names(item.nodeid))
         if error and not is_listed:
             # Plain values, since pytest-xdist sends a report's attributes to the main process.
-            cause, detail = _cause_of(error, self._test_files)
-            vars(report)["mps_cause"] = (tuple(cause), detail)
+            vars(report)["mps_cause"] = _cause_of(error, self._test_files)
         if is_listed or (self._known and self._known.updating):
             report.outcome, report.wasxfail = "skipped", _KNOWN
         return report
@@ -107,7 +104,7 @@ class _Emulation:
             self._passed.add(report.nodeid)
         if hasattr(report, "mps_cause"):
             cause, detail = report.mps_cause
-            self._tests_by_cause[FailureCause(*cause)].setdefault(self._names(report.nodeid)[0], detail)
+            self._tests_by_cause[cause].setdefault(self._names(report.nodeid)[0], detail)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self._known or hasattr(self._config, "workerinput") or self._config.option.collectonly:
@@ -138,57 +135,48 @@ class _Emulation:
         return printed + separator + rest, test
 
 
-class FailureCause(NamedTuple):
-    """Failed tests are grouped as findings are: by the kind of error, and the function or kernel to blame."""
-
-    kind: str
-    culprit: str
-    error: str = ""  # Without its numbers. It tells apart the causes that have no function to blame.
-
-
 @functools.cache
 def _checks() -> tuple[str, ...]:
     """Return the names of functions that only check their arguments, and so are never to blame."""
     return tuple(name for library in load_config().libraries.values() for name in library.checks)
 
 
-def _project_frames(error: BaseException) -> list[tuple[FrameType, LibrarySource, Frame]]:
-    """Return the frames of the tests and the libraries that they call, innermost first."""
-    frames = []
-    for live, line in traceback.walk_tb(error.__traceback__):
+def _culprit_of(error: BaseException, test_files: Collection[Path]) -> tuple[Frame | None, bool]:
+    """Return the innermost frame of a test or a library that is no check, and whether it is a library's."""
+    for live, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         module, path = str(live.f_globals.get("__name__")), Path(live.f_code.co_filename)
         if is_project_code(live):
             depth = module.count(".") + (path.stem == "__init__")
             source = LibrarySource(str([path, *path.parents][: depth + 1][-1]), _checks())
-            frames.append((live, source, source.frame_of(live.f_code, line)))
-    return frames[::-1]
+            frame = source.frame_of(live.f_code, line)
+            if not source.is_check(frame.function):
+                return frame, not is_test_code(live, test_files)
+    return None, False
 
 
 def _cause_of(error: BaseException, test_files: Collection[Path]) -> tuple[FailureCause, str]:
     """Return the cause, and a line that gives its place and its error."""
     kind, text = str(classify_error(error)), first_line(error)
-    frames = _project_frames(error)
-    live, _, frame = next(
-        (step for step in frames if not step[1].is_check(step[2].function)), (None, None, None)
-    )
-    detail = f"{frame.file}:{frame.line}: {text}" if frame else text
+    frame, is_in_a_library = _culprit_of(error, test_files)
+    detail = f"{frame.place}: {text}" if frame else text
     if kind == "missing-op" and (kernel := named_kernel(describe(error))):
-        return FailureCause(kind, kernel), detail
-    if live and frame and not is_test_code(live, test_files):
-        return FailureCause(kind, frame.function), detail
+        return (kind, kernel, ""), detail
+    if frame and is_in_a_library:
+        return (kind, frame.function, ""), detail
     if kind == "crash" and isinstance(error, AssertionError):
         # What a test asserts is its own, so only its parameters share a cause.
-        return FailureCause("wrong-result", frame.function if frame else _IN_TESTS), detail
-    return FailureCause(kind, _IN_TESTS, re.sub(r"\d+", "", text)), detail
+        return ("wrong-result", frame.function if frame else _IN_TESTS, ""), detail
+    return (kind, _IN_TESTS, re.sub(r"\d+", "", text)), detail
 
 
 def _summary_of(tests_by_cause: Mapping[FailureCause, Mapping[str, str]]) -> list[str]:
     """Return three lines for each cause, the commonest first. Each test comes with its detail."""
     lines = []
-    for cause, tests in sorted(tests_by_cause.items(), key=lambda pair: (-len(pair[1]), pair[0])):
+    in_order = sorted(tests_by_cause.items(), key=lambda pair: (-len(pair[1]), pair[0]))
+    for (kind, culprit, _), tests in in_order:
         example = min(tests)
         lines += [
-            f"{len(tests):>5}  {cause.kind} in {cause.culprit}",
+            f"{len(tests):>5}  {kind} in {culprit}",
             f"       {tests[example]}",
             f"       {example}" + (f" and {len(tests) - 1} more" if len(tests) > 1 else ""),
         ]

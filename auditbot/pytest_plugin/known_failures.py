@@ -16,6 +16,7 @@ Names = tuple[str, ...]  # the spellings of one test's id; the first is the one 
 
 _MAX_BYTES = 64 * MB
 _HEADING = "# Tests that are expected to fail under `pytest --emulate-mps`."
+_CANNOT_WRITE = "Cannot write {}. Check that its folder exists, is writable and has room."
 _ENTRY = re.compile(
     r"""(?!FAILED\ |ERROR\ |-\ )  # pasted from pytest's summary, or from a list
     (?P<test>[^:"'{\x00-\x1f]+ :: [^\[\x00-\x1f]+? (\[.*?\](@\S+)?)?)  # file::name[parameters]@xdist_group
@@ -33,7 +34,7 @@ class KnownFailures:
         if not exists and not updating:
             raise InputError(f"{path} does not exist. Check the path, or add --update-known-failures.")
         if updating and not os.access(path.parent, os.W_OK):
-            raise InputError(self._cannot_write())
+            raise InputError(_CANNOT_WRITE.format(path))
         lines = read_text(path, _MAX_BYTES).rstrip().split("\n") if exists else [_HEADING]
         self._lines = [(line, self._test_on(line.strip(), number)) for number, line in enumerate(lines, 1)]
         self._tests = {test for _, test in self._lines if test}
@@ -72,10 +73,7 @@ class KnownFailures:
         try:
             replace_file(self._path.resolve(), "".join(f"{line}\n" for line in lines))
         except InputError:
-            raise InputError(self._cannot_write()) from None
-
-    def _cannot_write(self) -> str:
-        return f"Cannot write {self._path}. Check that its folder exists, is writable and has room."
+            raise InputError(_CANNOT_WRITE.format(self._path)) from None
 
 
 def _test_in(line: str) -> str | None:

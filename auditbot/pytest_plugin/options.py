@@ -17,9 +17,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     # A conftest.py may ask which devices there are as it loads.
     if early_config.known_args_namespace.emulate_mps:
-        from auditbot.pytest_plugin.emulation import start
+        from auditbot.pytest_plugin.emulation import Emulation
 
-        start(early_config)
+        early_config.pluginmanager.register(Emulation(early_config))
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 
@@ -29,7 +30,7 @@ _ROWS_TO_TRY = (128, 64, 32, 16, 8, 4, 2, 1)  # in each table of a summary
 # Blank lines between fences are captured text; all others are a template's layout.
 _FENCE_OR_BLANKS = re.compile(r"^(`{3,})\w*\n.*?\n\1$|\n{3,}", re.MULTILINE | re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_CODE_OR_WORD = re.compile(r"(?<!`)`([^`]+)`(?!`)|[^\s`]+|`+")
+_CODE_OR_WORD = re.compile(r"(?<!`)`([^`]+)`(?!`)|[^\s`]+|`+| ")
 _HARMLESS = re.compile(r"""(?:[^\W_]|[,.;'"()%×²–/+?!-])*:?""")
 _AUTOLINKED = re.compile(r"www\.|gh-\d|\b[0-9a-f]{7,40}\b", re.IGNORECASE)
 
@@ -131,10 +132,9 @@ def _overrides(folder: Path, known: set[str]) -> dict[str, Path]:
         meant = path.name.lower().removesuffix(".txt").removesuffix(".j2") + ".j2"
         if meant in known and meant not in paths:
             raise InputError(f"{path} replaces no template. Name it {meant}.")
-    for name, path in sorted(paths.items()):
-        if name not in known and not name.startswith("_"):
+        if path.name in paths and path.name not in known and not path.name.startswith("_"):
             raise InputError(
-                f"{path} replaces no template.{did_you_mean(name, known)} "
+                f"{path} replaces no template.{did_you_mean(path.name, known)} "
                 "The name of a file that is only included starts with an underscore."
             )
     return paths
@@ -174,20 +174,16 @@ def fence(value: object, language: str = "text", limit: int = 6000) -> Markup:
 def prose(value: object) -> Markup:
     """Return one line of text. Its code spans stay, and any word that GitHub would act on becomes one."""
     line = re.sub(r"\s+", " ", _defused(str(value)))
-    pieces: list[tuple[str, bool]] = []  # Spans that touch become one, or their backticks would pair up anew.
-    position = 0
-    for found in _CODE_OR_WORD.finditer(line):
-        word = found[1] or found[0]
-        is_code = bool(found[1]) or not _HARMLESS.fullmatch(word) or bool(_AUTOLINKED.search(word))
-        if gap := line[position : found.start()]:
-            pieces.append((gap, False))
-        if is_code and pieces and pieces[-1][1]:
-            word = pieces.pop()[0] + word
-        pieces.append((word, is_code))
-        position = found.end()
-    return Markup(
-        "".join((code(word) or " ") if is_code else word for word, is_code in pieces) + line[position:]
-    )
+    pieces = []
+    # Spans that touch become one, or their backticks would pair up anew.
+    for is_code, touching in groupby(_CODE_OR_WORD.finditer(line), key=_is_code):
+        text = "".join(found[1] or found[0] for found in touching)
+        pieces.append((code(text) or " ") if is_code else text)
+    return Markup("".join(pieces))
+
+
+def _is_code(found: re.Match[str]) -> bool:
+    return bool(found[1] or not _HARMLESS.fullmatch(found[0].strip()) or _AUTOLINKED.search(found[0]))
 
 
 def link(reference: str, home: str | None) -> Markup:

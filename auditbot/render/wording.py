@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from auditbot.records.cases import Placement, Setting
@@ -185,18 +185,14 @@ def print_findings(findings: Iterable[Finding]) -> None:
     if not in_order:
         say("No findings.")
         return
-    rows = [(str(place), *_cells(finding)) for place, finding in enumerate(in_order[:_TABLE_ROWS], 1)]
     screen = console()
     if not screen.is_terminal:
         screen.width = _LOG_WIDTH
-    table = Table("#", "Kind", "Op", "Device", "Evidence", box=None, pad_edge=False)
+    columns = [Column(title, no_wrap=True) for title in ("#", "Kind", "Op", "Device")]
     # The evidence gets the width that the other columns leave.
-    used = sum(max(len(row[column]) for row in rows) + 2 for column in range(4))
-    for column in table.columns:
-        column.no_wrap = True
-    table.columns[-1].max_width = max(screen.width - used - 2, 8)
-    for row in rows:
-        table.add_row(*map(Text, row))
+    table = Table(*columns, Column("Evidence", no_wrap=True, ratio=1), box=None, pad_edge=False, expand=True)
+    for place, finding in enumerate(in_order[:_TABLE_ROWS], 1):
+        table.add_row(str(place), *map(Text, _cells(finding)))
     screen.print(table, soft_wrap=False)
     merit = sum(finding.merits_issue for finding in in_order)
     shown = f"; the top {_TABLE_ROWS} are shown" if len(in_order) > _TABLE_ROWS else ""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -271,14 +272,11 @@ def _merge_runs(runs: Sequence[Run]) -> Run:
 def _missing_shards(runs: Sequence[Run]) -> list[str]:
     shards = {run.options.shard for run in runs if run.options.shard}
     total = max((count for _, count in shards), default=0)
-    looked_at = range(1, min(total, len(shards) + _NAMED_SHARDS) + 1)
-    missing = [f"{index}/{total}" for index in looked_at if (index, total) not in shards]
-    if not missing:
-        return []
-    more = " and more" if len(shards) + len(missing) < total else ""
-    return [
-        f"Missing shard {', '.join(missing)}{more}: the ops there are unknown, and nothing changes for them."
-    ]
+    absent = (f"{index}/{total}" for index in range(1, total + 1) if (index, total) not in shards)
+    missing = ", ".join(islice(absent, _NAMED_SHARDS))
+    more = " and more" if total - len(shards) > _NAMED_SHARDS else ""
+    note = f"Missing shard {missing}{more}: the ops there are unknown, and nothing changes for them."
+    return [note] if missing else []
 
 
 def _merge_findings(parts: Sequence[Finding]) -> Finding:
