@@ -60,22 +60,15 @@ def literal(tensor: Tensor) -> str:
 def script_of(calls: Sequence[AtenCall], read: Read, spell: Spell = literal) -> Case:
     """Return the last call as a case, which makes the others first. The operands are x0, x1 and so on."""
     *earlier, call = calls
-    lines, imports = [], "import torch"
-
-    def spelled(tensor: Tensor) -> str:
-        nonlocal imports
-        if spell is literal and tensor.numel() > _MAX_LITERAL_VALUES:
-            imports = "import base64, zlib\nimport torch"
-        return spell(tensor)
-
+    lines = []
     for other in earlier:
-        lines += [*_setup(other, read, spelled), f"{_invocation(other)}  # an earlier call", ""]
-    setup = "\n".join([*lines, *_setup(call, read, spelled)])
+        lines += [*_setup(other, read, spell), f"{_invocation(other)}  # an earlier call", ""]
+    setup = "\n".join([*lines, *_setup(call, read, spell)])
     return Case(
         op=call.kernel,
         placement=Placement.KERNEL,
         shape=Shape.BASE,
-        imports=imports,
+        imports="import base64, zlib\nimport torch" if "zlib.decompress" in setup else "import torch",
         setup=setup,
         invocation=_invocation(call),
     )

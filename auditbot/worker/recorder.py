@@ -33,15 +33,6 @@ _SCALARS = {int, float, bool, str, complex, type(None), torch.dtype, torch.memor
 _LARGE_BYTES, _SHARE_FOR_LARGE = 2**16, 0.75
 
 
-def _with_numbers_as_tensors(op: Any, args: Any) -> list[Any]:
-    return [
-        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        if isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
-        else value
-        for value, argument in zip(args, op._schema.arguments, strict=False)
-    ]
-
-
 def intercept_composites(
     on_call: Callable[[Any, Callable[..., Any], Any, Any], Any],
 ) -> torch.library.Library:
@@ -96,13 +87,7 @@ class Recorder(aten.Watcher):
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._notice(op, args, kwargs)
-        try:
-            return op(*args, **kwargs)
-        except RuntimeError as error:
-            # While torch.jit traces, a size is a tensor, which every dispatch mode gets as a number.
-            if "Expected a value of type 'Tensor'" not in str(error):
-                raise
-        return op(*_with_numbers_as_tensors(op, args), **kwargs)
+        return op(*args, **kwargs)
 
     def on_composite(self, op: Any, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record an op whole, and not the parts that the CPU makes of it."""
@@ -161,7 +146,7 @@ class Recorder(aten.Watcher):
             signature=short_hash(key),
             call=call,
             test=self.test,
-            backward=torch._C._current_graph_task_id() != -1,
+            backward=aten.is_in_backward(),
             frames=tuple(self.source.frame_of(f.f_code, f.f_lineno) for f in ends) if self.source else (),
         )
         self._calls_file.write(to_json(recorded) + b"\n")

@@ -31,10 +31,8 @@ def test_ops_that_the_cpu_splits_up():
     F.scaled_dot_product_attention(x, x, x).sum().backward()
     assert torch.autograd.gradcheck(F.linear, (x.double(), torch.rand(3, 4).double()))
 
-def test_traces_and_compiles():
+def test_compiles():
     x = torch.ones(2)
-    if hasattr(torch.jit, "trace"):  # It is gone in torch 2.16.
-        assert torch.jit.trace(lambda x: x * x.shape[0].view(1), x, check_trace=False)(x).tolist() == [2, 2]
     assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(x).tolist() == [2, 2]
 
 def test_crashes():
