@@ -24,10 +24,15 @@ YAML_LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 T = TypeVar("T")
 
+_TOO_DEEP = f"It is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it."
 # Common mistakes that parsers do not name: a pattern for the text where parsing stopped, and the advice.
 _FENCE = (r"\s*```", "It holds a Markdown code fence; remove the lines with ```.")
 _CURLY = (r"[\u2018\u2019\u201c\u201d]", "It has curly quotes; use straight ones.")
-_YAML_CAUSES = (_FENCE, (r" *\t", "It is indented with a tab; use spaces."))
+_YAML_CAUSES = (
+    _FENCE,
+    (r" *\t", "It is indented with a tab; use spaces."),
+    (rf".*[\[{{]{{{MAX_YAML_DEPTH + 1}}}", _TOO_DEEP),
+)
 _JSON_CAUSES = (
     _FENCE,
     _CURLY,
@@ -139,7 +144,7 @@ def _check_depth(text: str, path: Path) -> None:
     for event in yaml.parse(text, YAML_LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_YAML_DEPTH:
-            raise InputError(f"{path} is nested more than {MAX_YAML_DEPTH} levels deep. Flatten it.")
+            raise InputError(f"{path}: {_TOO_DEEP}")
 
 
 def _check_nodes(root: yaml.Node | None, path: Path) -> None:
