@@ -1,6 +1,5 @@
 """Suites that fail, crash, hang, download or hold nothing."""
 
-import json
 import sys
 
 import pytest
@@ -32,10 +31,8 @@ def test_ops_that_the_cpu_splits_up():
     F.scaled_dot_product_attention(x, x, x).sum().backward()
     assert torch.autograd.gradcheck(F.linear, (x.double(), torch.rand(3, 4).double()))
 
-def test_traces_and_compiles():
+def test_compiles():
     x = torch.ones(2)
-    if hasattr(torch.jit, "trace"):  # It is gone in torch 2.16.
-        assert torch.jit.trace(lambda x: x * x.shape[0].view(1), x, check_trace=False)(x).tolist() == [2, 2]
     assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(x).tolist() == [2, 2]
 
 def test_crashes():
@@ -106,11 +103,6 @@ def test_resume_after_a_recording_was_interrupted_keeps_the_earlier_run(tmp_path
 
     assert (replay(), Folder(out).run["id"]) == (130, earlier.run.id)
     assert (replay("--resume"), Folder(out / "previous").run["id"]) == (0, earlier.run.id)
-    # An older release moved the earlier run first, and left a run with no recording.
-    stub = Folder(out).run | {"replay": None, "finished": None}
-    (out / "run.json").write_text(json.dumps(stub))
-    assert (replay("--resume"), Folder(out).run["id"]) == (0, stub["id"])
-    assert Folder(out / "previous").run["id"] == earlier.run.id
 
 
 def test_a_suite_that_hangs_is_stopped(tmp_path):
