@@ -22,7 +22,7 @@ from auditbot.engine.sweep import SweepStages
 from auditbot.errors import AuditError, InputError
 from auditbot.github.client import NO_TOKEN, Client, check_repository, find_credentials, how_to_list, login_of
 from auditbot.protocol import messages
-from auditbot.protocol.isolation import worker_environment
+from auditbot.protocol.isolation import WATERMARKS, worker_environment
 from auditbot.records.cases import Setting
 from auditbot.records.runs import Environment
 from auditbot.render.selftest import rehearsed_templates
@@ -118,7 +118,7 @@ def check_power(seen: Environment) -> Check:
     return Check("ok", "power", "on mains power, with no Low Power Mode and no thermal pressure")
 
 
-_HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
+_HIGH, _LOW = WATERMARKS
 _MAX_HIGH = 2
 
 _EFFECTS = {
