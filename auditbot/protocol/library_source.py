@@ -49,9 +49,8 @@ class LibrarySource:
 
     def frame(self, path: str, qualified_name: str, line: int) -> Frame:
         file = self.file_of(path) or path
-        module = (
-            file.removeprefix(self.prefix).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        )
+        stem = file.removeprefix(self.prefix).removesuffix(".py")
+        module = stem.removesuffix("/__init__").replace("/", ".")
         # Closures and comprehensions belong to the function around them, in every Python version.
         name = qualified_name.partition(".<locals>")[0]
         return Frame(f"{module}:{name}", file, line, linecache.getline(path, line).strip())
@@ -80,7 +79,6 @@ class LibrarySource:
     def lines_run(self) -> Iterator[set[tuple[str, int]]]:
         """Collect the library's lines that run, each as its file and its number."""
         lines: set[tuple[str, int]] = set()
-        earlier = sys.gettrace()
 
         def on_event(frame: FrameType, event: str, _: object) -> Any:
             if not (file := self.file_of(frame.f_code.co_filename)):
@@ -89,11 +87,8 @@ class LibrarySource:
                 lines.add((file, frame.f_lineno))
             return on_event
 
-        sys.settrace(on_event)
-        try:
+        with tracing(on_event):
             yield lines
-        finally:
-            sys.settrace(earlier)
 
     def stack(self) -> tuple[Frame, ...]:
         return tuple(self.frame_of(frame.f_code, frame.f_lineno) for frame in self.live_frames())
@@ -298,13 +293,14 @@ def root_of(package: ModuleType) -> str:
 
 
 @contextmanager
-def watching_calls(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    """Tell `on_event` of each Python call and return."""
-    sys.setprofile(on_event)
+def tracing(on_call: Callable[[FrameType, str, Any], Any]) -> Iterator[None]:
+    """Tell `on_call` of each Python call. It may return a function that hears of that call's other events."""
+    earlier = sys.gettrace()
+    sys.settrace(on_call)
     try:
         yield
     finally:
-        sys.setprofile(None)
+        sys.settrace(earlier)
 
 
 def forwarded_call(function: _Function) -> ast.Call | None:

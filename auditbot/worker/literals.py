@@ -26,11 +26,9 @@ class Unwritable(Exception):
 
 
 def source_of(value: Any, of_object: Callable[[Any], str]) -> str:
-    """Return source for a value. `of_object` writes any other kind of object, or raises Unwritable."""
+    """Return source for a value. `of_object` writes tensors and unknown objects, or raises Unwritable."""
     if isinstance(value, Enum):
         return f"{dotted(type(value))}.{value.name}"
-    if isinstance(value, Tensor):
-        return tensor_source(value)
     if isinstance(value, torch.Size):
         return f"torch.Size({list(value)})"
     if isinstance(value, np.ndarray) and value.size <= _MAX_LITERAL_VALUES and value.dtype.kind in "fiub":

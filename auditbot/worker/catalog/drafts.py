@@ -3,7 +3,7 @@
 import ast
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from auditbot.records.cases import Origin
@@ -29,23 +29,25 @@ class CallDraft:
     earlier: tuple[tuple[str | None, Arguments], ...] = ()
     is_wild: bool = False  # see `Call.wild`
 
+    def with_argument(self, method: str | None, name: str, source: str) -> "CallDraft":
+        """Set one argument: the constructor's if `method` is "__init__", and otherwise the call's."""
+        if method == "__init__":
+            return replace(self, constructor=(self.constructor or {}) | {name: source})
+        return replace(self, arguments=self.arguments | {name: source})
+
 
 def parameters_of(target: Any, method: str | None = None) -> list[inspect.Parameter]:
     """Return what a caller passes to a function, a constructor, or a method of a class."""
-    if method == "apply" and hasattr(
-        target, "setup_context"
-    ):  # An autograd function takes what `forward` does.
+    # An autograd function takes what `forward` does.
+    if method == "apply" and hasattr(target, "setup_context"):
         return [parameter for parameter in parameters_of(target.forward) if parameter.name != "ctx"]
     function = getattr(target, method) if method else target.__init__ if inspect.isclass(target) else target
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return []
-    return (
-        parameters[1:]
-        if inspect.isclass(target) and parameters and parameters[0].name == "self"
-        else parameters
-    )
+    has_self = inspect.isclass(target) and parameters and parameters[0].name == "self"
+    return parameters[1:] if has_self else parameters
 
 
 def called_parameters(target: Any, method: str | None) -> list[inspect.Parameter]:
@@ -66,11 +68,8 @@ def written(arguments: Arguments, parameters: list[inspect.Parameter]) -> str:
     positional = []
     for parameter in parameters:
         is_needed = parameter.default is parameter.empty or parameter.kind == parameter.POSITIONAL_ONLY
-        if (
-            parameter.name not in named
-            or parameter.kind == parameter.KEYWORD_ONLY
-            or not (is_needed or starred)
-        ):
+        is_positional = parameter.kind != parameter.KEYWORD_ONLY and (is_needed or starred)
+        if parameter.name not in named or not is_positional:
             break
         positional.append(named.pop(parameter.name))
     return ", ".join([*positional, *starred, *(f"{name}={value}" for name, value in named.items())])

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from auditbot.protocol.library_source import watching_calls
+from auditbot.protocol.library_source import tracing
 from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Refused
 from auditbot.worker.catalog.drafts import Arguments, CallDraft, entry_point
 from auditbot.worker.catalog.recorder import CallRecorder, Seen
-from auditbot.worker.catalog.signatures import public_methods
+from auditbot.worker.catalog.signatures import package_of, public_methods
+from auditbot.worker.literals import tensor_source
 from auditbot.worker.tensors import flat_tensors
 from auditbot.worker.trace import WorkLimit
 
@@ -25,12 +26,11 @@ _MAX_ELEMENTS, _ELEMENTS_A_CALL, _LARGE_WEIGHT = 2**22, 2**10, 2**14
 
 def example_drafts(target: Any, bench: Bench) -> tuple[list[CallDraft], list[Arguments]]:
     """Return the calls that an op's examples make, and the arguments that they construct it with."""
-    recorder = _ExampleRecorder(target)
-    methods = (
-        [entry_point(target) or "", "__init__", *public_methods(target)] if inspect.isclass(target) else []
-    )
+    recorder, entry = _ExampleRecorder(target), entry_point(target)
+    methods = [entry, "__init__", *public_methods(target)] if entry else []
     for documented in (target, *(getattr(target, name, None) for name in methods)):
-        _run(statements_in(getattr(documented, "__doc__", None) or ""), target, recorder, bench)
+        if statements := statements_in(getattr(documented, "__doc__", None) or ""):
+            _run(statements, target, recorder, bench)
     return recorder.drafts, recorder.constructors
 
 
@@ -43,14 +43,12 @@ def statements_in(docstring: str) -> list[str]:
 
 
 def _run(statements: list[str], target: Any, recorder: "_ExampleRecorder", bench: Bench) -> None:
-    if not statements:
-        return
-    library = target.__module__.partition(".")[0]
+    library = package_of(target)
     usual = {"torch": torch, "nn": torch.nn, "np": np, library: sys.modules[library]}
     variables = usual | vars(sys.modules[target.__module__]) | {"__name__": "__main__"}
     torch.manual_seed(0)
     np.random.seed(0)
-    with bench.on(CPU), _Shortcuts(recorder, bench.config.catalog.work_gb), watching_calls(recorder.on_event):
+    with bench.on(CPU), _Shortcuts(recorder, bench.config.catalog.work_gb), tracing(recorder.on_event):
         for statement in statements:
             with suppress(*CASE_ERRORS):
                 exec(compile(statement, _EXAMPLE, "exec"), variables)
@@ -105,12 +103,9 @@ class _ExampleRecorder(CallRecorder):
         is_shown = not method or (caller and caller.f_code.co_filename == _EXAMPLE)
         return (self._target, method) if is_shown else None
 
-    def on_event(self, frame: FrameType, event: str, _: Any = None) -> None:
-        super().on_event(frame, event)
-        if event == "call" and frame in self.running and frame.f_code.co_name == "__init__":
-            with suppress(Exception):
-                if type(instance := frame.f_locals["self"]) is self._target:
-                    self.constructors.append(self.built_with(instance))
+    def on_built(self, instance: Any, values: dict[str, Any]) -> None:
+        if type(instance) is self._target:
+            self.constructors.append(self._written(values, tensor_source))
 
     def on_start(self, seen: Seen) -> None:
         self.elements = 0

@@ -32,11 +32,7 @@ class Knowledge:
 
     def values_for(self, name: str) -> list[str]:
         """Return the expressions to try for a parameter or a class, the most specific table's first."""
-        fitting = (
-            values for key, values in self._arguments if any(fnmatchcase(name, p) for p in patterns_in(key))
-        )
-        found = (value for values in fitting for value in values)
-        return list(dict.fromkeys(self._expanded(str(value)) for value in found))
+        return list(dict.fromkeys(self._expanded(str(value)) for value in _listed(self._arguments, name)))
 
     def says_nothing_of(self, name: str) -> bool:
         """Tell whether a parameter's name leaves open what sort of tensor it takes."""
@@ -45,10 +41,7 @@ class Knowledge:
 
     def options_for(self, name: str) -> list[str]:
         """Return the usual values of an option, for an op that documents none."""
-        fitting = (
-            values for key, values in self._options if any(fnmatchcase(name, p) for p in patterns_in(key))
-        )
-        return [value for values in fitting for value in values]
+        return _listed(self._options, name)
 
     def leaves_alone(self, name: str) -> bool:
         """Tell whether a flag is never flipped, or a method never called."""
@@ -73,6 +66,11 @@ class Knowledge:
             for texts in fitting
             for text in texts
         }
+
+
+def _listed(table: list[tuple[str, tuple[str, ...]]], name: str) -> list[str]:
+    fitting = (values for key, values in table if any(fnmatchcase(name, p) for p in patterns_in(key)))
+    return [value for values in fitting for value in values]
 
 
 def _draft(node: ast.expr, op: Op, target: Any) -> CallDraft | None:

@@ -4,7 +4,7 @@ import dis
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -62,7 +62,7 @@ class Seen:
 
 
 class CallRecorder:
-    """Give `on_event` each call and return. A subclass says which frames are an op's, and keeps the calls."""
+    """`on_event` is a trace function. A subclass says which frames are an op's, and keeps the calls."""
 
     def __init__(self) -> None:
         self._histories: dict[int, _History] = {}  # by the id of each object that is alive
@@ -72,13 +72,16 @@ class CallRecorder:
         """Return the op, and its method, that a frame runs."""
         raise NotImplementedError
 
+    def on_built(self, instance: Any, values: _Values) -> None:
+        """An object's constructor has begun."""
+
     def on_start(self, seen: Seen) -> None:
         """An op may write to its arguments, so this is the time to write them down."""
 
     def on_success(self, seen: Seen) -> None:
         """The call has returned."""
 
-    def on_event(self, frame: FrameType, event: str, _: Any = None) -> None:
+    def on_event(self, frame: FrameType, event: str, _: Any = None) -> Any:
         with suppress(Exception):  # An error that escaped from here would reach the code that is watched.
             if event == "return" and frame in self.running:
                 self._on_return(frame)
@@ -86,6 +89,8 @@ class CallRecorder:
                 self._on_construction(frame)
             elif event == "call" and (found := self.op_in(frame)):
                 self._on_call(frame, *found)
+        frame.f_trace_lines = False
+        return self.on_event if frame in self.running else None
 
     def _on_construction(self, frame: FrameType) -> None:
         instance = frame.f_locals["self"]
@@ -93,6 +98,7 @@ class CallRecorder:
             weakref.finalize(instance, self._histories.pop, id(instance), None).atexit = False
             self._histories[id(instance)] = _History(_given(frame, parameters_of(type(instance))))
             self.running[frame] = id(instance), None
+            self.on_built(instance, self._histories[id(instance)].built_with)
 
     def _on_call(self, frame: FrameType, target: Any, method: str | None) -> None:
         instance = frame.f_locals.get("self") if inspect.isclass(target) else None
@@ -119,9 +125,6 @@ class CallRecorder:
             if seen.history:
                 seen.history.calls = [*seen.history.calls[-_MAX_EARLIER:], (seen.method, seen.values)]
 
-    def built_with(self, instance: Any) -> Arguments:
-        return self._written(self._histories[id(instance)].built_with, tensor_source)
-
     def drafts_of(self, seen: Seen, origin: Origin) -> list[CallDraft]:
         """Return a call with sizes that can grow, if it has any, and then as it was. Raise Unwritable."""
 
@@ -143,8 +146,8 @@ class CallRecorder:
 
     def _written(self, values: _Values, write: _Write, sizes: dict[str, int] | None = None) -> Arguments:
         def of_object(value: Any) -> str:
-            if isinstance(value, _Written):
-                return value.text
+            if isinstance(value, Tensor):
+                return write(value)
             if id(value) not in self._histories:
                 raise Unwritable(f"it is a {type(value).__name__}, and how that was made is not known")
             arguments = self._written(self._histories[id(value)].built_with, write, sizes)
@@ -154,7 +157,7 @@ class CallRecorder:
             if sizes and "H" in sizes and (grown := _growing_size(name, value, sizes)):
                 return grown
             try:
-                return source_of(map_tensors(value, lambda tensor: _Written(write(tensor))), of_object)
+                return source_of(value, of_object)
             except Unwritable as why:
                 raise Unwritable(f"`{name}` cannot be written down: {why}") from None
 
@@ -201,9 +204,8 @@ def _growing_size(name: str, value: Any, sizes: dict[str, int]) -> str | None:
 
     def in_proportion(size: int, symbol: str) -> str:
         ratio = Fraction(size, sizes[symbol]).limit_denominator(8) or Fraction(1, 8)
-        return f"{symbol} * {ratio.numerator} // {ratio.denominator}".replace(" * 1 ", " ").removesuffix(
-            " // 1"
-        )
+        source = f"{symbol} * {ratio.numerator} // {ratio.denominator}"
+        return source.replace(" * 1 ", " ").removesuffix(" // 1")
 
     items = list(value) if isinstance(value, tuple | list) else [value]
     if not items or not all(type(item) is int and item > 0 for item in items):
@@ -219,25 +221,17 @@ def _growing_size(name: str, value: Any, sizes: dict[str, int]) -> str | None:
     return f"({', '.join(grown)})"
 
 
-class _Written:
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
 def _given(frame: FrameType, parameters: list[inspect.Parameter]) -> _Values:
     """Return the arguments of a call that has just begun, without those left at their defaults."""
-    return {name: map_tensors(value, Tensor.detach) for name, value in _arguments(frame.f_locals, parameters)}
-
-
-def _arguments(variables: Any, parameters: list[inspect.Parameter]) -> Iterator[tuple[str, Any]]:
+    variables, given = frame.f_locals, dict[str, Any]()
     for parameter in parameters:
-        value = variables.get(parameter.name, parameter.default)
         if parameter.kind == parameter.VAR_POSITIONAL:
-            yield from ((f"*{index}", item) for index, item in enumerate(variables.get(parameter.name, ())))
+            given |= {f"*{index}": item for index, item in enumerate(variables.get(parameter.name, ()))}
         elif parameter.kind == parameter.VAR_KEYWORD:
-            yield from variables.get(parameter.name, {}).items()
-        elif value is not parameter.default:
-            yield parameter.name, value
+            given |= variables.get(parameter.name, {})
+        elif variables.get(parameter.name, parameter.default) is not parameter.default:
+            given[parameter.name] = variables[parameter.name]
+    return {name: map_tensors(value, Tensor.detach) for name, value in given.items()}
 
 
 def _growing_with(image: Tensor, tensor: Tensor, has_count: bool) -> str:

@@ -1,7 +1,7 @@
 """What a tensor argument is, and real values for it. The table is `data/roles.yaml`."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -71,17 +71,13 @@ def in_the_scene(values: Sequence[str]) -> tuple[str, list[str]]:
     count = max([_LEAST_POINTS, *(int(taken) for value in real for taken in _TAKEN.findall(value))])
     lines: list[str] = []
     for name, source in reversed(_TABLE.scene.items()):
-        if _mention(name, [*real, *lines]):
+        if re.search(rf"\b{name}\b", "\n".join([*real, *lines])):
             lines.insert(0, f"{name} = {source}")
 
     def sized(source: str) -> str:
         return re.sub(r"\bN\b", str(count), source).replace(f"[-{count}:]", "")
 
     return sized("\n".join(lines)), [sized(value) if value in real else value for value in values]
-
-
-def _mention(name: str, sources: Iterable[str]) -> bool:
-    return any(re.search(rf"\b{name}\b", source) for source in sources)
 
 
 def photo(shape: Sequence[int | str]) -> str:

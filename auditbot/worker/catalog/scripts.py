@@ -60,19 +60,18 @@ class Scripts:
             line += f"({written(passed, called_parameters(target, name_before))})"
             inputs, builds = inputs | more, {way: f"{lines}\n{line}" for way, lines in builds.items()}
         # Some constructors ignore the default, so a module is moved too, as its users must.
-        modules = [f"{v} = {text}" for v, text in inputs.items() if self._is_module(text, draft.sizes)]
+        values = {variable: self.evaluate(text, draft.sizes) for variable, text in inputs.items()}
+        modules = [f"{v} = {inputs[v]}" for v, value in values.items() if isinstance(value, nn.Module)]
         lines = ["torch.set_default_device(device)", *modules, next(iter(builds.values()))]
         builds[Placement.DEFAULT_DEVICE] = "\n".join(lines).strip()
         text = "\n".join([*inputs.values(), *builds.values(), invocation])
-        is_method = draft.constructor is not None and draft.method is not None
+        is_method = draft.constructor is not None and draft.method is not None  # It works on `self`.
         form = CallForm(
             method=draft.method,
             on_module=draft.constructor is not None,
             arguments=tuple(arguments),
             inputs=tuple(inputs),
-            main_input=None
-            if is_method
-            else next(iter(arguments.values()), None),  # A method works on `self`.
+            main_input=None if is_method else next(iter(arguments.values()), None),
         )
         return Call(
             origin=draft.origin,
@@ -87,9 +86,6 @@ class Scripts:
             form=form,
         )
 
-    def _is_module(self, source: str, sizes: dict[str, int]) -> bool:
-        return isinstance(self.evaluate(source, sizes), nn.Module)
-
     def outline(self, target: Any, draft: CallDraft) -> str:
         """Return a digest of what makes two calls equivalent: see `CallId.outline`.
 
@@ -101,11 +97,8 @@ class Scripts:
             required = {parameter.name for parameter in parameters if parameter.default is parameter.empty}
             sketched: dict[str, object] = {}
             for name, source in sorted(arguments.items()):
-                tensors = (
-                    named_tensors(self.evaluate(source, draft.sizes), "", depth=2)
-                    if "torch" in source
-                    else ()
-                )
+                value = self.evaluate(source, draft.sizes) if "torch" in source else ()
+                tensors = named_tensors(value, "", depth=2)
                 text = re.sub(r"\b([\d.]+|[BHWN])\b", "N", source) if name in required else source
                 sketched[name] = [(str(tensor.dtype), tensor.dim()) for _, tensor in tensors] or text
             return sketched
@@ -164,9 +157,8 @@ class Scripts:
 
     def unmoved(self, call: Call, target: Any) -> Call | None:
         """Return the call without `.to(device)`, if the library lets such a module stay where it is."""
-        if Placement.INPUTS in call.builds and any(
-            hasattr(target, name) for name in self._config.placement_methods
-        ):
+        may_stay = any(hasattr(target, name) for name in self._config.placement_methods)
+        if may_stay and Placement.INPUTS in call.builds:
             return replace(call, builds={Placement.INPUTS: call.builds[Placement.INPUTS]})
         return None
 

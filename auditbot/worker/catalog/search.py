@@ -32,9 +32,8 @@ from auditbot.worker.catalog.drafts import (
     substituted,
 )
 from auditbot.worker.catalog.examples import example_drafts
-from auditbot.worker.catalog.guesses import Guesser, required
+from auditbot.worker.catalog.guesses import Guesser, mends, required
 from auditbot.worker.catalog.knowledge import Knowledge
-from auditbot.worker.catalog.mends import mends
 from auditbot.worker.catalog.reached import Reached
 from auditbot.worker.catalog.roles import photo
 from auditbot.worker.catalog.scripts import Scripts

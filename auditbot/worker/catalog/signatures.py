@@ -14,10 +14,13 @@ _SHAPE = re.compile(r"[(\[]((?:[\w*.]{1,20}, ?){1,6}[\w*.]{1,20}|[A-Z*],?)[)\]]"
 _NEXT_PARAMETER = re.compile(r"\n\s*\n|\n\s*(?:- )?\w+(?: \([^\n]*\))?:(?:\s|$)")
 
 
+def package_of(definition: Any) -> str:
+    return str(definition.__module__).partition(".")[0]
+
+
 def public_methods(cls: type) -> list[str]:
     """Return the public methods that a class has from its own library, nearest first."""
-    library = cls.__module__.partition(".")[0]
-    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == library]
+    bases = [base for base in cls.__mro__ if package_of(base) == package_of(cls)]
     names = (name for base in bases for name, value in vars(base).items() if inspect.isroutine(value))
     return [name for name in dict.fromkeys(names) if not name.startswith("_")]
 
@@ -46,6 +49,11 @@ def _members(node: ast.expr) -> list[ast.expr]:
 def type_name(node: ast.expr) -> str:
     """Return "Tensor" for `torch.Tensor`, and "tuple" for `tuple[int, int]`."""
     return ast.unparse(node).partition("[")[0].rpartition(".")[2].strip("'\")")
+
+
+def takes(parameter: inspect.Parameter, name: str) -> bool:
+    """Tell whether a parameter's annotation names this type."""
+    return name in map(type_name, annotated_types(parameter))
 
 
 def accepts(parameter: inspect.Parameter, value: Any) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from auditbot.protocol import recorded
 from auditbot.protocol.isolation import refuse_other_hosts
+from auditbot.protocol.library_source import tracing
 from auditbot.records.base import to_json
 from auditbot.worker.catalog.drafts import CallDraft, entry_point
 from auditbot.worker.catalog.recorder import CallRecorder, Seen
@@ -40,23 +41,15 @@ class SuiteRecorder(CallRecorder):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        def on_return(frame: FrameType, event: str, _: Any) -> Any:
-            self.on_event(frame, event)
-            return on_return
-
         def on_call(frame: FrameType, event: str, _: Any) -> Any:
             # An argument may be a layer of torch's, so its constructor is watched too.
-            if not frame.f_globals.get("__name__", "").startswith((self._package, "torch.nn.modules")):
-                return None
-            self.on_event(frame, event)
-            frame.f_trace_lines = False
-            return on_return if frame in self.running else None
+            is_watched = frame.f_globals.get("__name__", "").startswith((self._package, "torch.nn.modules"))
+            return self.on_event(frame, event) if is_watched else None
 
-        sys.settrace(on_call)
         try:
-            yield
+            with tracing(on_call):
+                yield
         finally:
-            sys.settrace(None)
             self.running.clear()
             self._waiting.clear()
 

@@ -1,7 +1,6 @@
 """Finds where a fault begins: in one kernel, at one line, or in the function that misplaced a tensor."""
 
 import inspect
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from auditbot.protocol.error_kinds import classify, describe, lacks_cuda, without_origin
-from auditbot.protocol.library_source import watching_calls
+from auditbot.protocol.library_source import tracing
 from auditbot.records.base import Frame
 from auditbot.records.cases import Case
 from auditbot.records.kinds import KINDS, Kind
@@ -134,11 +133,8 @@ def _invocations(
 
     with suppress(*CASE_ERRORS), bench.on(device_type):
         prepared = Prepared(case, device_type, seed)
-        sys.settrace(on_call)
-        try:
+        with tracing(on_call):
             prepared.invoke()
-        finally:
-            sys.settrace(None)
     return returned
 
 
@@ -212,13 +208,13 @@ def blame_placement(case: Case, seed: int, bench: Bench) -> tuple[Frame, dict[st
     """
     entered_with: dict[FrameType, dict[str, Any]] = {}  # By the time of the error, arguments may be rebound.
 
-    def note_arguments(frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and bench.source.file_of(frame.f_code.co_filename):
+    def note_arguments(frame: FrameType, *_: Any) -> None:
+        if bench.source.file_of(frame.f_code.co_filename):
             entered_with[frame] = dict(frame.f_locals)
 
     with bench.on(bench.device.type):
         try:
-            with _marking_errors(bench), watching_calls(note_arguments):
+            with _marking_errors(bench), tracing(note_arguments):
                 Prepared(case, bench.device.type, seed).invoke()
         except CASE_ERRORS as error:
             steps = bench.source.raised_through(error)
@@ -239,9 +235,8 @@ def _was_handed_it(frame: FrameType, entered_with: dict[str, Any], bench: Bench)
     given = {name: entered_with[name] for name in names.args if name != "self"}
     given |= entered_with.get(names.varkw or "", {}) | {"*": entered_with.get(names.varargs or "", ())}
     values = [value for value in given.values() if not isinstance(value, dict)]
-    if any(tensor.is_cpu for tensor in flat_tensors(values)) and _passes_once_moved(
-        frame, entered_with, bench
-    ):
+    got_one = any(tensor.is_cpu for tensor in flat_tensors(values))
+    if got_one and _passes_once_moved(frame, entered_with, bench):
         return True
     holders = [value for value in values if not flat_tensors(value)]
     return any(tensor.is_cpu for _, tensor in named_tensors(holders, "", depth=2))
