@@ -9,6 +9,7 @@ sweep:
   seeds: 3 # runs of each case that draws random numbers, on each device
   hang_ratio: 10 # a timeout is a hang once the device had this many times the CPU's time; tenfold at a large shape
   confirm_share: 0.2 # the part of --budget that is kept for confirming findings
+  skip_repeats: true # skip a setting where a call's trace shows that its outcome cannot differ
 
 workers:
   count: 0 # processes at a time; 0 is one a core, as far as memory allows
@@ -50,6 +51,7 @@ catalog:
   max_guesses: 24 # calls guessed from one signature before giving up
   work_gb: 0.5 # for one call at its own size, and for all guesses of one op; large models do not fit
   max_variants: 8 # more calls of one op, with optional and tensor-valued arguments
+  cache: true # keep each op's calls for later commands, in auditbot/calls under XDG_CACHE_HOME or ~/.cache
 
 values:
   # A result is wrong when its distance from the float64 reference is both:

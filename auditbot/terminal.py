@@ -14,6 +14,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 # What a GitHub runner would take for a command in a job's log.
 _RUNNER_COMMAND = re.compile(r"^([ \t]*:)(:)|(#)(#\[)", re.MULTILINE)
 _LINE_EVERY_S = 30
+# So much must be done before the time left is estimated. One item may cost a thousand times another.
+_TELLING_SHARE_BY_COST, _TELLING_SHARE_BY_COUNT = 0.05, 0.4
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -39,21 +41,24 @@ def note(text: str) -> None:
 
 
 class Progress:
-    def __init__(self, title: str, total: int, *, is_shown: bool = True) -> None:
+    def __init__(self, title: str, total: int, cost: float | None = None, *, is_shown: bool = True) -> None:
+        """`cost` is that of all items together, if it is known what each will cost."""
         self._title, self._total, self._done, self._is_shown = title, total, 0, is_shown
+        self._cost, self._cost_done = cost or total, 0.0
+        self._telling_share = _TELLING_SHARE_BY_COST if cost else _TELLING_SHARE_BY_COUNT
         self._lock = threading.Lock()
         self._started, self._has_ended = time.monotonic(), threading.Event()
         self._bar = bars.Progress(
             bars.TextColumn(title, markup=False),
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
-            bars.TimeRemainingColumn(),
+            bars.TextColumn("{task.description}", markup=False),
             console=console(stderr=True),
             refresh_per_second=2,
             transient=True,
             disable=not (is_shown and sys.stderr.isatty()),
         )
-        self._task = self._bar.add_task(title, total=total)
+        self._task = self._bar.add_task("", total=total)
 
     def __enter__(self) -> "Progress":
         if not self._bar.disable:
@@ -67,10 +72,18 @@ class Progress:
         while not self._has_ended.wait(_LINE_EVERY_S):
             self._print_line()
 
-    def advance(self) -> None:
+    def advance(self, cost: float = 1) -> None:
         with self._lock:
             self._done += 1
-            self._bar.advance(self._task)
+            self._cost_done += cost
+            self._bar.update(self._task, advance=1, description=self._time_left())
+
+    def _time_left(self) -> str:
+        share = self._cost_done / (self._cost or 1)
+        if share < self._telling_share or self._done >= self._total:
+            return ""
+        minutes = (time.monotonic() - self._started) * (1 - share) / share / 60
+        return f"about {max(1, round(minutes))} min left"
 
     def __exit__(self, *_: object) -> None:
         self._has_ended.set()
@@ -81,4 +94,5 @@ class Progress:
 
     def _print_line(self) -> None:
         if self._is_shown:
-            note(f"{self._title}: {self._done}/{self._total} in {time.monotonic() - self._started:.0f} s")
+            done = f"{self._title}: {self._done}/{self._total} in {time.monotonic() - self._started:.0f} s"
+            note(", ".join(filter(None, (done, self._time_left()))))

@@ -5,9 +5,9 @@ import tempfile
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# The key that seals run folders goes here, and not into the home folder.
+# The key that seals run folders and the cache of calls go here, and not into the home folder.
 STATE = tempfile.TemporaryDirectory(prefix="state-")
-os.environ["XDG_STATE_HOME"] = STATE.name
+os.environ["XDG_STATE_HOME"] = os.environ["XDG_CACHE_HOME"] = STATE.name
 
 # A lone worker takes all threads, and the other tests need the cores.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
+from auditbot.engine.call_cache import own_digest
 from auditbot.engine.findings import Symptom, as_findings
 from auditbot.engine.known_calls import poorer_calls, read_known_calls, write_known_calls
 from auditbot.engine.process import ImportFailed
-from auditbot.engine.runner import Runner, config_digest, opened, own_digest, sweep_id
+from auditbot.engine.runner import Runner, config_digest, opened, sweep_id
 from auditbot.engine.selection import choose, failed_recipes, unmatched_names, with_totals
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
@@ -24,7 +25,7 @@ from auditbot.records.findings import Evidence, Finding, Sighting
 from auditbot.records.runs import Environment, Options, OpTotals, Run, Sweep
 from auditbot.render.report import write_report
 from auditbot.render.selftest import rehearsed_templates
-from auditbot.render.wording import print_findings
+from auditbot.render.wording import headline, one_line, print_findings, short_name
 from auditbot.runs import folder
 from auditbot.runs.audit import Audit
 from auditbot.runs.order import version
@@ -61,7 +62,7 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
         work = SweepStages(runner.side, ops, request.settings, known.calls)
 
         def stages(run: Run) -> tuple[Run, list[Finding]]:
-            findings = work.run(known.queue)
+            findings = work.run(known.queue, known.seconds, on_confirmed=_announce)
             measurements = runner.side.pool.journal.measurements()
             notes = (*run.notes, *failed_recipes(measurements), *poorer_calls(known, measurements))
             return with_totals(replace(run, notes=notes), measurements), findings
@@ -75,6 +76,10 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
         write_known_calls(out, replace(known, queue=queue + kept), sweep)
     _report(sweep.run, ops, out)
     return sweep
+
+
+def _announce(finding: Finding) -> None:
+    note(one_line(f"Confirmed: {finding.kind} in {short_name(finding)}: {headline(finding)}"))
 
 
 def _new_run(runner: Runner) -> tuple[Run, list[Op]]:

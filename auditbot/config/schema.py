@@ -21,6 +21,7 @@ class SweepConfig(Record):
     seeds: AtLeastOne
     hang_ratio: Positive
     confirm_share: Share
+    skip_repeats: bool
 
 
 class WorkersConfig(Record):
@@ -44,6 +45,7 @@ class CatalogConfig(Record):
     max_guesses: AtLeastZero
     work_gb: Positive
     max_variants: AtLeastZero
+    cache: bool
 
 
 class ValuesConfig(Record):

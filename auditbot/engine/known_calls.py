@@ -40,6 +40,7 @@ class KnownCalls(Record, kw_only=True):
     strengths: dict[str, tuple[str, ...]] = field(default={}, name="merits")  # by op; see `_strengths`
     imported_in: Environment | None = None  # of the last sweep in which the library could be imported
     queue: tuple[Turn, ...] = ()  # for the next sweep, if a budget cut the last one short
+    seconds: dict[str, float] = {}  # that checking each op took, so that the longest can start first
 
 
 def read_known_calls(out: Path, now: datetime) -> KnownCalls:
@@ -96,6 +97,10 @@ def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
                 by_id[key] = KnownCall(measurement.op, call, sweep.run.started)
     calls = tuple(by_id[key] for key in sorted(by_id))
     strengths = known.strengths | _strengths(sweep.measurements)
+    seconds: dict[str, float] = defaultdict(float)
+    for m in sweep.measurements if not sweep.run.options.settings else ():
+        seconds[m.op] += m.seconds * (m.step in ("probe", "count") and not m.confirms)
+    known = replace(known, seconds=known.seconds | {op: round(s, 2) for op, s in seconds.items() if s})
     folder.write_json(
         out / folder.KNOWN_CALLS,
         replace(known, calls=calls, strengths=strengths, imported_in=sweep.run.environment),

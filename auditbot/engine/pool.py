@@ -4,7 +4,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from auditbot.engine.call_cache import CallCache
 from auditbot.engine.process import Worker, run_job
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import worker_count
@@ -73,7 +74,8 @@ class _Aborted(Exception):
 
 
 class Pool:
-    def __init__(self, first: Worker) -> None:
+    def __init__(self, first: Worker, cache: CallCache) -> None:
+        self._cache = cache
         others = (Worker(first.config, first.source) for _ in range(worker_count(first.config) - 1))
         self.workers = [first, *others]
         self.deadline = self._budget_ends = math.inf
@@ -84,6 +86,7 @@ class Pool:
         self.journal = Journal(None)
         self._busy: set[Worker] = set()  # with a job from `ask`
         self._a_worker_is_free = threading.Condition()
+        self._of_this_task = threading.local()
         self._is_aborted = False
         self._can_fork = first.launcher.has_forked
         self.stage_seconds: dict[str, float] = {}
@@ -106,14 +109,20 @@ class Pool:
         return True
 
     def run(
-        self, title: str, items: Sequence[T], task: Callable[[T, Ask], R], *, confirms: bool = False
+        self,
+        title: str,
+        items: Sequence[T],
+        task: Callable[[T, Ask], R],
+        *,
+        confirms: bool = False,
+        costs: Mapping[T, float] | None = None,
     ) -> list[R]:
-        """Run a task for each item, side by side. If it `confirms`, each gets a fresh process."""
+        """Run a task for each item, side by side. If it `confirms`, each gets a fresh process.
+
+        `costs` says how long each item may take beside the others, for the estimate of the time left.
+        """
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        # Two processes on Apple's GPU can fail each other's work, which must not confirm a crash.
-        config = self.workers[0].config
-        at_once = config.devices[config.device].max_workers if confirms else 0
-        for worker in self.workers[: self.at_once][: at_once or None]:
+        for worker in self._confirming if confirms else self.workers[: self.at_once]:
             if items:
                 worker.use_for_timing(False)
             if len(items) >= _LONG_STAGE and not worker.preloads and self._can_fork:
@@ -122,18 +131,33 @@ class Pool:
             idle.put(worker)
 
         def run_one(item: T) -> R:
-            worker = idle.get()
+            worker = self._of_this_task.worker = idle.get()
             try:
                 if confirms:
                     worker.stop()
                 result = task(item, lambda job: self._ask(worker, job, confirms))
-                self._count_as_done(progress)
+                self._count_as_done(progress, costs[item] if costs else 1)
                 return result
             finally:
                 idle.put(worker)
 
-        with self._stage(title, len(items)) as progress:
+        with self._stage(title, len(items), sum(costs.values()) if costs else None) as progress:
             return self._in_threads(run_one, items)
+
+    def confirm_now(self, jobs: Sequence[Job]) -> list[Measurement]:
+        """From within a task of `run`, run jobs in a fresh process, unless that must wait for other tasks."""
+        worker = self._of_this_task.worker
+        if len(self._confirming) < self.at_once:
+            return []
+        if not all(self.journal.get(key_of(job, confirms=True)) for job in jobs):
+            worker.stop()
+        return [self._ask(worker, job, confirms=True) for job in jobs]
+
+    @property
+    def _confirming(self) -> list[Worker]:
+        """Two processes on Apple's GPU can fail each other's work, which must not confirm a crash."""
+        config = self.workers[0].config
+        return self.workers[: self.at_once][: config.devices[config.device].max_workers or None]
 
     def ask(self, job: Job) -> Measurement:
         """Run one job past the journal, as soon as a worker is free. Any thread may call this."""
@@ -181,14 +205,14 @@ class Pool:
         yield
         self.deadline = deadline
 
-    def _count_as_done(self, progress: Progress) -> None:
+    def _count_as_done(self, progress: Progress, cost: float = 1) -> None:
         if time.monotonic() < self.deadline:  # Later, its jobs were cut short or never ran.
-            progress.advance()
+            progress.advance(cost)
 
     @contextmanager
-    def _stage(self, title: str, total: int) -> Iterator[Progress]:
+    def _stage(self, title: str, total: int, cost: float | None = None) -> Iterator[Progress]:
         started = time.monotonic()
-        with Progress(title, total, is_shown=self.shows_progress) as progress:
+        with Progress(title, total, cost, is_shown=self.shows_progress) as progress:
             yield progress
         self.stage_seconds[title] = round(self.stage_seconds.get(title, 0) + time.monotonic() - started, 1)
 
@@ -217,18 +241,23 @@ class Pool:
             return finished
         if self._is_aborted:
             raise _Aborted
-        measurement = run_job(worker, job, self._timeout_s, self.deadline)
+        measurement = messages.unknown(job, Reason.OUT_OF_TIME)
+        if time.monotonic() < self.deadline:
+            measurement = self._cache.or_run(
+                job, lambda: run_job(worker, job, self._timeout_s, self.deadline)
+            )
         if self._is_aborted:  # We killed its worker, which says nothing about the case.
             raise _Aborted
         measurement = replace(measurement, key=key, confirms=confirms)
         self.journal.add(measurement)
         return measurement
 
-    def leave_out(self, job: Job, code: Reason, detail: str = "") -> None:
+    def leave_out(self, job: Job, code: Reason, detail: str = "", *, same_as: str = "") -> Measurement:
         """Record a job as unknown, without running it."""
         key = key_of(job, confirms=False)
-        if not self.journal.get(key):
-            self.journal.add(replace(messages.unknown(job, code, detail), key=key))
+        if not (entry := self.journal.get(key)):
+            self.journal.add(entry := replace(messages.unknown(job, code, detail), key=key, same_as=same_as))
+        return entry
 
     def close(self) -> None:
         for worker in self.workers:

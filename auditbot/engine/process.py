@@ -207,6 +207,7 @@ class Worker:
         self.preloads = False  # see messages.Start
         self.log = ""  # the end of what it printed during the last request
         self._launcher: Launcher | None = None
+        self._looked = 0.0  # at its memory
         self._is_running = self._is_for_timing = False
         self._requests = self._size_bytes = self._size_when_ready = 0
 
@@ -333,6 +334,9 @@ class Worker:
         return death
 
     def _look_at_memory(self) -> None:
+        if time.monotonic() - self._looked < _POLL_S / 2:  # A worker may report far more often.
+            return
+        self._looked = time.monotonic()
         with suppress(psutil.Error):  # macOS refuses a useful RLIMIT_AS, so the parent looks instead.
             self._size_bytes = footprint(self.launcher.worker_pid)
         self.peak_bytes = max(self.peak_bytes, self._size_bytes)

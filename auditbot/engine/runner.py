@@ -7,7 +7,6 @@ import os
 import shlex
 import time
 import uuid
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from datetime import UTC, datetime
@@ -15,9 +14,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-import auditbot
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
+from auditbot.engine.call_cache import own_digest, source_digest
 from auditbot.engine.pool import Journal
 from auditbot.engine.process import INSTALLED, Source
 from auditbot.engine.recording import check_paths
@@ -25,7 +24,7 @@ from auditbot.engine.sides import Side
 from auditbot.errors import InputError
 from auditbot.protocol import messages
 from auditbot.protocol.isolation import withheld_variables
-from auditbot.records.base import digest, unordered_digest
+from auditbot.records.base import unordered_digest
 from auditbot.records.findings import Finding
 from auditbot.records.measurements import Measurement
 from auditbot.records.runs import Environment, Options, OpTotals, Run, Sweep
@@ -155,16 +154,6 @@ def config_digest(config: Config, library_root: Path | None = None) -> str:
     sections = [config.devices[config.device], *(getattr(config, name) for name in _MEASURING)]
     source = source_digest(library_root) if library_root else ""
     return unordered_digest((config.sweep.seeds, sections, library, source))
-
-
-def source_digest(root: Path) -> str:
-    """Return a digest of a package's files, since no version or commit shows an uncommitted edit."""
-    files = sorted(root.rglob("*.py")) if root.is_dir() else [root]
-    return digest([zlib.crc32(file.read_bytes()) for file in files if file.is_file()])
-
-
-def own_digest() -> str:
-    return source_digest(Path(auditbot.__file__).parent)
 
 
 def sweep_id(environment: Environment, options: Options, started: datetime) -> str:

@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 
 from auditbot.config import Config
+from auditbot.engine.call_cache import CallCache
 from auditbot.engine.pool import Pool
 from auditbot.engine.process import INSTALLED, Source, Worker, run_job
 from auditbot.engine.recording import Recorded, record_calls
@@ -43,6 +44,8 @@ class Side:
             self.close()
             raise
         self.config, self.environment = self.worker.config, self.survey.environment
+        self._cache = CallCache(self.config, self.environment, self.library_root)
+        self._cache.drop_old_entries()
         self.ops = {op.name: op for op in self.survey.ops}
         self._aliases = {op.name: op.aliases for op in self.survey.ops}
 
@@ -58,12 +61,14 @@ class Side:
     @property
     def pool(self) -> Pool:
         """Return its workers, one for each core. Their journal is in memory, unless the caller sets one."""
-        self._pool = self._pool or Pool(self.worker)
+        self._pool = self._pool or Pool(self.worker, self._cache)
         return self._pool
 
     def run(self, job: messages.Job, deadline: float = math.inf) -> Measurement:
         """Run one job on the first worker, past the journal."""
-        return run_job(self.worker, job, self.config.sweep.timeout_s, deadline)
+        return self._cache.or_run(
+            job, lambda: run_job(self.worker, job, self.config.sweep.timeout_s, deadline)
+        )
 
     def record(self, ops: Iterable[Op]) -> None:
         """Take calls of these ops from the config's `calls_from`, in at most half of the time left."""

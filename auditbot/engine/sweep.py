@@ -1,16 +1,19 @@
 """The stages of a sweep, most useful first: errors, settings and counts, then times, then patches."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
 
 from msgspec.structs import replace
 
-from auditbot.engine.faults import accepted_arguments, fault_symptoms
+from auditbot.engine.faults import Accepted, accepted_arguments, fault_symptoms
 from auditbot.engine.findings import Symptom, as_findings, by_cause
 from auditbot.engine.known_calls import KnownCall, missing_from
 from auditbot.engine.patches import PatchStages
 from auditbot.engine.pool import Ask
 from auditbot.engine.sides import Side
+from auditbot.engine.skips import Skips
 from auditbot.engine.speed import kernel_alone, speed_symptoms, worth_attributing
 from auditbot.engine.turns import Turn, in_turn, rounds
 from auditbot.protocol.cases import job_for, make_case, setting_job, volume
@@ -18,6 +21,7 @@ from auditbot.protocol.isolation import memory_limit
 from auditbot.protocol.messages import Attribute, Count, Job, Probe, Time
 from auditbot.records.base import GB, digest
 from auditbot.records.cases import FAMILIES, SETTINGS, Call, Case, Op, Placement, Setting, Shape
+from auditbot.records.causes import Cause
 from auditbot.records.findings import Finding
 from auditbot.records.kinds import KINDS, Kind
 from auditbot.records.measurements import Measurement, calls_of
@@ -45,15 +49,26 @@ class SweepStages:
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
         self.queue: list[Turn] = []  # the order in which `run` took the ops
         self._is_of_interest: Callable[[Symptom], bool] = lambda _: True
+        self._skips: Skips | None = None
+        self._announced: set[Cause] = set()
 
-    def run(self, queue: Sequence[Turn] = ()) -> list[Finding]:
-        """Return the confirmed findings. `queue` is what the last sweep left, if it was cut short."""
+    def run(
+        self,
+        queue: Sequence[Turn] = (),
+        seconds: Mapping[str, float] | None = None,
+        on_confirmed: Callable[[Finding], None] | None = None,
+    ) -> list[Finding]:
+        """Return the confirmed findings. `on_confirmed` hears of errors as soon as they are.
+
+        From the last sweep come `queue`, which it left if it was cut short, and the `seconds` of each op.
+        """
+        self._skips = Skips(self._pool, self._environment) if self._config.sweep.skip_repeats else None
         is_timed = self._environment.timed and Setting.PLAIN in self._settings
         self.queue = in_turn(self._ops, queue, is_timed=is_timed)
         findings: list[Finding] = []
         while True:
             for ops, are_timed in rounds(self.queue, in_parts=bool(queue)):
-                self._check(ops)
+                self._check(ops, seconds, on_confirmed)
                 if are_timed:
                     self._confirm_faults()
                     self._time(ops)
@@ -82,30 +97,56 @@ class SweepStages:
     def symptoms(self, *, confirmed: bool = False) -> list[Symptom]:
         self._reread()
         symptoms: list[Symptom] = []
-        supports = self._config.for_library(self._config.library).supports
         accepted = accepted_arguments(self._pool.journal.measurements())
         for name, measured in self._measured.items():
-            op = self._ops[name]
-            symptoms += fault_symptoms(
-                op, measured, accepted, self._environment, confirmed=confirmed, supports=supports
-            )
-            symptoms += speed_symptoms(op, measured, self._config, confirmed=confirmed)
+            symptoms += self._faults(name, measured, accepted, confirmed=confirmed)
+            symptoms += speed_symptoms(self._ops[name], measured, self._config, confirmed=confirmed)
         return symptoms
 
-    def _check(self, names: Sequence[str]) -> None:
+    def _faults(
+        self, op: str, measured: Sequence[Measurement], accepted: Accepted, *, confirmed: bool
+    ) -> Iterator[Symptom]:
+        supports = self._config.for_library(self._config.library).supports
+        return fault_symptoms(
+            self._ops[op], measured, accepted, self._environment, confirmed=confirmed, supports=supports
+        )
+
+    def _check(
+        self,
+        names: Sequence[str],
+        seconds: Mapping[str, float] | None = None,
+        on_confirmed: Callable[[Finding], None] | None = None,
+    ) -> None:
         """Each op is finished before the next begins, so that a short budget leaves whole ops."""
 
         def check(name: str, ask: Ask) -> None:
             op, plain = self._ops[name], list[Measurement]()
             self._probe(op, ask, plain)  # Every setting is judged against these calls.
-            # A setting can break a call that lacks a kernel before it reaches that kernel.
-            self._try_settings(op, _working(plain, but_for="missing-op"), ask)
+            in_settings = list(self._try_settings(op, plain, ask))
+            if on_confirmed:
+                self._confirm_early(name, [*plain, *in_settings], on_confirmed)
             for index, call, placement in _working(plain) if Setting.PLAIN in self._settings else ():
                 if call.sizes or index == 0:
                     self._count(op, index, call, placement, ask)
 
-        self._pool.run("Checking", names, check)
+        costs = None
+        if seconds:
+            usual = median(seconds.values())
+            costs = {name: seconds.get(name, usual) for name in names}
+            if self._pool.deadline == math.inf:  # With a budget, each op must keep its turn.
+                names = sorted(costs, key=costs.__getitem__, reverse=True)
+        self._pool.run("Checking", names, check, costs=costs)
         self._reread()
+
+    def _confirm_early(self, op: str, measured: list[Measurement], tell: Callable[[Finding], None]) -> None:
+        """Confirm an op's new errors at once. The later stage finds these runs in the journal."""
+        for shown, *_ in by_cause(self._faults(op, measured, {}, confirmed=False)):
+            if not shown.minor and shown.cause not in self._announced:
+                again = self._pool.confirm_now(self._again(shown, measured))
+                for cause in by_cause(self._faults(op, [*measured, *again], {}, confirmed=True)):
+                    if cause[0].cause == shown.cause:
+                        self._announced.add(shown.cause)
+                        tell(as_findings([cause], (), self._environment)[0])
 
     def _confirm_faults(self) -> None:
         self._confirm("Confirming", lambda symptom: KINDS[symptom.kind].step != "time")
@@ -130,11 +171,12 @@ class SweepStages:
                 if any(fault.fatal for fault in measured[-1].faults):
                     return  # Each further death would cost a start, or a whole timeout.
 
-    def _try_settings(self, op: Op, calls: Iterable[_Working], ask: Ask) -> None:
+    def _try_settings(self, op: Op, plain: Sequence[Measurement], ask: Ask) -> Iterator[Measurement]:
         # A call that once showed a finding is always tried, so that the finding can pass.
         known = {entry.call.identity(op.name) for entry in self._known_calls if entry.op == op.name}
         fatal: set[str] = set()  # the families in which a process died
-        for index, call, placement in calls:
+        # A setting can break a call that lacks a kernel before it reaches that kernel.
+        for index, call, placement in _working(plain, but_for="missing-op"):
             is_known = call.identity(op.name) in known
             is_wanted = is_known or not call.plain_only
             settings = [setting for setting in self._settings if setting in FAMILIES and is_wanted]
@@ -143,8 +185,12 @@ class SweepStages:
             for setting in settings:
                 if (family := FAMILIES.get(setting, setting)) not in fatal:
                     job = setting_job(op.name, call, placement, index, setting)
-                    tried = ask(replace(job, every_input=is_known))
+                    if self._skips and not is_known:
+                        tried = self._skips.or_ask(job, call, plain, ask)
+                    else:
+                        tried = ask(replace(job, every_input=is_known))
                     fatal.update(family for fault in tried.faults if fault.fatal)
+                    yield tried
 
     def _count(self, op: Op, index: int, call: Call, placement: Placement, ask: Ask) -> None:
         (first, first_sizes), *larger = call.shapes.items()
@@ -193,15 +239,6 @@ class SweepStages:
 
     def _confirm(self, title: str, is_wanted: Callable[[Symptom], bool]) -> None:
         """Run the cases of the wanted causes again, each cause in a fresh process."""
-
-        def again(symptom: Symptom) -> list[Job]:
-            if fault := symptom.evidence.fault:
-                call = calls_of(self._measured[symptom.case.op])[symptom.case.call]
-                return [job_for(symptom.case, call, self._config.sweep.seeds, fault)]
-            shown_at = {sighting.shape for sighting in symptom.sightings}
-            is_warm = not symptom.evidence.suspect  # No cache changes the sizes that a kernel gets.
-            return [Count(case, is_warm) for case in self._cases_like(symptom) if case.shape in shown_at]
-
         causes = [cause for cause in self._causes(confirmed=False) if is_wanted(cause[0])]
         places = {turn.op: place for place, turn in reversed(list(enumerate(self.queue)))}
         causes.sort(key=lambda cause: min(places.get(symptom.case.op, 0) for symptom in cause))
@@ -210,7 +247,17 @@ class SweepStages:
         causes = [cause for cause in causes if not _is_minor_fault(cause[0])]
         causes += [minor[start : start + _MINOR_TOGETHER] for start in range(0, len(minor), _MINOR_TOGETHER)]
         with self._pool.using_the_reserve():
-            self._pool.run(title, causes, _asking_for(again), confirms=True)
+            again = _asking_for(lambda symptom: self._again(symptom, self._measured[symptom.case.op]))
+            self._pool.run(title, causes, again, confirms=True)
+
+    def _again(self, symptom: Symptom, measured: Sequence[Measurement]) -> list[Job]:
+        """Return the jobs that confirm a symptom."""
+        if fault := symptom.evidence.fault:
+            call = calls_of(measured)[symptom.case.call]
+            return [job_for(symptom.case, call, self._config.sweep.seeds, fault)]
+        shown_at = {sighting.shape for sighting in symptom.sightings}
+        is_warm = not symptom.evidence.suspect  # No cache changes the sizes that a kernel gets.
+        return [Count(case, is_warm) for case in self._cases_like(symptom) if case.shape in shown_at]
 
     def _time(self, ops: Sequence[str]) -> None:
         self._pool.run_alone("Timing", self._to_time(ops), lambda case, ask: ask(Time(case)))

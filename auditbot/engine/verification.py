@@ -255,7 +255,8 @@ class Verifier:
 
 def _is_worth_repeating(m: Measurement) -> bool:
     is_a_first_probe = m.case is not None and m.step == "probe" and not m.confirms
-    return is_a_first_probe and (bool(m.faults) or m.ran_to_its_end) and not any(f.fatal for f in m.faults)
+    is_of_use = bool(m.faults or m.same_as) or m.ran_to_its_end  # An edit may make a skipped case matter.
+    return is_a_first_probe and is_of_use and not any(f.fatal for f in m.faults)
 
 
 def _raised_before(fault: Fault, before: Measurement) -> bool:

@@ -17,6 +17,13 @@ MAY_BE_ON_CPU = {"indices", "lengths", "batch_sizes", "input_lengths", "target_l
 REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "prod", "linalg_vector_norm"}
 SUMS = {"add", "add_", "sub", "sub_", "rsub"}
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+# What the functions that autocast narrows or refuses come down to. It leaves float32 alone in all others.
+AUTOCAST = {
+    *(*PRODUCTS, "addbmm", "mv", "addmv", "addr", "dot", "vdot", "_trilinear", "_prelu_kernel"),
+    *("convolution", "_convolution", "conv_tbc", "mkldnn_rnn_layer", "binary_cross_entropy"),
+    *("_scaled_dot_product_flash_attention_for_cpu", "_native_multi_head_attention"),
+    "_transformer_encoder_layer_fwd",
+}
 INDEX_WRITES = {"index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
 # They give Python a value, so the host waits for the device.
 READS = {"_local_scalar_dense", "equal", "allclose"}

@@ -71,7 +71,7 @@ def job_for(case: Case, call: Call, seeds: int = 1, fault: Fault | None = None) 
 def setting_job(op: str, call: Call, placement: Placement, index: int, setting: Setting) -> TrySetting:
     """Return the job that tries a call in a setting. Only an op's main calls also get special inputs."""
     sizes = {symbol: max(size, _LEAST_SIZES.get(symbol, 0)) for symbol, size in call.sizes.items()}
-    case = at_sizes(op, call, placement, index, sizes)
+    case = at_sizes(op, call, placement, index, sizes | call.least_sizes)
     is_main = not call.heavy and (bool(call.sizes) or index == 0 or call.origin in ("recipe", "method"))
     can_grow = is_main and not call.sizes.keys().isdisjoint("WN")  # The worker sees what that would cost.
     is_main = is_main and (setting == Setting.FLOAT16 or not call.costly)

@@ -145,6 +145,9 @@ class Call(Record, kw_only=True, omit_defaults=True):
     costly: bool = False  # it gets special inputs only in float16
     heavy: bool = False  # so costly that it gets none, and no options
     random_weights: bool = False  # it is a whole model, not trained, so its values mean nothing
+    least_sizes: dict[str, int] = {}  # at which a costly call still runs the same code, for its settings
+    idle_settings: tuple[Setting, ...] = ()  # its trace shows that these cannot change what it does
+    work: str = ""  # a digest of its inputs, lines, kernels and constants, which a forwarding module shares
 
     def __post_init__(self) -> None:
         if self.form is None:

@@ -30,6 +30,7 @@ class Reason(Code):
     KILLED = "killed"
     NOT_EMULATED = "not-emulated"
     NOT_APPLICABLE = "not-applicable"
+    SKIPPED = "skipped"
     OTHER = "other"
 
 
@@ -63,6 +64,7 @@ _WORDS = {
     Reason.KILLED: "something else on this machine killed the worker",
     Reason.NOT_EMULATED: "the emulator cannot do this",
     Reason.NOT_APPLICABLE: "the setting changes nothing in this call",
+    Reason.SKIPPED: "skipped, since it cannot differ",
 }
 
 

@@ -145,7 +145,7 @@ def op_rows(sweep: Sweep, findings: Sequence[Finding]) -> list[OpRow]:
             for m in measured
             if m.step in ("probe", "count", "time", "replay")
             and m.reason not in (None, reason)
-            and m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE)
+            and m.code not in (Reason.NEVER_ON_DEVICE, Reason.NOT_APPLICABLE, Reason.SKIPPED)
         )
         rows.append(OpRow(op, status, reason, found[op], _figures(measured), list(gaps)))
     return sorted(rows, key=lambda row: (_STATUSES.index(row.status), row.name))

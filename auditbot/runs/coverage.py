@@ -4,6 +4,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from auditbot.records.cases import FAMILIES, CallId, Placement, Setting, Shape
 from auditbot.records.causes import Cause, name_now, verdict_on, why_not_removed
 from auditbot.records.findings import Sighting
@@ -26,7 +28,10 @@ class Coverage:
                 self._found[op].append(Cause.of_finding(finding))
         self._by_op: dict[str, list[Measurement]] = defaultdict(list)
         self._replayed: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
+        by_key = {measurement.key: measurement for measurement in sweep.measurements}
         for measurement in sweep.measurements:
+            if measurement.same_as and (twin := by_key.get(measurement.same_as)):
+                measurement = replace(twin, op=measurement.op, case=measurement.case)
             if call := measurement.replayed:
                 self._replayed[call.variant, call.shapes].append(measurement)
             elif measurement.code != Reason.NEVER_ON_DEVICE:

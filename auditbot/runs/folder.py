@@ -165,7 +165,11 @@ def _key() -> bytes:
     return made
 
 
-def _seal(data: object) -> str:
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "auditbot")
+
+
+def seal(data: object) -> str:
     return hmac.digest(_key(), msgspec.json.encode(data, order="sorted"), "sha256").hex()[:32]
 
 
@@ -173,16 +177,16 @@ def is_sealed(path: Path) -> bool:
     """Tell whether this user's auditbot wrote the code that a file holds. A journal has a seal a line."""
     try:
         if path.name == JOURNAL:
-            return all(entry.pop("seal") == _seal(entry) for _, entry in _journal_entries(path))
+            return all(entry.pop("seal") == seal(entry) for _, entry in _journal_entries(path))
         data = json.loads(read_text(path, MAX_JSON_BYTES))
-        return bool(data["seal"] == _seal(data[_SEALED[path.name]]))
+        return bool(data["seal"] == seal(data[_SEALED[path.name]]))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return False
 
 
 def journal_line(measurement: Measurement) -> str:
     entry = json.loads(to_json(measurement))
-    return to_json(entry | {"seal": _seal(entry)}).decode() + "\n"
+    return to_json(entry | {"seal": seal(entry)}).decode() + "\n"
 
 
 @contextmanager
@@ -293,7 +297,7 @@ def write_json(path: Path, record: Record) -> None:
     encoded = to_json(record)
     if path.name in _SEALED:
         data = json.loads(encoded)
-        encoded = to_json(data | {"seal": _seal(data[_SEALED[path.name]])})
+        encoded = to_json(data | {"seal": seal(data[_SEALED[path.name]])})
     write_text(path, msgspec.json.format(encoded).decode() + "\n")
 
 

@@ -25,6 +25,8 @@ _MULTIPLICATIONS_A_BYTE = 16
 _WIDE_WINDOW, _LARGE_PLANE, _SLOW_CONVOLUTION = 400, 2**15, 32
 _SWEEPS = 20  # A decomposition costs about as much as so many products of its matrix.
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 Mark = TypeVar("Mark")
 
 
@@ -194,10 +196,14 @@ class Reach(WorkLimit):
         super().__init__(limit_gb)
         self._source = source
         self.steps: Counter[tuple[tuple[str, int], Any, bool]] = Counter()
+        self.constants: set[float] = set()  # that those calls got, such as an epsilon
+        self.has_half = False
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if line := self._source.running_line():
             self.steps[line, op, torch.is_grad_enabled()] += 1
+            self.constants.update(each for each in args if type(each) is float)
+            self.has_half |= any(getattr(each, "dtype", None) in _HALVES for each in args)
         return super().on_call(op, args, kwargs)
 
 

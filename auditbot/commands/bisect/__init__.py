@@ -15,7 +15,7 @@ from auditbot.commands.bisect.steps import OutOfTime, Steps, Target, target_of
 from auditbot.commands.sweep import import_finding
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest, with_request
-from auditbot.engine.runner import source_digest
+from auditbot.engine.call_cache import source_digest
 from auditbot.engine.selection import find_op
 from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages

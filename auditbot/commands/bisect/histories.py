@@ -2,7 +2,6 @@
 
 import fcntl
 import math
-import os
 import re
 import shutil
 import subprocess
@@ -25,7 +24,7 @@ from auditbot.engine.process import Source
 from auditbot.errors import AuditError, InputError
 from auditbot.github.torch_builds import Wheel, commits_between, fitting, nightly_wheels, release_wheels
 from auditbot.records.changes import Bisection
-from auditbot.runs.folder import flocked
+from auditbot.runs.folder import flocked, user_cache
 from auditbot.runs.order import version
 from auditbot.terminal import note
 
@@ -125,7 +124,7 @@ class TorchHistory:
             remedy = "Give two different versions." if old == new else "Swap them."
             raise InputError(f"--old-torch {old} is not older than --new-torch {new}. {remedy}")
         self._python, self._uv = ends.python, _find_uv()
-        self._cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "auditbot/torch")
+        self._cache = user_cache() / "torch"
         try:
             self.library_folder: Path | None = Repository.here(config.library, ends.checkout).folder
         except InputError:  # It is no git checkout.

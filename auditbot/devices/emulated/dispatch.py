@@ -261,9 +261,7 @@ def _check_indexing(indexed: Tensor, indices: list[Tensor | None], values: Tenso
 
 def _in_half(kernel: Any, name: str, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Run a call that has half operands: in float32 and then rounded, where the CPU cannot stand for MPS."""
-    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
-    if name not in kernels.SUM_IN_FLOAT32 or len(dtypes) > 1:
+    if name not in kernels.SUM_IN_FLOAT32 or len(_inexact_dtypes(args, kwargs)) > 1:
         try:
             return kernel(op, args, kwargs)
         except RuntimeError as error:
@@ -271,11 +269,16 @@ def _in_half(kernel: Any, name: str, op: Any, args: list[Any], kwargs: dict[str,
                 raise NotEmulated(f"{name} in half precision") from None
             if not _CPU_LACKS_IT.search(str(error)) or "linalg" in name or name in kernels.LINEAR_ALGEBRA:
                 raise
-    half = torch.bfloat16 if torch.bfloat16 in dtypes else torch.float16
+    half = torch.bfloat16 if torch.bfloat16 in _inexact_dtypes(args, kwargs) else torch.float16
     result = kernel(op, *tree_map_only(Tensor, lambda t: t.to(_WIDER.get(t.dtype, t.dtype)), (args, kwargs)))
     if op._schema.is_mutable and isinstance(result, Tensor):
         return kwargs.get("out", args[0]).copy_(result)
     return tree_map_only(Tensor, lambda t: t.to(half) if t.dtype == torch.float32 else t, result)
+
+
+def _inexact_dtypes(args: list[Any], kwargs: dict[str, Any]) -> set[torch.dtype]:
+    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+    return {tensor.dtype for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()}
 
 
 def install_autocast(library: torch.library.Library) -> None:

@@ -38,7 +38,7 @@ from auditbot.worker.catalog.reached import Reached
 from auditbot.worker.catalog.roles import photo
 from auditbot.worker.catalog.scripts import Scripts
 from auditbot.worker.catalog.signatures import accepts, annotated_types, public_methods
-from auditbot.worker.catalog.sizes import frozen, scalable
+from auditbot.worker.catalog.sizes import frozen, least_sizes, scalable
 from auditbot.worker.catalog.weights import Weights
 from auditbot.worker.measure.origins import insists_on_cuda
 from auditbot.worker.settings.lines import Lines, Moved
@@ -72,7 +72,8 @@ def find_calls(
         outcome="pass",
         calls=calls,
         unused_recipes=search.unused_recipes,
-        reaches=search.reached.functions(op.name, calls),
+        reaches=search.reached.functions(op.name),
+        files=search.reached.files(op) if calls and not search.met_a_fault_of_the_machine else (),
     )
     return found if calls else found.as_unknown(search.obstacle)
 
@@ -94,6 +95,10 @@ class _CallSearch:
         self._refusal: Unknown | None = None
         self.unused_recipes: dict[str, str] = {}
         self.reached = Reached(bench)
+
+    @property
+    def met_a_fault_of_the_machine(self) -> bool:
+        return any(classify(error) in (Reason.MACHINE, Reason.OUT_OF_MEMORY) for error in self._errors)
 
     @property
     def obstacle(self) -> Unknown:
@@ -153,7 +158,27 @@ class _CallSearch:
             is_repeat = bool(reached) and steps <= reached and call.origin != "recipe"
             is_huge = work.total_bytes > self._limits.work_gb * GB * _ROOM_FOR_SETTINGS
             reached |= steps
-            yield msgspec.structs.replace(call, plain_only=is_repeat or is_huge)
+            yield self._traced(msgspec.structs.replace(call, plain_only=is_repeat or is_huge), index)
+
+    def _traced(self, call: Call, index: int) -> Call:
+        """Add what lets a sweep skip a setting, or run it on less data."""
+        reach = self._reaches[index]
+        ran = self.reached.trace(self._op.name, call, in_each_placement=index == 0)
+        if call.costly and not call.plain_only:
+            sizes = least_sizes(self._op.name, call, reach.steps.keys(), self._bench)
+            call = msgspec.structs.replace(call, least_sizes=sizes)
+        if call.plain_only or not ran:
+            return call
+        steps = sorted(f"{self._bench.source.file_of(path)}:{n} {op}" for (path, n), op, _ in reach.steps)
+        moved = self._moved_by(msgspec.structs.replace(call, sizes={s: BASE_SIZES[s] for s in call.sizes}))
+        inputs = [(m.source, m.role and m.role.in_words) for m in moved if m.tensor is not None]
+        work = (steps, sorted(map(repr, reach.constants)), self.reached.working_functions(ran), inputs)
+        is_the_op_itself = bool(steps) and not (call.form or NO_FORM).method
+        return msgspec.structs.replace(
+            call,
+            idle_settings=self.reached.idle_settings(ran, reach),
+            work=digest(work) if is_the_op_itself else "",
+        )
 
     def _add_recipes(self) -> None:
         """A shipped recipe may be for another version. One of the user's is expected to work."""
@@ -350,6 +375,7 @@ class _CallSearch:
             self._errors.append(str(refusal))
             return False
         except CASE_ERRORS as error:
+            self.reached.add_failure(error)
             self._errors.append(first_line(error) + " (with random weights)" * (Weights.stood_in > stood_in))
             return False
         if call:

@@ -1,13 +1,16 @@
 """Finds which sizes of a call can grow, and writes numbers for the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from contextlib import suppress
 
 import msgspec
 
-from auditbot.protocol.cases import other_small_case, with_sizes
+from auditbot.protocol.cases import at_sizes, other_small_case, with_sizes
 from auditbot.records.cases import Call
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench
-from auditbot.worker.trace import WorkLimit
+from auditbot.worker.trace import Reach, WorkLimit
+
+_SMALL_SIDES = (16, 32, 64)
 
 
 def scalable(op: str, call: Call, bench: Bench) -> Call:
@@ -23,6 +26,17 @@ def scalable(op: str, call: Call, bench: Bench) -> Call:
             continue
         return candidate
     return frozen(call, call.sizes)
+
+
+def least_sizes(op: str, call: Call, steps: Set[object], bench: Bench) -> dict[str, int]:
+    """Return smaller sizes at which a call takes the same steps, if there are any."""
+    for side in (each for each in _SMALL_SIDES if each < call.sizes.get("H", 0)):
+        sizes = {"H": side, "W": side}
+        with suppress(*CASE_ERRORS), Reach(bench.config.catalog.work_gb, bench.source) as reach:
+            bench.run(at_sizes(op, call, next(iter(call.builds)), 0, sizes), CPU)
+            if reach.steps.keys() == steps:
+                return sizes
+    return {}
 
 
 def _subsets(sizes: dict[str, int]) -> Iterator[frozenset[str]]:

@@ -133,10 +133,14 @@ class Mending(TorchFunctionMode):
 
 def on_the_cpu(function: Any, arguments: _Arguments, device_type: str) -> Any:
     """Run a call on the CPU, and give its tensors to the device, in dtypes that it has."""
+    on_device = [tensor for tensor in flat_tensors(arguments[0]) if not tensor.is_cpu]
 
     def to_device(tensor: Tensor) -> Tensor:
         dtype = _NARROWER.get(tensor.dtype, tensor.dtype) if device_type == "mps" else tensor.dtype
-        return tensor.to(dtype).to(device_type)
+        if not on_device:
+            return tensor.to(dtype).to(device_type)
+        # Inside a kernel, the emulator knows its device only by a tensor that is there.
+        return tensor.to(dtype).to(on_device[0].new_empty((), dtype=dtype))
 
     def for_the_cpu(value: Any) -> Any:
         is_a_gpu = isinstance(value, str | torch.device) and re.fullmatch(r"(mps|cuda)(:\d+)?", str(value))

@@ -48,6 +48,8 @@ class Backward(SettingRules):
                     write_before=functools.partial(cast, dtype=torch.float16),
                 )
             yield from (Variant(plain=real, write=wide, write_reference=wide) for real in real_values(lines))
+        if lines.case.random_weights:  # Untrained layers prove no loss.
+            return
         for name, outputs in lost_gradients(_needing_gradients(lines, ""), bench):
             if lines.case.random and not (lines.image and name == lines.image.name):
                 continue  # Nobody expects a gradient by the bounds of a draw, or through a random search.
@@ -65,15 +67,15 @@ class Backward(SettingRules):
         if not is_half and (name := next((n for n, t in found.tensors.items() if t.isnan().any()), None)):
             assertion = f"assert not {name}.isnan().any()"
             return Observed(Fault(kind="wrong-result", error=f"a gradient {NOT_FINITE}", assertion=assertion))
-        observed = compare()
-        if is_half and observed == Observed():  # A plain sum cannot show that each element is right.
+        if is_half and found.is_finite:  # A plain sum cannot show that each element is right.
             return Observed(doubt=Unknown(Reason.ROUNDING, "only NaN and inf are looked for in float16"))
+        observed = compare()
         if not observed.fault:
             return observed
         if not observed.fault.difference:
             return Observed(replace(observed.fault, error=f"a gradient {NOT_FINITE}"))
         if is_half:  # A rounded input may lie on the other side of a kink.
-            return Observed(doubt=Unknown(Reason.ROUNDING, observed.fault.error))
+            return Observed(doubt=Unknown(Reason.NOT_JUDGED, observed.fault.error))
         if variant.inputs:  # Special inputs lie on kinks and ties, where several gradients are right.
             return Observed(doubt=Unknown(Reason.OPEN_CHOICE, observed.fault.error))
         return observed

@@ -177,6 +177,8 @@ class _VariantTrial:
         return observed
 
     def _compare(self, found: Result, seed: int) -> Observed:
+        if self._case.random_weights and found.is_finite:
+            return _unknown(Reason.RANDOM_VALUES, "its weights are random")
         expected = self._on_cpu(self._reference, seed)
         if isinstance(expected, Unknown) or (self._is_half and not expected.is_finite):
             return _unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
