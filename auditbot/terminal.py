@@ -83,7 +83,7 @@ class Progress:
         if share < self._telling_share or self._done >= self._total:
             return ""
         minutes = (time.monotonic() - self._started) * (1 - share) / share / 60
-        return f"about {max(1, round(minutes))} min left"
+        return f"about {round(minutes)} min left" if minutes >= 1 else "under a minute left"
 
     def __exit__(self, *_: object) -> None:
         self._has_ended.set()

@@ -43,6 +43,14 @@ _PICK_OWN_DTYPE = (
 )
 _FROM_DATA = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SPECIAL = {
+    torch._C._nn._parse_to,
+    _SET_DATA,
+    Tensor.to,
+    *_PICK_OWN_DTYPE,
+    *_FROM_DATA,
+    *kernels.CHECKED_WHOLE,
+}
 _new_parameter, _make_subclass = nn.Parameter.__new__, Tensor._make_subclass
 _load = torch.load
 _PLATFORM = sys.platform
@@ -81,15 +89,26 @@ class EmulatedMps(Device):
         with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
             dispatcher, _ = install()
         dispatcher.kernel, dispatcher.stream = self.kernel, self._stream
-        with ExitStack() as stack:
-            for owner, attributes in (*_replacements(), (torch.mps, _seeding(self._stream))):
-                stack.enter_context(patch.multiple(owner, **attributes))
-            stack.enter_context(_ToCarrier(dispatcher))
+        with _replacing([*_replacements(), (torch.mps, _seeding(self._stream))]), _ToCarrier(dispatcher):
             yield
 
     def kernel(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Compute one aten call from CPU values. A subclass may plant a fault here."""
         return op(*args, **kwargs)
+
+
+@contextmanager
+def _replacing(replacements: list[tuple[object, dict[str, Any]]]) -> Iterator[None]:
+    """Like `patch.multiple`, which would take a twentieth of a sweep's time."""
+    with ExitStack() as stack:
+        for owner, attributes in replacements:
+            for name, value in attributes.items():
+                if name in vars(owner):
+                    stack.callback(setattr, owner, name, vars(owner)[name])
+                else:
+                    stack.callback(delattr, owner, name)
+                setattr(owner, name, value)
+        yield
 
 
 @functools.cache
@@ -153,6 +172,8 @@ class _ToCarrier(TorchFunctionMode):
         self.dispatcher = dispatcher
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and function not in _SPECIAL and not _device.CURRENT_DEVICE:
+            return function(*args)
         kwargs = dict(kwargs or {})
         if function is torch._C._nn._parse_to:  # Libraries keep its answer, and branch on it.
             device, *rest = function(*args, **kwargs)

@@ -87,7 +87,7 @@ LINEAR_ALGEBRA = {
     "triangular_solve",
 }
 
-_CHECKED_WHOLE = (torch.nn.functional.linear, torch.nn.functional.scaled_dot_product_attention)
+CHECKED_WHOLE = (torch.nn.functional.linear, torch.nn.functional.scaled_dot_product_attention)
 _MAX_RANK = 16
 _THREADGROUP_BYTES = 32768
 _RELEASE = Version(torch.__version__).base_version
@@ -254,7 +254,7 @@ def copied_to_host(result: Tensor) -> Tensor:
 
 def check_call(function: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """Refuse what only a whole function of torch's shows, since it reaches aten in parts."""
-    if function not in _CHECKED_WHOLE or not args or not getattr(args[0], "is_mps", False):
+    if function not in CHECKED_WHOLE or not args or not getattr(args[0], "is_mps", False):
         return
     if function is torch.nn.functional.linear and _is_integer(args[0]):
         raise RuntimeError("MPS device does not support linear for non-float inputs")

@@ -79,7 +79,7 @@ class Reached:
         ours = " ".join(_words(code) for code, path in ran if self._source.file_of(path))
         torchs = " ".join(_words(code) for code, path in ran if path.startswith(torch.__path__[0]))
         kernels = {short_name(op) for _, op, _ in reach.steps}
-        if not ours or _ASKS_FOR_THE_DEVICE.search(ours):
+        if _ASKS_FOR_THE_DEVICE.search(ours):
             return ()
         # Other values may lead a call that reads from the device to other kernels.
         selects = any(torch.Tag.dynamic_output_shape in op.tags for _, op, _ in reach.steps)

@@ -71,6 +71,8 @@ class Part:
 
     def holds_the_same_as(self, other: "Part") -> bool:
         """Tell whether the values are equal to the last bit, once the other has this one's dtype."""
+        if self is other:
+            return True
         ours, theirs = self.value, other.value
         if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
             return self.type == other.type and isinstance(ours, type(theirs)) and ours == theirs
@@ -266,10 +268,17 @@ def _what_it_holds(kind: type) -> Literal["items", "attributes"] | None:
 def _part(name: str, value: Any) -> Part:
     if isinstance(value, Tensor):  # An error here is one that a kernel deferred, so it is the call's.
         return Part("Tensor", values_of(value))
+    if type(value) in (bool, int, float, type(None)):
+        return _plain_part(value)
     try:
         return _python_part(name, value)
     except Exception:
         return Part(type(value).__name__, None)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)  # A model has thousands of such attributes.
+def _plain_part(value: float | None) -> Part:
+    return _python_part("", value)
 
 
 def _python_part(name: str, value: Any) -> Part:
