@@ -51,7 +51,12 @@ def test_they_are_not_filed_again_and_close_once_kornia_is_fixed(story, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("release", "count", "kept"), [("v1-settings", 2, "2.12.0"), ("v1-uploads", 3, "8,193 syncs")]
+    ("release", "count", "kept"),
+    [
+        ("v1-settings", 2, "2.12.0"),
+        ("v1-uploads", 3, "8,193 syncs"),
+        ("v1-real-inputs", 2, "a camera's pose"),
+    ],
 )
 def test_later_ones_are_not_filed_again_and_close(story, tmp_path, release, count, kept):
     story.configure(predicted=True, max_new=10)
@@ -67,7 +72,10 @@ def test_later_ones_are_not_filed_again_and_close(story, tmp_path, release, coun
     assert (story.issues, story.tracker, len(filed)) == (filed, tracker, count)
     assert sum(kept in issue.body for issue in filed) == 1
 
-    clean = tuple(replace(m, outcome="pass", faults=()) if m.faults else m for m in run.measurements)
+    clean = tuple(
+        replace(m, outcome="pass", faults=(), by_input=dict.fromkeys(m.by_input)) if m.faults else m
+        for m in run.measurements
+    )
     for week in range(3):
         assert {issue.state for issue in filed} == {"open"}
         triage(f"week{week}", (), clean)

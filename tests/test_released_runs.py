@@ -6,6 +6,7 @@ v1-emulated is `auditbot triage --dry-run --device emulated-mps` on three ops of
 v1-cuda holds times: it is a sweep of kornia 0.8.3 on an H100, cut down to two ops.
 v1-settings is that dry run on four ops of kornia 0.9.2. It has settings, patches and siblings.
 v1-uploads is that dry run on three more. It has uploads from the CPU, and a launch-bound op.
+v1-real-inputs is that dry run on four ops of kornia 0.10.0. It has real inputs, skipped settings and seals.
 """
 
 import json
@@ -31,6 +32,11 @@ def written(run, name):
     return json.loads((run / name).read_text("utf-8"))
 
 
+def was_compared(run, line):
+    """The first two releases kept a flag for that."""
+    return "written_by" in written(run, folder.RUN) or line.get("values_checked")
+
+
 def lost(old, new, where=""):
     """Return the places where `new` lacks what `old` holds. It may hold more."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -48,10 +54,12 @@ def test_every_value_is_still_read(run):
     lines = list(map(json.loads, (run / folder.JOURNAL).read_bytes().splitlines()))
     for line in lines:  # The outcome now says what the flag did. Only a running sweep read `accepted`.
         line.pop("accepted", None)
-        if not line.pop("values_checked", False) and (line["step"], line["outcome"]) == ("probe", "pass"):
+        line.pop("seal", None)
+        if not was_compared(run, line) and (line["step"], line["outcome"]) == ("probe", "pass"):
             line["outcome"] = "unknown"
+        line.pop("values_checked", None)
     files = {
-        "run": written(run, folder.RUN),
+        "run": {key: value for key, value in written(run, folder.RUN).items() if key != "seal"},
         "findings": written(run, folder.FINDINGS)["findings"],
         "measurements": list({line["key"]: line for line in lines}.values()),  # a job's last line counts
     }
@@ -85,7 +93,7 @@ def test_a_pass_whose_values_were_not_compared_is_read_as_unknown(run):
     for measurement in folder.read_sweep(run).measurements:
         line = lines[measurement.key]
         if line["step"] == "probe" and line["outcome"] == "pass":
-            assert measurement.outcome == ("pass" if line.get("values_checked") else "unknown")
+            assert measurement.outcome == ("pass" if was_compared(run, line) else "unknown")
 
 
 @RUNS

@@ -38,6 +38,7 @@ COMMANDS = {
         ["bisect", "tints.widen", "--old=HEAD~1", "--new=HEAD"],
         ["bisect.json", "bisect-progress.json"],
     ),
+    "trace": (["trace", "--device=emulated-mps", "tints/__init__.py"], ["findings.json", "report.html"]),
     "compare": (["compare", str(RELEASED), str(RELEASED)], ["compare.json"]),
 }
 BY_HAND = {"id": "mine", "kind": "crash", "owner": "library", "device": "mps", "subjects": ["kornia.a"]}
@@ -86,7 +87,7 @@ def test_a_file_of_the_users_is_named_and_nothing_is_touched(checkout, tmp_path,
         write(out / name, '{"format": 1, "mine": true}\n')
         write(out / "previous" / "findings.json", "mine too")
         before = files_in(out)
-        done = run(*arguments, f"--out={out}")
+        done = run(arguments[0], f"--out={out}", *arguments[1:])
         assert (done.exit_code, files_in(out)) == (2, before), name
         assert str(out / name.partition("/")[0]) in done.output.replace("\n", "")
 

@@ -59,7 +59,9 @@ def _swept(request: SweepRequest, config: Config, out: Path) -> Sweep:
         else:
             folder.set_aside(out)
 
-        work = SweepStages(runner.side, ops, request.settings, known.calls)
+        work = SweepStages(
+            runner.side, ops, request.settings, known.calls, may_skip=config.sweep.skip_repeats
+        )
 
         def stages(run: Run) -> tuple[Run, list[Finding]]:
             findings = work.run(known.queue, known.seconds, on_confirmed=_announce)

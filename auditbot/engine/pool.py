@@ -151,7 +151,7 @@ class Pool:
             return []
         if not all(self.journal.get(key_of(job, confirms=True)) for job in jobs):
             worker.stop()
-        return [self._ask(worker, job, confirms=True) for job in jobs]
+        return [self._ask(worker, job, confirms=True, deadline=self._budget_ends) for job in jobs]
 
     @property
     def _confirming(self) -> list[Worker]:
@@ -235,17 +235,16 @@ class Pool:
         for worker in self.workers:
             worker.kill()
 
-    def _ask(self, worker: Worker, job: Job, confirms: bool) -> Measurement:
+    def _ask(self, worker: Worker, job: Job, confirms: bool, deadline: float | None = None) -> Measurement:
+        deadline = deadline or self.deadline
         key = key_of(job, confirms=confirms)
         if finished := self.journal.get(key):
             return finished
         if self._is_aborted:
             raise _Aborted
         measurement = messages.unknown(job, Reason.OUT_OF_TIME)
-        if time.monotonic() < self.deadline:
-            measurement = self._cache.or_run(
-                job, lambda: run_job(worker, job, self._timeout_s, self.deadline)
-            )
+        if time.monotonic() < deadline:
+            measurement = self._cache.or_run(job, lambda: run_job(worker, job, self._timeout_s, deadline))
         if self._is_aborted:  # We killed its worker, which says nothing about the case.
             raise _Aborted
         measurement = replace(measurement, key=key, confirms=confirms)

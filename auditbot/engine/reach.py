@@ -99,7 +99,7 @@ class Callers:
             yield from (SourcePart(file, name or OUTSIDE) for file in self._files_of(module))
 
     def _imported(self, part: SourcePart) -> list[str]:
-        return [origin for node in self._source.nodes(part) for _, origin in _imports(node, part.file)]
+        return [origin for node in self._source.nodes(part) for _, origin in imports_in(node, part.file)]
 
     def _files_of(self, module: str) -> list[str]:
         return [file for file in self._source.files if SourcePart(file).module == module]
@@ -161,7 +161,7 @@ class Callers:
         """
         uses: dict[str, set[SourcePart]] = defaultdict(set)
         nodes = [(part, node) for part, top in self._source.parts_in(file) for node in ast.walk(top)]
-        imports = [(part, *pair) for part, node in nodes for pair in _imports(node, file)]
+        imports = [(part, *pair) for part, node in nodes for pair in imports_in(node, file)]
         modules = {name for _, name, origin in imports if origin.startswith(self._source.name)}
         looks_up = any(word in self._source.files.get(file, b"") for word in (b"getattr(", b"import_module("))
         for part, _, origin in imports:
@@ -205,7 +205,7 @@ class Callers:
             yield from (SourcePart(origin.file) for origin in self._origins_of(used))
 
 
-def _imports(node: ast.AST, file: str) -> Iterator[tuple[str, str]]:
+def imports_in(node: ast.AST, file: str) -> Iterator[tuple[str, str]]:
     """Yield each name that an import binds, with what it takes: "module", or "module:name"."""
     if isinstance(node, ast.Import):
         yield from ((alias.asname or alias.name.partition(".")[0], alias.name) for alias in node.names)

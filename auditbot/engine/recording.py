@@ -47,7 +47,7 @@ _MAX_SCRIPT_BYTES = 16 * MB
 _MAX_NAMED = 3  # of the tests that were lost
 
 
-class _Watch(ExitStack):
+class _SuiteWatch(ExitStack):
     """Runs a suite or a script that logs into a folder, and shows how many tests have run."""
 
     def __init__(self, folder: Path) -> None:
@@ -120,7 +120,7 @@ def record_suite(
     with writing_to(folder):
         folder.mkdir()
         (folder / _RUNNING).write_bytes(_spelled(arguments))
-    with _Watch(folder) as watch:
+    with _SuiteWatch(folder) as watch:
         status = watch.run(*recording_command(arguments, config, folder), check)
         tally = read_tally(folder)
         watch.count(tally.tests, tally.collected)
@@ -217,7 +217,7 @@ class _SourceOfCalls:
 
     def __init__(self, path: Path, scratch: Path, config: Config, found: Recorded, deadline: float) -> None:
         self._path, self._scratch, self._found, self._deadline = path, scratch, found, deadline
-        self._limits, self._watch = config.recording, _Watch(scratch)
+        self._limits, self._watch = config.recording, _SuiteWatch(scratch)
         self._is_suite = path.is_dir() or bool(
             _HAS_TESTS.search(read_text(path, _MAX_SCRIPT_BYTES, errors="replace"))
         )

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 
+from auditbot.config import Config
 from auditbot.engine.pool import Ask, Pool
 from auditbot.protocol.cases import volume
 from auditbot.protocol.messages import TrySetting
 from auditbot.records.cases import FAMILIES, Call, Setting
 from auditbot.records.measurements import Measurement
-from auditbot.records.runs import Environment
 from auditbot.records.verdicts import Reason
+
+_EMULATOR = "auditbot.devices.emulated.device:EmulatedMps"
 
 
 class Skips:
     """Only a case with no fault stands for another, so a finding keeps all its ops."""
 
-    def __init__(self, pool: Pool, on: Environment) -> None:
-        self._pool, self._is_emulated = pool, on.predicted
+    def __init__(self, pool: Pool, config: Config) -> None:
+        self._pool, self._has_the_cpus_kernels = pool, config.devices[config.device].backend == _EMULATOR
         self._clean: dict[
             tuple[object, ...], tuple[Measurement, int]
         ] = {}  # by their work, with their volume
@@ -29,8 +31,8 @@ class Skips:
         before, is_autocast = next(of_call), case.setting == Setting.AUTOCAST
         if before.faults or case.setting not in FAMILIES:
             return ask(job)
-        # On a real GPU, any kernel may get a layout wrong.
-        if case.setting in call.idle_settings and (is_autocast or self._is_emulated):
+        # On any other device, any kernel may get a layout wrong.
+        if case.setting in call.idle_settings and (is_autocast or self._has_the_cpus_kernels):
             why = "autocast casts none of its kernels" if is_autocast else "it takes no view or strides"
             return self._pool.leave_out(job, Reason.SKIPPED, why, same_as=before.key)
         work = (call.work, case.setting, case.trusted, job.special_inputs, bool(job.wide), bool(job.large))

@@ -41,6 +41,8 @@ class SweepStages:
         ops: Sequence[Op],
         settings: Sequence[Setting] = (),
         known_calls: Sequence[KnownCall] = (),
+        *,
+        may_skip: bool = False,
     ) -> None:
         self._ops = {op.name: op for op in ops}
         self._side, self._environment, self._known_calls = side, side.environment, known_calls
@@ -49,7 +51,7 @@ class SweepStages:
         self._measured: dict[str, list[Measurement]] = {}  # by op, as of the last finished stage
         self.queue: list[Turn] = []  # the order in which `run` took the ops
         self._is_of_interest: Callable[[Symptom], bool] = lambda _: True
-        self._skips: Skips | None = None
+        self._skips = Skips(self._pool, self._config) if may_skip else None
         self._announced: set[Cause] = set()
 
     def run(
@@ -62,7 +64,6 @@ class SweepStages:
 
         From the last sweep come `queue`, which it left if it was cut short, and the `seconds` of each op.
         """
-        self._skips = Skips(self._pool, self._environment) if self._config.sweep.skip_repeats else None
         is_timed = self._environment.timed and Setting.PLAIN in self._settings
         self.queue = in_turn(self._ops, queue, is_timed=is_timed)
         findings: list[Finding] = []

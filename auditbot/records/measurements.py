@@ -207,7 +207,7 @@ class Measurement(Record, kw_only=True, omit_defaults=True):
     unused_recipes: dict[str, str] = {}  # recipes from the user's config that gave no call, with why
     # The library's functions that those calls run, each with how many of its functions stand above it.
     reaches: dict[str, int] = {}
-    files: tuple[str, ...] = ()  # on which the calls depend; only the cache keeps them
+    may_lack_calls: bool = False  # since a fault of this machine stopped one
     same_as: str = ""  # for a case that was skipped, the key of the one in this run that stands for it
     on_device: bool = False  # it passed on the CPU, then ran with a device tensor
     faults: tuple[Fault, ...] = ()

@@ -75,6 +75,10 @@ def may_wait(op: Any) -> bool:
     return short_name(op) in known or torch.Tag.dynamic_output_shape in op.tags
 
 
+def writes(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

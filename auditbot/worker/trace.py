@@ -196,14 +196,14 @@ class Reach(WorkLimit):
         super().__init__(limit_gb)
         self._source = source
         self.steps: Counter[tuple[tuple[str, int], Any, bool]] = Counter()
-        self.constants: set[float] = set()  # that those calls got, such as an epsilon
+        self.ops: set[Any] = set()  # also those that no line of the library calls, as in a Sequential
         self.has_half = False
 
     def on_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if line := self._source.running_line():
             self.steps[line, op, torch.is_grad_enabled()] += 1
-            self.constants.update(each for each in args if type(each) is float)
-            self.has_half |= any(getattr(each, "dtype", None) in _HALVES for each in args)
+        self.ops.add(op)
+        self.has_half |= any(getattr(each, "dtype", None) in _HALVES for each in args)
         return super().on_call(op, args, kwargs)
 
 

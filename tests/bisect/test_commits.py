@@ -122,7 +122,8 @@ LATER = """
     def _other_name(image):
         return image * torch.ones(1)
     def hidden(image):
-        return image.double() + torch.ones(1)
+        assert image.is_cpu
+        return image + torch.ones(1)
     def shifted(image):
         return _masked(image)
     def _masked(image):

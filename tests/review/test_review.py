@@ -67,7 +67,8 @@ def branches(image):
 
 def uncovers(image):
     image = image + torch.ones(image.shape[-1], device="cpu")
-    return image.double().float()
+    assert image.is_cpu
+    return image
 
 def typo(image):
     return image * 2

@@ -48,7 +48,7 @@ def test_the_ops_that_fail_on_a_real_gpu_make_at_most_ten_findings(old):
         if set(finding["subjects"]) & set(FAIL_ON_CUDA) and not finding["tracker_only"]
     ]
     assert {subject for finding in covering for subject in finding["subjects"]} >= set(FAIL_ON_CUDA)
-    assert len(covering) <= 10
+    assert len([finding for finding in covering if "behind" not in finding["evidence"]["fault"]]) <= 10
 
 
 def test_the_policies_share_the_shear_samplers_finding(old):

@@ -19,7 +19,7 @@ from torch import nn
 from .table import MODES
 
 __all__ = ["brighten", "Brighten", "normalize", "Normalize", "Narrowing", "flatten", "mix", "asks", "rarely"]
-__all__ += ["overwrites", "by_mode", "stray"]
+__all__ += ["overwrites", "by_mode", "stray", "Few", "Many", "Frozen", "Head", "by_size", "into"]
 
 def brighten(image: torch.Tensor):
     return image * 0.5 + 0.1
@@ -39,6 +39,42 @@ class Narrowing(nn.Module):
     def forward(self, image: torch.Tensor):
         assert image.dtype != torch.bfloat16
         return brighten(image)
+
+def _in_levels(image, levels):
+    return (image * levels).round() / levels
+
+class Few(nn.Module):
+    def forward(self, image: torch.Tensor):
+        return _in_levels(image, 16)
+
+class Many(nn.Module):
+    def forward(self, image: torch.Tensor):
+        return _in_levels(image, 100000)
+
+class Frozen(nn.Module):
+    @torch.no_grad()
+    def forward(self, image: torch.Tensor):
+        return brighten(image)
+
+class _Halfway(nn.Module):
+    def forward(self, image):
+        return torch.lerp(image, torch.ones(image.shape, device=image.device), 0.5)
+
+class Head(nn.Sequential):
+    ">>> Head()(torch.rand(2, 3, 16, 16))"
+    def __init__(self):
+        super().__init__(nn.Conv2d(3, 4, 1), _Halfway())
+
+def _row_products(image):
+    return torch.lerp(image @ image.mT, image[..., :1], 0.5)
+
+def by_size(image: torch.Tensor):
+    return image * 2 if image.shape[-1] < 3000 else _row_products(image)
+
+def into(image: torch.Tensor):
+    out = torch.zeros_like(image)
+    torch.mul(image.flatten(), 0.5, out=out.flatten())
+    return out
 
 def flatten(image: torch.Tensor):
     return image.view(-1) * 2
@@ -102,14 +138,20 @@ def library(tmp_path_factory):
     return made
 
 
+def shown_by(run):
+    return {finding["id"]: (finding["subjects"], finding["settings"]) for finding in run.findings}
+
+
 def skipped(run, op):
     return {m["case"]["setting"] for m in run.journal if m["op"] == f"tints.{op}" and m.get("same_as")}
 
 
 def test_the_findings_are_the_same_with_and_without_skipping(library):
-    assert library.short.causes() == library.whole.causes()
+    assert shown_by(library.short) == shown_by(library.whole)
     ops = set().union(*library.short.causes().values())
     assert ops >= {"Normalize", "Narrowing", "flatten", "mix", "asks", "rarely", "overwrites", "stray"}
+    assert ops >= {"Many", "Frozen", "Head", "into"}
+    assert "autocast" not in skipped(library.short, "by_size")
     assert not any(m.get("same_as") for m in library.whole.journal)
 
 
@@ -123,7 +165,7 @@ def test_a_skipped_case_is_no_pass_and_says_why(library):
 
 def test_an_error_is_shown_before_the_checks_end(library):
     printed = library.first_printed
-    assert printed.index("Confirmed: device-placement in stray") < printed.index("Checking: 13/13")
+    assert printed.index("Confirmed: device-placement in stray") < printed.index("Checking: 19/19")
 
 
 def test_a_fixed_bug_passes_although_its_setting_is_now_skipped(library):
@@ -155,3 +197,12 @@ def test_calls_are_found_again_only_where_their_code_changed_or_their_entry_is_b
     edited = library.sweep("edited", "--setting=plain", "--select=*.by_mode", "--select=*.darken")
     assert ("device-placement", "by_mode") in edited.causes()
     assert library.entries()["tints.darken"] < started
+
+
+def test_calls_are_found_again_when_a_new_module_fills_a_table(library):
+    plugin = "import torch\nfrom .table import MODES\nMODES[True] = lambda: torch.ones(32)\n"
+    options = ("--setting=plain", "--select=*.by_mode")
+    library.write(table=TABLE, plugin="", other=f"{OTHER}from . import plugin\n")
+    assert library.sweep("unfilled", *options).findings == []
+    library.write(plugin=plugin)
+    assert ("device-placement", "by_mode") in library.sweep("filled", *options).causes()

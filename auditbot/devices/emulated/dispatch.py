@@ -265,7 +265,9 @@ def _in_half(kernel: Any, name: str, op: Any, args: list[Any], kwargs: dict[str,
         try:
             return kernel(op, args, kwargs)
         except RuntimeError as error:
-            if "MKL" in str(error):  # The CPU's library refuses it, which says nothing about MPS.
+            if re.search(
+                r"\bMKL\b", str(error)
+            ):  # The CPU's library refuses it, which says nothing about MPS.
                 raise NotEmulated(f"{name} in half precision") from None
             if not _CPU_LACKS_IT.search(str(error)) or "linalg" in name or name in kernels.LINEAR_ALGEBRA:
                 raise

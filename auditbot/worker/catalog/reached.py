@@ -6,31 +6,35 @@ From it a review learns what an edit affects, a sweep what it may skip, and the 
 import dis
 import functools
 import re
-import sys
-import typing
-from collections import defaultdict
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType
 
 import torch
 
+import auditbot
 from auditbot.protocol import aten_facts
 from auditbot.protocol.cases import make_case
 from auditbot.protocol.library_source import LibrarySource, name_in_source, tracing
-from auditbot.records.cases import Call, Op, Setting
-from auditbot.worker.aten import short_name
+from auditbot.records.base import digest
+from auditbot.records.cases import Call, Case, Setting
+from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench
 from auditbot.worker.catalog.discovery import resolve
-from auditbot.worker.trace import Reach
+from auditbot.worker.tensors import map_tensors
+from auditbot.worker.trace import LiveCall, Reach, Trace
 
 _Code = tuple[CodeType, str]  # with its path, since the same code in two files is equal
 
 # The names and short strings with which code may take another path than the trace on the CPU shows.
 _ASKS_FOR_THE_DEVICE = re.compile(r"mps|cuda|cpu|gpu|backend", re.IGNORECASE)
-_MAY_MEET_AUTOCAST = re.compile(r"autocast|float16|half|einsum|vecdot|tolist|numpy", re.IGNORECASE)
+_MAY_MEET_AUTOCAST = re.compile(
+    r"autocast|float16|half|tolist|numpy|@|mm\b|mv\b|matmul|dot|einsum|conv|linear|cdist|attention",
+    re.IGNORECASE,
+)
 _LOOKS_AT_THE_LAYOUT = re.compile(r"view|as_strided|\bstride|is_contiguous|data_ptr|storage|numpy|resize_")
+_SMALL = 64  # elements
 _LONGEST_WORD = 24  # A longer string is a docstring or a message.
 _DOES_NO_WORK = ("LOAD", "RESUME", "PUSH_NULL", "KW_NAMES", "PRECALL", "COPY_FREE_VARS", "RETURN_VALUE")
 
@@ -44,7 +48,7 @@ class Reached:
     def __init__(self, bench: Bench) -> None:
         self._bench, self._source = bench, bench.source
         self._depths: dict[_Code, int] = {}  # of the library's code
-        self._failed_in: set[str] = set()  # the files through which a rejected call raised
+        self._globals: dict[_Code, dict[str, object]] = {}  # of that code
 
     @contextmanager
     def tracing(self) -> Iterator[set[_Code]]:
@@ -56,12 +60,10 @@ class Reached:
             ran.add(code)
             if self._source.file_of(code[1]) and code not in self._depths:
                 self._depths[code] = len(self._source.live_frames()) - 1
+                self._globals[code] = frame.f_globals
 
         with tracing(on_call):
             yield ran
-
-    def add_failure(self, error: BaseException) -> None:
-        self._failed_in |= {live.f_code.co_filename for live, _ in self._source.raised_through(error)}
 
     def trace(self, op: str, call: Call, *, in_each_placement: bool) -> set[_Code]:
         """Return the code that a call runs in its first placement, or none for a recipe."""
@@ -76,73 +78,78 @@ class Reached:
 
     def idle_settings(self, ran: set[_Code], reach: Reach) -> tuple[Setting, ...]:
         """Return the settings that cannot change what a call does. A real GPU tries the layouts even so."""
-        ours = " ".join(_words(code) for code, path in ran if self._source.file_of(path))
+        # A package that the library uses counts as the library.
+        ours = [code for code, path in ran if not _is_beneath_the_library(path)]
+        words, kernels = " ".join(map(_words, ours)), set(map(aten.short_name, reach.ops))
         torchs = " ".join(_words(code) for code, path in ran if path.startswith(torch.__path__[0]))
-        kernels = {short_name(op) for _, op, _ in reach.steps}
-        if _ASKS_FOR_THE_DEVICE.search(ours):
+        if _ASKS_FOR_THE_DEVICE.search(words):
             return ()
-        # Other values may lead a call that reads from the device to other kernels.
-        selects = any(torch.Tag.dynamic_output_shape in op.tags for _, op, _ in reach.steps)
-        may_be_cast = selects or kernels & (aten_facts.AUTOCAST | aten_facts.READS) or reach.has_half
-        meets_autocast = may_be_cast or _MAY_MEET_AUTOCAST.search(ours) or "autocast" in torchs
+        # Other values or sizes may lead the call to other kernels.
+        reads = kernels & aten_facts.READS or any(
+            torch.Tag.dynamic_output_shape in op.tags for op in reach.ops
+        )
+        has_other_paths = reads or self._names_a_function_that_did_not_run(ran)
+        is_cast = kernels & aten_facts.AUTOCAST or reach.has_half or "autocast" in torchs
+        meets_autocast = has_other_paths or is_cast or _MAY_MEET_AUTOCAST.search(words)
         # A write goes to the input or to a copy, as the layout makes `reshape` return one or the other.
-        writes = any(name.endswith("_") for name in kernels) or kernels & aten_facts.DRAW_IN_MEMORY_ORDER
-        meets_a_layout = writes or _LOOKS_AT_THE_LAYOUT.search(ours) or re.search(r"\bview\b", torchs)
+        writes = any(map(aten.writes, reach.ops)) or kernels & aten_facts.DRAW_IN_MEMORY_ORDER
+        meets_a_layout = writes or _LOOKS_AT_THE_LAYOUT.search(words) or re.search(r"\bview\b", torchs)
         layouts = () if meets_a_layout else (Setting.STRIDED, Setting.CHANNELS_LAST)
         return layouts if meets_autocast else (Setting.AUTOCAST, *layouts)
 
-    def working_functions(self, ran: set[_Code]) -> list[str]:
-        """Return the library's functions that ran, without constructors and those that only forward."""
-        ours = ((code, path) for code, path in ran if self._source.file_of(path))
+    def _names_a_function_that_did_not_run(self, ran: set[_Code]) -> bool:
+        named = (
+            self._globals[each].get(name) for each in ran & self._globals.keys() for name in each[0].co_names
+        )
+        functions = (each.__code__ for each in named if isinstance(each, FunctionType))
+        return any((code, code.co_filename) not in ran for code in functions)
+
+    def work(self, case: Case, ran: set[_Code]) -> str:
+        """Return a digest of all that a case computes. A forwarding module has that of its function."""
+        steps = []
+
+        def listen(call: LiveCall) -> None:
+            arguments = map_tensors((call.args, call.kwargs), _described)
+            steps.append(f"{self._source.running_line()} {call.op} {arguments} {torch.is_grad_enabled()}")
+
+        try:
+            with Trace(listen):
+                self._bench.run(case, CPU)
+        except CASE_ERRORS:
+            return ""
+        ours = [(code, path) for code, path in ran if self._source.file_of(path)]
         working = (each for each in ours if each[0].co_name != "__init__" and not _only_forwards(each[0]))
-        return sorted(_name(code, path, self._source) for code, path in working)
+        functions = sorted(_name(code, path, self._source) for code, path in working)
+        has_autocast = any("autocast" in _words(code) for code, _ in ran)  # as from a decorator
+        return digest((steps, functions, has_autocast)) if functions else ""
 
     def functions(self, op: str) -> dict[str, int]:
         """Return each function with its depth: the library's frames above it when it was first called."""
         deepest_first = sorted(self._depths.items(), key=lambda pair: -pair[1])
         found = {_name(code, path, self._source): depth for (code, path), depth in deepest_first}
-        return found | {f"{base.__module__}:{base.__qualname__}": 1 for base in _own_bases(op)}
-
-    def files(self, op: Op) -> tuple[str, ...]:
-        """Return the files on which the calls depend: those that ran, and those whose values they name."""
-        modules, holders = _modules_and_holders(self._source)
-        paths = {path for _, path in self._depths} | self._failed_in
-        paths |= {self._source.path_of(op.location.partition(":")[0])}
-        paths |= {sys.modules[base.__module__].__file__ or "" for base in _own_bases(op.name)}
-        names = {name for code, _ in self._depths for name in code.co_names}
-        names |= {name for path in paths & modules.keys() for name in vars(modules[path])}
-        paths |= {path for name in names for path in holders.get(name, ())}
-        paths |= {str(folder / "__init__.py") for path in paths for folder in Path(path).parents}
-        files = filter(None, map(self._source.file_of, paths))
-        return tuple(sorted(file.removeprefix(self._source.prefix) for file in files))
+        # A base class matters even if none of its code runs: it has attributes, and can gain a method.
+        bases = getattr(resolve(op), "__mro__", ())[1:]
+        own = (base for base in bases if base.__module__.partition(".")[0] == op.partition(".")[0])
+        return found | {f"{base.__module__}:{base.__qualname__}": 1 for base in own}
 
 
-def _own_bases(op: str) -> list[type]:
-    """A base class matters even if none of its code runs: it has attributes, and can gain a method."""
-    bases = getattr(resolve(op), "__mro__", ())[1:]
-    return [base for base in bases if base.__module__.partition(".")[0] == op.partition(".")[0]]
+def _described(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.tolist() if tensor.numel() <= _SMALL else tuple(tensor.shape)
 
 
 @functools.cache
-def _modules_and_holders(source: LibrarySource) -> tuple[dict[str, ModuleType], dict[str, set[str]]]:
-    """Return the library's modules by path, and by name the paths that hold a constant or define a class."""
-    paths = ((getattr(module, "__dict__", {}).get("__file__"), module) for module in [*sys.modules.values()])
-    modules = {path: module for path, module in paths if path and source.file_of(path)}
-    holders = defaultdict(set)
-    for path, module in modules.items():
-        for name, value in vars(module).items():
-            is_imported = isinstance(value, type) and value.__module__ != module.__name__
-            is_pythons = name.startswith("__") or name == "annotations" or name in vars(typing)
-            if not (is_imported or is_pythons or isinstance(value, FunctionType | ModuleType)):
-                holders[name].add(path)
-    return modules, holders
+def _is_beneath_the_library(path: str) -> bool:
+    """Tell whether code is Python's, torch's, auditbot's or the case's own."""
+    is_pythons = path.startswith(sysconfig.get_path("stdlib")) and "-packages" not in path
+    return is_pythons or path.startswith(("<", f"{torch.__path__[0]}/", f"{auditbot.__path__[0]}/"))
 
 
 @functools.cache
 def _words(code: CodeType) -> str:
     constants = (each for value in code.co_consts for each in (value if type(value) is tuple else [value]))
     texts = (each for each in constants if isinstance(each, str) and len(each) <= _LONGEST_WORD)
-    return " ".join((*code.co_names, *texts))
+    operators = (each.argrepr for each in dis.get_instructions(code) if each.opname == "BINARY_OP")
+    return " ".join((*code.co_names, *texts, *operators))
 
 
 @functools.cache

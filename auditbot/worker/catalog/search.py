@@ -9,11 +9,12 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch import nn
 
 from auditbot.protocol import aten_facts
-from auditbot.protocol.cases import make_case
+from auditbot.protocol.cases import at_sizes, make_case
 from auditbot.protocol.error_kinds import classify, first_line
 from auditbot.records.base import GB, MB, digest
 from auditbot.records.cases import NO_FORM, Call, CallForm, Op, Placement
@@ -73,7 +74,7 @@ def find_calls(
         calls=calls,
         unused_recipes=search.unused_recipes,
         reaches=search.reached.functions(op.name),
-        files=search.reached.files(op) if calls and not search.met_a_fault_of_the_machine else (),
+        may_lack_calls=search.met_a_fault_of_the_machine,
     )
     return found if calls else found.as_unknown(search.obstacle)
 
@@ -169,16 +170,15 @@ class _CallSearch:
             call = msgspec.structs.replace(call, least_sizes=sizes)
         if call.plain_only or not ran:
             return call
-        steps = sorted(f"{self._bench.source.file_of(path)}:{n} {op}" for (path, n), op, _ in reach.steps)
-        moved = self._moved_by(msgspec.structs.replace(call, sizes={s: BASE_SIZES[s] for s in call.sizes}))
-        inputs = [(m.source, m.role and m.role.in_words) for m in moved if m.tensor is not None]
-        work = (steps, sorted(map(repr, reach.constants)), self.reached.working_functions(ran), inputs)
-        is_the_op_itself = bool(steps) and not (call.form or NO_FORM).method
-        return msgspec.structs.replace(
-            call,
-            idle_settings=self.reached.idle_settings(ran, reach),
-            work=digest(work) if is_the_op_itself else "",
-        )
+        call = msgspec.structs.replace(call, idle_settings=self.reached.idle_settings(ran, reach))
+        if call.costly or not (call.sizes or index == 0) or (call.form or NO_FORM).method:
+            return call
+        case = at_sizes(self._op.name, call, next(iter(call.builds)), index, BASE_SIZES)
+        inputs = [
+            (m.source, m.role and m.role.in_words) for m in Lines.of(case).moved if m.tensor is not None
+        ]
+        work = self.reached.work(case, ran)
+        return msgspec.structs.replace(call, work=work and digest((work, inputs)))
 
     def _add_recipes(self) -> None:
         """A shipped recipe may be for another version. One of the user's is expected to work."""
@@ -375,7 +375,6 @@ class _CallSearch:
             self._errors.append(str(refusal))
             return False
         except CASE_ERRORS as error:
-            self.reached.add_failure(error)
             self._errors.append(first_line(error) + " (with random weights)" * (Weights.stood_in > stood_in))
             return False
         if call:
@@ -453,7 +452,7 @@ class _CallSearch:
         if keeps_more and Placement.TO in builds and (not self._found or call.origin == "method"):
             builds |= self._scripts.moved_after(call, call)
         return msgspec.structs.replace(
-            call, builds=builds, random=not torch.equal(before, torch.get_rng_state())
+            call, builds=builds, random=not np.array_equal(before, torch.get_rng_state())
         )
 
 

@@ -248,7 +248,8 @@ class _VariantTrial:
 
     def _excuse(self, name: str, found: Part, expected: Part) -> Unknown | None:
         """Return what may explain a part that differs, beyond what noise on the inputs shows."""
-        if FAMILIES.get(self._case.setting) == "layout" and self._aten_ops & aten_facts.DRAW_IN_MEMORY_ORDER:
+        is_a_layout = FAMILIES.get(self._case.setting) == "layout"
+        if is_a_layout and self._case.random and self._aten_ops & aten_facts.DRAW_IN_MEMORY_ORDER:
             return Unknown(Reason.RANDOM_VALUES)
         value, right, dtype = found.value, expected.value, torch.finfo(self._variant.dtype)
         are_numbers = isinstance(value, Tensor) and isinstance(right, Tensor)
