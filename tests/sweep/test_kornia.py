@@ -48,7 +48,10 @@ def test_the_ops_that_fail_on_a_real_gpu_make_at_most_ten_findings(old):
         if set(finding["subjects"]) & set(FAIL_ON_CUDA) and not finding["tracker_only"]
     ]
     assert {subject for finding in covering for subject in finding["subjects"]} >= set(FAIL_ON_CUDA)
-    assert len([finding for finding in covering if "behind" not in finding["evidence"]["fault"]]) <= 10
+    # An op also joins the findings of its later errors, which a real GPU never reached.
+    faults = (fault for line in old.journal if line["op"] in FAIL_ON_CUDA for fault in line.get("faults", ()))
+    first = {fault["culprit"]["function"] for fault in faults if "culprit" in fault and "behind" not in fault}
+    assert 0 < len([finding for finding in covering if finding["culprit"] in first]) <= 10
 
 
 def test_the_policies_share_the_shear_samplers_finding(old):
