@@ -55,8 +55,9 @@ def map_tensors(value: Any, change: Any) -> Any:
     """Return a value with `change` applied to it, or to the tensors in its lists, tuples and dicts."""
     if isinstance(value, Tensor):
         return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(map_tensors(item, change) for item in value)
+    # torch's named results, as that of `eigh`, are tuples with `n_fields`.
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "n_fields")):
+        return type(value)([map_tensors(item, change) for item in value])
     if type(value) is dict:
         return {key: map_tensors(item, change) for key, item in value.items()}
     return value

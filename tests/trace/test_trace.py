@@ -165,6 +165,15 @@ def test_each_ending_keeps_the_findings_and_says_what_happened(tmp_path, text, s
     assert "auditbot/" not in done.stderr.replace(str(tmp_path), "")
 
 
+def test_a_mended_call_gives_its_named_results_on_the_device(tmp_path):
+    program = "import torch\nx = torch.eye(2, device='mps')\nx + torch.max(x.double(), 0).values\n"
+    program += "assert torch.linalg.eig(x).eigenvalues.is_mps and torch.linalg.eigh(x)[1].is_mps\n"
+    (tmp_path / "run.py").write_text(program)
+    done = trace(tmp_path, "run.py")
+    assert done.returncode == 1, done.stderr
+    assert "device-placement" not in done.stdout
+
+
 BATCHES = """
 import torch
 weights = [torch.ones(2, device="mps")] * 3
