@@ -11,11 +11,10 @@ import torch
 from packaging.version import Version
 
 from auditbot.devices.base import Device
-from auditbot.protocol.isolation import WATERMARKS
 
 _FOR_BUFFERS = 0.75  # of a worker's memory. The rest is for torch, and the CPU's side of a case.
 _RECOMMENDED = 0.75  # of a Mac's memory. Metal recommends no more, and torch's limits are shares of that.
-_HIGH, _LOW = WATERMARKS
+_HIGH, _LOW = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 _UNKNOWN = "unknown"
 _TIMEOUT_S = 5
 _COMMANDS = {

@@ -88,6 +88,14 @@ def missing_from(calls: Sequence[Call], op: str, known: Iterable[KnownCall]) -> 
     return [call for call in earlier if call.identity(op).source not in offered]
 
 
+def _seconds_by_op(measurements: Iterable[Measurement]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for m in measurements:
+        if m.step in ("probe", "count") and m.seconds and not m.confirms:
+            seconds[m.op] += m.seconds
+    return {op: round(total, 2) for op, total in seconds.items()}
+
+
 def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
     showing = {(s.op, s.call.source) for finding in sweep.findings for s in finding.sightings}
     by_id = {(entry.op, entry.call.identity(entry.op).source): entry for entry in known.calls}
@@ -97,10 +105,8 @@ def write_known_calls(out: Path, known: KnownCalls, sweep: Sweep) -> None:
                 by_id[key] = KnownCall(measurement.op, call, sweep.run.started)
     calls = tuple(by_id[key] for key in sorted(by_id))
     strengths = known.strengths | _strengths(sweep.measurements)
-    seconds: dict[str, float] = defaultdict(float)
-    for m in sweep.measurements if not sweep.run.options.settings else ():
-        seconds[m.op] += m.seconds * (m.step in ("probe", "count") and not m.confirms)
-    known = replace(known, seconds=known.seconds | {op: round(s, 2) for op, s in seconds.items() if s})
+    if not sweep.run.options.settings:  # With fewer settings, an op takes less than its usual time.
+        known = replace(known, seconds=known.seconds | _seconds_by_op(sweep.measurements))
     folder.write_json(
         out / folder.KNOWN_CALLS,
         replace(known, calls=calls, strengths=strengths, imported_in=sweep.run.environment),

@@ -18,9 +18,8 @@ class Skips:
 
     def __init__(self, pool: Pool, config: Config) -> None:
         self._pool, self._has_the_cpus_kernels = pool, config.devices[config.device].backend == _EMULATOR
-        self._clean: dict[
-            tuple[object, ...], tuple[Measurement, int]
-        ] = {}  # by their work, with their volume
+        # The cases with no fault, by the work that they do, each with the volume of its call.
+        self._clean: dict[tuple[object, ...], tuple[Measurement, int]] = {}
 
     def or_ask(self, job: TrySetting, call: Call, plain: Sequence[Measurement], ask: Ask) -> Measurement:
         """Run a job, or record why it need not run. `plain` holds the op's plain cases."""

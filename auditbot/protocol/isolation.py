@@ -37,7 +37,6 @@ QUICK_ALLOCATION = {
     "MALLOC_TRIM_THRESHOLD_": str(2**27),
     "THP_MEM_ALLOC_ENABLE": "1",
 }
-WATERMARKS = "PYTORCH_MPS_HIGH_WATERMARK_RATIO", "PYTORCH_MPS_LOW_WATERMARK_RATIO"
 # The names of variables that hold secrets: OPENAI_API_KEY, but not TOKENIZERS_PARALLELISM or KEYBOARD.
 _SECRET = re.compile(r"(?i)TOKEN(?!IZ)|SECRET|PASSW(OR)?D|CREDENTIAL|APIKEY|(^|_)(KEY|PAT|AUTH)(_|$)")
 _NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}

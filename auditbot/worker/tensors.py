@@ -76,7 +76,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
     """Return a dense copy on the CPU that torch can compute with, or None if there is none to be had."""
     if tensor.is_meta or tensor.is_nested or nn.parameter.is_lazy(tensor):
         return None
-    # A copy through the emulator would take ten times as long.
+    # An emulated tensor keeps its values on the CPU, and reading them there is quicker.
     source: Tensor = vars(tensor).get("values_on_cpu", tensor)
     # Copy first, cast later: in torch 2.14 a copy from MPS into float64 gives zeros.
     copy = source.detach().to("cpu", copy=True)

@@ -451,9 +451,9 @@ class _CallSearch:
         keeps_more = any(tensor is not held.get(name) for name, tensor in named_tensors(module, ""))
         if keeps_more and Placement.TO in builds and (not self._found or call.origin == "method"):
             builds |= self._scripts.moved_after(call, call)
-        return msgspec.structs.replace(
-            call, builds=builds, random=not np.array_equal(before, torch.get_rng_state())
-        )
+        # `torch.equal` would show in the call's trace, as a read from the device.
+        has_drawn = not np.array_equal(before, torch.get_rng_state())
+        return msgspec.structs.replace(call, builds=builds, random=has_drawn)
 
 
 def _placements_worth_trying(call: Call, *, is_model: bool) -> dict[Placement, str]:
