@@ -20,15 +20,17 @@ PYTEST := pytest -q -rfEs -n auto --maxprocesses 4 --dist loadfile --no-loadscop
 TOUCH_TORCH := catalog measure plugin $(addprefix devices/test_,emulated.py emulated_state.py opinfo.py) \
 	$(addprefix replay/test_,judging.py recording.py) $(addprefix sweep/test_,missing_kernels.py settings.py)
 
-.PHONY: triage test test-newest lint lint-actions pins
+.PHONY: triage test test-slow test-newest lint lint-actions pins
 
 triage: .venv/installed
 	$(BIN)/auditbot triage --dry-run $(ARGS)
 
 # Tests start hundreds of processes, and where Python may not cache bytecode each would compile it all.
-test: .venv/dev | $(OLD_KORNIA) $(RECENT_KORNIA)
+test: MARKS = not slow
+test-slow: MARKS = slow
+test test-slow: .venv/dev | $(OLD_KORNIA) $(RECENT_KORNIA)
 	$(BIN)/python -m compileall -q auditbot
-	$(WITH_OLD_KORNIA) AUDITBOT_TEST_RECENT_KORNIA="$(CURDIR)/$(RECENT_KORNIA)" $(BIN)/$(PYTEST)
+	$(WITH_OLD_KORNIA) AUDITBOT_TEST_RECENT_KORNIA="$(CURDIR)/$(RECENT_KORNIA)" $(BIN)/$(PYTEST) -m '$(MARKS)'
 
 test-newest: | $(NEWEST) $(OLD_KORNIA)
 	$(WITH_OLD_KORNIA) $(NEWEST)/bin/$(PYTEST) $(addprefix tests/,$(TOUCH_TORCH))

@@ -29,6 +29,20 @@ jobs:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
           UV_TORCH_BACKEND: cpu
 
+  slow:
+    name: Slow tests
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read # for the checkout
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - run: make test-slow TORCH=torch==2.13.0 # kornia 0.8.3 does not import on 2.16 or later.
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
   mps:
     name: Smoke test on MPS
     runs-on: macos-15 # The virtual GPU of macOS 26 cannot compile torch's shaders.

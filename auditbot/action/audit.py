@@ -86,7 +86,7 @@ def sweep(work: Workspace) -> None:
         torch_by_run[work.run / folder.BASELINE] = inputs.baseline_torch
     # Of several shards, the first one replays.
     replays = inputs.replay and int(inputs.shard.partition("/")[0] or 1) == 1
-    extra = ["pytest"] if replays or config.for_library(config.library).calls_from else []
+    extra = ["pytest"] if replays or config.audited.calls_from else []
     is_emulated = (inputs.device or config.device) == "emulated-mps"
     # Every install comes first, so that a bad one does not cost a sweep.
     pythons = {

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from auditbot.action import programs, workflow
 from auditbot.action.workflow import Workspace
-from auditbot.commands.checkouts import Repository, git
+from auditbot.commands.checkouts import Repository
 from auditbot.commands.compare import ComparisonFile
 from auditbot.config import load_config
 from auditbot.errors import AuditError, InputError
+from auditbot.git import git
 from auditbot.reading import read_json, read_text
 from auditbot.records.base import Record
 from auditbot.records.changes import ReviewFile
@@ -114,7 +115,7 @@ def review(work: Workspace) -> int:
         change = this_change(Repository.here(config.library))
     device = inputs.device or config.device
     no_cuda = device == "emulated-mps" or (device == "auto" and not shutil.which("nvidia-smi"))
-    extra = ["pytest"] if config.for_library(config.library).calls_from else []
+    extra = ["pytest"] if config.audited.calls_from else []
     python = programs.make_environment(
         work.root / "environment", inputs.torch, inputs.kornia, extra, without_cuda=no_cuda
     )

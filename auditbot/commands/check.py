@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import iter_modules
 
-from auditbot.commands.checkouts import Repository, git, import_folder
+from auditbot.commands.checkouts import Repository, import_folder
 from auditbot.config import Config
 from auditbot.config.loading import SweepRequest
 from auditbot.engine.findings import Symptom
@@ -19,6 +19,7 @@ from auditbot.engine.sides import Side
 from auditbot.engine.sweep import SweepStages
 from auditbot.engine.verification import compare
 from auditbot.errors import AuditError, InputError
+from auditbot.git import git
 from auditbot.protocol.cases import make_case
 from auditbot.protocol.messages import Compare, Count, Time
 from auditbot.records.cases import Case, Op, Placement, Setting, Shape

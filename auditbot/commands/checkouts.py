@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from auditbot.errors import InputError
+from auditbot.git import git
 
-# No hook runs, and nothing is written to the repository's own folder.
-_GIT = ("git", "--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-c", "core.splitIndex=false")
 _DEEPEN = "This clone is shallow. Run `git fetch --unshallow`, or give actions/checkout `fetch-depth: 0`."
 
 
@@ -111,14 +109,3 @@ def import_folder(path: Path, package: str) -> Path | None:
         if any(map(os.path.isfile, (folder / package / "__init__.py", folder / f"{package}.py"))):
             return folder
     return None
-
-
-def git(folder: Path, *arguments: str, **variables: str) -> str | None:
-    """Return what git prints, or None if it fails or is not installed."""
-    try:
-        done = subprocess.run(
-            [*_GIT, *arguments], cwd=folder, env=os.environ | variables, capture_output=True, check=True
-        )
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return os.fsdecode(done.stdout).strip()

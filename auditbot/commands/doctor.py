@@ -244,7 +244,7 @@ def check_access(config: Config) -> Iterator[Check]:
         client = Client(token, config.github)
         yield _login(client)
         yield _repository(client, config)
-        if upstream := config.for_library(config.library).repository:
+        if upstream := config.audited.repository:
             client.get(f"/repos/{upstream}")
             yield Check("ok", "duplicates", f"the token can read {upstream}")
     except AuditError as error:

@@ -93,7 +93,7 @@ def _new_run(runner: Runner) -> tuple[Run, list[Op]]:
         timeout_s=config.sweep.timeout_s,
         config_digest=config_digest(config, runner.side.library_root),
     )
-    ops, left_out = choose(survey.ops, options, config.for_library(config.library).skip)
+    ops, left_out = choose(survey.ops, options, config.audited)
     notes = _about_broken_modules(survey.broken_modules)
     notes += unmatched_names(config, survey.ops)
     if survey.environment.virtual:

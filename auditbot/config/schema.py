@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from auditbot.records.base import Record
+from auditbot.records.cases import Op
 from auditbot.records.kinds import Kind
 
 AtLeastZero = Annotated[int, Meta(ge=0)]
@@ -162,6 +163,9 @@ class LibraryConfig(Record):
     recipes: dict[str, tuple[str, ...]]
     helper_names: dict[Annotated[str, Meta(pattern=r"^\w*\*\w*$")], str]
 
+    def why_skipped(self, op: Op) -> str | None:
+        return next((reason for pattern, reason in self.skip.items() if op.matches(pattern)), None)
+
 
 class Config(Record):
     library: str
@@ -180,6 +184,11 @@ class Config(Record):
     filing: FilingConfig
     github: GitHubConfig
     libraries: dict[str, LibraryConfig]
+
+    @property
+    def audited(self) -> LibraryConfig:
+        """Return the description of the library that is audited."""
+        return self.for_library(self.library)
 
     def for_library(self, name: str) -> LibraryConfig:
         by_folded = {key.lower(): library for key, library in self.libraries.items()}

@@ -43,6 +43,9 @@ class CallCache:
         self._folder, self._config, self._on = folder.user_cache() / "calls", config, on
         self._checksums: dict[str, int] = {}
         self._sources: dict[str, bytes] = {}
+        if not config.catalog.cache:
+            return
+        self._drop_old_entries()
         # All is read at once, since the user may edit a file that the workers have imported.
         for path in _files_in(library_root) if library_root.is_dir() else [library_root]:
             with suppress(OSError):
@@ -95,7 +98,7 @@ class CallCache:
         files = (stem + ending for stem in dict.fromkeys(stems) for ending in (".py", "/__init__.py"))
         return [file for file in files if file in self._sources]
 
-    def drop_old_entries(self) -> None:
+    def _drop_old_entries(self) -> None:
         with suppress(OSError):
             for path in self._folder.iterdir():
                 if time.time() - path.stat().st_mtime > _KEPT_S:
@@ -116,7 +119,7 @@ class CallCache:
         weights = _files_in(Path(config.workers.weights).expanduser()) if config.workers.weights else []
         installed = sorted(path.name for place in sys.path for path in Path(place).glob("*.dist-info"))
         variables = [os.environ.get(name) for name in config.workers.pass_variables]
-        settings = config.library, config.catalog, config.for_library(config.library)
+        settings = config.library, config.catalog, config.audited
         versions = own_digest(), on.torch_version, on.python_version, installed
         return unordered_digest((versions, settings, data, [path.name for path in weights], variables))
 

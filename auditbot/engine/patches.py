@@ -63,10 +63,9 @@ class PatchStages:
     def __init__(self, measured: Mapping[str, list[Measurement]], side: Side) -> None:
         self._measured, self._pool = measured, side.pool
         self._environment, self._config = side.environment, side.config
-        skip = side.config.for_library(side.config.library).skip
         whole = {op for op in measured if all(m.code != Reason.OUT_OF_TIME for m in measured[op])}
         left_out = (op for op in side.ops.values() if op.name not in whole)
-        self._is_partial = any(not any(map(op.matches, skip)) for op in left_out)
+        self._is_partial = any(side.config.audited.why_skipped(op) is None for op in left_out)
         faults = (fault for each in measured.values() for m in each for fault in m.faults)
         self._known = {Cause.of_fault(fault) for fault in faults if not fault.behind}
 

@@ -433,7 +433,7 @@ def _after_death(death: Death, worker: Worker, job: messages.Job, timeout_s: flo
         return messages.unknown(job, Reason.OVER_BUDGET, f"no result in {timeout_s:g} s")
     if (excuse := excuse_for_death(worker.log)) or not on_device:
         return messages.unknown(job, excuse or Reason.FAILS_ON_CPU, error)
-    checks = worker.config.for_library(worker.config.library).checks
+    checks = worker.config.audited.checks
     source = LibrarySource(worker.ready.library_root, checks, worker.ready.prefix)
     frames = source.printed_frames(worker.log)[::-1]  # faulthandler prints the innermost first.
     kernel = death.running.kernel if death.running else None

@@ -190,7 +190,7 @@ class Recorded:
 
 
 def check_paths(config: Config) -> None:
-    for path in config.for_library(config.library).calls_from:
+    for path in config.audited.calls_from:
         if not Path(path).exists():
             raise InputError(
                 f"There is no {path} to take calls from. Name a pytest file or folder, or a script."
@@ -201,7 +201,7 @@ def record_calls(config: Config, ops: Iterable[Op], library_root: Path, deadline
     """Return the calls of these ops. `deadline` is on the monotonic clock."""
     found, names = Recorded(), {op.definition: op.name for op in ops}
     deadline = min(deadline, time.monotonic() + config.recording.max_s)
-    for path in config.for_library(config.library).calls_from if names else ():
+    for path in config.audited.calls_from if names else ():
         with TemporaryDirectory(prefix="auditbot-") as scratch:
             _SourceOfCalls(Path(path), Path(scratch), config, found, deadline).run(names, library_root)
     if unwritten := sorted(found.skipped.keys() - found.drafts.keys()):

@@ -150,7 +150,7 @@ def _unfinished(measurements: Sequence[Measurement]) -> Iterator[str]:
 
 def config_digest(config: Config, library_root: Path | None = None) -> str:
     """Return a digest of the settings that bear on what is measured, and of the library's source."""
-    library = replace(config.for_library(config.library), helper_names={})  # Only triage reads those.
+    library = replace(config.audited, helper_names={})  # Only triage reads those.
     sections = [config.devices[config.device], *(getattr(config, name) for name in _MEASURING)]
     source = source_digest(library_root) if library_root else ""
     return unordered_digest((config.sweep.seeds, sections, library, source))

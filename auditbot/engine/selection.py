@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from auditbot.config import Config
-from auditbot.config.schema import patterns_in
+from auditbot.config.schema import LibraryConfig, patterns_in
 from auditbot.engine.turns import unfinished
 from auditbot.errors import InputError, did_you_mean
 from auditbot.records.cases import Op
@@ -15,23 +15,23 @@ from auditbot.records.measurements import Measurement, calls_of
 from auditbot.records.runs import IN_ANOTHER_SHARD, Options, OpTotals, Run
 
 
-def choose(ops: Sequence[Op], options: Options, skip: dict[str, str]) -> tuple[list[Op], dict[str, str]]:
+def choose(ops: Sequence[Op], options: Options, library: LibraryConfig) -> tuple[list[Op], dict[str, str]]:
     """Return the ops to run, and why each other one is left out."""
     for pattern in options.select:
         if not any(op.matches(pattern) for op in ops):
             hint = nearest_patterns(pattern, ops)
             raise InputError(f"--select {pattern!r} matches none of the {len(ops)} public ops.{hint}")
-    reasons = {op.name: reason for op in ops if (reason := _reason_to_leave(op, options, skip))}
+    reasons = {op.name: reason for op in ops if (reason := _reason_to_leave(op, options, library))}
     return [op for op in ops if op.name not in reasons], reasons
 
 
-def _reason_to_leave(op: Op, options: Options, skip: dict[str, str]) -> str | None:
+def _reason_to_leave(op: Op, options: Options, library: LibraryConfig) -> str | None:
     if options.select and not any(op.matches(pattern) for pattern in options.select):
         return "not selected"
     # By name, so that an op keeps its shard when others come and go.
     if options.shard and zlib.crc32(op.name.encode()) % options.shard[1] != options.shard[0] - 1:
         return IN_ANOTHER_SHARD
-    return next((reason for pattern, reason in skip.items() if op.matches(pattern)), None)
+    return library.why_skipped(op)
 
 
 def find_op(wanted: str, ops: Sequence[Op], library: str) -> Op:

@@ -45,7 +45,6 @@ class Side:
             raise
         self.config, self.environment = self.worker.config, self.survey.environment
         self._cache = CallCache(self.config, self.environment, self.library_root)
-        self._cache.drop_old_entries()
         self.ops = {op.name: op for op in self.survey.ops}
         self._aliases = {op.name: op.aliases for op in self.survey.ops}
 

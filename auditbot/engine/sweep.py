@@ -65,7 +65,9 @@ class SweepStages:
         From the last sweep come `queue`, which it left if it was cut short, and the `seconds` of each op.
         """
         is_timed = self._environment.timed and Setting.PLAIN in self._settings
-        self.queue = in_turn(self._ops, queue, is_timed=is_timed)
+        # In a mixed order, the ops that are done are a fair sample from which to estimate the time left.
+        mixed = sorted(self._ops, key=digest) if self._pool.deadline == math.inf else list(self._ops)
+        self.queue = in_turn(mixed, queue, is_timed=is_timed)
         findings: list[Finding] = []
         while True:
             for ops, are_timed in rounds(self.queue, in_parts=bool(queue)):
@@ -107,7 +109,7 @@ class SweepStages:
     def _faults(
         self, op: str, measured: Sequence[Measurement], accepted: Accepted, *, confirmed: bool
     ) -> Iterator[Symptom]:
-        supports = self._config.for_library(self._config.library).supports
+        supports = self._config.audited.supports
         return fault_symptoms(
             self._ops[op], measured, accepted, self._environment, confirmed=confirmed, supports=supports
         )

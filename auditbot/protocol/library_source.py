@@ -5,9 +5,7 @@ import functools
 import inspect
 import io
 import linecache
-import os
 import re
-import subprocess
 import sys
 import sysconfig
 import textwrap
@@ -20,6 +18,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from auditbot.git import git
 from auditbot.records.base import Frame
 
 _MAX_STATEMENT = 400
@@ -255,15 +254,10 @@ def _gives_up(handler: list[ast.stmt], *, even_at_times: bool) -> bool:
 @functools.cache
 def _prefix_in_checkout(root: Path) -> str:
     """Return the way from the top of a git checkout to the folder that holds the library, such as "src/"."""
-
-    def git(*arguments: str) -> bytes:
-        return subprocess.run(["git", *arguments], cwd=root.parent, capture_output=True, timeout=10).stdout
-
-    with suppress(OSError, subprocess.SubprocessError):
-        # An installed copy can lie inside another project's checkout.
-        if "site-packages" not in root.parts and not git("check-ignore", "--", root.name):
-            return os.fsdecode(git("rev-parse", "--show-prefix")).removesuffix("\n")
-    return ""
+    # An installed copy can lie inside another project's checkout.
+    if "site-packages" in root.parts or git(root.parent, "check-ignore", "--", root.name):
+        return ""
+    return git(root.parent, "rev-parse", "--show-prefix") or ""
 
 
 def import_in_place_of_files(texts: Mapping[str, str]) -> None:

@@ -19,10 +19,10 @@ from auditbot.records.verdicts import FAIL, PASS, Reason
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench
 from auditbot.worker.judge.outputs import judge_edit, unsteady_parts
 from auditbot.worker.judge.results import Part, Result, result_of
+from auditbot.worker.measure.mending import run_past_a_missing_kernel
 from auditbot.worker.settings.backward import gradient_case, gradients_of
 from auditbot.worker.settings.lines import Lines
-from auditbot.worker.tensors import map_tensors
-from auditbot.worker.trace import LiveCall, Trace
+from auditbot.worker.trace import Trace
 
 _NO_GRADIENT = 1e-7
 
@@ -176,19 +176,3 @@ def _in_narrower_dtype(result: Result, dtype: torch.dtype) -> Result:
         return part
 
     return result.with_parts(cast)
-
-
-def run_past_a_missing_kernel(call: LiveCall) -> RuntimeError | None:
-    """Run an aten call, on the CPU if the device lacks its kernel. Return the device's error then."""
-    try:
-        call.run()
-    except RuntimeError as error:
-        like = next((tensor for tensor in call.inputs if not tensor.is_cpu), None)
-        if classify_error(error) != "missing-op" or like is None:
-            raise
-        args, kwargs = map_tensors((call.args, call.kwargs), Tensor.cpu)
-        result = call.op(*args, **kwargs)
-        # Inside a kernel the emulator does not see `.to("mps")`.
-        call.set_result(map_tensors(result, lambda t: like.new_empty(t.shape, dtype=t.dtype).copy_(t)))
-        return error
-    return None

@@ -30,7 +30,7 @@ from auditbot.worker import aten
 from auditbot.worker.bench import CASE_ERRORS, Bench, Prepared
 from auditbot.worker.catalog.discovery import resolve
 from auditbot.worker.catalog.signatures import description
-from auditbot.worker.comparison import run_past_a_missing_kernel
+from auditbot.worker.measure.mending import run_past_a_missing_kernel
 from auditbot.worker.tensors import flat_tensors, named_tensors
 from auditbot.worker.trace import Lineage, LiveCall, Node, Trace
 

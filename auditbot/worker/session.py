@@ -4,7 +4,6 @@ import importlib.util
 import os
 import pkgutil
 import platform
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from msgspec.structs import replace
 from auditbot.config import Config
 from auditbot.devices.base import Device
 from auditbot.errors import AuditError, InputError
+from auditbot.git import git
 from auditbot.protocol import messages
 from auditbot.protocol.error_kinds import classify_error, describe
 from auditbot.protocol.isolation import memory_limit
@@ -51,7 +51,7 @@ class Session:
         config = replace(start.config, device=name)
         self.library = import_library(config.library)
         self.root = Path(root_of(sys.modules[config.library.partition(".")[0]]))
-        settings = config.for_library(config.library)
+        settings = config.audited
         self.bench = Bench(
             device, LibrarySource(str(self.root), settings.checks, start.prefix), config, announce
         )
@@ -240,13 +240,11 @@ def _version(library: ModuleType) -> str:
 
 
 def _commit(root: Path) -> tuple[str | None, datetime | None]:
-    def git(*arguments: str) -> str:
-        command = ["git", "-C", str(root.parent), *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout
-
-    with suppress(OSError, subprocess.SubprocessError, ValueError):
-        # An installed copy can lie inside another project's checkout, which does not track it.
-        git("ls-files", "--error-unmatch", root.name)
-        commit, date = git("log", "-1", "--format=%H %cI").split()
-        return commit, datetime.fromisoformat(date)
-    return None, None
+    # An installed copy can lie inside another project's checkout, which does not track it.
+    is_tracked = git(root.parent, "ls-files", "--", root.name)
+    if not is_tracked or not (
+        last := git(root.parent, "log", "-1", "--no-show-signature", "--format=%H %cI")
+    ):
+        return None, None
+    commit, date = last.split()
+    return commit, datetime.fromisoformat(date)

@@ -10,6 +10,8 @@ from tests.action.runner_stand_in import ROOT, expand
 from tests.action.upstream import BROKEN, HEALTHY, Upstream
 from tests.support.sweeping import LIBRARIES
 
+pytestmark = pytest.mark.slow
+
 WRONG = "\ndef shifts(image):\n    return image + image.is_mps\n"
 # What a project's own config need not say: the stand-in for its Mac, and how to be quick.
 STAND_INS = {

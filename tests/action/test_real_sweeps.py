@@ -18,6 +18,8 @@ from tests.support.sweeping import (
     sweep,
 )
 
+pytestmark = pytest.mark.slow
+
 # Gray and Invert share a cause, and fall into different shards.
 PATTERNS = ("*.RandomShear", "*.operations.Gray", "*.operations.Invert", "*draw_line")
 SELECTION = [f"--select={pattern}" for pattern in PATTERNS]

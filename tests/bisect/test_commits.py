@@ -206,6 +206,7 @@ def test_each_kind_of_finding_is_judged_and_never_guessed(commit, checkout, tmp_
         bisect_finding(replace(sweep.findings[0], evidence=None), sweep, ends, config)
 
 
+@pytest.mark.slow
 def test_a_slow_kernel_is_bisected_by_its_timings(commit, bisect, tmp_path, monkeypatch):
     """The device has a fake clock, by which `histc` is slow."""
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.sweeping import auditbot, config_with_device, environment, old_kornia, selecting, sweep
 
+pytestmark = pytest.mark.slow
+
 SLOW = {
     "rgb_to_yuv420": ("aten::mean", "kornia/color/yuv.py", ".mean((-1, -2))"),
     "total_variation": ("aten::sum", "kornia/losses/total_variation.py", "res1.sum(dim=reduce_axes)"),

@@ -67,6 +67,7 @@ def test_a_missing_kernel_gets_a_round_trip_at_every_place(tmp_path):
     assert "a real MPS device" in fix["unchecked"]
 
 
+@pytest.mark.slow
 def test_the_waste_in_mkd_is_found_with_a_contraction_and_is_gone_later(tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(

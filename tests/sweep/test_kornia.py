@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.sweeping import WITHOUT_PATCHES, old_kornia, recent_kornia, selecting, short_names, sweep
 
+pytestmark = pytest.mark.slow
+
 FAIL_ON_CUDA = [
     entry["op"]
     for entry in json.loads((Path(__file__).parent.parent / "data" / "cuda-failures-0.8.3.json").read_text())

@@ -157,10 +157,12 @@ def test_the_findings_are_the_same_with_and_without_skipping(library):
 
 def test_a_skipped_case_is_no_pass_and_says_why(library):
     assert skipped(library.short, "darken") == {"autocast", "strided", "channels_last"}
-    assert {"float16", "bfloat16", "backward"} <= skipped(library.short, "brighten")
+    # Of a function and the module that forwards to it, the one that comes second is skipped.
+    twins = [skipped(library.short, name) >= {"float16", "backward"} for name in ("brighten", "Brighten")]
+    assert sorted(twins) == [False, True]
     lines = [m for m in library.short.journal if m.get("same_as")]
     assert {m["outcome"] for m in lines} == {"unknown"}
-    assert any("tints.Brighten ran the same lines" in m["reason"] for m in lines)
+    assert any("tints.brighten ran the same lines" in m["reason"].lower() for m in lines)
 
 
 def test_an_error_is_shown_before_the_checks_end(library):

@@ -36,6 +36,7 @@ def replayed(tmp_path_factory):
     ]
 
 
+@pytest.mark.slow
 def test_every_op_that_loses_much_on_an_m1_pro_is_a_finding(replayed):
     losers = {
         name: bool(findings)
@@ -46,6 +47,7 @@ def test_every_op_that_loses_much_on_an_m1_pro_is_a_finding(replayed):
     assert losers == dict.fromkeys(losers, True)
 
 
+@pytest.mark.slow
 def test_no_op_that_wins_or_loses_little_merits_an_issue(replayed):
     others = {
         name: findings for name, times, findings in replayed if all(t["mps"] - t["cpu"] < 2000 for t in times)

@@ -18,10 +18,11 @@ from textwrap import shorten
 from msgspec.structs import replace
 from packaging.version import InvalidVersion, Version
 
-from auditbot.commands.checkouts import Repository, git, import_folder
+from auditbot.commands.checkouts import Repository, import_folder
 from auditbot.config import Config
 from auditbot.engine.process import Source
 from auditbot.errors import AuditError, InputError
+from auditbot.git import git
 from auditbot.github.torch_builds import Wheel, commits_between, fitting, nightly_wheels, release_wheels
 from auditbot.records.changes import Bisection
 from auditbot.runs.folder import flocked, user_cache

@@ -171,8 +171,7 @@ def _opened(source: Source, config: Config, where: str) -> Side:
         side = Side(config, source)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    skip = config.for_library(config.library).skip
-    side.ops = {name: op for name, op in side.ops.items() if not any(map(op.matches, skip))}
+    side.ops = {name: op for name, op in side.ops.items() if config.audited.why_skipped(op) is None}
     return side
 
 

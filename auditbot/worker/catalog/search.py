@@ -85,7 +85,7 @@ class _CallSearch:
         self._knowledge, self._scripts, self._bench = knowledge, scripts, bench
         self._guesser = Guesser(target, knowledge, scripts)
         self._limits = bench.config.catalog
-        chance_names = bench.config.for_library(bench.config.library).probability_arguments
+        chance_names = bench.config.audited.probability_arguments
         defaults = {p.name: p.default for p in parameters_of(target)} if inspect.isclass(target) else {}
         self._chances = [name for name in chance_names if _is_chance(defaults.get(name))]
         self._found: list[tuple[CallDraft, Call]] = []

@@ -160,7 +160,10 @@ def with_noise(tensor: Tensor, limits: ValuesConfig, generator: torch.Generator)
 
 
 def largest_difference(found: Tensor, expected: Tensor) -> float:
-    return _largest(_errors(found, expected)) if found.shape == expected.shape else torch.inf
+    if found.shape != expected.shape:
+        return torch.inf
+    is_equal = found.dtype == expected.dtype and torch.equal(found, expected)  # which is far quicker to tell
+    return 0.0 if is_equal else _largest(_errors(found, expected))
 
 
 def scale_of(tensor: Tensor) -> float:

@@ -131,6 +131,19 @@ class Mending(TorchFunctionMode):
         return result
 
 
+def run_past_a_missing_kernel(call: LiveCall) -> RuntimeError | None:
+    """Run an aten call, on the CPU if the device lacks its kernel. Return the device's error then."""
+    try:
+        call.run()
+    except RuntimeError as error:
+        like = next((tensor for tensor in call.inputs if not tensor.is_cpu), None)
+        if classify_error(error) != "missing-op" or like is None:
+            raise
+        call.set_result(on_the_cpu(call.op, (call.args, call.kwargs), like.device.type))
+        return error
+    return None
+
+
 def on_the_cpu(function: Any, arguments: _Arguments, device_type: str) -> Any:
     """Run a call on the CPU, and give its tensors to the device, in dtypes that it has."""
     on_device = [tensor for tensor in flat_tensors(arguments[0]) if not tensor.is_cpu]

@@ -69,15 +69,17 @@ class Backward(SettingRules):
             return Observed(Fault(kind="wrong-result", error=f"a gradient {NOT_FINITE}", assertion=assertion))
         if is_half and found.is_finite:  # A plain sum cannot show that each element is right.
             return Observed(doubt=Unknown(Reason.ROUNDING, "only NaN and inf are looked for in float16"))
+        if variant.inputs and found.is_finite:  # Several gradients are right on a kink or a tie.
+            return Observed(
+                doubt=Unknown(Reason.OPEN_CHOICE, "only NaN and inf are looked for on this input")
+            )
         observed = compare()
         if not observed.fault:
             return observed
         if not observed.fault.difference:
             return Observed(replace(observed.fault, error=f"a gradient {NOT_FINITE}"))
-        if is_half:  # A rounded input may lie on the other side of a kink.
+        if is_half or variant.inputs:  # A rounded input may lie on the other side of a kink.
             return Observed(doubt=Unknown(Reason.NOT_JUDGED, observed.fault.error))
-        if variant.inputs:  # Special inputs lie on kinks and ties, where several gradients are right.
-            return Observed(doubt=Unknown(Reason.OPEN_CHOICE, observed.fault.error))
         return observed
 
     def judge_error(self, variant: Variant, text: str, reference_runs: Callable[[], bool]) -> Observed | None:

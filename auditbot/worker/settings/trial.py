@@ -179,6 +179,8 @@ class _VariantTrial:
     def _compare(self, found: Result, seed: int) -> Observed:
         if self._case.random_weights and found.is_finite:
             return _unknown(Reason.RANDOM_VALUES, "its weights are random")
+        if self._is_half and self._agrees_with_the_plain_call(found, seed):
+            return Observed()  # It is right, so the run on rounded inputs is spared.
         expected = self._on_cpu(self._reference, seed)
         if isinstance(expected, Unknown) or (self._is_half and not expected.is_finite):
             return _unknown(Reason.NOT_JUDGED, "there is no finite float32 result to compare with")
@@ -205,6 +207,12 @@ class _VariantTrial:
         ):
             return _unknown(Reason.NOT_JUDGED, f"{name} has NaN or inf, which may be no fault")
         return Observed(doubt=verdict.unknown)
+
+    def _agrees_with_the_plain_call(self, found: Result, seed: int) -> bool:
+        plain = self._on_cpu(self._variant.plain.written(), seed)
+        if isinstance(plain, Unknown) or not found.is_finite:
+            return False
+        return not Comparison(self._comparable(found), self._comparable(plain), self._limits).differing
 
     def _comparable(self, result: Result) -> Result:
         return result.with_parts(Part.in_float32) if self._changes_dtypes else result
