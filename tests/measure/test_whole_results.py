@@ -212,6 +212,12 @@ def test_a_result_may_say_where_it_is(measure, body, setting):
     assert measure(body, setting).outcome == "pass"
 
 
+@pytest.mark.parametrize(("inputs", "outcome"), [((), "unknown"), (("image",), "fail")])
+def test_a_number_may_depend_on_the_device_only_if_the_call_is_asked_about_that(measure, inputs, outcome):
+    form = replace(CASE.form, arguments=(*inputs, "device"), inputs=inputs)
+    assert measure("return -1 if image.is_cpu else 1536", form=form).outcome == outcome
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize(("factor", "outcome"), [(1, "pass"), (0, "fail")])
 def test_complex_numbers_in_half_precision_are_compared(measure, factor, outcome):

@@ -8,6 +8,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from auditbot.config.loading import load_config
@@ -352,6 +353,7 @@ def test_a_sound_patch_passes_on_the_copy_that_held_the_others(verify):
     assert (verified.value_difference, verified.gradient_difference) == (0, 0)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_function_that_torchscript_compiled_must_still_compile(verify):
     with_a_lambda = replacing("image * 0.75", "(lambda: image * 0.75)()")
     with pytest.raises(Rejected, match="TorchScript no longer compiles"):

@@ -257,7 +257,7 @@ def test_a_path_that_gives_nothing_is_refused_and_the_folder_stays(top, tmp_path
 @pytest.mark.parametrize(
     ("limit", "then", "message"),
     [
-        ("memory_gb: 0.5", "kept = bytearray(b'1') * 2**29", "used more than 0.5 GB"),
+        ("memory_gb: 1", "kept = bytearray(b'1') * 2**30", "used more than 1 GB"),  # torch may take half.
         ("disk_mb: 1", "print('1' * 2**21, flush=True)", "wrote more than 1 MB"),
         ("max_s: 8", "", "ran out of time"),
     ],

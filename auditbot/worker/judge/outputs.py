@@ -215,6 +215,8 @@ def excused(verdict: Verdict, case: Case) -> Verdict:
     names = f"{case.called} {verdict.wrong.output}".lower()
     if not verdict.wrong.is_tensor and _TELLS_WHERE_IT_RUNS.search(names):
         return undecided(Reason.NOT_JUDGED, "by its name, the result tells where or how it runs")
+    if not verdict.wrong.is_tensor and "device" in case.form.arguments and not case.form.inputs:
+        return undecided(Reason.NOT_JUDGED, "it is asked about a device, so its answer may depend on that")
     return verdict
 
 
