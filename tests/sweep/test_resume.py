@@ -43,7 +43,8 @@ def test_resume_repeats_nothing_that_had_finished(tmp_path, stop):
         f"    while image.device.type != 'cpu' and not os.path.exists({str(gate)!r}): time.sleep(0.05)\n"
         "    return image.double()\n"
     )
-    out, options = tmp_path / "out", ("--library", "gated", "--device", "emulated-mps")
+    out, options = tmp_path / "out", ("--library", "gated", "--device", "emulated-mps", "--setting", "plain")
+    options += ("--budget", "1h")  # With a budget, the ops go by their names.
     journal = out / "results.jsonl"
     parent = subprocess.Popen(
         [*AUDITBOT, "sweep", "--out", out, *options], env=environment(tmp_path), stderr=subprocess.PIPE
@@ -56,7 +57,7 @@ def test_resume_repeats_nothing_that_had_finished(tmp_path, stop):
     assert ("--resume" in said) == (stop == signal.SIGINT)
     wait_until(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
     before, first_id = Folder(out).journal, Folder(out).run["id"]
-    assert {line["outcome"] for line in before} == {"pass"}
+    assert {line["outcome"] for line in before if line.get("code") != "not-applicable"} == {"pass"}
 
     gate.touch()
     resumed = sweep(out, *options, "--resume", path=[tmp_path])
