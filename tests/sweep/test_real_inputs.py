@@ -108,6 +108,7 @@ def test_functions_that_all_need_autocast_off_share_an_issue(drafts):
     assert "- [ ] `compose`" in draft
     assert "- [ ] `move`" in draft
     assert "Turn autocast off" in draft
+    assert "rounding the inputs in float32 moves it by" in draft
 
 
 def test_correct_ops_get_no_issue(tmp_path):

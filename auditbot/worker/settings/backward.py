@@ -78,7 +78,7 @@ class Backward(SettingRules):
             return observed
         if not observed.fault.difference:
             return Observed(replace(observed.fault, error=f"a gradient {NOT_FINITE}"))
-        if is_half or variant.inputs:  # A rounded input may lie on the other side of a kink.
+        if is_half or variant.inputs:  # A rounded input may cross a kink, and a special one may lie on it.
             return Observed(doubt=Unknown(Reason.NOT_JUDGED, observed.fault.error))
         return observed
 

@@ -19,6 +19,7 @@ from auditbot.records.verdicts import ABOUT_VALUES, PASS, Difference, Reason, Un
 from auditbot.worker import documented
 from auditbot.worker.bench import CASE_ERRORS, CPU, Bench, Prepared, Refused
 from auditbot.worker.judge.numbers import (
+    HALF_A_PIXEL,
     NOISY_RUNS,
     NotComparable,
     explain,
@@ -282,7 +283,8 @@ class _VariantTrial:
         return aten_ops_of(self._reference, self._bench)
 
     def _far_off(self, wrong: Difference) -> Fault:
-        error = explain(wrong, beside="rounding the inputs moves it by")
+        rounding = "rounding the inputs in float32" if self._limits == HALF_A_PIXEL else "rounding the inputs"
+        error = explain(wrong, beside=f"{rounding} moves it by")
         if self._reference == self._case:  # Its reproducer compares the device with the CPU.
             return Fault(kind="wrong-result", error=error, difference=wrong)
         options = ["check_dtype=False"] if self._changes_dtypes else []
