@@ -40,7 +40,8 @@ _TIMING_ROUNDS = 2  # The sides take turns, so that one busy moment cannot look 
 def compare(old: RunJob, new: RunJob, job: Compare, device_types: Sequence[str]) -> list[Compared]:
     """Compare a case's values and gradients on the CPU, which comes first, and then on the device.
 
-    The list has no entry where the old code itself fails, or where neither side gives anything.
+    The list has no entry where the old code itself fails, or where both sides give nothing, or only
+    empty tensors.
     """
     found = list(_compared(old, new, job, device_types))
     if not any(each.verdict.wrong for each in found):

@@ -109,7 +109,8 @@ def _judged(job: Compare, saved: _Saved, results: dict[str, Result]) -> tuple[Co
         return found
 
     pairs = ((what, old, results.get(what)) for what, old in saved.results.items())
-    return tuple(judged(what, old, new) for what, old, new in pairs if _holds_any(old) or _holds_any(new))
+    found = (judged(what, old, new) for what, old, new in pairs if _holds_any(old) or _holds_any(new))
+    return tuple(each for each in found if each.verdict != PASS or not _is_empty(results["values"]))
 
 
 def _has_a_gradient(result: Result) -> bool:
@@ -120,6 +121,12 @@ def _has_a_gradient(result: Result) -> bool:
 def _holds_any(result: Result | None) -> bool:
     """A method may only check its arguments, and an op may have no gradients."""
     return bool(result and (result.written or any(p.type != "NoneType" for p in result.returned.values())))
+
+
+def _is_empty(result: Result) -> bool:
+    """Two empty results and their gradients agree whatever was computed, as when a matcher finds nothing."""
+    sizes = [part.value.numel() for part in result.returned.values() if isinstance(part.value, Tensor)]
+    return bool(sizes) and not any(sizes) and not result.written
 
 
 def _cases(job: Compare, bench: Bench) -> dict[str, Case]:

@@ -356,6 +356,29 @@ def test_an_edit_behind_an_and_is_not_taken_to_have_run(checkout):
     assert written("review.json")["not_run"] == ["src/tints/__init__.py:fill, line 2"]
 
 
+MATCHERS = """
+def finds_nothing(image):
+    scores = image + 1
+    return {"scores": scores[scores > 100]}
+
+def reshapes_nothing(image):
+    return image[image > 100].reshape(0, 2)
+"""
+
+
+def test_two_empty_results_are_no_pass_but_may_differ(checkout):
+    path = Path("src/tints/__init__.py")
+    path.write_text(MATCHERS)
+    git("commit", "--all", "-m", "Add matchers")
+    path.write_text(MATCHERS.replace("image + 1", "image - 1").replace("(0, 2)", "(0, 3)"))
+
+    done = review()
+
+    assert done.exit_code == 3, done.output
+    assert written("review.json")["uncompared"] == ["src/tints/__init__.py:finds_nothing"]
+    assert written("compare.json")["changed"] == ["tints.reshapes_nothing"]
+
+
 def test_a_spent_budget_is_no_pass_and_a_sweep_in_the_folder_stays_whole(checkout, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", environment("src")["PYTHONPATH"])
     arguments = ["sweep", "--config=../config.yaml", "--out=../out", "--setting=strided", "--select=*.near"]

@@ -108,7 +108,11 @@ recipes:
   "*.DescriptorMatcherWithSteerer": ["op(kornia.feature.steerers.DiscreteSteerer(torch.eye(32).roll(8, 0)), 4)(desc1, desc1)"]
   "*.ALIKEDFeatures, *.DISKFeatures": ["op(torch.rand(N, 2), desc1, torch.rand(N)).to(device)"]
   "*.sift_describe": ["op(patch, 32)"]
-  "*.LoFTR": ["op(None).eval()({'image0': torch.rand(1, 1, 32, 32), 'image1': torch.rand(1, 1, 32, 32)})"]
+  # At their default thresholds these two find no match in random inputs, and leave nothing to compare.
+  "*.match_snn": ["op(desc1, desc1, 0.99)"]
+  "*.LoFTR":
+    - "op(None).eval()({'image0': torch.rand(1, 1, 32, 32), 'image1': torch.rand(1, 1, 32, 32)})"
+    - "op(None, (lambda c: c | {'match_coarse': c['match_coarse'] | {'thr': 0.0, 'border_rm': 0}})(kornia.feature.loftr.loftr.default_cfg)).eval()({'image0': torch.rand(1, 1, 32, 32), 'image1': torch.rand(1, 1, 32, 32)})"
   "*.KeyNet": ["op(False)(gray)"]
   "*.KeyNetDetector": ["op(False, 64)(torch.rand(1, 1, 2 * H, 2 * W))"]
   "*.LAFAffNetShapeEstimator": ["op(False)(laf, gray)"]
