@@ -96,8 +96,10 @@ def singular_vectors(image: Tensor):
 def fill_with_noise(image: Tensor):
     return image.uniform_()
 
-def make_table(code, **options):
+def make_table(code, wide: bool = False, **options):
     assert code == 55
+    if wide:
+        return torch.zeros(6, device=options["device"])
     return torch.ones(3, device=options["device"])
 
 def grouped(image: Tensor):

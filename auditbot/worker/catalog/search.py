@@ -200,7 +200,8 @@ class _CallSearch:
             if kept == _MAX_RECORDED or self._knowledge.leaves_alone(draft.method or ""):
                 continue
             earlier = tuple(call for call in draft.earlier if not self._knowledge.leaves_alone(call[0] or ""))
-            if not self._add(replace(draft, earlier=earlier)):
+            # The calls that are derived from it must not inherit a test's `device=None`.
+            if not self._add(self._with_device(replace(draft, earlier=earlier))):
                 continue
             if kept and self._reaches[-1].steps.keys() <= reached:
                 del self._found[-1], self._reaches[-1]
