@@ -101,7 +101,7 @@ class Verifier:
         shown, ops = self.symptoms[0], self._ops_reaching(patch)
         gains = () if shown.evidence.fault else self._gains(old, new)
         # The quick checks come first: most patches fail one of them.
-        stopped = self._run_again(ops, new, with_the_fault=True)
+        stopped = self._run_again(ops, old, new, with_the_fault=True)
         if shown.evidence.test:
             ran = new(RunTest(shown.case, shown.evidence.test))
             if failure := ran.test.failure if ran.test else ran.reason:
@@ -113,7 +113,7 @@ class Verifier:
             if (scripted := new(job)).code and not old(job).code:
                 raise Rejected(f"TorchScript no longer compiles it: {scripted.reason}", scripted.code)
         same = self._with_same_results(patch, ops, old, new)
-        stopped += self._run_again(ops, new, with_the_fault=False)
+        stopped += self._run_again(ops, old, new, with_the_fault=False)
         not_selected = ["ops that this run left out"] if self.is_partial else []
         unchecked = dict.fromkeys([*stopped, *same.unchecked, *not_selected, *_NEVER_CHECKED])
         return replace(same, gains=gains, unchecked=tuple(unchecked), left=patch.left)
@@ -196,7 +196,7 @@ class Verifier:
             raise Rejected("it is no faster")
         return gains
 
-    def _run_again(self, ops: Sequence[str], new: RunJob, *, with_the_fault: bool) -> list[str]:
+    def _run_again(self, ops: Sequence[str], old: RunJob, new: RunJob, *, with_the_fault: bool) -> list[str]:
         """Run the cases that showed the fault with the patch, or else all others of these ops.
 
         Return a line for each op that another finding still stops.
@@ -208,7 +208,12 @@ class Verifier:
             case, own, had = before.case, causes.get(before.op), _causes_of(before, shown)
             if (own in had) != with_the_fault or not (with_the_fault or case.shape == Shape.BASE):
                 continue
-            ran = new(job_for(case, calls_of(self.measured[case.op])[case.call]))
+            job = job_for(case, calls_of(self.measured[case.op])[case.call])
+            if before.same_as:  # The sweep skipped it, so it may be a case that does not apply at all.
+                before = old(job)
+                if before.code not in TRANSIENT and not _is_worth_repeating(before):
+                    continue
+            ran = new(job)
             if ran.outcome == "unknown" and (not ran.ran_to_its_end or before.outcome == "pass"):
                 raise Rejected(f"{case.op} cannot be judged with it: {ran.reason}", ran.code)
             has, others = _causes_of(ran, shown), {cause for cause in self.known if cause != own}
@@ -217,8 +222,8 @@ class Verifier:
             expected |= {cause for cause, fault in has.items() if _raised_before(fault, before)}
             if fault := next((fault for cause, fault in has.items() if cause not in expected), None):
                 is_alike = fault.kind == shown.kind or case.placement == Placement.DEFAULT_DEVICE
-                job = Propose(case, fault.culprit.function if fault.culprit else "", fault)
-                next_step = job if with_the_fault and is_alike else None
+                step = Propose(case, fault.culprit.function if fault.culprit else "", fault)
+                next_step = step if with_the_fault and is_alike else None
                 raise Rejected(f"{case.op} then shows {fault.kind}: {fault.error}", next_step=next_step)
             verdict = PASS
             if own and own in had:

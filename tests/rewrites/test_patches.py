@@ -59,6 +59,17 @@ def weighted(image: Tensor, weight: Tensor):
     return image * weight
 
 
+def moved(points: Tensor, offset: Tensor):
+    """
+    Args:
+        offset: on any device.
+
+    >>> moved(torch.rand(5, 2), torch.rand(2))
+    """
+    assert points.ndim == 2
+    return points + offset
+
+
 class Tint(nn.Module):
     """
     >>> Tint(torch.rand(8))(torch.rand(2, 3, 8, 8), torch.rand(8))
@@ -185,7 +196,7 @@ def config(home):
 
 @pytest.fixture(scope="module")
 def audit(home, config):
-    settings = [f"--setting={name}" for name in ("plain", "strided", "float16")]
+    settings = [f"--setting={name}" for name in ("plain", "strided", "channels_last", "float16")]
     return sweep(home / "out", "--config", config, *settings, path=[home])
 
 
@@ -269,6 +280,14 @@ def test_a_factory_gets_its_dtype_and_a_side_argument_is_moved(audit):
         "+    weight = weight.to(image.device)"
         in fix_of(audit, "device-placement", "weighted")["rewrite"]["diff"]
     )
+
+
+def test_a_skipped_setting_that_does_not_apply_does_not_reject_a_patch(audit):
+    skipped = (m["case"] for m in audit.journal if m["op"] == "mendable.moved" and m.get("same_as"))
+    assert "channels_last" in {case["setting"] for case in skipped}
+    fixes = audit.finding("device-placement", "moved")["evidence"]["fixes"]
+    assert len(fixes) == 1, rejections(audit, "moved")
+    assert "+    offset = offset.to(points.device)" in fixes[0]["rewrite"]["diff"]
 
 
 @needs_a_missing_kernel
